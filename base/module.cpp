@@ -1,0 +1,38 @@
+#include "base/module.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "base/errors.hpp"
+
+namespace paceline {
+namespace {
+
+std::vector<std::filesystem::path> module_folders() {
+  if (const char* chosen = std::getenv("PACELINE_MODULE_DIR")) return {chosen};
+  std::error_code unknown;
+  const auto program = std::filesystem::read_symlink("/proc/self/exe", unknown);
+  if (unknown) return {PACELINE_BUILT_MODULES};
+  return {program.parent_path().parent_path() / "lib" / "paceline", PACELINE_BUILT_MODULES};
+}
+
+}  // namespace
+
+void* load_module(const std::string& name, const char* entry) {
+  const auto file = fmt::format("libpaceline_{}.so", name);
+  const auto folders = module_folders();
+  for (const auto& folder : folders) {
+    std::error_code absent;
+    if (!std::filesystem::exists(folder / file, absent)) continue;
+    void* module = dlopen((folder / file).c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* symbol = module != nullptr ? dlsym(module, entry) : nullptr;
+    if (symbol == nullptr) throw input_error("{} does not load: {}", file, dlerror());
+    return symbol;
+  }
+  throw input_error("{} is not in {}", file, folders.front().string());
+}
+
+}  // namespace paceline

@@ -1,0 +1,45 @@
+# Compiler settings, and the helper that every folder declares its target with.
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(PACELINE_CCACHE ccache)
+if(PACELINE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${PACELINE_CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC pairs Asio's recycled coroutine frames with the wrong delete, and remarks on each of Asio's fences under TSan.
+  add_compile_options(-Wno-mismatched-new-delete $<$<STREQUAL:${PACELINE_SANITIZE},thread>:-Wno-tsan>)
+  # GCC 12 sees overlapping copies in std::string's operator+ (its bug 105329).
+  add_compile_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
+endif()
+if(PACELINE_SANITIZE)
+  add_compile_options(-fsanitize=${PACELINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${PACELINE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+# paceline_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes paceline::NAME from the current folder.
+# Public headers are included as <paceline/x.hpp>, all others by their path from the root.
+function(paceline_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(paceline_${name} STATIC ${arg_SOURCES})
+  add_library(paceline::${name} ALIAS paceline_${name})
+  target_compile_features(paceline_${name} PUBLIC cxx_std_20)
+  target_include_directories(paceline_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/include)
+    target_include_directories(paceline_${name} PUBLIC include)
+  endif()
+  target_link_libraries(paceline_${name} PUBLIC ${arg_PUBLIC} PRIVATE fmt::fmt ${arg_PRIVATE})
+endfunction()

@@ -1,0 +1,148 @@
+#include "kernels/update.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "kernels/denormals.hpp"
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/update.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace paceline::kernels::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// As integers, magnitudes keep their order and NaN is above infinity, so one maximum finds both.
+template <class D, class Bits>
+HWY_INLINE void note_peak(D /*d*/, hn::Vec<D> values, Bits& highest) {
+  highest = hn::Max(highest, hn::BitCast(hn::RebindToSigned<D>(), hn::Abs(values)));
+}
+
+// The lanes of one step of a pass.
+template <class D>
+struct Place {
+  using V = hn::Vec<D>;
+
+  [[nodiscard]] HWY_INLINE V all(float value) const { return hn::Set(D(), value); }
+  [[nodiscard]] HWY_INLINE V load(const float* from) const { return hn::LoadU(D(), from + at); }
+  HWY_INLINE void store(V values, float* to) const {
+    hn::StoreU(values, D(), to + at);
+    note_peak(D(), values, highest);
+  }
+
+  std::size_t at;
+  hn::Vec<hn::RebindToSigned<D>>& highest;
+};
+
+// Each rule returns the new weights.
+template <class P, class V>
+HWY_INLINE V apply(const AddStep& /*step*/, const Operands& /*operands*/, P /*place*/, V w, V g) {
+  return hn::Add(w, g);
+}
+
+template <class P, class V>
+HWY_INLINE V apply(const SgdStep& step, const Operands& operands, P place, V w, V g) {
+  g = hn::MulAdd(place.all(step.weight_decay), w, g);
+  if (operands.state[0] != nullptr) {
+    const V m = hn::MulAdd(place.all(step.momentum), place.load(operands.state[0]), g);
+    place.store(m, operands.state[0]);
+    g = step.nesterov ? hn::MulAdd(place.all(step.momentum), m, g) : m;
+  }
+  return hn::NegMulAdd(place.all(step.rate), g, w);
+}
+
+template <class P, class V>
+HWY_INLINE V apply(const AdamStep& step, const Operands& operands, P place, V w, V g) {
+  g = hn::MulAdd(place.all(step.weight_decay), w, g);
+  V m = place.load(operands.state[0]);
+  V v = place.load(operands.state[1]);
+  m = hn::MulAdd(place.all(step.first_share), hn::Sub(g, m), m);
+  v = hn::MulAdd(place.all(step.second_share), hn::MulSub(g, g, v), v);
+  place.store(m, operands.state[0]);
+  place.store(v, operands.state[1]);
+  const V spread = hn::MulAdd(hn::Sqrt(v), place.all(step.root_correction), place.all(step.eps));
+  return hn::NegMulAdd(place.all(step.rate), hn::Div(m, spread), hn::Mul(place.all(step.shrink), w));
+}
+
+template <class P, class V>
+HWY_INLINE V apply(const AdaGradStep& step, const Operands& operands, P place, V w, V g) {
+  g = hn::MulAdd(place.all(step.weight_decay), w, g);
+  const V sum = hn::MulAdd(g, g, place.load(operands.state[0]));
+  place.store(sum, operands.state[0]);
+  return hn::NegMulAdd(place.all(step.rate), hn::Div(g, hn::Add(hn::Sqrt(sum), place.all(step.eps))), w);
+}
+
+// Takes its arguments by value, so that the compiler knows that no store changes them.
+template <class D, class Step>
+std::int32_t update_range(D d, const Step step, const Operands operands, std::size_t begin, std::size_t end) {
+  const hn::RebindToSigned<D> bits;
+  auto highest = hn::Zero(bits);
+  const Term first = operands.terms.front();
+  for (std::size_t at = begin; at < end; at += hn::Lanes(d)) {
+    const Place<D> place{at, highest};
+    auto g = hn::Mul(place.all(first.weight), place.load(first.values));
+    for (const Term& term : operands.terms.subspan(1))
+      g = hn::MulAdd(place.all(term.weight), place.load(term.values), g);
+    place.store(apply(step, operands, place, place.load(operands.weights), g), operands.new_weights);
+  }
+  return hn::GetLane(hn::MaxOfLanes(bits, highest));
+}
+
+template <class Step>
+float update_all(const Step& step, const Operands& operands) {
+  const hn::ScalableTag<float> d;
+  const auto whole = operands.count - operands.count % hn::Lanes(d);
+  return std::bit_cast<float>(std::max(update_range(d, step, operands, 0, whole),
+                                       update_range(hn::CappedTag<float, 1>(), step, operands, whole, operands.count)));
+}
+
+float update_on_target(const UpdateStep& step, const Operands& operands) {
+  if (const auto* add = std::get_if<AddStep>(&step)) return update_all(*add, operands);
+  [[maybe_unused]] const FlushDenormals flush;
+  if (const auto* sgd = std::get_if<SgdStep>(&step)) return update_all(*sgd, operands);
+  if (const auto* adam = std::get_if<AdamStep>(&step)) return update_all(*adam, operands);
+  return update_all(std::get<AdaGradStep>(step), operands);
+}
+
+template <class D>
+std::int32_t peak_of_range(D d, const float* values, std::size_t begin, std::size_t end) {
+  const hn::RebindToSigned<D> bits;
+  auto highest = hn::Zero(bits);
+  for (std::size_t at = begin; at < end; at += hn::Lanes(d)) note_peak(d, hn::LoadU(d, values + at), highest);
+  return hn::GetLane(hn::MaxOfLanes(bits, highest));
+}
+
+float peak_on_target(const float* values, std::size_t count) {
+  const hn::ScalableTag<float> d;
+  const auto whole = count - count % hn::Lanes(d);
+  return std::bit_cast<float>(
+      std::max(peak_of_range(d, values, 0, whole), peak_of_range(hn::CappedTag<float, 1>(), values, whole, count)));
+}
+
+const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace paceline::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace paceline::kernels {
+
+HWY_EXPORT(update_on_target);
+HWY_EXPORT(peak_on_target);
+HWY_EXPORT(name_of_target);
+
+float update(const UpdateStep& step, const Operands& operands) {
+  return HWY_DYNAMIC_DISPATCH(update_on_target)(step, operands);
+}
+
+float peak(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(peak_on_target)(values.data(), values.size()); }
+
+std::string_view vector_target() { return HWY_DYNAMIC_DISPATCH(name_of_target)(); }
+
+}  // namespace paceline::kernels
+#endif

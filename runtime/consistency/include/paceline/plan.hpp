@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <variant>
+
+namespace paceline {
+
+/// Adds pushes to the table as they are, with no mean and no scale.
+struct Add {};
+
+// Each optimizer's settings mean what they do in torch.optim. `lr` is the rate for the synchronous global batch.
+
+/// When pushes are applied singly, momentum is DANA: Nesterov's step, with one buffer for each worker.
+struct Sgd {
+  float lr = 1e-3F;
+  float momentum = 0;
+  float weight_decay = 0;
+  bool nesterov = false;
+};
+
+struct Adam {
+  float lr = 1e-3F;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  float eps = 1e-8F;
+  float weight_decay = 0;
+};
+
+struct AdamW {
+  float lr = 1e-3F;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  float eps = 1e-8F;
+  float weight_decay = 1e-2F;
+};
+
+struct AdaGrad {
+  float lr = 1e-2F;
+  float lr_decay = 0;
+  float weight_decay = 0;
+  float initial_accumulator_value = 0;
+  float eps = 1e-10F;
+};
+
+/// What a shard does with a push.
+using Rule = std::variant<Add, Sgd, Adam, AdamW, AdaGrad>;
+
+/// A factor on the learning rate. It counts the samples of all workers, so it suits every mode.
+struct Schedule {
+  enum class Kind : std::uint8_t { constant, cosine, step };
+
+  Kind kind = Kind::constant;
+  std::uint64_t warmup_samples = 0;  ///< The factor rises in a line to 1 over these.
+  std::uint64_t total_samples = 0;   ///< cosine: after the warm-up it falls, to reach 0 here.
+  std::uint64_t step_samples = 0;    ///< step: it is multiplied by `gamma` at each multiple of this.
+  double gamma = 0.1;
+};
+
+/// When a push is applied, and what a read may see. Make one with bsp(), ssp() or asp().
+struct Consistency {
+  /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
+  bool in_rounds = true;
+  /// How many clocks a reader may be ahead of the slowest worker. Empty for no bound.
+  std::optional<std::uint32_t> staleness = 0;
+  /// The factor on the rate for a push that is applied singly. Empty for 1/P with SGD and 1/√P otherwise.
+  std::optional<float> push_scale;
+};
+
+[[nodiscard]] Consistency bsp();
+[[nodiscard]] Consistency ssp(std::uint32_t staleness);
+[[nodiscard]] Consistency asp();
+
+[[nodiscard]] std::span<const std::string_view> mode_names();
+/// The preset called `mode`; a mode with no use for `staleness` ignores it. Throws Error if there is none.
+[[nodiscard]] Consistency mode_preset(std::string_view mode, std::uint32_t staleness);
+
+}  // namespace paceline

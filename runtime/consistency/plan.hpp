@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <paceline/plan.hpp>
+
+namespace paceline {
+
+/// All that decides how a table's pushes become its weights.
+struct Plan {
+  Rule rule;
+  Consistency consistency;
+  Schedule schedule;
+};
+
+/// Throws Error, naming the setting, if one is out of range.
+void validate(const Plan& plan);
+
+/// The schedule's factor for an update on `samples` that begins once the job has seen `position`.
+[[nodiscard]] double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples);
+
+/// The factor that makes `workers` single pushes stand for one round.
+[[nodiscard]] double push_scale(const Plan& plan, std::size_t workers);
+
+/// Whether each worker has its own slot of momentum.
+[[nodiscard]] bool has_slot_per_worker(const Plan& plan);
+
+/// An array of the rule's state, as long as the weights.
+struct Slot {
+  std::string name;  ///< As in torch.optim, with "/RANK" after one that is a worker's own.
+  float initial = 0;
+};
+[[nodiscard]] std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers);
+
+}  // namespace paceline

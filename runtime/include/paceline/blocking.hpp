@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include <paceline/worker.hpp>
+
+/// Worker, Table and Step for programs without coroutines: each call waits for its namesake, which runs on an event
+/// loop with a thread of its own.
+namespace paceline::blocking {
+
+class Loop;
+
+class Step {
+ public:
+  void ready(std::size_t tensor) { step_.ready(tensor); }
+  void unused(std::size_t tensor) { step_.unused(tensor); }
+  StepResult finish();
+
+ private:
+  friend class Table;
+  Step(std::shared_ptr<Loop> loop, paceline::Step step) : loop_(std::move(loop)), step_(std::move(step)) {}
+
+  std::shared_ptr<Loop> loop_;
+  paceline::Step step_;
+};
+
+class Table {
+ public:
+  [[nodiscard]] std::span<const float> weights(std::size_t tensor) const { return table_.weights(tensor); }
+  [[nodiscard]] std::span<float> gradient(std::size_t tensor) const { return table_.gradient(tensor); }
+  [[nodiscard]] std::uint64_t clock() const { return table_.clock(); }
+  [[nodiscard]] std::uint64_t samples() const { return table_.samples(); }
+
+  [[nodiscard]] Step begin(std::uint64_t samples);
+  StepResult push_pull(std::uint64_t samples);
+  StepResult push(std::uint64_t samples);
+  StepResult pull();
+
+ private:
+  friend class Worker;
+  Table(std::shared_ptr<Loop> loop, paceline::Table table) : loop_(std::move(loop)), table_(std::move(table)) {}
+
+  std::shared_ptr<Loop> loop_;
+  paceline::Table table_;
+};
+
+class Worker {
+ public:
+  /// Joins the job.
+  explicit Worker(Options options);
+
+  [[nodiscard]] std::uint32_t rank() const { return worker_.rank(); }
+  [[nodiscard]] std::uint32_t workers() const { return worker_.workers(); }
+  [[nodiscard]] std::vector<Transport> transports() const { return worker_.transports(); }
+
+  [[nodiscard]] Table dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
+                            Schedule schedule = {});
+  std::vector<std::string> cut(std::string state = {});
+  [[nodiscard]] Snapshot snapshot(std::string state = {});
+  void load(Snapshot snapshot);
+  void leave();
+
+ private:
+  std::shared_ptr<Loop> loop_;
+  paceline::Worker worker_;
+};
+
+}  // namespace paceline::blocking

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace paceline {
+
+struct TensorState {
+  std::vector<std::size_t> shape;
+  std::vector<float> weights;
+  /// The optimizer's arrays, named as in torch.optim; "momentum_buffer/2" is worker 2's own.
+  std::map<std::string, std::vector<float>> slots;
+  /// The updates that the tensor has had.
+  std::uint32_t steps = 0;
+};
+
+struct TableState {
+  std::map<std::string, TensorState> tensors;
+  std::uint64_t clock = 0;
+  std::uint64_t samples = 0;
+};
+
+/// A job's state at a cut. It is keyed by names, so it does not depend on chunks or on the number of shards.
+struct Snapshot {
+  std::map<std::string, TableState> tables;
+  /// What each worker brought to the cut, by rank.
+  std::vector<std::string> workers;
+};
+
+}  // namespace paceline

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <boost/asio/awaitable.hpp>
+
+namespace paceline {
+
+class WorkerTable;
+
+struct TensorSpec {
+  std::string name;
+  std::vector<std::size_t> shape;
+  /// The starting values, or empty for zeros. Rank 0's are the ones that count. Borrowed until the table is declared.
+  std::span<const float> initial;
+  /// Deeper tensors are pushed first. Give each its layer's number, and pushes follow back-propagation.
+  std::int32_t depth = 0;
+};
+
+struct StepResult {
+  /// How many clocks the slowest worker's updates lag in the weights that were read.
+  std::uint64_t staleness = 0;
+  std::uint64_t bytes_pushed = 0;
+  /// Chunks that a shard dropped, because they or their result were not finite.
+  std::uint64_t chunks_refused = 0;
+};
+
+/// A push and pull that overlaps back-propagation. Dropping one unfinished fails the job.
+class Step {
+ public:
+  Step(Step&&) noexcept = default;
+  Step& operator=(Step&&) = delete;
+  ~Step();
+
+  /// The tensor's gradient is written, and the pass reads its weights no more. Neither may be touched again until
+  /// finish() returns. Any thread.
+  void ready(std::size_t tensor);
+  /// Like ready(), for a tensor that has no gradient in this step. If no worker has one, neither the tensor nor its
+  /// optimizer state moves.
+  void unused(std::size_t tensor);
+
+  /// Pushes every tensor that was not marked, and waits for the new weights.
+  [[nodiscard]] boost::asio::awaitable<StepResult> finish();
+
+ private:
+  friend class Table;
+  explicit Step(std::shared_ptr<WorkerTable> table) : table_(std::move(table)) {}
+
+  std::shared_ptr<WorkerTable> table_;
+};
+
+/// A worker's handle on a set of named tensors, which are numbered as this worker declared them. It does one operation
+/// at a time, on the worker's executor. The weights change only during one, and the spans stay valid while it lives.
+class Table {
+ public:
+  [[nodiscard]] std::span<const float> weights(std::size_t tensor) const;
+  [[nodiscard]] std::span<float> gradient(std::size_t tensor) const;
+
+  /// The steps that this worker has finished. A cut moves it up to the job's highest.
+  [[nodiscard]] std::uint64_t clock() const;
+  /// The samples of all workers' pushes, as of this worker's last operation.
+  [[nodiscard]] std::uint64_t samples() const;
+
+  /// Starts a step whose gradients are means over `samples`. With 0 samples, it only moves the clock on.
+  [[nodiscard]] Step begin(std::uint64_t samples) const;
+  /// A whole step, in one round trip.
+  [[nodiscard]] boost::asio::awaitable<StepResult> push_pull(std::uint64_t samples) const;
+  /// A step that reads nothing. It returns when the push has been applied.
+  [[nodiscard]] boost::asio::awaitable<StepResult> push(std::uint64_t samples) const;
+  [[nodiscard]] boost::asio::awaitable<StepResult> pull() const;
+
+ private:
+  friend class WorkerRole;
+  explicit Table(std::shared_ptr<WorkerTable> table) : table_(std::move(table)) {}
+
+  std::shared_ptr<WorkerTable> table_;
+};
+
+}  // namespace paceline

@@ -1,0 +1,55 @@
+#include "runtime/layout.hpp"
+
+#include <algorithm>
+
+#include "transport/arena.hpp"
+
+namespace paceline {
+namespace {
+
+constexpr std::size_t line_floats = 64 / sizeof(float);
+// Below this, a message costs more than sharing the work among shards saves.
+constexpr std::size_t least_chunk_floats = 4096 / sizeof(float);
+
+// The largest size within the limit that gives every shard the same number of chunks.
+std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::size_t shards) {
+  const auto limit = limit_bytes / sizeof(float) / line_floats * line_floats;
+  const auto chunks = round_up(std::max<std::size_t>(round_up(floats, limit) / limit, 1), shards);
+  return std::clamp(round_up(round_up(floats, chunks) / chunks, line_floats), least_chunk_floats, limit);
+}
+
+}  // namespace
+
+Layout::Layout(const TableSpec& spec, std::uint32_t shards) : chunks(1) {
+  std::size_t floats = 0;
+  for (const auto& tensor : spec.tensors) {
+    tensor_offsets.push_back(floats);
+    floats += round_up(tensor.count(), line_floats);
+  }
+  bytes = floats * sizeof(float);
+
+  const auto chunk_floats = even_chunk_floats(floats, spec.chunk_bytes, shards);
+  for (std::uint32_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    const auto end = tensor_offsets[tensor] + spec.tensors[tensor].count();
+    for (auto at = tensor_offsets[tensor]; at < end;) {
+      if (at == chunks.back().offset + chunk_floats || chunks.back().segments.size() == max_segments) {
+        chunks.push_back({.offset = at});
+      }
+      Chunk& chunk = chunks.back();
+      const auto count = std::min(end, chunk.offset + chunk_floats) - at;
+      chunk.segments.push_back({.tensor = tensor, .offset = at - chunk.offset, .count = count});
+      at += count;
+      chunk.count = at - chunk.offset;
+    }
+  }
+
+  // Neighbours go to different shards, so that all are at work from the first layer's push on.
+  std::vector<std::size_t> loads(shards);
+  for (Chunk& chunk : chunks) {
+    const auto lightest = std::ranges::min_element(loads);
+    chunk.shard = static_cast<std::uint32_t>(lightest - loads.begin());
+    *lightest += chunk.count;
+  }
+}
+
+}  // namespace paceline

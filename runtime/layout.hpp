@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/table_spec.hpp"
+
+namespace paceline {
+
+/// The part of one tensor that lies in one chunk. Offsets and counts are in floats.
+struct Segment {
+  std::uint32_t tensor = 0;
+  std::size_t offset = 0;  ///< In its chunk.
+  std::size_t count = 0;
+};
+
+/// One bit each in a push, which says whether the tensor was used.
+constexpr std::size_t max_segments = 64;
+
+struct Chunk {
+  std::size_t offset = 0;  ///< In the table's arena.
+  std::size_t count = 0;
+  std::uint32_t shard = 0;
+  std::vector<Segment> segments;
+
+  [[nodiscard]] std::size_t bytes() const { return count * sizeof(float); }
+  [[nodiscard]] std::size_t offset_bytes() const { return offset * sizeof(float); }
+};
+
+/// Where a table's tensors lie in its arenas, how those are cut into chunks, and which shard owns each. Every role
+/// works it out for itself, from the spec and the number of shards alone.
+struct Layout {
+  Layout(const TableSpec& spec, std::uint32_t shards);
+
+  std::vector<std::size_t> tensor_offsets;  ///< Each on a cache line.
+  std::vector<Chunk> chunks;                ///< In the order of pushing. Even an empty table has one, for its clock.
+  std::size_t bytes = 0;
+};
+
+}  // namespace paceline

@@ -1,0 +1,228 @@
+#include "runtime/role.hpp"
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/this_coro.hpp>
+
+namespace paceline {
+namespace {
+
+namespace asio = boost::asio;
+using std::chrono::duration_cast;
+using std::chrono::microseconds;
+
+// The grain of every deadline, and the pause between attempts to connect.
+constexpr std::chrono::milliseconds tick_time{50};
+// How long a failing role tries to tell its peers the cause.
+constexpr std::chrono::seconds last_words_time{1};
+constexpr std::chrono::milliseconds least_silence = 10 * tick_time;
+// So that a Hello fits what a stranger may send.
+constexpr std::size_t max_job_name_bytes = 256;
+
+Options validated(Options options) {
+  if (options.timeouts.silence < least_silence) {
+    throw input_error("the silence timeout must be at least {} ms", least_silence.count());
+  }
+  if (options.job.size() > max_job_name_bytes)
+    throw input_error("a job's name has at most {} bytes", max_job_name_bytes);
+  // Ten years stand for any longer time, which could overflow in nanoseconds.
+  for (auto* timeout : {&options.timeouts.join, &options.timeouts.silence, &options.timeouts.wait}) {
+    *timeout = std::min<std::chrono::milliseconds>(*timeout, std::chrono::years(10));
+  }
+  return options;
+}
+
+}  // namespace
+
+awaitable<Environment> host_environment(LogSink log) {
+  const auto executor = co_await asio::this_coro::executor;
+  // Before Boost 1.83, target() does not check the type.
+  if (executor.target_type() != typeid(asio::io_context::executor_type)) {
+    throw input_error("start a role from a coroutine that runs directly on an io_context");
+  }
+  auto& loop = executor.target<asio::io_context::executor_type>()->context();
+  co_return Environment{loop, real_time(loop), host_network(loop, std::move(log))};
+}
+
+Error out_of_turn() { return running_error("it sent a message out of turn"); }
+
+Role::Role(Environment environment, Options options, RoleKind kind)
+    : environment_(std::move(environment)),
+      options_(validated(std::move(options))),
+      identity_{kind, kind == RoleKind::coordinator ? 0 : options_.rank},
+      born_(environment_.time->now()),
+      events_(options_.event_log, {to_string(kind), identity_.rank,
+                                   duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch())}),
+      changed_(loop()),
+      ending_signal_(loop()),
+      last_tick_(born_) {}
+
+void Role::log(Severity severity, std::string_view line) const {
+  if (options_.log) options_.log(severity, line);
+}
+
+microseconds Role::age() const { return duration_cast<microseconds>(environment_.time->now() - born_); }
+
+awaitable<void> Role::start(awaitable<void> work) {
+  asio::co_spawn(loop(), close_when_ending(shared_from_this()), [](const std::exception_ptr& failure) {
+    if (failure) std::rethrow_exception(failure);
+  });
+  set_tick();
+  return or_abort(std::move(work));
+}
+
+awaitable<void> Role::or_abort(awaitable<void> work) {
+  try {
+    co_await std::move(work);
+    co_return;
+  } catch (const Error& error) {
+    abort(error);
+    if (!failure_) throw;
+  } catch (const std::exception& error) {  // Cancelled, or out of memory: there is no waiting for the links.
+    abort(running_error("{} was interrupted: {}", name(), error.what()));
+    throw;
+  }
+  co_await until([] { return false; });
+}
+
+void Role::abort(const Error& error) {
+  if (ending_) return;
+  failure_ = error;
+  failed_at_ = uptime_;
+  for (Peer& peer : peers_) peer.send(Abort{error.what(), error.kind()});
+  ending_ = true;
+  ending_signal_.notify();
+}
+
+awaitable<void> Role::finish() {
+  ending_ = true;
+  ending_signal_.notify();
+  co_await until([this] { return ended_; });
+}
+
+awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
+  while (!role->ending_) co_await role->ending_signal_.wait();
+  role->listener_.reset();
+  for (Peer& peer : role->peers_) {
+    co_await peer.flush();
+    // After a failure, a drain would wait for pushes that will never be applied.
+    if (role->failure_) peer.link().fail(*role->failure_);
+    co_await peer.link().close();
+  }
+  role->tick_alarm_.reset();
+  if (!role->events_.flush()) {
+    role->log(Severity::warning, fmt::format("could not write all of {}", role->options_.event_log.string()));
+  }
+  role->ended_ = true;
+  role->notify();
+}
+
+awaitable<void> Role::until(std::function<bool()> ready, Duration limit, std::function<std::string()> complaint) {
+  const auto start = uptime_;
+  while (failure_ ? !ended_ : !ready()) {
+    if (!failure_ && uptime_ - start > limit) abort(Error(complaint()));
+    try {
+      co_await changed_.wait();
+    } catch (const boost::system::system_error&) {
+      abort(running_error("{} was cancelled in the middle of an operation", name()));
+      throw;
+    }
+  }
+  if (failure_) throw Error(*failure_);
+}
+
+void Role::set_tick() {
+  tick_alarm_ = environment_.time->set_alarm(tick_time, [this] { tick(); });
+}
+
+void Role::tick() {
+  const auto now = environment_.time->now();
+  const auto elapsed = std::min<Duration>(now - std::exchange(last_tick_, now), least_silence / 2);
+  uptime_ += elapsed;
+  for (Peer& peer : peers_) {
+    peer.tick(elapsed, options_.timeouts.silence);
+    if (failure_ && uptime_ - failed_at_ > last_words_time) peer.link().fail(*failure_);
+  }
+  if (!ending_) {
+    peers_.remove_if([](const Peer& peer) { return peer.ended() && !peer.identity(); });
+    on_tick(elapsed);
+  }
+  notify();
+  set_tick();
+}
+
+std::string Role::listen(const Address& address, Transport transport) {
+  listener_ = environment_.network->listen(address, transport, [this](std::shared_ptr<Link> link) {
+    if (!ending_) peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
+  });
+  return listener_->address().text();
+}
+
+awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience) {
+  const Address parsed = Address::parse(address);
+  if (parsed.port == 0) throw input_error("the address of {} is '{}', which has no port", whom.name(), address);
+  const auto start = uptime_;
+  std::shared_ptr<Link> link;
+  while (!link) {
+    try {
+      link = co_await environment_.network->connect(parsed, transport);
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::input || uptime_ - start >= patience) {
+        const auto* remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
+        throw Error(fmt::format("{} cannot reach {} ({}): {}{}", name(), whom.name(), address, error.what(), remedy),
+                    error.kind());
+      }
+    }
+    co_await until([this, &link, tried_at = uptime_] { return link || uptime_ > tried_at; });
+  }
+  Peer& peer = peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
+  peer.identify(whom, address);
+  co_return &peer;
+}
+
+Hello Role::hello() const { return {.kind = identity_.kind, .rank = identity_.rank, .job = options_.job}; }
+
+bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats) {
+  const Identity identity{hello.kind, hello.rank};
+  std::string refusal;
+  if (hello.job != options_.job) {
+    refusal = "it belongs to another job";
+  } else if (hello.rank >= seats.size()) {
+    refusal = fmt::format("the job has {} {}s, ranked from 0", seats.size(), to_string(hello.kind));
+  } else if (seats[hello.rank] != nullptr) {
+    refusal = "another process has that rank";
+  } else {
+    seats[hello.rank] = &peer;
+    peer.identify(identity, hello.address.empty() ? peer.link().info().remote_host : hello.address);
+    return true;
+  }
+  const auto line = fmt::format("{} turned {} away: {}", name(), identity.name(), refusal);
+  log(Severity::warning, line);
+  peer.expect_end();
+  peer.send(Abort{line, Error::Kind::input});
+  return false;
+}
+
+void Role::on_control(Peer& peer, Control message) {
+  if (ending_) return;
+  // A stranger may say Hello and nothing else, so nothing that it says can end the job.
+  if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
+  if (const auto* abort_message = std::get_if<Abort>(&message)) {
+    const bool input = abort_message->kind == Error::Kind::input;
+    return abort(Error(abort_message->cause, input ? Error::Kind::input : Error::Kind::running));
+  }
+  on_message(peer, std::move(message));
+  notify();
+}
+
+void Role::on_chunk(Peer& peer, const Header& header, Lease lease) {
+  if (!peer.identity()) throw out_of_turn();
+  if (!ending_) on_table_message(peer, header, std::move(lease));
+}
+
+void Role::on_table_message(Peer& /*peer*/, const Header& /*header*/, Lease /*lease*/) { throw out_of_turn(); }
+
+void Role::on_lost(Peer& peer, const Error& error) {
+  if (peer.identity()) abort(error);
+}
+
+}  // namespace paceline

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <functional>
+#include <list>
+
+#include <paceline/options.hpp>
+#include <paceline/servers.hpp>
+
+#include "runtime/peer.hpp"
+#include "runtime/telemetry/event_log.hpp"
+#include "transport/network.hpp"
+
+namespace paceline {
+
+/// All that a role knows of the world. A test hands it virtual time and simulated links.
+struct Environment {
+  boost::asio::io_context& loop;
+  std::shared_ptr<TimeSource> time;
+  std::shared_ptr<Network> network;
+};
+
+/// The real world, on the calling coroutine's io_context.
+awaitable<Environment> host_environment(LogSink log);
+
+awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening);
+awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening);
+
+[[nodiscard]] inline double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+/// What workers, shards and the coordinator share: their peers, deadlines, and one way to end. Once started, a role
+/// keeps itself alive until all its links are closed.
+class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler {
+ public:
+  Role(const Role&) = delete;
+  Role& operator=(const Role&) = delete;
+  virtual ~Role() = default;
+
+  /// Fails the job: tells every peer the cause, and ends. Only the first cause counts.
+  void abort(const Error& error);
+
+  [[nodiscard]] boost::asio::io_context& loop() const { return environment_.loop; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::string name() const { return identity_.name(); }
+  void log(Severity severity, std::string_view line) const;
+  [[nodiscard]] EventLog& events() { return events_; }
+  /// Since the role was made.
+  [[nodiscard]] std::chrono::microseconds age() const;
+
+  /// Has the waits below test their conditions again.
+  void notify() { changed_.notify(); }
+  /// Waits for `ready`. If the job fails first, it throws the cause, once no link touches our memory. After `limit` it
+  /// fails the job with `complaint`.
+  awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
+                        std::function<std::string()> complaint = {});
+
+ protected:
+  Role(Environment environment, Options options, RoleKind kind);
+
+  /// Starts the role and runs `work`. Whatever that throws fails the job.
+  awaitable<void> start(awaitable<void> work);
+  /// Runs `work`, which the other roles count on. Whatever that throws fails the job.
+  awaitable<void> or_abort(awaitable<void> work);
+  /// Closes every link in good order.
+  awaitable<void> finish();
+  [[nodiscard]] bool ending() const { return ending_; }
+  [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
+
+  /// Listens until the role ends, and returns the address.
+  std::string listen(const Address& address, Transport transport);
+  /// Connects, trying again until `patience` is over.
+  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience);
+  [[nodiscard]] Hello hello() const;
+  /// Gives a stranger the place `seats[hello.rank]`, or turns it away with the reason. Returns whether it is in.
+  bool admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats);
+
+  /// Any control message but Abort. A stranger's are all Hello.
+  virtual void on_message(Peer& peer, Control message) = 0;
+  /// A message on a table's lane, from a peer that is in.
+  virtual void on_table_message(Peer& peer, const Header& header, Lease lease);
+  virtual void on_tick(Duration /*elapsed*/) {}
+
+ private:
+  void on_control(Peer& peer, Control message) final;
+  void on_chunk(Peer& peer, const Header& header, Lease lease) final;
+  void on_lost(Peer& peer, const Error& error) final;
+
+  static awaitable<void> close_when_ending(std::shared_ptr<Role> role);
+  void set_tick();
+  void tick();
+
+  Environment environment_;
+  Options options_;
+  Identity identity_;
+  Instant born_;
+  EventLog events_;
+  Signal changed_;
+  Signal ending_signal_;
+  std::unique_ptr<Listener> listener_;
+  std::list<Peer> peers_;
+
+  // Time as counted by ticks, in which a pause of this whole process (a sleeping laptop) takes almost none.
+  Duration uptime_{};
+  Instant last_tick_;
+  std::unique_ptr<Alarm> tick_alarm_;
+
+  std::optional<Error> failure_;
+  Duration failed_at_{};
+  bool ending_ = false;
+  bool ended_ = false;
+};
+
+/// For a message that the receiver has no use for at this point.
+[[nodiscard]] Error out_of_turn();
+
+}  // namespace paceline

@@ -1,0 +1,256 @@
+#include "runtime/shard/shard_table.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace paceline {
+namespace {
+
+constexpr std::uint32_t not_ours = ~std::uint32_t{0};
+// Enough to keep a link busy while completions come back.
+constexpr std::size_t reply_window = 4;
+// Few enough that an inbox stays in cache. On shared memory a slot holds no payload, so there all are used.
+constexpr std::uint32_t network_window = 8;
+
+// Keeps the chunks of `shard`, and numbers them.
+std::vector<Chunk> own_chunks(Layout layout, std::uint32_t shard, std::vector<std::uint32_t>& own_index,
+                              std::size_t& table_bytes) {
+  table_bytes = layout.bytes;
+  std::vector<Chunk> chunks;
+  for (Chunk& chunk : layout.chunks) {
+    own_index.push_back(chunk.shard == shard ? static_cast<std::uint32_t>(chunks.size()) : not_ours);
+    if (chunk.shard == shard) chunks.push_back(std::move(chunk));
+  }
+  return chunks;
+}
+
+std::size_t largest_bytes(const std::vector<Chunk>& chunks) {
+  return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
+}
+
+const float* floats_of(const Lease& lease) { return reinterpret_cast<const float*>(lease.bytes().data()); }
+
+}  // namespace
+
+ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view)
+    : role_(role),
+      index_(index),
+      spec_(spec),
+      chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
+                         table_bytes_)),
+      largest_bytes_(largest_bytes(chunks_)),
+      store_(chunks_.size(), largest_bytes_, view.workers * std::min(reply_window, chunks_.size())),
+      updater_(spec.plan, chunks_, view.workers, store_),
+      readers_(view.workers) {
+  for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
+    if (own_index_[id] == not_ours) continue;
+    states_.push_back(
+        {ChunkId{id}, Scheduler(spec.plan.consistency, view.workers), std::vector<Request>(view.workers)});
+  }
+  for (std::uint32_t rank = 0; rank < view.workers; ++rank) {
+    readers_[rank].due.set_capacity(chunks_.size());
+    readers_[rank].replies.resize(std::min(reply_window, chunks_.size()));
+    for (Reply& reply : readers_[rank].replies) {
+      reply.table = this;
+      reply.worker = Rank{rank};
+    }
+  }
+  unsettled_.reserve(chunks_.size());
+  parts_.reserve(view.workers);
+}
+
+void ShardTable::on_view(const View& view) {
+  if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
+  generation_ = view.generation;
+  members_ = view.members;
+  for (ChunkState& state : states_) state.scheduler.restart(view.members, view.clocks[index_]);
+}
+
+void ShardTable::attach(Peer& worker, RemoteSpan weights) {
+  Reader& reader = readers_[worker.rank()];
+  if (reader.peer != nullptr || weights.bytes != table_bytes_) throw out_of_turn();
+  reader.peer = &worker;
+  reader.weights = weights;
+  if (chunks_.empty()) return;
+  const auto suited = worker.link().info().transport == Transport::shm ? max_slots : network_window;
+  const auto slots = std::min<std::size_t>(spec_.window != 0 ? spec_.window : suited, chunks_.size());
+  worker.link().open_inbox(lane_of_table(index_), {static_cast<std::uint32_t>(slots), largest_bytes_});
+}
+
+std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
+  const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
+  if (chunk == not_ours || request.operation > Operation::store || request.array >= updater_.arrays()) {
+    throw running_error("it asked for a chunk that this shard does not have");
+  }
+  const ChunkState& state = states_[chunk];
+  if (request.generation != generation_ || readers_[worker.value].peer == nullptr ||
+      !state.scheduler.takes_part(worker) || request.clock != state.scheduler.clock(worker) ||
+      state.requests[worker.value].stage != Request::Stage::none) {
+    throw out_of_turn();
+  }
+  const bool has_payload = request.operation == Operation::store || request.used != 0;
+  if (payload.bytes().size() != (has_payload ? chunks_[chunk].bytes() : 0) ||
+      reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
+      (request.used != 0 && request.samples == 0)) {
+    throw running_error("it sent a malformed chunk");
+  }
+  return chunk;
+}
+
+void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payload) {
+  const auto chunk = checked_chunk(worker, request, payload);
+  bytes_in_ += payload.bytes().size();
+  if (request.operation == Operation::store) {
+    updater_.write(chunk, request.array, floats_of(payload));
+    states_[chunk].samples = request.position;
+  }
+  if (!pushes(request.operation)) payload.drop();
+  states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
+                                           .message = request,
+                                           .payload = std::move(payload),
+                                           .applied = !pushes(request.operation)};
+  ++readers_[worker.value].unanswered;
+  if (pushes(request.operation)) take_push(chunk, worker);
+  unsettle(chunk);
+  settle();
+}
+
+void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
+  Request& request = states_[chunk].requests[worker.value];
+  request.peak = peak_of_used(chunks_[chunk], floats_of(request.payload), request.message.used);
+  if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
+  // A refused push still ends its worker's clock, so that nobody waits for it.
+  states_[chunk].scheduler.on_push(worker);
+}
+
+void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) {
+  Request& request = states_[chunk].requests[worker.value];
+  request.refused = true;
+  const Clock clock = request.message.clock;
+  role_.events().record(EventLog::Refusal{role_.age(), index_, states_[chunk].id, worker, clock});
+  if (std::exchange(readers_[worker.value].last_warned, clock) == clock) return;
+  role_.log(Severity::warning, fmt::format("{} dropped a push to table '{}' from worker {} at clock {}: {}",
+                                           role_.name(), spec_.name, worker.value, clock.value, why));
+}
+
+void ShardTable::on_rest(Rank worker) {
+  if (readers_[worker.value].unanswered > 0) throw out_of_turn();
+  for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
+    states_[chunk].scheduler.on_rest(worker);
+    unsettle(chunk);
+    settle();
+  }
+}
+
+void ShardTable::on_leave(Rank worker) {
+  std::erase(members_, worker);
+  on_rest(worker);
+}
+
+void ShardTable::unsettle(std::uint32_t chunk) {
+  if (!std::exchange(states_[chunk].unsettled, true)) unsettled_.push_back(chunk);
+}
+
+// An update can free reads, and a read can free updates; this goes on until nothing more may happen.
+void ShardTable::settle() {
+  while (!unsettled_.empty()) {
+    const auto chunk = unsettled_.back();
+    unsettled_.pop_back();
+    ChunkState& state = states_[chunk];
+    state.unsettled = false;
+    for (auto update = state.scheduler.take_update(); !update.empty(); update = state.scheduler.take_update()) {
+      apply(chunk, update);
+    }
+    for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+      Request& request = state.requests[rank];
+      if (request.stage != Request::Stage::waiting || !request.applied) continue;
+      const auto operation = request.message.operation;
+      const bool reads = operation == Operation::push_pull || operation == Operation::pull;
+      if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) continue;
+      request.stage = Request::Stage::due;
+      readers_[rank].due.push_back(chunk);
+      send_due(Rank{rank});
+    }
+  }
+}
+
+void ShardTable::apply(std::uint32_t chunk, std::span<const Rank> workers) {
+  ChunkState& state = states_[chunk];
+  parts_.clear();
+  for (const Rank worker : workers) {
+    const Request& request = state.requests[worker.value];
+    const ChunkRequest& push = request.message;
+    state.samples += push.samples;
+    if (request.refused) continue;
+    parts_.push_back({worker, floats_of(request.payload), push.used, push.samples, push.position, request.peak});
+  }
+  if (!updater_.apply(chunk, parts_, members_.size())) {
+    for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
+  }
+  for (const Rank worker : workers) {
+    state.requests[worker.value].payload.drop();
+    state.requests[worker.value].applied = true;
+  }
+}
+
+void ShardTable::send_due(Rank worker) {
+  Reader& reader = readers_[worker.value];
+  for (Reply& reply : reader.replies) {
+    if (reader.due.empty()) return;
+    if (reply.notes.busy) continue;
+    answer(reader.due.front(), reply);
+    reader.due.pop_front();
+  }
+}
+
+void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
+  ChunkState& state = states_[chunk];
+  Request& request = state.requests[reply.worker.value];
+  ChunkReply message{generation_, state.id, state.samples, 0, request.refused ? 1U : 0U};
+  const auto operation = request.message.operation;
+  if (operation == Operation::fetch) {
+    const auto spare = store_.pin_spare();
+    updater_.read(chunk, request.message.array, store_.floats(spare));
+    reply.pinned = spare;
+  } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
+             state.scheduler.judge_read(reply.worker) == Verdict::answer) {
+    message.staleness = state.scheduler.on_read(reply.worker);
+    reply.pinned = store_.pin(chunk);
+    unsettle(chunk);
+  }
+  request.stage = Request::Stage::none;
+
+  Reader& reader = readers_[reply.worker.value];
+  --reader.unanswered;
+  reader.waited = {};
+  const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, chunks_[chunk].bytes()) : LocalSpan{};
+  bytes_out_ += payload.bytes;
+  reader.peer->link().put(Header::of(lane_of_table(index_), message), payload,
+                          reader.weights.subspan(chunks_[chunk].offset_bytes(), payload.bytes), reply);
+}
+
+void ShardTable::Reply::on_done(bool sent) {
+  if (pinned) table->store_.unpin(*pinned);
+  pinned.reset();
+  if (!sent) return;
+  table->send_due(worker);
+  table->settle();
+}
+
+void ShardTable::tick(Duration elapsed) {
+  const auto limit = role_.options().timeouts.wait;
+  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+    Reader& reader = readers_[rank];
+    if (reader.unanswered == 0 || (reader.waited += elapsed) <= limit) continue;
+    for (const ChunkState& state : states_) {
+      const auto laggard = state.scheduler.laggard();
+      if (state.requests[rank].stage != Request::Stage::waiting || !laggard) continue;
+      return role_.abort(running_error(
+          "worker {} has kept worker {} waiting on table '{}' for {:g} s; see why it is stuck at clock {}, or raise "
+          "the wait timeout",
+          laggard->value, rank, spec_.name, seconds(limit), state.scheduler.clock(*laggard).value));
+    }
+  }
+}
+
+}  // namespace paceline

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <boost/circular_buffer.hpp>
+
+#include "runtime/consistency/scheduler.hpp"
+#include "runtime/role.hpp"
+#include "runtime/shard/updater.hpp"
+#include "runtime/wire/chunk_message.hpp"
+
+namespace paceline {
+
+/// One shard's part of one table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
+/// It allocates nothing after it is made. Methods that are given a worker's word throw Error if that cannot be right.
+class ShardTable {
+ public:
+  ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view);
+  ShardTable(const ShardTable&) = delete;
+  ShardTable& operator=(const ShardTable&) = delete;
+
+  void on_view(const View& view);
+  void attach(Peer& worker, RemoteSpan weights);
+  void on_request(Rank worker, const ChunkRequest& request, Lease payload);
+  void on_rest(Rank worker);
+  void on_leave(Rank worker);
+
+  /// Fails the job once a worker has waited too long for another.
+  void tick(Duration elapsed);
+
+  [[nodiscard]] std::uint64_t bytes_in() const { return bytes_in_; }
+  [[nodiscard]] std::uint64_t bytes_out() const { return bytes_out_; }
+
+ private:
+  /// A worker has at most one for each chunk.
+  struct Request {
+    enum class Stage : std::uint8_t { none, waiting, due };
+
+    Stage stage = Stage::none;
+    ChunkRequest message;
+    Lease payload;
+    float peak = 0;
+    bool applied = false;
+    bool refused = false;
+  };
+  struct ChunkState {
+    ChunkId id;
+    Scheduler scheduler;
+    std::vector<Request> requests;  // By rank.
+    std::uint64_t samples = 0;
+    bool unsettled = false;
+  };
+  struct Reply final : Done {
+    void on_done(bool sent) override;
+
+    ShardTable* table = nullptr;
+    Rank worker;
+    std::optional<ChunkStore::Buffer> pinned;
+  };
+  struct Reader {
+    Peer* peer = nullptr;
+    RemoteSpan weights;
+    // Its replies are few, so that a reader that stops pins little. The chunks that wait for one are not pinned yet.
+    std::vector<Reply> replies;
+    boost::circular_buffer<std::uint32_t> due;
+    std::size_t unanswered = 0;
+    Duration waited{};
+    std::optional<Clock> last_warned;
+  };
+
+  [[nodiscard]] std::uint32_t checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const;
+  void take_push(std::uint32_t chunk, Rank worker);
+  void refuse(std::uint32_t chunk, Rank worker, std::string_view why);
+  void unsettle(std::uint32_t chunk);
+  void settle();
+  void apply(std::uint32_t chunk, std::span<const Rank> workers);
+  void send_due(Rank worker);
+  void answer(std::uint32_t chunk, Reply& reply);
+
+  Role& role_;
+  std::size_t index_;
+  TableSpec spec_;
+  std::size_t table_bytes_ = 0;
+  std::vector<std::uint32_t> own_index_;  // By ChunkId.
+  std::vector<Chunk> chunks_;
+  std::size_t largest_bytes_;
+  ChunkStore store_;
+  Updater updater_;
+
+  std::vector<ChunkState> states_;
+  std::vector<Reader> readers_;
+  std::vector<std::uint32_t> unsettled_;
+  std::vector<Contribution> parts_;
+  Generation generation_;
+  std::vector<Rank> members_;
+  std::uint64_t bytes_in_ = 0;
+  std::uint64_t bytes_out_ = 0;
+};
+
+}  // namespace paceline

@@ -1,0 +1,212 @@
+#include "runtime/shard/updater.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "runtime/wire/chunk_message.hpp"
+
+namespace paceline {
+namespace {
+
+// Within these limits no rule can overflow a float: the largest intermediate, Adam's rate / (1 - beta1) × m / eps, is
+// at most 1e3 × 1e7 × 1e12 × 1e12.
+constexpr float tame_value = 1e9F;
+constexpr double tame_setting = 1e3;
+constexpr double tame_eps = 1e-12;
+constexpr double tame_first_share = 1e-7;
+
+bool has_bit(std::uint64_t bits, std::size_t index) { return (bits >> index & 1U) != 0; }
+
+// Turns a rule's settings into those of its kernel, for a tensor's update number `step` (from 1).
+struct KernelSettings {
+  kernels::UpdateStep operator()(const Add& /*rule*/) const { return kernels::AddStep{}; }
+
+  kernels::UpdateStep operator()(const Sgd& rule) const {
+    return kernels::SgdStep{.rate = static_cast<float>(rule.lr * rate_factor),
+                            .momentum = rule.momentum,
+                            .weight_decay = rule.weight_decay,
+                            .nesterov = rule.nesterov || dana};
+  }
+
+  kernels::UpdateStep operator()(const Adam& rule) const {
+    auto settings = adam(rule);
+    settings.weight_decay = rule.weight_decay;
+    return settings;
+  }
+
+  kernels::UpdateStep operator()(const AdamW& rule) const {
+    auto settings = adam(rule);
+    settings.shrink = static_cast<float>(1 - rule.lr * decay_factor * rule.weight_decay);
+    return settings;
+  }
+
+  kernels::UpdateStep operator()(const AdaGrad& rule) const {
+    return kernels::AdaGradStep{.rate = static_cast<float>(rule.lr * rate_factor / (1 + (step - 1) * rule.lr_decay)),
+                                .eps = rule.eps,
+                                .weight_decay = rule.weight_decay};
+  }
+
+  [[nodiscard]] kernels::AdamStep adam(const auto& rule) const {
+    return {.rate = static_cast<float>(rule.lr * rate_factor / (1 - std::pow(rule.beta1, step))),
+            .first_share = static_cast<float>(1 - rule.beta1),
+            .second_share = static_cast<float>(1 - rule.beta2),
+            .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, step))),
+            .eps = rule.eps};
+  }
+
+  double rate_factor;
+  double decay_factor;
+  double step;
+  bool dana;
+};
+
+template <class Optimizer>
+bool is_tame(const Optimizer& rule, [[maybe_unused]] double factor) {
+  bool tame = true;
+  if constexpr (requires { rule.lr; }) tame = rule.lr * factor <= tame_setting && rule.weight_decay <= tame_setting;
+  if constexpr (requires { rule.eps; }) tame = tame && rule.eps >= tame_eps;
+  if constexpr (requires { rule.beta1; }) tame = tame && 1 - rule.beta1 >= tame_first_share;
+  return tame;
+}
+
+// Unlike std::max, it keeps a NaN.
+float higher(float one, float other) { return other > one || std::isnan(other) ? other : one; }
+
+}  // namespace
+
+float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) {
+  float peak = 0;
+  for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
+    const Segment& segment = chunk.segments[i];
+    if (has_bit(used, i)) peak = higher(peak, kernels::peak({values + segment.offset, segment.count}));
+  }
+  return peak;
+}
+
+Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, ChunkStore& store)
+    : plan_(plan), chunks_(chunks), store_(store) {
+  for (const Chunk& chunk : chunks) {
+    states_.push_back({.offset = slot_floats_, .steps = std::vector<std::uint32_t>(chunk.segments.size())});
+    slot_floats_ += round_up(chunk.count, 64 / sizeof(float));
+  }
+  const auto slots = state_slots(plan, workers);
+  slot_count_ = slots.size();
+  slots_ = Arena::allocate(slot_count_ * slot_floats_ * sizeof(float), Sharing::none);
+  for (std::size_t index = 0; index < slots.size(); ++index) {
+    if (slots[index].initial == 0) continue;
+    std::fill_n(slots_->floats() + index * slot_floats_, slot_floats_, slots[index].initial);
+    for (auto& state : states_) state.peak = slots[index].initial;
+  }
+  terms_.reserve(workers);
+}
+
+float* Updater::slot(std::size_t index, std::size_t chunk) const {
+  return index < slot_count_ ? slots_->floats() + index * slot_floats_ + states_[chunk].offset : nullptr;
+}
+
+Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const {
+  Update update{.parts = parts, .state = {slot(0, chunk), slot(1, chunk)}};
+  if (has_slot_per_worker(plan_)) update.state = {slot(parts.front().worker.value, chunk), nullptr};
+  std::uint64_t position = 0;
+  for (const auto& part : parts) {
+    update.samples += part.samples;
+    position = std::max(position, part.position);
+  }
+  // A single push stands for its share of a round: in the warm-up, and in AdamW's decay, which is no part of the push.
+  const auto pushes_per_round = plan_.consistency.in_rounds ? 1 : members;
+  const double factor = rate_factor(plan_.schedule, position, update.samples * pushes_per_round);
+  update.rate_factor = factor * push_scale(plan_, members);
+  update.decay_factor = factor / static_cast<double>(pushes_per_round);
+  return update;
+}
+
+bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) {
+  std::uint64_t used = 0;
+  for (const auto& part : parts) used |= part.used;
+  if (used == 0) return true;
+  const Update update = prepare(chunk, parts, members);
+  if (!cannot_overflow(chunk, update) && !rehearse(chunk, update)) return false;
+
+  ChunkState& state = states_[chunk];
+  const float* weights = store_.weights(chunk);
+  state.peak = higher(state.peak, run(chunk, update, weights, store_.next_version(chunk)));
+  check(std::isfinite(state.peak), "a tame or rehearsed update is finite");
+  for (std::size_t i = 0; i < state.steps.size(); ++i) state.steps[i] += has_bit(used, i) ? 1 : 0;
+  return true;
+}
+
+bool Updater::cannot_overflow(std::size_t chunk, const Update& update) const {
+  const double factor = std::max(update.rate_factor, update.decay_factor);
+  return states_[chunk].peak <= tame_value &&
+         std::ranges::all_of(update.parts, [](const Contribution& part) { return part.peak <= tame_value; }) &&
+         std::visit([&](const auto& rule) { return is_tame(rule, factor); }, plan_.rule);
+}
+
+// Runs the update on copies. Only a job with huge numbers comes here.
+bool Updater::rehearse(std::size_t chunk, Update update) {
+  const auto count = chunks_[chunk].count;
+  rehearsal_.resize(std::max(rehearsal_.size(), count * (1 + update.state.size())));
+  float* copy = rehearsal_.data();
+  for (float*& state : update.state) {
+    copy += count;
+    if (state != nullptr) std::copy_n(std::exchange(state, copy), count, copy);
+  }
+  return std::isfinite(run(chunk, update, store_.weights(chunk), rehearsal_.data()));
+}
+
+float Updater::run(std::size_t chunk, const Update& update, const float* weights, float* new_weights) {
+  const bool takes_mean = !std::holds_alternative<Add>(plan_.rule);
+  const auto& segments = chunks_[chunk].segments;
+  float peak = 0;
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    const auto at = segments[i].offset;
+    terms_.clear();
+    for (const auto& part : update.parts) {
+      const double share = takes_mean ? static_cast<double>(part.samples) / static_cast<double>(update.samples) : 1;
+      if (has_bit(part.used, i)) terms_.push_back({part.gradient + at, static_cast<float>(share)});
+    }
+    if (terms_.empty()) {
+      if (new_weights != weights) std::copy_n(weights + at, segments[i].count, new_weights + at);
+      continue;
+    }
+    const KernelSettings settings{update.rate_factor, update.decay_factor, states_[chunk].steps[i] + 1.0,
+                                  has_slot_per_worker(plan_)};
+    kernels::Operands operands{terms_, weights + at, new_weights + at, update.state, segments[i].count};
+    for (float*& state : operands.state) state = state != nullptr ? state + at : nullptr;
+    peak = higher(peak, kernels::update(std::visit(settings, plan_.rule), operands));
+  }
+  return peak;
+}
+
+std::size_t Updater::arrays() const { return first_slot_array + slot_count_; }
+
+void Updater::read(std::size_t chunk, std::uint32_t array, float* to) const {
+  const Chunk& layout = chunks_[chunk];
+  if (array != steps_array) {
+    std::copy_n(array == weights_array ? store_.weights(chunk) : slot(array - first_slot_array, chunk), layout.count,
+                to);
+    return;
+  }
+  for (std::size_t i = 0; i < layout.segments.size(); ++i) {
+    to[layout.segments[i].offset] = std::bit_cast<float>(states_[chunk].steps[i]);
+  }
+}
+
+void Updater::write(std::size_t chunk, std::uint32_t array, const float* from) {
+  const Chunk& layout = chunks_[chunk];
+  ChunkState& state = states_[chunk];
+  if (array == steps_array) {
+    for (std::size_t i = 0; i < layout.segments.size(); ++i) {
+      state.steps[i] = std::bit_cast<std::uint32_t>(from[layout.segments[i].offset]);
+    }
+    return;
+  }
+  const float peak = peak_of_used(layout, from, ~std::uint64_t{0});
+  if (!std::isfinite(peak)) throw running_error("it tried to store a value that is not finite");
+  state.peak = std::max(state.peak, peak);
+  std::copy_n(from, layout.count,
+              array == weights_array ? store_.next_version(chunk) : slot(array - first_slot_array, chunk));
+}
+
+}  // namespace paceline

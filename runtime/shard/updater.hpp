@@ -1,0 +1,71 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/update.hpp"
+#include "runtime/layout.hpp"
+#include "runtime/shard/chunk_store.hpp"
+
+namespace paceline {
+
+/// One worker's part in an update.
+struct Contribution {
+  Rank worker;
+  const float* gradient = nullptr;
+  std::uint64_t used = 0;  ///< One bit for each segment.
+  std::uint64_t samples = 0;
+  std::uint64_t position = 0;
+  float peak = 0;  ///< Of the used segments; finite.
+};
+
+/// Runs a table's rule on the chunks of one shard, and owns the rule's state. Chunks are numbered within the shard.
+class Updater {
+ public:
+  Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, ChunkStore& store);
+
+  /// Makes one update from `parts`, which are in rank order. If that would store a number that is not finite, it
+  /// changes nothing and returns false. `members` is how many workers the job has now.
+  [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members);
+
+  /// Arrays are numbered as on the wire, and as long as the chunk.
+  [[nodiscard]] std::size_t arrays() const;
+  void read(std::size_t chunk, std::uint32_t array, float* to) const;
+  /// Throws Error if a value is not finite.
+  void write(std::size_t chunk, std::uint32_t array, const float* from);
+
+ private:
+  struct ChunkState {
+    std::size_t offset = 0;            // In each slot.
+    std::vector<std::uint32_t> steps;  // By segment, as PyTorch counts them by parameter.
+    float peak = 0;                    // No weight or state has ever been larger.
+  };
+  struct Update {
+    std::span<const Contribution> parts;
+    std::uint64_t samples = 0;
+    double rate_factor = 1;   // On lr, for the gradient.
+    double decay_factor = 1;  // On lr, for AdamW's decay.
+    std::array<float*, 2> state{};
+  };
+
+  [[nodiscard]] float* slot(std::size_t index, std::size_t chunk) const;
+  [[nodiscard]] Update prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const;
+  [[nodiscard]] bool cannot_overflow(std::size_t chunk, const Update& update) const;
+  [[nodiscard]] bool rehearse(std::size_t chunk, Update update);
+  float run(std::size_t chunk, const Update& update, const float* weights, float* new_weights);
+
+  Plan plan_;
+  std::span<const Chunk> chunks_;
+  ChunkStore& store_;
+  std::vector<ChunkState> states_;
+  std::size_t slot_count_ = 0;
+  std::size_t slot_floats_ = 0;
+  std::shared_ptr<Arena> slots_;
+  std::vector<kernels::Term> terms_;
+  std::vector<float> rehearsal_;
+};
+
+/// The peak of the segments that `used` names, or NaN. What lies in the others, and between them, is never read.
+[[nodiscard]] float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used);
+
+}  // namespace paceline

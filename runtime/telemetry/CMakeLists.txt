@@ -1,0 +1,1 @@
+paceline_library(telemetry SOURCES event_log.cpp PUBLIC paceline::base)

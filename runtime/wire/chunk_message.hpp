@@ -1,0 +1,51 @@
+#pragma once
+
+#include "base/ids.hpp"
+#include "transport/frame.hpp"
+
+namespace paceline {
+
+/// Control messages have a lane to themselves, so that no table's full window holds them up.
+constexpr Lane control_lane = 0;
+constexpr std::size_t max_tables = max_lanes - 1;
+
+[[nodiscard]] constexpr Lane lane_of_table(std::size_t table) { return static_cast<Lane>(table + 1); }
+[[nodiscard]] constexpr std::size_t table_of_lane(Lane lane) { return lane - 1U; }
+
+/// A worker lends each of these, and the shard answers each with one put into the worker's weights.
+enum class Operation : std::uint8_t {
+  push,
+  push_pull,
+  pull,
+  fetch,  ///< Reads an array at a cut.
+  store,  ///< Overwrites an array at a cut.
+};
+
+[[nodiscard]] constexpr bool pushes(Operation operation) { return operation <= Operation::push_pull; }
+
+// The arrays that fetch and store can name.
+constexpr std::uint32_t weights_array = 0;
+constexpr std::uint32_t steps_array = 1;  ///< Holds each segment's count of updates in the bits of its first float.
+constexpr std::uint32_t first_slot_array = 2;
+
+struct ChunkRequest {
+  Operation operation = Operation::pull;
+  std::array<std::uint8_t, 3> padding{};
+  Generation generation;
+  ChunkId chunk;
+  std::uint32_t array = 0;
+  Clock clock;
+  std::uint64_t samples = 0;   ///< Of this push.
+  std::uint64_t position = 0;  ///< The samples of all workers before it: its place in the schedule.
+  std::uint64_t used = 0;      ///< One bit for each segment with a gradient. With none, there is no payload.
+};
+
+struct ChunkReply {
+  Generation generation;
+  ChunkId chunk;
+  std::uint64_t position = 0;
+  std::uint64_t staleness = 0;
+  std::uint64_t refused = 0;
+};
+
+}  // namespace paceline

@@ -1,0 +1,75 @@
+#include "runtime/wire/control.hpp"
+
+#include <algorithm>
+
+#include "runtime/wire/archive.hpp"
+#include "runtime/wire/chunk_message.hpp"
+
+namespace paceline {
+namespace wire {
+
+// clang-format off
+template <class Tag, class N> void fields(auto& io, Id<Tag, N>& v) { io(v.value); }
+void fields(auto& io, RemoteSpan& v)  { io(v.region, v.key, v.base, v.offset, v.bytes); }
+void fields(auto& io, Sgd& v)         { io(v.lr, v.momentum, v.weight_decay, v.nesterov); }
+void fields(auto& io, Adam& v)        { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
+void fields(auto& io, AdamW& v)       { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
+void fields(auto& io, AdaGrad& v)     { io(v.lr, v.lr_decay, v.weight_decay, v.initial_accumulator_value, v.eps); }
+void fields(auto& io, Schedule& v)    { io(v.kind, v.warmup_samples, v.total_samples, v.step_samples, v.gamma); }
+void fields(auto& io, Consistency& v) { io(v.in_rounds, v.staleness, v.push_scale); }
+void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
+void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
+void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
+void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address); }
+void fields(auto& io, ViewSeen& v)    { io(v.generation); }
+void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state); }
+void fields(auto& io, Rest& v)        { io(v.generation); }
+void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
+void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }
+void fields(auto& io, View& v) {
+  io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states);
+}
+// clang-format on
+
+}  // namespace wire
+
+namespace {
+
+template <class Value>
+std::string written(const Value& value) {
+  wire::Writer writer;
+  writer(value);
+  return std::move(writer.bytes);
+}
+
+void validate(const View& view) {
+  const auto is_a_rank = [&](Rank rank) { return rank.value < view.workers; };
+  if (view.workers > max_workers || view.members.empty() || !std::ranges::all_of(view.members, is_a_rank) ||
+      view.shards.empty() || view.shards.size() > max_shards || view.clocks.size() > max_tables) {
+    throw running_error("it sent an impossible view");
+  }
+  if (view.new_table) validate(*view.new_table);
+}
+
+}  // namespace
+
+std::string_view to_string(RoleKind kind) {
+  if (kind == RoleKind::worker) return "worker";
+  return kind == RoleKind::shard ? "shard" : "coordinator";
+}
+
+std::string encode(const Control& message) { return written(message); }
+std::string encode(const TableSpec& spec) { return written(spec); }
+
+Control decode_control(std::string_view bytes) {
+  Control message;
+  wire::Reader reader(bytes);
+  reader(message);
+  reader.finish();
+  if (const auto* view = std::get_if<View>(&message)) validate(*view);
+  const auto* arrival = std::get_if<Arrival>(&message);
+  if (arrival != nullptr && arrival->new_table) validate(*arrival->new_table);
+  return message;
+}
+
+}  // namespace paceline

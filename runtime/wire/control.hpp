@@ -1,0 +1,88 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include <paceline/error.hpp>
+
+#include "runtime/table_spec.hpp"
+#include "transport/frame.hpp"
+
+namespace paceline {
+
+enum class RoleKind : std::uint8_t { worker, shard, coordinator };
+
+[[nodiscard]] std::string_view to_string(RoleKind kind);
+
+struct Heartbeat {};
+
+/// The first message on every link, from the side that connected.
+struct Hello {
+  RoleKind kind = RoleKind::worker;
+  std::uint32_t rank = 0;
+  std::string job;
+  std::string address;  ///< Where a shard listens.
+};
+
+/// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
+/// have arrived: first to the shards, and to the workers when every shard has seen it.
+struct View {
+  Generation generation;
+  std::uint32_t workers = 0;  ///< Ranks, including those that have left.
+  std::vector<Rank> members;
+  std::vector<std::string> shards;
+  std::vector<Clock> clocks;           ///< By table.
+  std::optional<TableSpec> new_table;  ///< The last of `clocks`, if it is new in this view.
+  std::optional<Rank> loader;          ///< Who overwrites the tables now.
+  std::vector<std::string> states;     ///< By rank; sent to workers only.
+};
+
+/// Shard to coordinator.
+struct ViewSeen {
+  Generation generation;
+};
+
+/// Worker to coordinator: it has no operation under way, and waits for the next view.
+struct Arrival {
+  Generation generation;
+  std::vector<Clock> clocks;
+  std::optional<TableSpec> new_table;
+  bool loads = false;
+  std::string state;
+};
+
+/// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.
+struct Rest {
+  Generation generation;
+};
+
+/// Worker to shard: where to put this table's replies.
+struct Attach {
+  std::uint32_t table = 0;
+  RemoteSpan weights;
+};
+
+/// From a worker that leaves, or from the coordinator to the shards when the last has.
+struct Farewell {};
+
+/// The job has failed, or the receiver is not let in. It carries the first cause, so that all roles report the same.
+struct Abort {
+  std::string cause;
+  Error::Kind kind = Error::Kind::running;
+};
+
+/// New alternatives go at the end: the index is on the wire.
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort>;
+
+[[nodiscard]] std::string encode(const Control& message);
+[[nodiscard]] std::string encode(const TableSpec& spec);
+/// Throws Error if the bytes are malformed, or describe a view or table that cannot be.
+[[nodiscard]] Control decode_control(std::string_view bytes);
+
+constexpr std::uint32_t max_workers = 4096;
+constexpr std::uint32_t max_shards = 1024;
+
+}  // namespace paceline

@@ -1,0 +1,80 @@
+#include <future>
+#include <optional>
+#include <thread>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <paceline/blocking.hpp>
+
+namespace paceline::blocking {
+namespace {
+
+namespace asio = boost::asio;
+using asio::awaitable;
+
+// co_spawn itself would need a result that can be made from nothing.
+template <class Result>
+awaitable<void> keep(awaitable<Result> work, std::optional<Result>& result) {
+  result.emplace(co_await std::move(work));
+}
+
+awaitable<paceline::Step> begin_on_loop(paceline::Table table, std::uint64_t samples) {
+  co_return table.begin(samples);
+}
+
+}  // namespace
+
+// Every handle holds the loop, and drops it last. The thread ends when the worker's links are closed.
+class Loop {
+ public:
+  Loop() : thread_([this] { context_.run(); }) {}
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+  ~Loop() {
+    guard_.reset();
+    thread_.join();
+  }
+
+  void wait(awaitable<void> work) {
+    std::promise<std::exception_ptr> ended;
+    auto outcome = ended.get_future();
+    asio::co_spawn(context_, std::move(work),
+                   [ended = std::move(ended)](const std::exception_ptr& failure) mutable { ended.set_value(failure); });
+    if (const auto failure = outcome.get()) std::rethrow_exception(failure);
+  }
+
+  template <class Result>
+  Result wait(awaitable<Result> work) {
+    std::optional<Result> result;
+    wait(keep(std::move(work), result));
+    return std::move(result).value();  // NOLINT(*-optional-access): it is set unless the wait threw.
+  }
+
+ private:
+  asio::io_context context_{1};
+  asio::executor_work_guard<asio::io_context::executor_type> guard_{context_.get_executor()};
+  std::thread thread_;
+};
+
+StepResult Step::finish() { return loop_->wait(step_.finish()); }
+
+Step Table::begin(std::uint64_t samples) { return {loop_, loop_->wait(begin_on_loop(table_, samples))}; }
+StepResult Table::push_pull(std::uint64_t samples) { return loop_->wait(table_.push_pull(samples)); }
+StepResult Table::push(std::uint64_t samples) { return loop_->wait(table_.push(samples)); }
+StepResult Table::pull() { return loop_->wait(table_.pull()); }
+
+Worker::Worker(Options options)
+    : loop_(std::make_shared<Loop>()), worker_(loop_->wait(paceline::Worker::join(std::move(options)))) {}
+
+Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
+                    Schedule schedule) {
+  return {loop_, loop_->wait(worker_.dense(std::move(name), std::move(tensors), rule, consistency, schedule))};
+}
+
+std::vector<std::string> Worker::cut(std::string state) { return loop_->wait(worker_.cut(std::move(state))); }
+Snapshot Worker::snapshot(std::string state) { return loop_->wait(worker_.snapshot(std::move(state))); }
+void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapshot))); }
+void Worker::leave() { loop_->wait(worker_.leave()); }
+
+}  // namespace paceline::blocking

@@ -1,0 +1,26 @@
+find_package(Boost 1.81 REQUIRED CONFIG)
+
+paceline_library(transport
+  SOURCES
+    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp lane.cpp socket_stream.cpp transport.cpp
+    loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
+    tcp/tcp_link.cpp
+    verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
+  PUBLIC paceline::base Boost::headers Threads::Threads)
+target_compile_definitions(paceline_transport PRIVATE
+  PACELINE_SHM=$<BOOL:${PACELINE_SHM}> PACELINE_VERBS=$<BOOL:${PACELINE_VERBS}>)
+
+if(PACELINE_SHM)
+  target_sources(paceline_transport PRIVATE shm/local_socket.cpp shm/shm_link.cpp shm/shm_upgrade.cpp)
+endif()
+
+if(PACELINE_VERBS)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
+  add_library(paceline_verbs MODULE
+    verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp)
+  target_include_directories(paceline_verbs PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(paceline_verbs PRIVATE paceline::base fmt::fmt PkgConfig::rdma)
+  set_target_properties(paceline_verbs PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/paceline)
+  add_dependencies(paceline_transport paceline_verbs)
+endif()

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace paceline {
+
+struct Address {
+  std::string host;
+  std::uint16_t port = 0;  ///< To a listener, 0 is any free port.
+
+  /// Reads "host", "host:port", "::1" or "[::1]:port". An empty host is loopback. Throws Error.
+  [[nodiscard]] static Address parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+};
+
+}  // namespace paceline

@@ -1,0 +1,74 @@
+#include "transport/arena.hpp"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+namespace paceline {
+namespace {
+
+// mmap refuses a length of zero.
+std::size_t mapped_bytes(std::size_t bytes) { return std::max<std::size_t>(bytes, 1); }
+
+void* map_or_throw(std::size_t bytes, int protection, const File& file) {
+  const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  void* data = ::mmap(nullptr, mapped_bytes(bytes), protection, flags, file.get(), 0);
+  if (data == MAP_FAILED) throw running_error("cannot map {} bytes of memory: {}", bytes, errno_text());
+#ifdef MADV_HUGEPAGE
+  ::madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint; many systems decline it.
+#endif
+  return data;
+}
+
+// The file has no name, so nothing is left behind however the process ends.
+File shareable_file([[maybe_unused]] std::size_t bytes) {
+#if PACELINE_SHM
+  auto file = File::opened(::memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING), "create shared memory");
+  if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
+      ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    throw running_error("cannot create {} bytes of shared memory: {}", bytes, errno_text());
+  }
+  return file;
+#else
+  return {};
+#endif
+}
+
+}  // namespace
+
+std::shared_ptr<Arena> Arena::allocate(std::size_t bytes, Sharing sharing) {
+  File file = sharing == Sharing::none ? File() : shareable_file(bytes);
+  void* data = map_or_throw(bytes, PROT_READ | PROT_WRITE, file);
+  return std::make_shared<Arena>(data, bytes, sharing, std::move(file));
+}
+
+std::shared_ptr<Arena> Arena::map(const File& file, Sharing sharing) {
+#if PACELINE_SHM
+  // A file that its owner could shrink would turn our reads into SIGBUS.
+  const int seals = ::fcntl(file.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) throw running_error("it shared memory that is not sealed");
+#endif
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0) throw running_error("cannot size shared memory: {}", errno_text());
+  const auto bytes = static_cast<std::size_t>(status.st_size);
+  void* data = map_or_throw(bytes, sharing == Sharing::write ? PROT_READ | PROT_WRITE : PROT_READ, file);
+  return std::make_shared<Arena>(data, bytes, sharing, File());
+}
+
+Arena::Arena(void* data, std::size_t bytes, Sharing sharing, File file)
+    : data_(static_cast<std::byte*>(data)), bytes_(bytes), sharing_(sharing), file_(std::move(file)) {}
+
+Arena::~Arena() {
+  registrations_.clear();
+  ::munmap(data_, mapped_bytes(bytes_));
+}
+
+std::shared_ptr<void>& Arena::registration(const void* device) {
+  for (auto& [known, registration] : registrations_) {
+    if (known == device) return registration;
+  }
+  return registrations_.emplace_back(device, nullptr).second;
+}
+
+}  // namespace paceline

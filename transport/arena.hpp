@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "transport/file.hpp"
+
+namespace paceline {
+
+class Arena;
+
+/// Whether [offset, offset + bytes) lies within `size` bytes. Cannot overflow.
+[[nodiscard]] constexpr bool fits(std::uint64_t offset, std::uint64_t bytes, std::uint64_t size) {
+  return offset <= size && bytes <= size - offset;
+}
+
+[[nodiscard]] constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+/// Memory of this process. Only a payload of at most `small_payload_bytes` may lie outside an arena.
+struct LocalSpan {
+  std::byte* data = nullptr;
+  std::size_t bytes = 0;
+  Arena* arena = nullptr;
+
+  [[nodiscard]] LocalSpan subspan(std::size_t offset, std::size_t size) const {
+    check(fits(offset, size, bytes), "a part lies within its span");
+    return {data + offset, size, arena};
+  }
+};
+
+/// The most that a peer may be allowed to do with an arena.
+enum class Sharing : std::uint8_t {
+  none,   ///< Nothing: it can only be the source of a put.
+  read,   ///< It can be lent too.
+  write,  ///< It can be exposed too.
+};
+
+/// Zeroed, page-aligned memory that every transport can move without a copy.
+class Arena : public std::enable_shared_from_this<Arena> {
+ public:
+  [[nodiscard]] static std::shared_ptr<Arena> allocate(std::size_t bytes, Sharing sharing);
+  /// Maps the file of a peer's arena.
+  [[nodiscard]] static std::shared_ptr<Arena> map(const File& file, Sharing sharing);
+
+  Arena(void* data, std::size_t bytes, Sharing sharing, File file);
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  [[nodiscard]] LocalSpan span() { return {data_, bytes_, this}; }
+  [[nodiscard]] float* floats() { return reinterpret_cast<float*>(data_); }
+  [[nodiscard]] Sharing sharing() const { return sharing_; }
+  /// What another process maps to see this memory. Closed where there is none.
+  [[nodiscard]] const File& file() const { return file_; }
+
+  /// The arena's registration with `device`: empty until the first link on that device fills it in, so that all links
+  /// share one. It ends before the memory does.
+  [[nodiscard]] std::shared_ptr<void>& registration(const void* device);
+
+ private:
+  std::byte* data_;
+  std::size_t bytes_;
+  Sharing sharing_;
+  File file_;
+  std::vector<std::pair<const void*, std::shared_ptr<void>>> registrations_;
+};
+
+}  // namespace paceline

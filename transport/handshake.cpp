@@ -1,0 +1,170 @@
+#include "transport/handshake.hpp"
+
+#include <algorithm>
+#include <random>
+
+#include "transport/tcp/tcp_link.hpp"
+
+namespace paceline {
+namespace {
+
+constexpr std::array<char, 8> magic{'P', 'A', 'C', 'E', 'L', 'I', 'N', 'E'};
+constexpr std::array fastest_first{Transport::shm, Transport::rdma, Transport::tcp};
+
+// What every version starts with, so that any two can tell each other that they differ.
+struct Preamble {
+  std::array<char, 8> name = magic;
+  std::uint32_t version = wire_version;
+};
+
+bool allows(Transport setting, Transport transport) { return setting == Transport::automatic || setting == transport; }
+
+template <class Object>
+std::span<std::byte> bytes_of(Object& object) {
+  return std::as_writable_bytes(std::span(&object, 1));
+}
+
+awaitable<void> exchange_versions(Handshake::Stream& stream) {
+  Preamble preamble;
+  co_await stream.write(bytes_of(preamble));
+  co_await stream.read(bytes_of(preamble));
+  if (preamble.name != magic) throw input_error("it is not a Paceline process");
+  if (preamble.version != wire_version) {
+    throw input_error("it speaks wire version {} and this process {}; run one release of Paceline everywhere",
+                      preamble.version, wire_version);
+  }
+}
+
+}  // namespace
+
+// A proposal, its answer, and then each side's outcome.
+struct Handshake::Note {
+  Note() = default;
+  Note(Transport about, bool success, std::string_view message, std::uint64_t proof = 0)
+      : token(proof), transport(about), agreed(success ? 1 : 0) {
+    message.copy(characters.data(), characters.size());
+  }
+
+  [[nodiscard]] std::string text() const {
+    std::string result(characters.begin(), std::ranges::find(characters, '\0'));
+    std::ranges::replace_if(result, [](char letter) { return letter < ' '; }, '?');
+    return result;
+  }
+
+  std::uint64_t token = 0;
+  Transport transport = Transport::tcp;
+  std::uint8_t agreed = 0;
+  std::array<char, 246> characters{};  // The place to connect to, or the reason why not.
+};
+
+Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade make_upgrade, LinkInfo info)
+    : loop_(loop),
+      stream_(stream),
+      make_upgrade_(std::move(make_upgrade)),
+      setting_(info.transport),
+      info_(std::move(info)) {}
+
+awaitable<void> Handshake::write(Note note) { co_await stream_.write(bytes_of(note)); }
+
+awaitable<Handshake::Note> Handshake::read() {
+  Note note;
+  co_await stream_.read(bytes_of(note));
+  co_return note;
+}
+
+std::unique_ptr<Upgrade> Handshake::try_make_upgrade(Transport transport) {
+  try {
+    return make_upgrade_(transport);
+  } catch (const Error& error) {
+    refusal_ = error.what();
+    return nullptr;
+  }
+}
+
+awaitable<std::shared_ptr<Link>> Handshake::connect() {
+  co_await exchange_versions(stream_);
+  std::string refusals;
+  for (const auto transport : fastest_first) {
+    if (!allows(setting_, transport)) continue;
+    info_.transport = transport;
+    info_.reason = refusals.empty() ? "both ends are on one host" : refusals;
+    if (setting_ == transport) info_.reason = "it was asked for";
+    refusal_.clear();
+    if (auto link = co_await propose(transport)) co_return link;
+    // The remedy after the semicolon matters only to someone who asked for this transport.
+    const auto cause = setting_ == transport ? refusal_ : refusal_.substr(0, refusal_.find(';'));
+    refusals += fmt::format("{}no {}, as {}", refusals.empty() ? "" : "; ", to_string(transport), cause);
+  }
+  throw input_error("{}", refusals);
+}
+
+awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
+  const auto upgrade = transport == Transport::tcp ? nullptr : try_make_upgrade(transport);
+  if (!refusal_.empty()) co_return nullptr;
+  co_await write(Note(transport, true, ""));
+  const Note reply = co_await read();
+  if (reply.agreed == 0) {
+    refusal_ = fmt::format("the peer says: {}", reply.text());
+    co_return nullptr;
+  }
+  if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
+
+  std::shared_ptr<Link> link;
+  const Offer offer{.place = reply.text(), .token = reply.token};
+  try {
+    link = co_await upgrade->connect(offer, stream_.descriptor(), info_);
+  } catch (const Error& error) {
+    refusal_ = error.what();
+  }
+  co_await write(Note(transport, link != nullptr, refusal_));
+  const Note outcome = co_await read();
+  if (link && outcome.agreed == 0) refusal_ = fmt::format("the peer says: {}", outcome.text());
+  co_return outcome.agreed != 0 ? link : nullptr;
+}
+
+awaitable<std::shared_ptr<Link>> Handshake::accept() {
+  co_await exchange_versions(stream_);
+  for (std::size_t proposals = 0; proposals < fastest_first.size(); ++proposals) {
+    const Note proposal = co_await read();
+    if (std::ranges::count(fastest_first, proposal.transport) == 0) break;
+    info_.transport = proposal.transport;
+    refusal_.clear();
+    if (auto link = co_await answer(proposal.transport)) co_return link;
+  }
+  throw running_error("it proposed no transport that works");
+}
+
+awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
+  std::random_device random;
+  const std::uint64_t token = std::uint64_t{random()} << 32 | random();
+  std::unique_ptr<Upgrade> upgrade;
+  std::string place;
+  try {
+    if (!allows(setting_, transport)) throw input_error("its transport is set to {}", to_string(setting_));
+    if (transport != Transport::tcp) upgrade = make_upgrade_(transport);
+    if (upgrade) place = upgrade->listen(info_.local_host, token);
+  } catch (const Error& error) {
+    refusal_ = error.what();
+  }
+  const std::string& text = refusal_.empty() ? place : refusal_;
+  co_await write(Note(transport, refusal_.empty(), text, token));
+  if (!refusal_.empty()) co_return nullptr;
+  if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
+
+  try {
+    co_await upgrade->meet();
+  } catch (const Error& error) {
+    refusal_ = error.what();
+  }
+  const Note outcome = co_await read();
+  std::shared_ptr<Link> link;
+  try {
+    if (outcome.agreed != 0 && refusal_.empty()) link = upgrade->accept(stream_.descriptor(), info_);
+  } catch (const Error& error) {
+    refusal_ = error.what();
+  }
+  co_await write(Note(transport, link != nullptr, refusal_));
+  co_return link;
+}
+
+}  // namespace paceline

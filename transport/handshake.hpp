@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+
+#include <boost/asio/io_context.hpp>
+
+#include "transport/upgrade.hpp"
+
+namespace paceline {
+
+/// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
+constexpr std::uint32_t wire_version = 1;
+
+/// Opens a link over a fresh TCP connection. The connecting side proposes transports in order of speed, and the two
+/// settle on the first that both are set to and that comes up. The caller bounds the time by closing the connection.
+class Handshake {
+ public:
+  /// The connection, as far as the handshake needs it. Its methods throw Error.
+  class Stream {
+   public:
+    virtual awaitable<void> read(std::span<std::byte> bytes) = 0;
+    virtual awaitable<void> write(std::span<const std::byte> bytes) = 0;
+    [[nodiscard]] virtual int descriptor() = 0;
+    [[nodiscard]] virtual File release() = 0;
+
+   protected:
+    ~Stream() = default;
+  };
+  /// Throws Error with the reason if this host cannot use the transport.
+  using MakeUpgrade = std::function<std::unique_ptr<Upgrade>(Transport)>;
+
+  /// `info.transport` is this side's setting.
+  Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade make_upgrade, LinkInfo info);
+
+  awaitable<std::shared_ptr<Link>> connect();
+  awaitable<std::shared_ptr<Link>> accept();
+
+ private:
+  struct Note;
+
+  awaitable<void> write(Note note);
+  awaitable<Note> read();
+  // Each returns null, and leaves the reason in refusal_, if the transport did not come up.
+  awaitable<std::shared_ptr<Link>> propose(Transport transport);
+  awaitable<std::shared_ptr<Link>> answer(Transport transport);
+  [[nodiscard]] std::unique_ptr<Upgrade> try_make_upgrade(Transport transport);
+
+  boost::asio::io_context& loop_;
+  Stream& stream_;
+  MakeUpgrade make_upgrade_;
+  Transport setting_;
+  LinkInfo info_;
+  std::string refusal_;
+};
+
+}  // namespace paceline

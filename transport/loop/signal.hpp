@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include <boost/asio/awaitable.hpp>
+#include <boost/asio/io_context.hpp>
+
+namespace paceline {
+
+/// A condition variable for the coroutines of one loop. Test the condition again after each wait.
+class Signal {
+ public:
+  explicit Signal(boost::asio::io_context& loop);
+  Signal(const Signal&) = delete;
+  Signal& operator=(const Signal&) = delete;
+  ~Signal();
+
+  /// Resumes all who wait now.
+  void notify();
+
+  boost::asio::awaitable<void> wait();
+  /// For a drain, which must run to its end even in a cancelled coroutine. Also returns after `limit` of real time.
+  boost::asio::awaitable<void> wait_uncancellable(std::chrono::steady_clock::duration limit);
+
+ private:
+  struct Timer;
+  std::unique_ptr<Timer> timer_;
+};
+
+}  // namespace paceline

@@ -1,0 +1,162 @@
+#include "transport/shm/shm_link.hpp"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "transport/credit_link.hpp"
+#include "transport/loop/watched_file.hpp"
+#include "transport/shm/local_socket.hpp"
+#include "transport/shm/ring.hpp"
+
+namespace paceline {
+namespace {
+
+// Two for each lane are all that the runtime shares.
+constexpr std::size_t max_shared_arenas = 4 * max_lanes;
+// Frames in one turn, so that a busy link starves no other.
+constexpr int read_batch = 8;
+
+class ShmLink final : public CreditLink {
+ public:
+  ShmLink(boost::asio::io_context& loop, File socket, std::shared_ptr<Arena> rings, bool connected_first, LinkInfo info)
+      : CreditLink(loop, std::move(info), Landing::in_place),
+        socket_(loop, std::move(socket), *this),
+        rings_(std::move(rings)),
+        out_(ring(connected_first ? 0 : 1)),
+        in_(ring(connected_first ? 1 : 0)) {}
+
+ private:
+  Ring& ring(std::size_t index) { return (*reinterpret_cast<RingPair*>(rings_->span().data))[index]; }
+
+  bool has_room() {
+    if (written_ - peer_read_ >= Ring::size) peer_read_ = out_.read.load();
+    return written_ - peer_read_ < Ring::size;
+  }
+
+  bool transmit() override {
+    const auto before = written_;
+    while (has_frame() && has_room()) {
+      fill(out_.cells[written_ % Ring::size], take_frame().notes);
+      frame_sent();
+      out_.written.store(++written_);
+    }
+    if (written_ == before) return false;
+    rouse_peer(out_.reader_sleeps);
+    return true;
+  }
+
+  void fill(Cell& cell, Done::Notes& notes) {
+    const LocalSpan& payload = notes.payload;
+    if (is_small(notes.frame)) {
+      std::copy_n(payload.data, payload.bytes, cell.payload.data());
+    } else if (notes.frame.type == FrameType::lend) {
+      const RemoteSpan shared = publish(payload);
+      notes.frame.region = shared.key;
+      notes.frame.offset = shared.base;
+    } else {
+      const auto target = peer_memory(notes.target.key, notes.target.base + notes.target.offset, payload.bytes);
+      if (target.arena->sharing() != Sharing::write) throw running_error("it exposed memory that is read-only");
+      std::memcpy(target.data, payload.data, payload.bytes);
+    }
+    cell.frame = notes.frame;
+  }
+
+  bool receive() override {
+    const bool roused = socket_.take_readable();
+    if (roused) read_socket();
+    int count = 0;
+    for (; count < read_batch && in_.written.load() != read_ && !failed(); ++count) read_cell();
+    if (count > 0) rouse_peer(in_.writer_sleeps);
+    if (count == 0 && socket_ended_) on_hang_up();
+    return count > 0 || roused;
+  }
+
+  void read_cell() {
+    const Cell& cell = in_.cells[read_ % Ring::size];
+    const Frame frame = cell.frame;  // The peer could change the original after we checked it.
+    std::span<std::byte> place = landing_place(frame);
+    if (is_small(frame)) {
+      std::copy_n(cell.payload.data(), place.size(), place.data());
+    } else if (frame.type == FrameType::lend) {
+      place = {peer_memory(frame.region, frame.offset, frame.bytes).data, frame.bytes};
+    }
+    in_.read.store(++read_);
+    deliver(frame, place);
+  }
+
+  // A sleeper sets its flag and then looks at the ring; we changed the ring and now look at the flag. All four
+  // accesses are sequentially consistent, so one of us sees the other.
+  void rouse_peer(std::atomic<std::uint32_t>& sleeps) {
+    // A full socket will wake the peer anyway, and a dead peer shows when we read.
+    if (sleeps.load() != 0 && sleeps.exchange(0) != 0) local_socket::send(socket_.get(), 0);
+  }
+
+  bool await_events() override {
+    if (!socket_ended_) socket_.watch_readable();
+    in_.reader_sleeps.store(1);
+    if (has_frame()) out_.writer_sleeps.store(1);
+    return in_.written.load() == read_ && !(has_frame() && has_room());
+  }
+
+  void read_socket() {
+    using Status = local_socket::Received::Status;
+    while (!socket_ended_) {
+      const auto received = local_socket::receive(socket_.get());
+      if (received.status == Status::empty) return socket_.watch_readable();
+      socket_ended_ = received.status == Status::ended;
+      if (!received.file) continue;
+      if (theirs_.size() == max_shared_arenas) throw running_error("it shared too many arenas");
+      const bool writable = received.word == static_cast<std::uint64_t>(Sharing::write);
+      theirs_.push_back(Arena::map(received.file, writable ? Sharing::write : Sharing::read));
+    }
+    wake();
+  }
+
+  LocalSpan peer_memory(std::uint32_t arena, std::uint64_t offset, std::uint64_t bytes) {
+    if (arena >= theirs_.size()) read_socket();  // An arena is sent before the first frame that names it.
+    if (arena >= theirs_.size() || !fits(offset, bytes, theirs_[arena]->span().bytes)) {
+      throw running_error("it named memory that it has not shared");
+    }
+    return theirs_[arena]->span().subspan(offset, bytes);
+  }
+
+  RemoteSpan publish(LocalSpan span) override {
+    auto found = std::ranges::find(ours_, span.arena, &std::shared_ptr<Arena>::get);
+    if (found == ours_.end()) {
+      const auto sharing = static_cast<std::uint64_t>(span.arena->sharing());
+      if (!local_socket::send(socket_.get(), sharing, span.arena->file().get()) && errno != EPIPE &&
+          errno != ECONNRESET) {
+        throw running_error("cannot share memory: {}", errno_text());
+      }
+      found = ours_.insert(ours_.end(), span.arena->shared_from_this());
+    }
+    return {.key = static_cast<std::uint32_t>(found - ours_.begin()),
+            .base = static_cast<std::uint64_t>(span.data - span.arena->span().data)};
+  }
+
+  void hang_up() override { ::shutdown(socket_.get(), SHUT_WR); }
+  // The peer's arenas stay mapped, since leases may point into them.
+  void release() noexcept override { socket_.close(); }
+
+  WatchedFile socket_;
+  std::shared_ptr<Arena> rings_;
+  Ring& out_;
+  Ring& in_;
+  std::uint64_t written_ = 0;
+  std::uint64_t peer_read_ = 0;
+  std::uint64_t read_ = 0;
+  bool socket_ended_ = false;
+  std::vector<std::shared_ptr<Arena>> ours_;  // Both are numbered in the order of sharing.
+  std::vector<std::shared_ptr<Arena>> theirs_;
+};
+
+}  // namespace
+
+std::shared_ptr<Link> make_shm_link(boost::asio::io_context& loop, File socket, std::shared_ptr<Arena> rings,
+                                    bool connected_first, LinkInfo info) {
+  if (rings->span().bytes != sizeof(RingPair)) throw running_error("it shared rings of the wrong size");
+  return std::make_shared<ShmLink>(loop, std::move(socket), std::move(rings), connected_first, std::move(info));
+}
+
+}  // namespace paceline

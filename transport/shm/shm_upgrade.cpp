@@ -1,0 +1,54 @@
+#include "transport/shm/shm_upgrade.hpp"
+
+#include <random>
+
+#include "transport/shm/local_socket.hpp"
+#include "transport/shm/ring.hpp"
+#include "transport/shm/shm_link.hpp"
+
+namespace paceline {
+namespace {
+
+// Whether two peers share a host is found by trying: host names and addresses mislead in containers.
+class ShmUpgrade final : public Upgrade {
+ public:
+  explicit ShmUpgrade(boost::asio::io_context& loop) : loop_(loop) {}
+
+  awaitable<std::shared_ptr<Link>> connect(Offer offer, int /*socket*/, LinkInfo info) override {
+    File socket = local_socket::connect(offer.place);
+    auto rings = Arena::allocate(sizeof(RingPair), Sharing::write);
+    if (!local_socket::send(socket.get(), offer.token, rings->file().get())) {
+      throw running_error("cannot share memory: {}", errno_text());
+    }
+    co_return make_shm_link(loop_, std::move(socket), std::move(rings), true, std::move(info));
+  }
+
+  std::string listen(const std::string& /*local_host*/, std::uint64_t token) override {
+    std::random_device random;
+    auto name = fmt::format("paceline-{:08x}{:08x}", random(), random());
+    listener_ = local_socket::listen(name);
+    token_ = token;
+    return name;
+  }
+
+  // A Unix socket connects without its listener's help.
+  awaitable<void> meet() override { co_return; }
+
+  std::shared_ptr<Link> accept(int /*socket*/, LinkInfo info) override {
+    File socket = local_socket::accept(listener_);
+    const auto first = local_socket::receive(socket.get());
+    if (!first.file || first.word != token_) throw running_error("another process connected in the peer's place");
+    return make_shm_link(loop_, std::move(socket), Arena::map(first.file, Sharing::write), false, std::move(info));
+  }
+
+ private:
+  boost::asio::io_context& loop_;
+  File listener_;
+  std::uint64_t token_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Upgrade> make_shm_upgrade(boost::asio::io_context& loop) { return std::make_unique<ShmUpgrade>(loop); }
+
+}  // namespace paceline

@@ -1,0 +1,85 @@
+#include "transport/socket_stream.hpp"
+
+#include <boost/asio/read.hpp>
+#include <boost/asio/redirect_error.hpp>
+#include <boost/asio/use_awaitable.hpp>
+#include <boost/asio/write.hpp>
+
+namespace paceline {
+namespace {
+
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+// Twice what an attempt at RDMA may take.
+constexpr std::chrono::seconds handshake_patience{10};
+
+auto into(error_code& error) { return asio::redirect_error(asio::use_awaitable, error); }
+
+}  // namespace
+
+SocketStream::SocketStream(Socket socket, TimeSource& time)
+    : socket_(std::move(socket)), deadline_(time.set_alarm(handshake_patience, [this] { abandon(); })) {}
+
+void SocketStream::abandon() {
+  abandoned_ = true;
+  error_code closed_already;
+  (void)socket_.close(closed_already);
+}
+
+void SocketStream::throw_on(const error_code& error) const {
+  if (abandoned_) throw running_error("it did not answer within {} s", handshake_patience.count());
+  if (error == asio::error::eof) throw running_error("it hung up during the handshake");
+  if (error) throw running_error("{}", error.message());
+}
+
+awaitable<void> SocketStream::connect(Address address) {
+  error_code error;
+  std::vector<tcp::endpoint> candidates{{asio::ip::make_address(address.host, error), address.port}};
+  if (error) {
+    tcp::resolver resolver(socket_.get_executor());
+    const auto found = co_await resolver.async_resolve(address.host, std::to_string(address.port), into(error));
+    throw_on(error);
+    candidates.assign(found.begin(), found.end());
+  }
+  for (const auto& candidate : candidates) {
+    (void)socket_.close(error);
+    co_await socket_.async_connect(candidate, into(error));
+    if (!error || abandoned_) break;
+  }
+  throw_on(error);
+}
+
+LinkInfo SocketStream::prepare(Transport setting) {
+  ::fcntl(descriptor(), F_SETFD, FD_CLOEXEC);
+  error_code error;
+  (void)socket_.set_option(tcp::no_delay(true), error);
+  const auto local = socket_.local_endpoint(error);
+  const auto remote = socket_.remote_endpoint(error);
+  throw_on(error);
+  // TCP joins a socket to itself when it dials a free local port that is also the port it was given.
+  if (local == remote) throw running_error("nobody listens there");
+  return {.transport = setting, .local_host = local.address().to_string(), .remote_host = remote.address().to_string()};
+}
+
+awaitable<void> SocketStream::read(std::span<std::byte> bytes) {
+  error_code error;
+  co_await asio::async_read(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
+  throw_on(error);
+}
+
+awaitable<void> SocketStream::write(std::span<const std::byte> bytes) {
+  error_code error;
+  co_await asio::async_write(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
+  throw_on(error);
+}
+
+File SocketStream::release() {
+  error_code error;
+  File file(socket_.release(error));
+  throw_on(error);
+  return file;
+}
+
+}  // namespace paceline

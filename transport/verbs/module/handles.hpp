@@ -1,0 +1,57 @@
+#pragma once
+
+#include <fcntl.h>
+#include <netdb.h>
+
+#include <memory>
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+
+#include "base/errors.hpp"
+
+namespace paceline::verbs {
+
+template <auto Destroy>
+struct Destroyer {
+  template <class Object>
+  void operator()(Object* object) const {
+    Destroy(object);
+  }
+};
+
+template <class Object, auto Destroy>
+using Handle = std::unique_ptr<Object, Destroyer<Destroy>>;
+
+using IdHandle = Handle<rdma_cm_id, rdma_destroy_id>;
+/// Shared, since it must outlive both a listener's id and the id that it accepted.
+using EventChannel = std::shared_ptr<rdma_event_channel>;
+
+inline void require(bool succeeded, const char* action) {
+  if (!succeeded) throw running_error("cannot {}: {}", action, errno_text());
+}
+
+template <class Object>
+[[nodiscard]] Object* created(Object* object, const char* action) {
+  require(object != nullptr, action);
+  return object;
+}
+
+inline void make_non_blocking(int descriptor) {
+  require(::fcntl(descriptor, F_SETFL, ::fcntl(descriptor, F_GETFL) | O_NONBLOCK) == 0, "set up an RDMA channel");
+}
+
+[[nodiscard]] inline EventChannel open_event_channel() {
+  EventChannel channel(created(rdma_create_event_channel(), "open rdma_cm (is the rdma_ucm kernel module loaded?)"),
+                       rdma_destroy_event_channel);
+  make_non_blocking(channel->fd);
+  return channel;
+}
+
+[[nodiscard]] inline IdHandle create_id(const EventChannel& channel) {
+  rdma_cm_id* id = nullptr;
+  require(rdma_create_id(channel.get(), &id, nullptr, RDMA_PS_TCP) == 0, "create an rdma_cm id");
+  return IdHandle(id);
+}
+
+}  // namespace paceline::verbs

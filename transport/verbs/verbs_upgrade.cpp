@@ -1,0 +1,74 @@
+#include "transport/verbs/verbs_upgrade.hpp"
+
+#include <algorithm>
+
+#include "base/module.hpp"
+#include "transport/address.hpp"
+#include "transport/loop/watched_file.hpp"
+#include "transport/verbs/verbs_link.hpp"
+
+namespace paceline {
+namespace {
+
+// Leaves the handshake time to go on to TCP.
+constexpr std::chrono::seconds connect_patience{5};
+
+class VerbsUpgrade final : public Upgrade {
+ public:
+  VerbsUpgrade(boost::asio::io_context& loop, std::shared_ptr<verbs::Provider> provider)
+      : loop_(loop), provider_(std::move(provider)), interfaces_(provider_->interfaces()) {}
+
+  awaitable<std::shared_ptr<Link>> connect(Offer offer, int socket, LinkInfo info) override {
+    const Address peer = Address::parse(offer.place);
+    connector_ = provider_->connect(peer.host, peer.port, offer.token);
+    co_await meet();
+    info.reason += fmt::format(" (through {})", peer.host);
+    co_return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), true, std::move(info));
+  }
+
+  // The handshake may have come over another card than the RDMA one, as on a cluster with a management network.
+  std::string listen(const std::string& local_host, std::uint64_t token) override {
+    const auto same = std::ranges::find(interfaces_, local_host, &verbs::Interface::address);
+    const auto& host = same != interfaces_.end() ? local_host : interfaces_.front().address;
+    connector_ = provider_->listen(host, token);
+    return Address{host, connector_->port()}.text();
+  }
+
+  awaitable<void> meet() override {
+    const auto deadline = std::chrono::steady_clock::now() + connect_patience;
+    for (queue_pair_ = connector_->advance(); !queue_pair_; queue_pair_ = connector_->advance()) {
+      const bool in_time = co_await readable_by(loop_, connector_->event_descriptor(), deadline);
+      if (!in_time) throw running_error("no RDMA connection came about in {} s", connect_patience.count());
+    }
+  }
+
+  std::shared_ptr<Link> accept(int socket, LinkInfo info) override {
+    return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), false, std::move(info));
+  }
+
+ private:
+  boost::asio::io_context& loop_;
+  std::shared_ptr<verbs::Provider> provider_;
+  std::vector<verbs::Interface> interfaces_;
+  std::unique_ptr<verbs::Connector> connector_;
+  std::unique_ptr<verbs::QueuePair> queue_pair_;
+};
+
+}  // namespace
+
+std::shared_ptr<verbs::Provider> load_verbs() {
+  if constexpr (PACELINE_VERBS == 0) throw input_error("this build has no RDMA; configure it with -DPACELINE_VERBS=ON");
+  void* entry = nullptr;
+  try {
+    entry = load_module("verbs", verbs::provider_entry);
+  } catch (const Error& error) {
+    throw input_error("{}; RDMA needs it, and the packages libibverbs1 and librdmacm1", error.what());
+  }
+  return std::shared_ptr<verbs::Provider>(reinterpret_cast<verbs::ProviderFactory*>(entry)());
+}
+
+std::unique_ptr<Upgrade> make_verbs_upgrade(boost::asio::io_context& loop, std::shared_ptr<verbs::Provider> provider) {
+  return std::make_unique<VerbsUpgrade>(loop, std::move(provider));
+}
+
+}  // namespace paceline
