@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+namespace paceline::app {
+
+/// `text` on one line, with nothing that a terminal would act on.
+[[nodiscard]] std::string printable(std::string_view text);
+
+/// One line on standard error.
+void print_problem(std::string_view severity, std::string_view text);
+
+/// Standard output during a run: lines, with a bar below them on a terminal, and now and then a plain line in a log.
+class Console {
+ public:
+  Console();
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console() { erase_bar(); }
+
+  void line(std::string_view text);
+  void warning(std::string_view text);
+  void progress(double fraction, std::string_view text);
+
+ private:
+  void erase_bar();
+
+  bool terminal_;
+  bool bar_shown_ = false;
+  std::chrono::steady_clock::time_point last_line_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace paceline::app

@@ -1,0 +1,93 @@
+// One process of a job that `paceline train` started.
+
+#include <unistd.h>
+
+#include <climits>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/io_context.hpp>
+#include <fmt/core.h>
+#include <paceline/error.hpp>
+#include <paceline/servers.hpp>
+
+#include "app/commands.hpp"
+#include "app/console.hpp"
+#include "app/report.hpp"
+#include "train/job/job_file.hpp"
+#include "train/training.hpp"
+
+namespace paceline::app {
+namespace {
+
+// The pipe never blocks, and takes a line whole or not at all: a launcher that is not reading must not stall the job.
+void report(Report kind, std::string_view text) {
+  const auto line = fmt::format("{}{}\n", static_cast<char>(kind), printable(text.substr(0, PIPE_BUF - 2)));
+  [[maybe_unused]] const auto written = ::write(report_descriptor, line.data(), line.size());
+}
+
+class Reporter final : public train::Observer {
+ public:
+  explicit Reporter(double epochs) : epochs_(epochs) {}
+
+  void on_progress(const train::Metrics& now) override {
+    const double seconds_left = std::max(0.0, now.train_seconds * (epochs_ / now.epoch - 1));
+    report(Report::progress,
+           fmt::format("{} epoch {:.2f}  loss {:.4f}  {:.0f} samples/s  {:.0f} s left", now.epoch / epochs_, now.epoch,
+                       now.train_loss, now.samples_per_second(), seconds_left));
+  }
+
+  void on_evaluation(const train::Metrics& now) override {
+    report(Report::line, fmt::format("epoch {:g}/{:g}: train loss {:.4f}, test accuracy {:.2f}%, {:.1f} s", now.epoch,
+                                     epochs_, now.train_loss, 100 * now.test_accuracy, now.train_seconds));
+  }
+
+  void on_summary(const train::Summary& summary) override {
+    report(
+        Report::line,
+        fmt::format("done: test accuracy {:.2f}%, {:.0f} samples/s, workers waited {:.0f}% of the time",
+                    100 * summary.last.test_accuracy, summary.last.samples_per_second(), 100 * summary.wait_fraction));
+  }
+
+ private:
+  double epochs_;
+};
+
+void run_role(const RoleArguments& arguments) {
+  const train::RunFolder folder(arguments.folder);
+  const train::Job job = train::load_job(folder.job_file());
+  Options options = train::options_of(job);
+  options.coordinator = arguments.coordinator;
+  options.rank = arguments.rank;
+  options.job = arguments.job_name;
+  options.log = [](Severity severity, std::string_view text) {
+    report(severity == Severity::warning ? Report::warning : Report::line, text);
+  };
+  if (arguments.role != "coordinator") options.event_log = folder.event_log(arguments.role, arguments.rank);
+
+  Reporter reporter(job.train.epochs);
+  const auto on_listening = [](const std::string& address) { report(Report::listening, address); };
+  auto role = arguments.role == "worker"  ? train::run_training_worker(job, options, folder, reporter)
+              : arguments.role == "shard" ? run_shard(options, on_listening)
+                                          : run_coordinator(options, on_listening);
+  boost::asio::io_context loop(1);
+  std::exception_ptr failure;
+  boost::asio::co_spawn(loop, std::move(role), [&](const std::exception_ptr& error) { failure = error; });
+  loop.run();
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+int role_command(const RoleArguments& arguments) {
+  try {
+    run_role(arguments);
+    return status_done;
+  } catch (const Error& error) {
+    report(error.kind() == Error::Kind::input ? Report::bad_input : Report::failure, error.what());
+  } catch (const std::exception& error) {
+    report(Report::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
+  }
+  return status_failed;
+}
+
+}  // namespace paceline::app

@@ -1,0 +1,62 @@
+find_package(GTest REQUIRED CONFIG)
+find_package(rapidcheck REQUIRED CONFIG)
+find_package(hwy REQUIRED CONFIG)
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+include(GoogleTest)
+
+function(paceline_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(${name} PRIVATE
+    PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
+  target_link_libraries(${name} PRIVATE fmt::fmt ${arg_USES})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endfunction()
+
+function(paceline_unit_tests name)
+  paceline_test_program(${name} ${ARGN} GTest::gmock_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()
+
+# Tests that start real processes, and watch them from outside.
+function(paceline_process_tests name)
+  add_test(NAME processes.${name} COMMAND Python3::Interpreter -B -m unittest -v test_${name}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/processes)
+  set_tests_properties(processes.${name} PROPERTIES
+    ENVIRONMENT "PACELINE_BUILD=${PROJECT_BINARY_DIR};PACELINE_TRANSPORTS=tcp$<$<BOOL:${PACELINE_SHM}>: shm>")
+endfunction()
+
+paceline_unit_tests(transport_tests
+  SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
+    transport/verbs_link_test.cpp
+  USES paceline::transport)
+
+paceline_unit_tests(runtime_tests
+  SOURCES
+    runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/control_test.cpp
+    runtime/guarantees_test.cpp runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/public_api_test.cpp
+    runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
+  USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
+
+paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
+paceline_process_tests(staleness)
+if(NOT PACELINE_SANITIZE)  # Valgrind cannot run a sanitized program.
+  paceline_process_tests(zero_copy)
+endif()
+
+if(PACELINE_TRAINER)
+  paceline_unit_tests(trainer_tests
+    SOURCES data/dataset_test.cpp data/sharding_test.cpp models/gradient_test.cpp models/safetensors_test.cpp
+      train/job_file_test.cpp train/straggler_test.cpp
+    USES paceline::train rapidcheck)
+  foreach(name bad_input failures includes train)
+    paceline_process_tests(${name})
+  endforeach()
+endif()
+
+if(PACELINE_BENCH)
+  add_test(NAME bench.checks_its_results COMMAND paceline-bench --benchmark_filter=/65536 --benchmark_min_time=0.01)
+  set_tests_properties(bench.checks_its_results PROPERTIES
+    PASS_REGULAR_EXPRESSION "tcp/65536.*p99_us" FAIL_REGULAR_EXPRESSION "paceline-bench: ")
+endif()

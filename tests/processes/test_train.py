@@ -1,0 +1,93 @@
+"""`paceline train` when all goes well."""
+
+import json
+import os
+import pty
+import struct
+import tomllib
+
+from rig import TRANSPORTS
+from training import JOB, PACELINE, TRAIN_SAMPLES, TrainingTest
+
+
+def header_of(model):
+    return json.loads(model[8 : 8 + struct.unpack("<Q", model[:8])[0]])
+
+
+class Train(TrainingTest):
+    def test_the_shipped_job_learns_fashion_mnist(self):
+        output = self.finish(self.start(PACELINE, "train", JOB))[0]
+        (out,) = (self.scratch / "runs").iterdir()
+        self.assertGreaterEqual(json.loads((out / "summary.json").read_text())["test_accuracy"], 0.89)
+        header = header_of((out / "model.safetensors").read_bytes())
+        self.assertAlmostEqual(json.loads(header["__metadata__"]["input_mean"]), 0.2860, places=4)
+        self.assertAlmostEqual(json.loads(header["__metadata__"]["input_std"]), 0.3530, places=4)
+        self.assertEqual(header["fc1.weight"]["shape"], [512, 784])
+        self.assertIn(f"worker 1 reaches shard 0 over {TRANSPORTS[-1]}: ", output)
+        self.assertNotRegex(output, "[\r\033]")
+
+    def test_the_run_folder_tells_what_happened(self):
+        launcher, out = self.start_training("train.epochs=2.5", "cluster.shards=2", "cluster.transport=tcp")
+        self.finish(launcher)
+        self.assertEqual(tomllib.loads((out / "job.toml").read_text())["train"]["epochs"], 2.5)
+
+        metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        self.assertEqual([(line["epoch"], line["samples"]) for line in metrics], [(1, 640), (2, 1280), (2.5, 1600)])
+        self.assertLess(metrics[-1]["train_loss"], metrics[0]["train_loss"])
+
+        summary = json.loads((out / "summary.json").read_text())
+        expected = {"version": 1, "transport": "tcp", "device": "cpu", "staleness_max": 0, "workers_lost": 0}
+        self.assertEqual(summary, summary | expected | metrics[-1])
+        self.assertAlmostEqual(summary["samples_per_second"] * summary["train_seconds"], 1600)
+        self.assertTrue(0 < summary["wait_fraction"] < 1)
+        # 100 pushes, in which the last bias of 4 floats is padded to a cache line.
+        self.assertEqual(summary["bytes_pushed"], 100 * 4 * (65 * 512 + 513 * 256 + 256 * 4 + 16))
+
+        processes = json.loads((out / "processes.json").read_text())
+        roles = [("coordinator", 0), ("shard", 0), ("shard", 1), ("worker", 0), ("worker", 1)]
+        self.assertEqual([(process["role"], process["rank"]) for process in processes], roles)
+        for process in processes:
+            self.assertRegex(process["address"], r"^127\.0\.0\.1" + ("$" if process["role"] == "worker" else r":\d+$"))
+
+        events = [json.loads(line) for line in (out / "events/worker-1.jsonl").read_text().splitlines()]
+        self.assertEqual([event["clock"] for event in events if event.get("event") == "step"], list(range(50)))
+
+    def test_bsp_gives_the_same_bits_on_every_transport_shard_count_and_window(self):
+        for model in ("mlp", "cnn"):
+            job = (f"model.name={model}", "cluster.workers=3")
+            expected = self.train(*job)[1]
+            self.assertTrue(self.train(*job, "train.seed=1")[1] != expected)
+            for transport in TRANSPORTS:
+                for layout in (["cluster.shards=3"], ["cluster.window=1", "cluster.chunk_bytes=4096"]):
+                    with self.subTest(model=model, transport=transport, layout=layout):
+                        self.assertTrue(self.train(*job, f"cluster.transport={transport}", *layout)[1] == expected)
+
+    def test_one_job_file_suits_every_mode_and_optimizer(self):
+        for mode in ("bsp", "ssp", "asp"):
+            for name, rate in (("sgd", 0.05), ("adam", 0.001), ("adamw", 0.001), ("adagrad", 0.01)):
+                with self.subTest(mode=mode, optimizer=name):
+                    summary = self.train(f"consistency.mode={mode}", f"optimizer.name={name}", f"optimizer.lr={rate}")[
+                        0
+                    ]
+                    self.assertGreater(summary["test_accuracy"], 0.95)
+                    self.assertIn(summary["samples"] - 2 * TRAIN_SAMPLES, range(3 * 16))
+
+    def test_a_straggler_is_waited_for_as_far_as_the_mode_says(self):
+        slow = ("straggler.kind=fixed", "straggler.delay_ms=100", "train.epochs=0.5", "consistency.staleness=2")
+        bsp, ssp, asp = (self.train(*slow, f"consistency.mode={mode}")[0] for mode in ("bsp", "ssp", "asp"))
+        self.assertGreaterEqual(bsp["train_seconds"], 10 * 0.1)
+        self.assertEqual((bsp["staleness_max"], ssp["staleness_max"]), (0, 2))
+        self.assertGreater(asp["staleness_max"], 2)
+
+    def test_a_terminal_gets_a_bar(self):
+        screen, terminal = pty.openpty()
+        self.addCleanup(os.close, screen)
+        self.addCleanup(os.close, terminal)
+        self.finish(self.start_training(stdout=terminal, env=os.environ | {"TERM": "xterm"})[0])
+        self.assertRegex(os.read(screen, 65536).decode(), r"\r\[[#.]{20}\] +\d+%")
+
+    def test_the_doctor_tries_each_transport_and_device(self):
+        output = self.finish(self.start(PACELINE, "doctor", env=os.environ | {"PACELINE_MODULE_DIR": "/nowhere"}))[0]
+        for name in (*TRANSPORTS, "cpu"):
+            self.assertRegex(output, f"{name} +works")
+        self.assertRegex(output, "rdma +no .*(libibverbs1|-DPACELINE_VERBS=ON)")

@@ -1,0 +1,46 @@
+#include "runtime/layout.hpp"
+
+#include <algorithm>
+
+#include "tests/support/property.hpp"
+
+namespace paceline::test {
+namespace {
+
+TEST(Layout, ChunksCoverEveryTensorOnceWithinTheirLimits) {
+  expect_property([] {
+    TableSpec spec{.chunk_bytes = *rc::gen::inRange(4096U, 40000U)};
+    const auto size = rc::gen::oneOf(rc::gen::inRange<std::size_t>(0, 20), rc::gen::inRange<std::size_t>(0, 30000));
+    for (const auto count : *rc::gen::container<std::vector<std::size_t>>(size)) spec.tensors.push_back({"", {count}});
+    const auto shards = *rc::gen::inRange(1U, 6U);
+    const Layout layout(spec, shards);
+
+    std::vector<std::size_t> covered(spec.tensors.size());
+    std::vector<std::size_t> loads(shards);
+    std::size_t end = 0;
+    for (const Chunk& chunk : layout.chunks) {
+      RC_ASSERT(chunk.offset >= end && chunk.offset_bytes() % 64 == 0U);
+      RC_ASSERT(chunk.bytes() <= spec.chunk_bytes && chunk.segments.size() <= max_segments);
+      end = chunk.offset + chunk.count;
+      loads.at(chunk.shard) += chunk.bytes();
+      for (const Segment& segment : chunk.segments) {
+        RC_ASSERT(chunk.offset + segment.offset == layout.tensor_offsets[segment.tensor] + covered[segment.tensor]);
+        RC_ASSERT(segment.count > 0U && segment.offset + segment.count <= chunk.count);
+        covered[segment.tensor] += segment.count;
+      }
+    }
+    RC_ASSERT(end * sizeof(float) <= layout.bytes);
+    for (std::size_t tensor = 0; tensor < covered.size(); ++tensor)
+      RC_ASSERT(covered[tensor] == spec.tensors[tensor].count());
+    RC_ASSERT(std::ranges::max(loads) - std::ranges::min(loads) <= spec.chunk_bytes);
+  });
+}
+
+TEST(Layout, OffsetsPassFourGibibytes) {
+  const TableSpec spec{.tensors = {{"", {(std::size_t{1} << 30) + 1}}}, .chunk_bytes = std::size_t{1} << 20};
+  const Chunk last = Layout(spec, 3).chunks.back();
+  EXPECT_EQ(last.offset_bytes() + last.bytes(), (std::size_t{4} << 30) + 4);
+}
+
+}  // namespace
+}  // namespace paceline::test

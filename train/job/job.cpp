@@ -1,0 +1,85 @@
+#include "train/job/job.hpp"
+
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/errors.hpp"
+
+namespace paceline::train {
+namespace {
+
+float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
+
+// A shell leaves the tilde in `--set data.path=~/x` alone.
+std::string absolute_path(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && (path == "~" || path.starts_with("~/"))) return home + path.substr(1);
+  return std::filesystem::absolute(path).string();
+}
+
+}  // namespace
+
+void complete(Job& job) {
+  auto& optimizer = job.optimizer;
+  const bool adagrad = optimizer.name == "adagrad";
+  optimizer.lr = optimizer.lr.value_or(adagrad ? 1e-2 : 1e-3);
+  optimizer.eps = optimizer.eps.value_or(adagrad ? 1e-10 : 1e-8);
+  optimizer.weight_decay = optimizer.weight_decay.value_or(optimizer.name == "adamw" ? 1e-2 : 0);
+  if (optimizer.name == "sgd" && optimizer.nesterov && single(optimizer.momentum) == 0) {
+    throw input_error("optimizer.nesterov needs an optimizer.momentum above 0");
+  }
+  if (job.cluster.colocate) {
+    throw input_error("cluster.colocate: this version runs every shard in a process of its own; set it to false");
+  }
+  job.data.path = absolute_path(job.data.path);
+}
+
+Options options_of(const Job& job) {
+  Options options{.workers = static_cast<std::uint32_t>(job.cluster.workers),
+                  .shards = static_cast<std::uint32_t>(job.cluster.shards),
+                  .chunk_bytes = static_cast<std::size_t>(job.cluster.chunk_bytes),
+                  .window = static_cast<std::uint32_t>(job.cluster.window)};
+  for (const auto transport : {Transport::rdma, Transport::shm, Transport::tcp}) {
+    if (job.cluster.transport == to_string(transport)) options.transport = transport;
+  }
+  options.timeouts.wait = std::chrono::milliseconds(std::llround(job.cluster.wait_seconds * 1000));
+  return options;
+}
+
+Rule rule_of(const Job& job) {
+  const auto& settings = job.optimizer;
+  const float lr = single(settings.lr);
+  const float decay = single(settings.weight_decay);
+  const float eps = single(settings.eps);
+  if (settings.name == "adam") return Adam{lr, settings.betas[0], settings.betas[1], eps, decay};
+  if (settings.name == "adamw") return AdamW{lr, settings.betas[0], settings.betas[1], eps, decay};
+  if (settings.name == "adagrad") {
+    return AdaGrad{lr, single(settings.lr_decay), decay, single(settings.initial_accumulator_value), eps};
+  }
+  return Sgd{lr, single(settings.momentum), decay, settings.nesterov};
+}
+
+Consistency consistency_of(const Job& job) {
+  Consistency consistency = mode_preset(job.consistency.mode, static_cast<std::uint32_t>(job.consistency.staleness));
+  if (job.consistency.push_scale) consistency.push_scale = single(job.consistency.push_scale);
+  return consistency;
+}
+
+Schedule schedule_of(const Job& job, std::size_t epoch_samples) {
+  const auto& settings = job.optimizer;
+  Schedule schedule{.warmup_samples = samples_in(settings.warmup_epochs, epoch_samples),
+                    .total_samples = samples_in(job.train.epochs, epoch_samples),
+                    .step_samples = samples_in(settings.step_epochs, epoch_samples),
+                    .gamma = settings.gamma};
+  if (settings.schedule == "cosine") schedule.kind = Schedule::Kind::cosine;
+  if (settings.schedule == "step") schedule.kind = Schedule::Kind::step;
+  return schedule;
+}
+
+std::uint64_t samples_in(double epochs, std::size_t epoch_samples) {
+  // 0.07 × 60000 is 4200.000000000001 in floating point, and is not to become 4201.
+  return static_cast<std::uint64_t>(std::ceil(epochs * static_cast<double>(epoch_samples) * (1 - 1e-15)));
+}
+
+}  // namespace paceline::train

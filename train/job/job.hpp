@@ -1,0 +1,90 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <paceline/options.hpp>
+#include <paceline/plan.hpp>
+
+namespace paceline::train {
+
+/// A job file's settings, with their defaults. docs/job-file.md says what each means.
+struct Job {
+  struct Cluster {
+    std::int64_t workers = 2;
+    std::int64_t shards = 1;
+    std::string transport = "auto";
+    bool colocate = false;
+    std::string address = "127.0.0.1";
+    std::int64_t chunk_bytes = static_cast<std::int64_t>(Options().chunk_bytes);
+    std::int64_t window = 0;
+    double wait_seconds = 600;
+  } cluster;
+
+  struct Model {
+    std::string name = "mlp";
+    std::string device = "auto";
+    std::int64_t threads = 1;
+  } model;
+
+  struct Data {
+    std::string path = "/usr/share/datasets/fashion-mnist";
+    std::string sharding = "stratified";
+  } data;
+
+  struct Train {
+    double epochs = 10;
+    std::int64_t batch = 64;
+    std::int64_t seed = 0;
+  } train;
+
+  /// The defaults of the optional ones depend on the optimizer.
+  struct Optimizer {
+    std::string name = "sgd";
+    std::optional<double> lr;
+    double momentum = 0;
+    bool nesterov = false;
+    std::optional<double> weight_decay;
+    std::array<double, 2> betas{0.9, 0.999};
+    std::optional<double> eps;
+    double lr_decay = 0;
+    double initial_accumulator_value = 0;
+    std::string schedule = "constant";
+    double warmup_epochs = 0;
+    double step_epochs = 1;
+    double gamma = 0.1;
+  } optimizer;
+
+  struct Mode {
+    std::string mode = "bsp";
+    std::int64_t staleness = 3;
+    std::optional<double> push_scale;
+  } consistency;
+
+  struct Straggler {
+    std::string kind = "none";
+    double delay_ms = 0;
+    double base_ms = 0;
+  } straggler;
+
+  struct Checkpoint {
+    double every_seconds = 60;
+  } checkpoint;
+};
+
+/// Fills in the defaults that depend on other settings, and throws Error, naming the setting, if some do not go
+/// together.
+void complete(Job& job);
+
+// These take a completed job, and say what it means to the runtime.
+[[nodiscard]] Options options_of(const Job& job);
+[[nodiscard]] Rule rule_of(const Job& job);
+[[nodiscard]] Consistency consistency_of(const Job& job);
+[[nodiscard]] Schedule schedule_of(const Job& job, std::size_t epoch_samples);
+
+/// Rounded up, so that no length above 0 comes to nothing.
+[[nodiscard]] std::uint64_t samples_in(double epochs, std::size_t epoch_samples);
+
+}  // namespace paceline::train

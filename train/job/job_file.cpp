@@ -1,0 +1,240 @@
+#include "train/job/job_file.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <sstream>
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include "base/errors.hpp"
+#include "train/job/nearest.hpp"
+#include "train/job/settings.hpp"
+#include "train/job/text_file.hpp"
+
+namespace paceline::train {
+namespace {
+
+constexpr std::int64_t format_version = 1;
+
+std::string lower(std::string_view text) {
+  std::string result(text);
+  std::ranges::transform(result, result.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return result;
+}
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t") + 1);
+}
+
+std::string_view section_of(std::string_view key) { return key.substr(0, key.find('.')); }
+
+// On one line, as TOML writes it.
+std::string shown(const toml::node& node) {
+  if (node.is_table()) return "a table";
+  if (const auto* number = node.as_floating_point()) return fmt::format("{}", number->get());
+  std::ostringstream text;
+  text << toml::toml_formatter(node, toml::format_flags::allow_unicode_strings);
+  auto result = text.str();
+  std::ranges::replace(result, '\n', ' ');
+  return result;
+}
+
+std::string suggestion(std::string_view word, std::span<const std::string_view> candidates) {
+  const auto guess = nearest(word, candidates);
+  return guess.empty() ? "" : fmt::format("; did you mean {}?", guess);
+}
+
+// Gives one setting its value. Errors lack only the place.
+class Assignment {
+ public:
+  Assignment(const Setting& setting, const toml::node& node) : setting_(setting), node_(node) {}
+
+  void operator()(std::int64_t* target) const {
+    const auto whole = node_.is_number() ? node_.value<std::int64_t>() : std::nullopt;
+    if (!whole || !setting_.range.holds(static_cast<double>(*whole))) {
+      throw wrong(fmt::format("a whole number from {:.0f} to {:.0f}", setting_.range.least, setting_.range.most));
+    }
+    *target = *whole;
+  }
+
+  void operator()(double* target) const { *target = number(node_, "a number"); }
+  void operator()(std::optional<double>* target) const { *target = number(node_, "a number"); }
+
+  void operator()(std::array<double, 2>* target) const {
+    const auto* pair = node_.as_array();
+    if (pair == nullptr || pair->size() != 2) throw wrong("two numbers, such as [0.9, 0.999]");
+    *target = {number((*pair)[0], "two numbers"), number((*pair)[1], "two numbers")};
+  }
+
+  void operator()(bool* target) const {
+    if (!node_.is_boolean()) throw wrong("true or false");
+    *target = node_.value_or(false);
+  }
+
+  void operator()(std::string* target) const {
+    const auto text = node_.value_or(std::string());
+    const auto& choices = setting_.choices;
+    if (choices.empty()) {
+      if (text.empty() || std::ranges::any_of(text, [](unsigned char letter) { return letter < ' '; })) {
+        throw wrong("a string of one line, and not empty");
+      }
+      *target = text;
+      return;
+    }
+    *target = lower(trimmed(text));
+    if (std::ranges::count(choices, *target) == 0) {
+      throw wrong(fmt::format("one of {}", fmt::join(choices, ", ")), suggestion(*target, choices));
+    }
+  }
+
+ private:
+  [[nodiscard]] double number(const toml::node& node, std::string_view kind) const {
+    const Range& range = setting_.range;
+    const auto value = node.is_number() ? node.value<double>() : std::nullopt;
+    if (value && range.holds(*value)) return *value;
+    throw wrong(fmt::format("{} {} {} {} {}", kind, range.without_least ? "above" : "from", range.least,
+                            range.without_least ? "and up to" : "to", range.most));
+  }
+
+  [[nodiscard]] Error wrong(std::string_view wanted, std::string_view hint = "") const {
+    return input_error("{} must be {}, not {}{}", setting_.key, wanted, shown(node_), hint);
+  }
+
+  const Setting& setting_;
+  const toml::node& node_;
+};
+
+class Loader {
+ public:
+  explicit Loader(Job& job) : settings_(settings_of(job)) {}
+
+  void read_file(const std::filesystem::path& file) {
+    const auto text = read_text_file(file);
+    try {
+      const toml::table root = toml::parse(text);
+      if (root.empty()) throw input_error("it holds no settings");
+      read_table(root, "");
+    } catch (const toml::parse_error& error) {
+      throw input_error("{}:{}: {}", file.string(), error.source().begin.line, error.description());
+    } catch (const Error& error) {
+      throw input_error("{}:{}: {}", file.string(), line_, error.what());
+    }
+  }
+
+  void read_override(std::string_view text) const {
+    try {
+      const auto equals = text.find('=');
+      if (equals == std::string_view::npos) throw input_error("write KEY=VALUE, as in train.epochs=2");
+      const Setting& setting = find(lower(trimmed(text.substr(0, equals))));
+      std::visit(Assignment(setting, *parse_value(setting, trimmed(text.substr(equals + 1))).get("value")),
+                 setting.value);
+    } catch (const Error& error) {
+      throw input_error("--set {}: {}", text, error.what());
+    }
+  }
+
+ private:
+  void read_table(const toml::table& table, const std::string& prefix) {  // NOLINT(misc-no-recursion): two levels.
+    for (const auto& [name, node] : table) {
+      line_ = node.source().begin.line;
+      const auto key = prefix + lower(name.str());
+      if (key == "version") {
+        require_version(node);
+      } else if (prefix.empty() && node.is_table()) {
+        if (node.as_table()->empty()) require_section(key);
+        read_table(*node.as_table(), key + ".");
+      } else {
+        const Setting& setting = find(key);
+        if (!seen_.insert(key).second) throw input_error("{} is set twice, in different letter case", key);
+        std::visit(Assignment(setting, node), setting.value);
+      }
+    }
+  }
+
+  static void require_version(const toml::node& node) {
+    if (node.value<std::int64_t>() == format_version) return;
+    throw input_error("this Paceline reads job files of version {}, not {}; upgrade it", format_version, shown(node));
+  }
+
+  void require_section(std::string_view section) const {
+    std::vector<std::string_view> sections;
+    for (const Setting& setting : settings_) {
+      if (sections.empty() || sections.back() != section_of(setting.key)) sections.push_back(section_of(setting.key));
+    }
+    if (std::ranges::count(sections, section) > 0) return;
+    const auto hint = suggestion(section, sections);
+    throw input_error("there is no section [{}]{}", section,
+                      hint.empty() ? fmt::format("; there are {}", fmt::join(sections, ", ")) : hint);
+  }
+
+  [[nodiscard]] const Setting& find(const std::string& key) const {
+    std::vector<std::string_view> keys;
+    std::vector<std::string_view> siblings;
+    for (const Setting& setting : settings_) {
+      if (setting.key == key) return setting;
+      keys.push_back(setting.key);
+      if (section_of(setting.key) == section_of(key)) siblings.push_back(setting.key.substr(setting.key.find('.') + 1));
+    }
+    auto hint = suggestion(key, keys);
+    if (hint.empty()) {
+      require_section(section_of(key));
+      hint = fmt::format("; [{}] has {}", section_of(key), fmt::join(siblings, ", "));
+    }
+    throw input_error("there is no setting {}{}", key, hint);
+  }
+
+  // A string needs no quotes, and what is no TOML value is passed on as a string, to be refused by its setting.
+  static toml::table parse_value(const Setting& setting, std::string_view text) {
+    const bool wants_text = std::holds_alternative<std::string*>(setting.value);
+    try {
+      const auto value = wants_text ? std::string(text) : (text.starts_with('.') ? "0" : "") + lower(text);
+      toml::table parsed = toml::parse("value = " + value);
+      if (parsed.size() == 1 && (!wants_text || parsed["value"].is_string())) return parsed;
+    } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): it is a string, then.
+    }
+    return toml::table{{"value", text}};
+  }
+
+  std::vector<Setting> settings_;
+  std::set<std::string> seen_;
+  std::size_t line_ = 1;
+};
+
+struct ValueText {
+  std::string operator()(const std::string* text) const { return shown(toml::value(*text)); }
+  std::string operator()(const std::optional<double>* value) const { return *value ? fmt::format("{}", **value) : ""; }
+  std::string operator()(const std::array<double, 2>* pair) const {
+    return fmt::format("[{}]", fmt::join(*pair, ", "));
+  }
+  std::string operator()(const bool* value) const { return fmt::format("{}", *value); }
+  std::string operator()(const double* value) const { return fmt::format("{}", *value); }
+  std::string operator()(const std::int64_t* value) const { return fmt::format("{}", *value); }
+};
+
+}  // namespace
+
+Job load_job(const std::filesystem::path& file, std::span<const std::string> overrides) {
+  Job job;
+  Loader loader(job);
+  loader.read_file(file);
+  for (const auto& text : overrides) loader.read_override(text);
+  complete(job);
+  return job;
+}
+
+std::string job_text(Job job) {
+  auto text = fmt::format("version = {}\n", format_version);
+  std::string_view section;
+  for (const Setting& setting : settings_of(job)) {
+    if (section != section_of(setting.key)) text += fmt::format("\n[{}]\n", section_of(setting.key));
+    section = section_of(setting.key);
+    const auto value = std::visit(ValueText(), setting.value);
+    if (!value.empty()) text += fmt::format("{} = {}\n", setting.key.substr(section.size() + 1), value);
+  }
+  return text;
+}
+
+}  // namespace paceline::train

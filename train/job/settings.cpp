@@ -1,0 +1,60 @@
+#include "train/job/settings.hpp"
+
+#include "data/sharding.hpp"
+#include "models/architecture.hpp"
+
+namespace paceline::train {
+namespace {
+
+std::vector<std::string_view> all(std::span<const std::string_view> names) { return {names.begin(), names.end()}; }
+
+}  // namespace
+
+std::vector<Setting> settings_of(Job& job) {
+  constexpr Range size{0, 1e30};  // Within a float.
+  constexpr Range positive{1e-30, 1e30};
+  constexpr Range share{0, 0.999999};
+  constexpr Range epochs{0, 1e6, true};
+  constexpr Range delay_ms{0, 3.6e6};
+  auto& optimizer = job.optimizer;
+  return {
+      {"cluster.workers", &job.cluster.workers, {1, 256}},
+      {"cluster.shards", &job.cluster.shards, {1, 256}},
+      {"cluster.transport", &job.cluster.transport, {}, {"auto", "rdma", "shm", "tcp"}},
+      {"cluster.colocate", &job.cluster.colocate},
+      {"cluster.address", &job.cluster.address},
+      {"cluster.chunk_bytes", &job.cluster.chunk_bytes, {4096, 64 << 20}},
+      {"cluster.window", &job.cluster.window, {0, 32}},
+      {"cluster.wait_seconds", &job.cluster.wait_seconds, {1, 1e7}},
+      {"model.name", &job.model.name, {}, all(models::model_names())},
+      {"model.device", &job.model.device, {}, {"auto", "cpu", "cuda"}},
+      {"model.threads", &job.model.threads, {1, 1024}},
+      {"data.path", &job.data.path},
+      {"data.sharding", &job.data.sharding, {}, all(data::sharding_names())},
+      {"train.epochs", &job.train.epochs, epochs},
+      {"train.batch", &job.train.batch, {1, 65536}},
+      {"train.seed", &job.train.seed, {0, 0x1p63}},
+      {"optimizer.name", &optimizer.name, {}, {"sgd", "adam", "adamw", "adagrad"}},
+      {"optimizer.lr", &optimizer.lr, size},
+      {"optimizer.momentum", &optimizer.momentum, share},
+      {"optimizer.nesterov", &optimizer.nesterov},
+      {"optimizer.weight_decay", &optimizer.weight_decay, size},
+      {"optimizer.betas", &optimizer.betas, share},
+      {"optimizer.eps", &optimizer.eps, positive},
+      {"optimizer.lr_decay", &optimizer.lr_decay, size},
+      {"optimizer.initial_accumulator_value", &optimizer.initial_accumulator_value, size},
+      {"optimizer.schedule", &optimizer.schedule, {}, {"constant", "cosine", "step"}},
+      {"optimizer.warmup_epochs", &optimizer.warmup_epochs, {0, epochs.most}},
+      {"optimizer.step_epochs", &optimizer.step_epochs, epochs},
+      {"optimizer.gamma", &optimizer.gamma, size},
+      {"consistency.mode", &job.consistency.mode, {}, all(mode_names())},
+      {"consistency.staleness", &job.consistency.staleness, {0, 1e9}},
+      {"consistency.push_scale", &job.consistency.push_scale, positive},
+      {"straggler.kind", &job.straggler.kind, {}, {"none", "fixed", "rotating", "random"}},
+      {"straggler.delay_ms", &job.straggler.delay_ms, delay_ms},
+      {"straggler.base_ms", &job.straggler.base_ms, delay_ms},
+      {"checkpoint.every_seconds", &job.checkpoint.every_seconds, {0, 1e7}},
+  };
+}
+
+}  // namespace paceline::train

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "train/job/job.hpp"
+
+namespace paceline::train {
+
+/// The numbers that a setting takes.
+struct Range {
+  double least = 0;
+  double most = 0;
+  bool without_least = false;
+
+  [[nodiscard]] bool holds(double value) const {
+    return (without_least ? value > least : value >= least) && value <= most;
+  }
+};
+
+/// One key of the job file, and where its value lies in a Job.
+struct Setting {
+  std::string_view key;
+  std::variant<std::int64_t*, double*, std::optional<double>*, std::array<double, 2>*, bool*, std::string*> value;
+  Range range;
+  std::vector<std::string_view> choices;  ///< Empty for a string that is free.
+};
+
+/// Every key, in the order that a job file is written in. Reading, --set and writing all go by this one list.
+[[nodiscard]] std::vector<Setting> settings_of(Job& job);
+
+}  // namespace paceline::train

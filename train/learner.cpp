@@ -1,0 +1,59 @@
+#include "train/learner.hpp"
+
+#include <numeric>
+
+namespace paceline::train {
+namespace {
+
+data::Sampler sampler_for(const Job& job, const data::Dataset& dataset, std::uint32_t rank) {
+  const auto seed = static_cast<std::uint64_t>(job.train.seed);
+  auto parts = blaming("cluster.workers", [&] {
+    return data::deal(dataset.train.labels, job.data.sharding, static_cast<std::size_t>(job.cluster.workers), seed);
+  });
+  return {std::move(parts[rank]), seed, rank};
+}
+
+models::Architecture architecture_for(const Job& job, const data::Dataset& dataset) {
+  return blaming("model.name", [&] {
+    return models::reference_network(job.model.name, {dataset.channels, dataset.height, dataset.width},
+                                     dataset.classes);
+  });
+}
+
+}  // namespace
+
+Learner::Learner(const Job& job, std::uint32_t rank)
+    : rank_(rank),
+      workers_(static_cast<std::size_t>(job.cluster.workers)),
+      batch_size_(static_cast<std::size_t>(job.train.batch)),
+      backend_(blaming("model.device",
+                       [&] { return models::open_backend(job.model.device, static_cast<int>(job.model.threads)); })),
+      dataset_(blaming("data.path", [&] { return data::load_dataset(job.data.path); })),
+      architecture_(architecture_for(job, dataset_)),
+      parameters_(models::parameters_of(architecture_)),
+      sampler_(sampler_for(job, dataset_, rank)) {}
+
+void Learner::bind(std::span<const models::Binding> bindings) {
+  network_ = std::make_unique<models::Network>(architecture_, *backend_, batch_size_, bindings);
+}
+
+models::Score Learner::learn(const std::function<void(std::size_t)>& on_ready) {
+  batch_.fill(dataset_, dataset_.train, sampler_.next(batch_size_));
+  const auto score = network_->forward(batch_.inputs, batch_.labels);
+  network_->backward(on_ready);
+  return score;
+}
+
+models::Score Learner::test() {
+  models::Score score;
+  data::Part chosen;
+  for (auto first = rank_ * batch_size_; first < dataset_.test.size(); first += workers_ * batch_size_) {
+    chosen.resize(std::min(batch_size_, dataset_.test.size() - first));
+    std::iota(chosen.begin(), chosen.end(), static_cast<std::uint32_t>(first));
+    batch_.fill(dataset_, dataset_.test, chosen);
+    score += network_->forward(batch_.inputs, batch_.labels);
+  }
+  return score;
+}
+
+}  // namespace paceline::train

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "models/safetensors.hpp"
+#include "train/job/job.hpp"
+
+namespace paceline::train {
+
+struct Metrics {
+  double epoch = 0;
+  std::uint64_t samples = 0;
+  double train_seconds = 0;
+  double train_loss = 0;  ///< The mean since the line before.
+  double test_loss = 0;
+  double test_accuracy = 0;
+
+  [[nodiscard]] double samples_per_second() const { return static_cast<double>(samples) / train_seconds; }
+};
+
+struct Summary {
+  Metrics last;
+  std::string transport;
+  std::string device;
+  std::uint64_t staleness_max = 0;
+  double wait_fraction = 0;
+  std::uint64_t bytes_pushed = 0;
+  std::uint64_t workers_lost = 0;
+};
+
+struct ProcessEntry {
+  std::string role;
+  std::uint32_t rank = 0;
+  std::string host;
+  int pid = 0;
+  std::string address;
+};
+
+/// What a run leaves behind; docs/formats.md describes it. A file appears whole or not at all. Methods throw Error.
+class RunFolder {
+ public:
+  /// Makes the folder of a new run, at `wanted` or else under runs/, and saves the job there. It refuses a folder that
+  /// holds any file of an earlier run.
+  [[nodiscard]] static RunFolder create(const std::filesystem::path& wanted, const Job& job);
+  /// A folder that create() made.
+  explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::filesystem::path job_file() const { return path_ / "job.toml"; }
+  [[nodiscard]] std::filesystem::path event_log(std::string_view role, std::uint32_t rank) const;
+
+  void write_processes(std::span<const ProcessEntry> processes) const;
+  void append_metrics(const Metrics& metrics) const;
+  void write_model(std::span<const models::SavedTensor> tensors, std::map<std::string, std::string> metadata) const;
+  void write_summary(const Summary& summary) const;
+
+ private:
+  [[nodiscard]] bool claim() const;
+  void replace(std::string_view name, const std::function<void(std::ostream&)>& write) const;
+
+  std::filesystem::path path_;
+};
+
+}  // namespace paceline::train
