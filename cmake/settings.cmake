@@ -18,7 +18,7 @@ endif()
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC pairs Asio's recycled coroutine frames with the wrong delete, and remarks on each of Asio's fences under TSan.
-  add_compile_options(-Wno-mismatched-new-delete $<$<STREQUAL:${PACELINE_SANITIZE},thread>:-Wno-tsan>)
+  add_compile_options(-Wno-mismatched-new-delete -Wno-tsan)
   # GCC 12 sees overlapping copies in std::string's operator+ (its bug 105329).
   add_compile_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
 endif()
