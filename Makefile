@@ -1,7 +1,7 @@
 PRESET ?= release
 BIN := build/$(PRESET)/bin
 
-.PHONY: run build test test-rdma lint format configure
+.PHONY: run build test test-rdma lint format compare study-scaling configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -23,6 +23,15 @@ test-rdma: configure
 lint format: configure
 	scripts/install-packages lint
 	scripts/lint $@ build/$(PRESET)
+
+compare: build
+	scripts/install-packages peers
+	$$(scripts/python-with peers torch numpy) bench/compare.py build/$(PRESET)
+
+study-scaling: build
+	scripts/install-packages studies
+	python3 -B bench/study_scaling.py build/$(PRESET) docs/studies/scaling.csv
+	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/scaling.csv
 
 configure:
 	scripts/install-packages build

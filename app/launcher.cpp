@@ -23,9 +23,12 @@ constexpr std::chrono::seconds stop_patience{11};
 volatile std::sig_atomic_t caught_signal = 0;
 
 void catch_signals() {
+  struct sigaction action{};  // Without SA_RESTART, so that a signal also ends a write to a full pipe.
+  action.sa_handler = [](int number) { caught_signal = number; };
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    const auto before = std::signal(number, [](int caught) { caught_signal = caught; });
-    if (number == SIGHUP && before == SIG_IGN) std::signal(number, SIG_IGN);  // As under nohup.
+    struct sigaction before{};
+    ::sigaction(number, &action, &before);
+    if (number == SIGHUP && before.sa_handler == SIG_IGN) std::signal(number, SIG_IGN);  // As under nohup.
   }
   std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, we would never learn a child's status.
 }
@@ -76,14 +79,15 @@ int Launcher::run() {
 }
 
 void Launcher::start(const std::string& role, std::uint32_t rank, const std::string& coordinator) {
-  // A worker listens nowhere, so its address is the host's. The others report theirs.
+  // A worker's address is the host's. The others report theirs.
   processes_.emplace_back(train::ProcessEntry{role, rank, host_name(), 0, Address::parse(coordinator).host},
                           std::vector{program_, std::string("role"), role, std::to_string(rank),
                                       std::filesystem::absolute(folder_.path()).string(), coordinator, job_name_});
 }
 
 void Launcher::start_the_rest(const std::string& coordinator) {
-  for (std::uint32_t rank = 0; rank < job_.cluster.shards; ++rank) start("shard", rank, coordinator);
+  const auto shards = job_.cluster.colocate ? 0 : train::options_of(job_).shards;
+  for (std::uint32_t rank = 0; rank < shards; ++rank) start("shard", rank, coordinator);
   for (std::uint32_t rank = 0; rank < job_.cluster.workers; ++rank) start("worker", rank, coordinator);
 }
 
@@ -105,13 +109,11 @@ void Launcher::look_at(Process& process, Time::duration elapsed) {
 }
 
 void Launcher::on_report(Process& process, const std::string& line) {
-  if (line.empty()) return;
+  if (line.empty() || caught_signal != 0) return;
   const auto text = line.substr(1);
   switch (static_cast<Report>(line.front())) {
     case Report::listening:
-      process.entry.address = text;
-      list_is_stale_ = true;
-      if (&process == &processes_.front()) start_the_rest(text);
+      on_listening(process, text);
       break;
     case Report::line:
       console_.line(text);
@@ -129,6 +131,18 @@ void Launcher::on_report(Process& process, const std::string& line) {
       fail(Error(text, Error::Kind::input));
       break;
   }
+}
+
+void Launcher::on_listening(Process& process, const std::string& text) {
+  const auto address = text.substr(text.find(' ') + 1);
+  list_is_stale_ = true;
+  if (process.entry.role == "worker") {
+    const auto rank = static_cast<std::uint32_t>(std::stoul(text));
+    colocated_shards_.push_back({"shard", rank, process.entry.host, process.entry.pid, address});
+    return;
+  }
+  process.entry.address = address;
+  if (&process == &processes_.front()) start_the_rest(address);
 }
 
 void Launcher::on_end(const Process& process, int status) {
@@ -151,6 +165,7 @@ void Launcher::fail(const Error& error) {
 void Launcher::list_processes() {
   std::vector<train::ProcessEntry> entries;
   for (const Process& process : processes_) entries.push_back(process.entry);
+  entries.insert(entries.end(), colocated_shards_.begin(), colocated_shards_.end());
   folder_.write_processes(entries);
 }
 

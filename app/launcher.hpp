@@ -34,6 +34,7 @@ class Launcher {
   void wait_for_news() const;
   void look_at(Process& process, Time::duration elapsed);
   void on_report(Process& process, const std::string& line);
+  void on_listening(Process& process, const std::string& text);
   void on_end(const Process& process, int status);
   void fail(const Error& error);
   void list_processes();
@@ -44,6 +45,7 @@ class Launcher {
   Console& console_;
   std::string job_name_;
   std::list<Process> processes_;
+  std::vector<train::ProcessEntry> colocated_shards_;
   bool list_is_stale_ = false;
 
   std::optional<Error> failure_;

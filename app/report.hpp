@@ -6,7 +6,7 @@ namespace paceline::app {
 constexpr int report_descriptor = 3;
 
 enum class Report : char {
-  listening = 'a',  ///< Its address.
+  listening = 'a',  ///< The rank of a shard (or 0 for the coordinator), a space, and its address.
   line = 'l',
   warning = 'w',
   progress = 'p',  ///< The fraction done, a space, and a text.

@@ -57,21 +57,31 @@ void run_role(const RoleArguments& arguments) {
   const train::Job job = train::load_job(folder.job_file());
   Options options = train::options_of(job);
   options.coordinator = arguments.coordinator;
-  options.rank = arguments.rank;
   options.job = arguments.job_name;
   options.log = [](Severity severity, std::string_view text) {
     report(severity == Severity::warning ? Report::warning : Report::line, text);
   };
-  if (arguments.role != "coordinator") options.event_log = folder.event_log(arguments.role, arguments.rank);
 
   Reporter reporter(job.train.epochs);
-  const auto on_listening = [](const std::string& address) { report(Report::listening, address); };
-  auto role = arguments.role == "worker"  ? train::run_training_worker(job, options, folder, reporter)
-              : arguments.role == "shard" ? run_shard(options, on_listening)
-                                          : run_coordinator(options, on_listening);
   boost::asio::io_context loop(1);
   std::exception_ptr failure;
-  boost::asio::co_spawn(loop, std::move(role), [&](const std::exception_ptr& error) { failure = error; });
+  const auto start = [&](std::string_view role, std::uint32_t rank) {
+    options.rank = rank;
+    if (role != "coordinator") options.event_log = folder.event_log(role, rank);
+    const auto on_listening = [rank](const std::string& address) {
+      report(Report::listening, fmt::format("{} {}", rank, address));
+    };
+    auto work = role == "worker"  ? train::run_training_worker(job, options, folder, reporter)
+                : role == "shard" ? run_shard(options, on_listening)
+                                  : run_coordinator(options, on_listening);
+    boost::asio::co_spawn(loop, std::move(work),
+                          [&](const std::exception_ptr& error) { failure = failure ? failure : error; });
+  };
+  start(arguments.role, arguments.rank);
+  if (arguments.role == "worker" && job.cluster.colocate) {
+    // On the worker's loop, which has little else to do.
+    for (auto shard = arguments.rank; shard < options.shards; shard += options.workers) start("shard", shard);
+  }
   loop.run();
   if (failure) std::rethrow_exception(failure);
 }

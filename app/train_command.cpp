@@ -10,6 +10,7 @@ namespace paceline::app {
 namespace {
 
 std::string counted(std::int64_t count, std::string_view thing) {
+  if (count == 0) return fmt::format("no {}", thing);
   return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
 }
 
@@ -25,8 +26,9 @@ std::string try_out(const train::Job& job) {
   });
   const train::Learner learner(job, 0);
   return fmt::format("training {} on {} with {} and {}, mode {}, {} samples an epoch", job.model.name, learner.device(),
-                     counted(job.cluster.workers, "worker"), counted(job.cluster.shards, "shard"), job.consistency.mode,
-                     learner.dataset().train.size());
+                     counted(job.cluster.workers, "worker"),
+                     counted(train::options_of(job).shards, job.cluster.colocate ? "colocated shard" : "shard"),
+                     job.consistency.mode, learner.dataset().train.size());
 }
 
 }  // namespace

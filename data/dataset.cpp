@@ -83,9 +83,9 @@ Samples read_samples(const fs::path& image_file, const fs::path& label_file, Ima
 void measure_pixels(Dataset& dataset) {
   std::uint64_t sum = 0;
   std::uint64_t squares = 0;
-  for (const std::uint32_t pixel : dataset.train.pixels) {
+  for (const std::uint64_t pixel : dataset.train.pixels) {
     sum += pixel;
-    squares += std::uint64_t{pixel * pixel};
+    squares += pixel * pixel;
   }
   const auto count = static_cast<double>(dataset.train.pixels.size());
   const double mean = static_cast<double>(sum) / count;

@@ -41,6 +41,11 @@ struct Place {
 
 // Each rule returns the new weights.
 template <class P, class V>
+HWY_INLINE V apply(const SumStep& /*step*/, const Operands& /*operands*/, P /*place*/, V /*w*/, V g) {
+  return g;
+}
+
+template <class P, class V>
 HWY_INLINE V apply(const AddStep& /*step*/, const Operands& /*operands*/, P /*place*/, V w, V g) {
   return hn::Add(w, g);
 }
@@ -102,6 +107,7 @@ float update_all(const Step& step, const Operands& operands) {
 }
 
 float update_on_target(const UpdateStep& step, const Operands& operands) {
+  if (const auto* sum = std::get_if<SumStep>(&step)) return update_all(*sum, operands);
   if (const auto* add = std::get_if<AddStep>(&step)) return update_all(*add, operands);
   [[maybe_unused]] const FlushDenormals flush;
   if (const auto* sgd = std::get_if<SgdStep>(&step)) return update_all(*sgd, operands);

@@ -10,6 +10,9 @@
 /// its own inputs, so how a tensor is cut never changes a bit.
 namespace paceline::kernels {
 
+/// w = g
+struct SumStep {};
+
 /// w += g
 struct AddStep {};
 
@@ -39,7 +42,7 @@ struct AdaGradStep {
   float weight_decay = 0;
 };
 
-using UpdateStep = std::variant<AddStep, SgdStep, AdamStep, AdaGradStep>;
+using UpdateStep = std::variant<SumStep, AddStep, SgdStep, AdamStep, AdaGradStep>;
 
 struct Term {
   const float* values = nullptr;

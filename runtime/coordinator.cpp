@@ -12,7 +12,7 @@ namespace {
 class Coordinator final : public Role {
  public:
   Coordinator(Environment environment, Options options)
-      : Role(std::move(environment), std::move(options), RoleKind::coordinator) {}
+      : Role(std::move(environment), std::move(options), {RoleKind::coordinator}) {}
 
   awaitable<void> run(OnListening on_listening) { return start(serve(std::move(on_listening))); }
 
@@ -47,14 +47,16 @@ class Coordinator final : public Role {
   void open_seats() {
     const auto workers = options().workers;
     const auto shards = options().shards;
-    if (workers < 1 || workers > max_workers || shards < 1 || shards > max_shards) {
-      throw input_error("a job has 1 to {} workers and 1 to {} shards", max_workers, max_shards);
+    if (workers < 1 || workers > max_workers || shards > max_shards) {
+      throw input_error("a job has 1 to {} workers and up to {} shards", max_workers, max_shards);
     }
     workers_.resize(workers);
     arrivals_.resize(workers);
-    shards_.resize(shards);
-    seen_.resize(shards);
-    view_ = {.workers = workers, .shards = std::vector<std::string>(shards)};
+    shards_.resize(std::size_t{shards} * options().shard_threads);
+    seen_.resize(shards_.size());
+    view_ = {.workers = workers,
+             .shards = std::vector<std::string>(shards_.size()),
+             .shard_threads = options().shard_threads};
     for (std::uint32_t rank = 0; rank < workers; ++rank) view_.members.push_back(Rank{rank});
   }
 
@@ -62,9 +64,11 @@ class Coordinator final : public Role {
     std::vector<std::string> names;
     for (const auto& [kind, seats] : {std::pair{RoleKind::worker, &workers_}, std::pair{RoleKind::shard, &shards_}}) {
       for (std::uint32_t rank = 0; rank < seats->size(); ++rank) {
-        if ((*seats)[rank] == nullptr) names.push_back(Identity{kind, rank}.name());
+        const Identity identity{kind, rank, kind == RoleKind::shard ? view_.shard_threads : 1};
+        if ((*seats)[rank] == nullptr) names.push_back(identity.name());
       }
     }
+    names.erase(std::unique(names.begin(), names.end()), names.end());
     return names;
   }
 
@@ -81,6 +85,7 @@ class Coordinator final : public Role {
     const Rank first = view_.members.front();
     states_.assign(view_.workers, {});
     view_.loader.reset();
+    view_.copies_out = false;
     for (const Rank rank : view_.members) {
       Arrival arrival = std::exchange(arrivals_[rank.value], std::nullopt).value_or(Arrival{});
       if (rank == first) view_.new_table = arrival.new_table;
@@ -90,6 +95,7 @@ class Coordinator final : public Role {
       }
       if (arrival.new_table && view_.new_table) require_same(*view_.new_table, first, *arrival.new_table, rank);
       states_[rank.value] = std::move(arrival.state);
+      view_.copies_out |= arrival.copies_out;
       if (view_.loader) continue;
       if (arrival.loads) view_.loader = rank;
       std::ranges::transform(view_.clocks, arrival.clocks, view_.clocks.begin(),
@@ -103,7 +109,7 @@ class Coordinator final : public Role {
     view_.generation = view_.generation + 1;
     for (Peer* shard : shards_) shard->send(view_);
     const auto slowest = [this] { return std::ranges::min_element(seen_); };
-    co_await until([&] { return *slowest() == view_.generation; }, options().timeouts.wait,
+    co_await until([&] { return shards_.empty() || *slowest() == view_.generation; }, options().timeouts.wait,
                    [&] {
                      return fmt::format("{} did not take up a view; look at that process",
                                         shards_[slowest() - seen_.begin()]->name());

@@ -2,25 +2,25 @@
 
 #include <algorithm>
 
-#include "transport/arena.hpp"
-
 namespace paceline {
 namespace {
 
 constexpr std::size_t line_floats = 64 / sizeof(float);
-// Below this, a message costs more than sharing the work among shards saves.
+// Below this, a message costs more than sharing the work among owners saves.
 constexpr std::size_t least_chunk_floats = 4096 / sizeof(float);
+// Few enough that an inbox stays in cache. On shared memory a slot holds no payload, so there all are used.
+constexpr std::uint32_t network_window = 8;
 
-// The largest size within the limit that gives every shard the same number of chunks.
-std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::size_t shards) {
+// The largest size within the limit that gives every owner the same number of chunks.
+std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::size_t owners) {
   const auto limit = limit_bytes / sizeof(float) / line_floats * line_floats;
-  const auto chunks = round_up(std::max<std::size_t>(round_up(floats, limit) / limit, 1), shards);
+  const auto chunks = round_up(std::max<std::size_t>(round_up(floats, limit) / limit, 1), owners);
   return std::clamp(round_up(round_up(floats, chunks) / chunks, line_floats), least_chunk_floats, limit);
 }
 
 }  // namespace
 
-Layout::Layout(const TableSpec& spec, std::uint32_t shards) : chunks(1) {
+Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
   std::size_t floats = 0;
   for (const auto& tensor : spec.tensors) {
     tensor_offsets.push_back(floats);
@@ -28,7 +28,7 @@ Layout::Layout(const TableSpec& spec, std::uint32_t shards) : chunks(1) {
   }
   bytes = floats * sizeof(float);
 
-  const auto chunk_floats = even_chunk_floats(floats, spec.chunk_bytes, shards);
+  const auto chunk_floats = even_chunk_floats(floats, spec.chunk_bytes, owners);
   for (std::uint32_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     const auto end = tensor_offsets[tensor] + spec.tensors[tensor].count();
     for (auto at = tensor_offsets[tensor]; at < end;) {
@@ -43,13 +43,23 @@ Layout::Layout(const TableSpec& spec, std::uint32_t shards) : chunks(1) {
     }
   }
 
-  // Neighbours go to different shards, so that all are at work from the first layer's push on.
-  std::vector<std::size_t> loads(shards);
+  // Neighbours go to different owners, so that all are at work from the first layer's push on.
+  std::vector<std::size_t> loads(owners);
   for (Chunk& chunk : chunks) {
     const auto lightest = std::ranges::min_element(loads);
-    chunk.shard = static_cast<std::uint32_t>(lightest - loads.begin());
+    chunk.owner = static_cast<std::uint32_t>(lightest - loads.begin());
     *lightest += chunk.count;
   }
+}
+
+std::size_t largest_bytes(std::span<const Chunk> chunks) {
+  return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
+}
+
+Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks) {
+  const auto suited = transport == Transport::shm ? max_slots : network_window;
+  const auto slots = std::min<std::size_t>(spec.window != 0 ? spec.window : suited, chunks.size());
+  return {static_cast<std::uint32_t>(slots), largest_bytes(chunks)};
 }
 
 }  // namespace paceline

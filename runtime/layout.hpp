@@ -3,7 +3,10 @@
 #include <span>
 #include <vector>
 
+#include <paceline/transport.hpp>
+
 #include "runtime/table_spec.hpp"
+#include "transport/transfer.hpp"
 
 namespace paceline {
 
@@ -20,21 +23,26 @@ constexpr std::size_t max_segments = 64;
 struct Chunk {
   std::size_t offset = 0;  ///< In the table's arena.
   std::size_t count = 0;
-  std::uint32_t shard = 0;
+  std::uint32_t owner = 0;  ///< A shard, or a place in the ring.
   std::vector<Segment> segments;
 
   [[nodiscard]] std::size_t bytes() const { return count * sizeof(float); }
   [[nodiscard]] std::size_t offset_bytes() const { return offset * sizeof(float); }
 };
 
-/// Where a table's tensors lie in its arenas, how those are cut into chunks, and which shard owns each. Every role
-/// works it out for itself, from the spec and the number of shards alone.
+/// Where a table's tensors lie in its arenas, how those are cut into chunks, and who owns each. Every role
+/// works it out for itself, from the spec and the number of owners alone.
 struct Layout {
-  Layout(const TableSpec& spec, std::uint32_t shards);
+  Layout(const TableSpec& spec, std::uint32_t owners);
 
   std::vector<std::size_t> tensor_offsets;  ///< Each on a cache line.
   std::vector<Chunk> chunks;                ///< In the order of pushing. Even an empty table has one, for its clock.
   std::size_t bytes = 0;
 };
+
+[[nodiscard]] std::size_t largest_bytes(std::span<const Chunk> chunks);
+
+/// The inbox for a peer that lends us `chunks`, of which there is at least one.
+[[nodiscard]] Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks);
 
 }  // namespace paceline

@@ -19,7 +19,7 @@ constexpr int heartbeats_per_patience = 10;
 }  // namespace
 
 std::string Identity::name() const {
-  return kind == RoleKind::coordinator ? "the coordinator" : fmt::format("{} {}", to_string(kind), rank);
+  return kind == RoleKind::coordinator ? "the coordinator" : fmt::format("{} {}", to_string(kind), rank / threads);
 }
 
 Peer::Peer(boost::asio::io_context& loop, std::shared_ptr<Link> link, Handler& handler)
@@ -61,8 +61,13 @@ void Peer::on_done(bool sent) {
   send_fragment();
 }
 
-awaitable<void> Peer::flush() {
-  while (!outbox_.empty()) co_await flushed_.wait();
+void Peer::expect_end() {
+  end_expected_ = true;
+  flushed_.notify();
+}
+
+awaitable<void> Peer::flush(bool until_end_is_expected) {
+  while (!outbox_.empty() || (until_end_is_expected && !end_expected_ && !ended_)) co_await flushed_.wait();
 }
 
 void Peer::on_message(const Header& header, Lease lease) {
@@ -83,6 +88,7 @@ void Peer::on_message(const Header& header, Lease lease) {
 
 void Peer::on_failure(const Error& error) {
   ended_ = true;
+  flushed_.notify();
   if (end_expected_) return;
   handler_.on_lost(*this, running_error("lost {}: {}; look at that process and its host, then run the job again",
                                         name(), error.what()));

@@ -13,6 +13,7 @@ namespace paceline {
 struct Identity {
   RoleKind kind = RoleKind::worker;
   std::uint32_t rank = 0;
+  std::uint32_t threads = 1;  ///< So many ranks in a row are one process, which is what the user hears of.
 
   /// "worker 2", "shard 0" or "the coordinator".
   [[nodiscard]] std::string name() const;
@@ -51,9 +52,9 @@ class Peer final : private Receiver, private Done {
   void tick(Duration elapsed, Duration patience);
 
   /// From now on, the link's end is no loss.
-  void expect_end() { end_expected_ = true; }
-  /// Waits until the link has taken all that was sent, or has ended.
-  awaitable<void> flush();
+  void expect_end();
+  /// Waits until the link has taken all that was sent, and if asked, for expect_end(); or until it has ended.
+  awaitable<void> flush(bool until_end_is_expected);
 
  private:
   void on_message(const Header& header, Lease lease) override;

@@ -24,6 +24,9 @@ Options validated(Options options) {
   }
   if (options.job.size() > max_job_name_bytes)
     throw input_error("a job's name has at most {} bytes", max_job_name_bytes);
+  if (options.shard_threads < 1 || options.shard_threads > max_shard_threads) {
+    throw input_error("shard_threads is {}, but must be from 1 to {}", options.shard_threads, max_shard_threads);
+  }
   // Ten years stand for any longer time, which could overflow in nanoseconds.
   for (auto* timeout : {&options.timeouts.join, &options.timeouts.silence, &options.timeouts.wait}) {
     *timeout = std::min<std::chrono::milliseconds>(*timeout, std::chrono::years(10));
@@ -45,12 +48,12 @@ awaitable<Environment> host_environment(LogSink log) {
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }
 
-Role::Role(Environment environment, Options options, RoleKind kind)
+Role::Role(Environment environment, Options options, Identity identity)
     : environment_(std::move(environment)),
       options_(validated(std::move(options))),
-      identity_{kind, kind == RoleKind::coordinator ? 0 : options_.rank},
+      identity_(identity),
       born_(environment_.time->now()),
-      events_(options_.event_log, {to_string(kind), identity_.rank,
+      events_(options_.event_log, {to_string(identity.kind), identity.rank / identity.threads,
                                    duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch())}),
       changed_(loop()),
       ending_signal_(loop()),
@@ -103,9 +106,10 @@ awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
   while (!role->ending_) co_await role->ending_signal_.wait();
   role->listener_.reset();
   for (Peer& peer : role->peers_) {
-    co_await peer.flush();
+    // A peer answers our Abort with its own. Until then, cutting the link could lose ours, and with it the cause.
+    co_await peer.flush(role->failure_ && peer.identity());
     // After a failure, a drain would wait for pushes that will never be applied.
-    if (role->failure_) peer.link().fail(*role->failure_);
+    if (const auto& error = role->failure_) peer.link().fail(*error);
     co_await peer.link().close();
   }
   role->tick_alarm_.reset();
@@ -157,6 +161,14 @@ std::string Role::listen(const Address& address, Transport transport) {
   return listener_->address().text();
 }
 
+std::string Role::listen_for_workers(const Peer& coordinator) {
+  const auto& route = coordinator.link().info().local_host;
+  const auto wanted = options_.address.empty() ? Address{route} : Address::parse(options_.address);
+  auto address = Address::parse(listen(wanted, options_.transport));
+  if (address.host == "0.0.0.0" || address.host == "::") address.host = route;  // Nobody can dial "every address".
+  return address.text();
+}
+
 awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience) {
   const Address parsed = Address::parse(address);
   if (parsed.port == 0) throw input_error("the address of {} is '{}', which has no port", whom.name(), address);
@@ -179,15 +191,20 @@ awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport trans
   co_return &peer;
 }
 
-Hello Role::hello() const { return {.kind = identity_.kind, .rank = identity_.rank, .job = options_.job}; }
+Hello Role::hello() const {
+  return {.kind = identity_.kind, .rank = identity_.rank, .job = options_.job, .threads = identity_.threads};
+}
 
 bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats) {
-  const Identity identity{hello.kind, hello.rank};
+  const auto threads = hello.kind == RoleKind::shard ? options_.shard_threads : 1;
+  const Identity identity{hello.kind, hello.rank, std::max(hello.threads, 1U)};
   std::string refusal;
   if (hello.job != options_.job) {
     refusal = "it belongs to another job";
+  } else if (hello.threads != threads) {
+    refusal = fmt::format("the job's shards have {} threads each", threads);
   } else if (hello.rank >= seats.size()) {
-    refusal = fmt::format("the job has {} {}s, ranked from 0", seats.size(), to_string(hello.kind));
+    refusal = fmt::format("the job has {} {}s, ranked from 0", seats.size() / threads, to_string(hello.kind));
   } else if (seats[hello.rank] != nullptr) {
     refusal = "another process has that rank";
   } else {
@@ -203,6 +220,7 @@ bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats) {
 }
 
 void Role::on_control(Peer& peer, Control message) {
+  if (peer.identity() && std::holds_alternative<Abort>(message)) peer.expect_end();
   if (ending_) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();

@@ -23,6 +23,7 @@ struct Environment {
 awaitable<Environment> host_environment(LogSink log);
 
 awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening);
+/// One thread of a shard. Its `options.rank` counts the threads of all shards.
 awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening);
 
 [[nodiscard]] inline double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
@@ -48,13 +49,13 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
 
   /// Has the waits below test their conditions again.
   void notify() { changed_.notify(); }
-  /// Waits for `ready`. If the job fails first, it throws the cause, once no link touches our memory. After `limit` it
+  /// Waits for `ready`. If the job fails first, it throws the cause, once its links are closed. After `limit` it
   /// fails the job with `complaint`.
   awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
                         std::function<std::string()> complaint = {});
 
  protected:
-  Role(Environment environment, Options options, RoleKind kind);
+  Role(Environment environment, Options options, Identity identity);
 
   /// Starts the role and runs `work`. Whatever that throws fails the job.
   awaitable<void> start(awaitable<void> work);
@@ -67,6 +68,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
 
   /// Listens until the role ends, and returns the address.
   std::string listen(const Address& address, Transport transport);
+  /// The same, at Options::address or else on the route to the coordinator. Returns the address for others to dial.
+  std::string listen_for_workers(const Peer& coordinator);
   /// Connects, trying again until `patience` is over.
   awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience);
   [[nodiscard]] Hello hello() const;

@@ -36,13 +36,18 @@ paceline_unit_tests(runtime_tests
   SOURCES
     runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/control_test.cpp
     runtime/guarantees_test.cpp runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/public_api_test.cpp
-    runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
+    runtime/ring_test.cpp runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
   USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
 paceline_process_tests(staleness)
 if(NOT PACELINE_SANITIZE)  # Valgrind cannot run a sanitized program.
   paceline_process_tests(zero_copy)
+endif()
+
+if(PACELINE_VERBS)
+  add_library(verbs_counter MODULE processes/verbs_counter.cpp)
+  target_link_libraries(verbs_counter PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 if(PACELINE_TRAINER)
@@ -56,7 +61,5 @@ if(PACELINE_TRAINER)
 endif()
 
 if(PACELINE_BENCH)
-  add_test(NAME bench.checks_its_results COMMAND paceline-bench --benchmark_filter=/65536 --benchmark_min_time=0.01)
-  set_tests_properties(bench.checks_its_results PROPERTIES
-    PASS_REGULAR_EXPRESSION "tcp/65536.*p99_us" FAIL_REGULAR_EXPRESSION "paceline-bench: ")
+  paceline_process_tests(bench)
 endif()

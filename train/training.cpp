@@ -159,7 +159,7 @@ class Training {
     std::set<std::string_view> transports;
     for (const auto transport : worker_.transports()) transports.insert(to_string(transport));
     return {.last = metrics_,
-            .transport = fmt::format("{}", fmt::join(transports, "+")),
+            .transport = transports.empty() ? "none" : fmt::format("{}", fmt::join(transports, "+")),
             .device = std::string(learner_->device()),
             .staleness_max = total_.staleness_max,
             .wait_fraction = std::min(1.0, total_.wait_seconds / (metrics_.train_seconds * worker_.workers())),

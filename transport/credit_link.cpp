@@ -34,6 +34,10 @@ RemoteSpan CreditLink::expose(LocalSpan span) {
   return remote;
 }
 
+void CreditLink::prepare(Arena& source) {
+  if (landing_ == Landing::written_into_inbox && !failed() && !ended_) (void)publish(source.span());
+}
+
 void CreditLink::lend(const Header& header, LocalSpan payload, Done& done) {
   check(!done.notes.busy, "a Done stands for one transfer at a time");
   check(payload.bytes <= small_payload_bytes || (payload.arena != nullptr && payload.arena->sharing() != Sharing::none),

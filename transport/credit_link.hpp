@@ -23,6 +23,7 @@ class CreditLink : public Link, public Pollable {
   void start(Receiver& receiver) final;
   void open_inbox(Lane lane, Window window) final;
   [[nodiscard]] RemoteSpan expose(LocalSpan span) final;
+  void prepare(Arena& source) final;
   void lend(const Header& header, LocalSpan payload, Done& done) final;
   void put(const Header& header, LocalSpan payload, RemoteSpan target, Done& done) final;
   void fail(const Error& error) final;
@@ -60,6 +61,7 @@ class CreditLink : public Link, public Pollable {
   /// The peer's stream has ended, and all that came before has been delivered.
   void on_hang_up();
   [[nodiscard]] bool failed() const { return failure_.has_value(); }
+  [[nodiscard]] bool heard_goodbye() const { return heard_goodbye_; }
   [[nodiscard]] bool hung_up() const { return hung_up_; }
 
  private:

@@ -80,7 +80,7 @@ constexpr std::uint32_t max_slots = 32;
 /// or one verbs receive buffer.
 struct alignas(64) Cell {
   Frame frame;
-  std::array<std::byte, 1024 - sizeof(Frame)> payload;
+  std::array<std::byte, 1024 - sizeof(Frame)> payload{};
 };
 constexpr std::size_t small_payload_bytes = sizeof(Cell::payload);
 

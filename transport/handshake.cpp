@@ -1,5 +1,7 @@
 #include "transport/handshake.hpp"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <random>
 
@@ -51,10 +53,15 @@ struct Handshake::Note {
     return result;
   }
 
+  [[nodiscard]] Error refusal() const {
+    return Error("the peer says: " + text(), refusal_lasts != 0 ? Error::Kind::input : Error::Kind::running);
+  }
+
   std::uint64_t token = 0;
   Transport transport = Transport::tcp;
   std::uint8_t agreed = 0;
-  std::array<char, 246> characters{};  // The place to connect to, or the reason why not.
+  std::uint8_t refusal_lasts = 0;
+  std::array<char, 245> characters{};  // The place to connect to, or the reason why not.
 };
 
 Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade make_upgrade, LinkInfo info)
@@ -64,7 +71,10 @@ Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade 
       setting_(info.transport),
       info_(std::move(info)) {}
 
-awaitable<void> Handshake::write(Note note) { co_await stream_.write(bytes_of(note)); }
+awaitable<void> Handshake::write(Note note) {
+  note.refusal_lasts = !refusal_.empty() && refusal_lasts_ ? 1 : 0;
+  co_await stream_.write(bytes_of(note));
+}
 
 awaitable<Handshake::Note> Handshake::read() {
   Note note;
@@ -72,11 +82,22 @@ awaitable<Handshake::Note> Handshake::read() {
   co_return note;
 }
 
+void Handshake::refuse(const Error& error) {
+  refusal_ = error.what();
+  refusal_lasts_ = error.kind() == Error::Kind::input;
+}
+
+bool Handshake::peer_gave_up() {
+  Note outcome;
+  const auto count = ::recv(stream_.descriptor(), &outcome, sizeof outcome, MSG_PEEK | MSG_DONTWAIT);
+  return count == sizeof outcome ? outcome.agreed == 0 : count == 0 || (count < 0 && !would_block());
+}
+
 std::unique_ptr<Upgrade> Handshake::try_make_upgrade(Transport transport) {
   try {
     return make_upgrade_(transport);
   } catch (const Error& error) {
-    refusal_ = error.what();
+    refuse(error);
     return nullptr;
   }
 }
@@ -95,7 +116,7 @@ awaitable<std::shared_ptr<Link>> Handshake::connect() {
     const auto cause = setting_ == transport ? refusal_ : refusal_.substr(0, refusal_.find(';'));
     refusals += fmt::format("{}no {}, as {}", refusals.empty() ? "" : "; ", to_string(transport), cause);
   }
-  throw input_error("{}", refusals);
+  throw Error(refusals, refusal_lasts_ ? Error::Kind::input : Error::Kind::running);
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
@@ -104,7 +125,7 @@ awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
   co_await write(Note(transport, true, ""));
   const Note reply = co_await read();
   if (reply.agreed == 0) {
-    refusal_ = fmt::format("the peer says: {}", reply.text());
+    refuse(reply.refusal());
     co_return nullptr;
   }
   if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
@@ -114,11 +135,12 @@ awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
   try {
     link = co_await upgrade->connect(offer, stream_.descriptor(), info_);
   } catch (const Error& error) {
-    refusal_ = error.what();
+    refuse(error);
   }
   co_await write(Note(transport, link != nullptr, refusal_));
   const Note outcome = co_await read();
-  if (link && outcome.agreed == 0) refusal_ = fmt::format("the peer says: {}", outcome.text());
+  // A lasting fault at the peer explains more than the rejection that we saw of it.
+  if (outcome.agreed == 0 && (link || outcome.refusal_lasts != 0)) refuse(outcome.refusal());
   co_return outcome.agreed != 0 ? link : nullptr;
 }
 
@@ -144,7 +166,7 @@ awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
     if (transport != Transport::tcp) upgrade = make_upgrade_(transport);
     if (upgrade) place = upgrade->listen(info_.local_host, token);
   } catch (const Error& error) {
-    refusal_ = error.what();
+    refuse(error);
   }
   const std::string& text = refusal_.empty() ? place : refusal_;
   co_await write(Note(transport, refusal_.empty(), text, token));
@@ -152,16 +174,16 @@ awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
   if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
 
   try {
-    co_await upgrade->meet();
+    co_await upgrade->meet([this] { return peer_gave_up(); });
   } catch (const Error& error) {
-    refusal_ = error.what();
+    refuse(error);
   }
   const Note outcome = co_await read();
   std::shared_ptr<Link> link;
   try {
     if (outcome.agreed != 0 && refusal_.empty()) link = upgrade->accept(stream_.descriptor(), info_);
   } catch (const Error& error) {
-    refusal_ = error.what();
+    refuse(error);
   }
   co_await write(Note(transport, link != nullptr, refusal_));
   co_return link;

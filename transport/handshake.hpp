@@ -43,6 +43,8 @@ class Handshake {
   // Each returns null, and leaves the reason in refusal_, if the transport did not come up.
   awaitable<std::shared_ptr<Link>> propose(Transport transport);
   awaitable<std::shared_ptr<Link>> answer(Transport transport);
+  void refuse(const Error& error);
+  [[nodiscard]] bool peer_gave_up();
   [[nodiscard]] std::unique_ptr<Upgrade> try_make_upgrade(Transport transport);
 
   boost::asio::io_context& loop_;
@@ -51,6 +53,7 @@ class Handshake {
   Transport setting_;
   LinkInfo info_;
   std::string refusal_;
+  bool refusal_lasts_ = true;  // Whether trying again cannot help.
 };
 
 }  // namespace paceline

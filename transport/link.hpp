@@ -71,6 +71,8 @@ class Link {
   virtual void open_inbox(Lane lane, Window window) = 0;
   /// The peer may put there until close. Throws if the memory cannot be registered.
   [[nodiscard]] virtual RemoteSpan expose(LocalSpan span) = 0;
+  /// Readies an arena to be sent from. The first send would too, but only this throws to the side that is at fault.
+  virtual void prepare(Arena& source) = 0;
 
   /// The receiver gets a Lease on the bytes. Waits for a credit of the header's lane.
   virtual void lend(const Header& header, LocalSpan payload, Done& done) = 0;
@@ -80,7 +82,8 @@ class Link {
   /// Ends the link without waiting for the peer. The first error is the one reported.
   virtual void fail(const Error& error) = 0;
   /// Delivers what either side has sent, then ends the link; fails it if the peer stops answering. When this
-  /// returns, every Done has been called and no device touches our memory. It does not throw.
+  /// returns, every Done has been called and no device touches our memory; but after a failure, a peer on shared memory
+  /// may still write to what was exposed. It does not throw.
   virtual awaitable<void> close() = 0;
 
  private:

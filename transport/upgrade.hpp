@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -25,7 +26,7 @@ class Upgrade {
 
   /// The listening side calls these in turn. It calls accept() once the other side has said that it got through.
   [[nodiscard]] virtual std::string listen(const std::string& local_host, std::uint64_t token) = 0;
-  virtual awaitable<void> meet() = 0;
+  virtual awaitable<void> meet(std::function<bool()> peer_gave_up) = 0;
   [[nodiscard]] virtual std::shared_ptr<Link> accept(int socket, LinkInfo info) = 0;
 };
 

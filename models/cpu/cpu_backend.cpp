@@ -15,8 +15,8 @@ namespace {
 
 // Row-major, and read either as it lies ('N') or transposed ('T').
 struct Matrix {
-  const float* values;
-  std::size_t row_length;
+  const float* values = nullptr;
+  std::size_t row_length = 0;
   char reading = 'N';
 };
 

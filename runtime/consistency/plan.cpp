@@ -64,6 +64,9 @@ void validate(const Plan& plan) {
   if (plan.consistency.in_rounds && plan.consistency.staleness != 0U) {
     throw input_error("updates in rounds have a staleness of 0; use bsp(), ssp() or asp()");
   }
+  if (!plan.consistency.in_rounds && (plan.consistency.on_ring || std::holds_alternative<Mean>(plan.rule))) {
+    throw input_error("a ring and the rule Mean both need updates in rounds; use bsp() or allreduce()");
+  }
 }
 
 double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples) {
@@ -103,9 +106,10 @@ std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers) {
   if (const auto* sgd = std::get_if<Sgd>(&plan.rule)) {
     return sgd->momentum > 0 ? std::vector<Slot>{{"momentum_buffer"}} : std::vector<Slot>{};
   }
-  if (const auto* adagrad = std::get_if<AdaGrad>(&plan.rule)) return {{"sum", adagrad->initial_accumulator_value}};
-  if (std::holds_alternative<Add>(plan.rule)) return {};
-  return {{"exp_avg"}, {"exp_avg_sq"}};
+  if (const auto* adagrad = std::get_if<AdaGrad>(&plan.rule))
+    return {{"sum", adagrad->initial_accumulator_value, true}};
+  if (std::holds_alternative<Add>(plan.rule) || std::holds_alternative<Mean>(plan.rule)) return {};
+  return {{"exp_avg"}, {"exp_avg_sq", 0, true}};
 }
 
 }  // namespace paceline

@@ -30,6 +30,7 @@ void validate(const Plan& plan);
 struct Slot {
   std::string name;  ///< As in torch.optim, with "/RANK" after one that is a worker's own.
   float initial = 0;
+  bool holds_squares = false;  ///< The rule takes its root.
 };
 [[nodiscard]] std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers);
 

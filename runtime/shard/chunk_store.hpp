@@ -3,29 +3,30 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/update/weight_store.hpp"
 #include "transport/arena.hpp"
 
 namespace paceline {
 
 /// A shard's weights: one buffer for each chunk, and a fixed number of spares. A reply pins the buffer that it reads,
 /// and an update to a pinned chunk goes into a spare, so a reader never delays one or sees it half done.
-class ChunkStore {
+class ChunkStore final : public WeightStore {
  public:
   using Buffer = std::uint32_t;
 
   /// `pins` is the most that can be held at a time.
   ChunkStore(std::size_t chunks, std::size_t chunk_bytes, std::size_t pins);
 
-  [[nodiscard]] const float* weights(std::size_t chunk) const { return floats(current_[chunk]); }
-  /// Where the chunk's next version is to be written, whole: its own buffer, unless that is pinned. What weights()
-  /// returned before stays readable until the next call on the store.
-  [[nodiscard]] float* next_version(std::size_t chunk);
+  [[nodiscard]] const float* weights(std::size_t chunk) const override { return floats(current_[chunk]); }
+  /// The chunk's own buffer, unless that is pinned.
+  [[nodiscard]] float* next_version(std::size_t chunk) override;
 
   [[nodiscard]] Buffer pin(std::size_t chunk);
   /// A buffer that belongs to no chunk.
   [[nodiscard]] Buffer pin_spare();
   void unpin(Buffer buffer);
 
+  [[nodiscard]] Arena& arena() const { return *arena_; }
   [[nodiscard]] float* floats(Buffer buffer) const { return reinterpret_cast<float*>(span(buffer, 0).data); }
   [[nodiscard]] LocalSpan span(Buffer buffer, std::size_t bytes) const;
 

@@ -9,8 +9,6 @@ namespace {
 constexpr std::uint32_t not_ours = ~std::uint32_t{0};
 // Enough to keep a link busy while completions come back.
 constexpr std::size_t reply_window = 4;
-// Few enough that an inbox stays in cache. On shared memory a slot holds no payload, so there all are used.
-constexpr std::uint32_t network_window = 8;
 
 // Keeps the chunks of `shard`, and numbers them.
 std::vector<Chunk> own_chunks(Layout layout, std::uint32_t shard, std::vector<std::uint32_t>& own_index,
@@ -18,14 +16,10 @@ std::vector<Chunk> own_chunks(Layout layout, std::uint32_t shard, std::vector<st
   table_bytes = layout.bytes;
   std::vector<Chunk> chunks;
   for (Chunk& chunk : layout.chunks) {
-    own_index.push_back(chunk.shard == shard ? static_cast<std::uint32_t>(chunks.size()) : not_ours);
-    if (chunk.shard == shard) chunks.push_back(std::move(chunk));
+    own_index.push_back(chunk.owner == shard ? static_cast<std::uint32_t>(chunks.size()) : not_ours);
+    if (chunk.owner == shard) chunks.push_back(std::move(chunk));
   }
   return chunks;
-}
-
-std::size_t largest_bytes(const std::vector<Chunk>& chunks) {
-  return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
 }
 
 const float* floats_of(const Lease& lease) { return reinterpret_cast<const float*>(lease.bytes().data()); }
@@ -38,8 +32,7 @@ ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, con
       spec_(spec),
       chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
                          table_bytes_)),
-      largest_bytes_(largest_bytes(chunks_)),
-      store_(chunks_.size(), largest_bytes_, view.workers * std::min(reply_window, chunks_.size())),
+      store_(chunks_.size(), largest_bytes(chunks_), view.workers * std::min(reply_window, chunks_.size())),
       updater_(spec.plan, chunks_, view.workers, store_),
       readers_(view.workers) {
   for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
@@ -72,9 +65,8 @@ void ShardTable::attach(Peer& worker, RemoteSpan weights) {
   reader.peer = &worker;
   reader.weights = weights;
   if (chunks_.empty()) return;
-  const auto suited = worker.link().info().transport == Transport::shm ? max_slots : network_window;
-  const auto slots = std::min<std::size_t>(spec_.window != 0 ? spec_.window : suited, chunks_.size());
-  worker.link().open_inbox(lane_of_table(index_), {static_cast<std::uint32_t>(slots), largest_bytes_});
+  worker.link().prepare(store_.arena());
+  worker.link().open_inbox(lane_of_table(index_), inbox_window(spec_, worker.link().info().transport, chunks_));
 }
 
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
@@ -91,7 +83,7 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
   const bool has_payload = request.operation == Operation::store || request.used != 0;
   if (payload.bytes().size() != (has_payload ? chunks_[chunk].bytes() : 0) ||
       reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
-      (request.used != 0 && request.samples == 0)) {
+      (request.used != 0 && request.samples == 0) || request.samples > max_push_samples) {
     throw running_error("it sent a malformed chunk");
   }
   return chunk;
@@ -104,7 +96,6 @@ void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payl
     updater_.write(chunk, request.array, floats_of(payload));
     states_[chunk].samples = request.position;
   }
-  if (!pushes(request.operation)) payload.drop();
   states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
                                            .message = request,
                                            .payload = std::move(payload),
@@ -117,7 +108,7 @@ void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payl
 
 void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
   Request& request = states_[chunk].requests[worker.value];
-  request.peak = peak_of_used(chunks_[chunk], floats_of(request.payload), request.message.used);
+  request.peak = updater_.inspect(chunks_[chunk], floats_of(request.payload), request.message.used);
   if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
   // A refused push still ends its worker's clock, so that nobody waits for it.
   states_[chunk].scheduler.on_push(worker);
@@ -166,7 +157,10 @@ void ShardTable::settle() {
       if (request.stage != Request::Stage::waiting || !request.applied) continue;
       const auto operation = request.message.operation;
       const bool reads = operation == Operation::push_pull || operation == Operation::pull;
-      if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) continue;
+      if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) {
+        request.payload.drop();  // Otherwise the credit waits, to ride on the reply.
+        continue;
+      }
       request.stage = Request::Stage::due;
       readers_[rank].due.push_back(chunk);
       send_due(Rank{rank});
@@ -187,10 +181,7 @@ void ShardTable::apply(std::uint32_t chunk, std::span<const Rank> workers) {
   if (!updater_.apply(chunk, parts_, members_.size())) {
     for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
   }
-  for (const Rank worker : workers) {
-    state.requests[worker.value].payload.drop();
-    state.requests[worker.value].applied = true;
-  }
+  for (const Rank worker : workers) state.requests[worker.value].applied = true;
 }
 
 void ShardTable::send_due(Rank worker) {
@@ -219,6 +210,7 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
     unsettle(chunk);
   }
   request.stage = Request::Stage::none;
+  request.payload.drop();
 
   Reader& reader = readers_[reply.worker.value];
   --reader.unanswered;
@@ -241,7 +233,8 @@ void ShardTable::tick(Duration elapsed) {
   const auto limit = role_.options().timeouts.wait;
   for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
     Reader& reader = readers_[rank];
-    if (reader.unanswered == 0 || (reader.waited += elapsed) <= limit) continue;
+    if (reader.unanswered > 0) reader.waited += elapsed;
+    if (reader.waited <= limit) continue;
     for (const ChunkState& state : states_) {
       const auto laggard = state.scheduler.laggard();
       if (state.requests[rank].stage != Request::Stage::waiting || !laggard) continue;

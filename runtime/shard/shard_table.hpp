@@ -4,7 +4,8 @@
 
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/role.hpp"
-#include "runtime/shard/updater.hpp"
+#include "runtime/shard/chunk_store.hpp"
+#include "runtime/update/updater.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -81,7 +82,6 @@ class ShardTable {
   std::size_t table_bytes_ = 0;
   std::vector<std::uint32_t> own_index_;  // By ChunkId.
   std::vector<Chunk> chunks_;
-  std::size_t largest_bytes_;
   ChunkStore store_;
   Updater updater_;
 

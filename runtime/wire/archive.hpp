@@ -1,7 +1,6 @@
 #pragma once
 
 #include <concepts>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -87,7 +86,7 @@ class Reader {
   template <class T>
   void read(T& value) {
     if constexpr (Number<T>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else if constexpr (!std::is_empty_v<T>) {
       fields(*this, value);
     }

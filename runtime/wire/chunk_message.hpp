@@ -28,6 +28,9 @@ constexpr std::uint32_t weights_array = 0;
 constexpr std::uint32_t steps_array = 1;  ///< Holds each segment's count of updates in the bits of its first float.
 constexpr std::uint32_t first_slot_array = 2;
 
+/// Of one push, so that the sum of a round's cannot overflow.
+constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
+
 struct ChunkRequest {
   Operation operation = Operation::pull;
   std::array<std::uint8_t, 3> padding{};
@@ -46,6 +49,20 @@ struct ChunkReply {
   std::uint64_t position = 0;
   std::uint64_t staleness = 0;
   std::uint64_t refused = 0;
+};
+
+/// Between workers, for a table on a ring. A partial sum is lent, and a result is put.
+struct RingMessage {
+  enum class Phase : std::uint32_t { sum, result };
+
+  Phase phase = Phase::sum;
+  Generation generation;
+  ChunkId chunk;
+  std::uint32_t refused = 0;
+  std::uint64_t operation = 0;  ///< Counts the table's operations, from 1.
+  std::uint64_t used = 0;
+  std::uint64_t samples = 0;  ///< That the payload is a mean over.
+  std::uint64_t counted = 0;  ///< Those, and the samples of refused pushes.
 };
 
 }  // namespace paceline

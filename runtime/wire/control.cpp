@@ -16,18 +16,20 @@ void fields(auto& io, Adam& v)        { io(v.lr, v.beta1, v.beta2, v.eps, v.weig
 void fields(auto& io, AdamW& v)       { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
 void fields(auto& io, AdaGrad& v)     { io(v.lr, v.lr_decay, v.weight_decay, v.initial_accumulator_value, v.eps); }
 void fields(auto& io, Schedule& v)    { io(v.kind, v.warmup_samples, v.total_samples, v.step_samples, v.gamma); }
-void fields(auto& io, Consistency& v) { io(v.in_rounds, v.staleness, v.push_scale); }
+void fields(auto& io, Consistency& v) { io(v.in_rounds, v.staleness, v.push_scale, v.on_ring); }
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
 void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
-void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address); }
+void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
-void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state); }
+void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out); }
 void fields(auto& io, Rest& v)        { io(v.generation); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
 void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }
+void fields(auto& io, Halt& v)        { io(v.generation, v.for_good, v.operations); }
 void fields(auto& io, View& v) {
-  io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states);
+  io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
+     v.shard_threads);
 }
 // clang-format on
 
@@ -45,10 +47,14 @@ std::string written(const Value& value) {
 void validate(const View& view) {
   const auto is_a_rank = [&](Rank rank) { return rank.value < view.workers; };
   if (view.workers > max_workers || view.members.empty() || !std::ranges::all_of(view.members, is_a_rank) ||
-      view.shards.empty() || view.shards.size() > max_shards || view.clocks.size() > max_tables) {
+      view.shard_threads == 0 || view.shards.size() > std::size_t{max_shards} * max_shard_threads ||
+      view.clocks.size() > max_tables) {
     throw running_error("it sent an impossible view");
   }
-  if (view.new_table) validate(*view.new_table);
+  if (!view.new_table) return;
+  validate(*view.new_table);
+  if (view.shards.empty() && !view.new_table->plan.consistency.on_ring)
+    throw running_error("it sent an impossible view");
 }
 
 }  // namespace

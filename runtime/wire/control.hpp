@@ -24,7 +24,8 @@ struct Hello {
   RoleKind kind = RoleKind::worker;
   std::uint32_t rank = 0;
   std::string job;
-  std::string address;  ///< Where a shard listens.
+  std::string address;        ///< Where a shard listens.
+  std::uint32_t threads = 1;  ///< Each thread of a shard joins by itself, with a rank of its own.
 };
 
 /// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
@@ -33,11 +34,13 @@ struct View {
   Generation generation;
   std::uint32_t workers = 0;  ///< Ranks, including those that have left.
   std::vector<Rank> members;
-  std::vector<std::string> shards;
+  std::vector<std::string> shards;     ///< An address for each thread.
   std::vector<Clock> clocks;           ///< By table.
   std::optional<TableSpec> new_table;  ///< The last of `clocks`, if it is new in this view.
   std::optional<Rank> loader;          ///< Who overwrites the tables now.
   std::vector<std::string> states;     ///< By rank; sent to workers only.
+  bool copies_out = false;             ///< Whether some worker takes a snapshot now.
+  std::uint32_t shard_threads = 1;
 };
 
 /// Shard to coordinator.
@@ -51,7 +54,8 @@ struct Arrival {
   std::vector<Clock> clocks;
   std::optional<TableSpec> new_table;
   bool loads = false;
-  std::string state;
+  std::string state;  ///< The user's; or, with a new table on a ring, where the worker listens.
+  bool copies_out = false;
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.
@@ -59,7 +63,7 @@ struct Rest {
   Generation generation;
 };
 
-/// Worker to shard: where to put this table's replies.
+/// From a worker: where to put this table's new weights.
 struct Attach {
   std::uint32_t table = 0;
   RemoteSpan weights;
@@ -74,8 +78,15 @@ struct Abort {
   Error::Kind kind = Error::Kind::running;
 };
 
+/// Worker to worker: it takes part in no further operation on a ring; until the next view, or for good.
+struct Halt {
+  Generation generation;
+  bool for_good = false;
+  std::vector<std::uint64_t> operations;  ///< How many it has done, by table.
+};
+
 /// New alternatives go at the end: the index is on the wire.
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort>;
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);
@@ -84,5 +95,6 @@ using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, At
 
 constexpr std::uint32_t max_workers = 4096;
 constexpr std::uint32_t max_shards = 1024;
+constexpr std::uint32_t max_shard_threads = 16;
 
 }  // namespace paceline

@@ -91,7 +91,7 @@ std::uint32_t Worker::workers() const { return role_->workers(); }
 
 std::vector<Transport> Worker::transports() const {
   std::vector<Transport> result;
-  for (const Peer* shard : role_->shards()) result.push_back(shard->link().info().transport);
+  for (const Peer* peer : role_->data_peers()) result.push_back(peer->link().info().transport);
   return result;
 }
 

@@ -28,13 +28,32 @@ void for_each_tensor(WorkerTable& table, State& state, Visit visit) {
   }
 }
 
+void place_weights(WorkerTable& table, const TableState& state) {
+  for_each_tensor(table, state,
+                  [](const TensorState& tensor, auto to) { std::ranges::copy(tensor.weights, to.begin()); });
+}
+
+void place_slot(WorkerTable& table, const TableState& state, const Slot& slot) {
+  for_each_tensor(table, state, [&](const TensorState& tensor, auto to) {
+    const auto found = tensor.slots.find(slot.name);
+    if (found == tensor.slots.end()) {
+      std::ranges::fill(to, slot.initial);
+    } else {
+      std::ranges::copy(found->second, to.begin());
+    }
+  });
+}
+
 }  // namespace
+
+// On a ring the weights are always there, and this moves nothing.
+awaitable<void> fetch_weights(WorkerTable& table) { co_await move_array(table, Operation::fetch, weights_array); }
 
 awaitable<TableState> fetch_state(WorkerTable& table) {
   TableState state;
   for (const auto& tensor : table.spec().tensors) state.tensors[tensor.name].shape = tensor.shape;
 
-  co_await move_array(table, Operation::fetch, weights_array);
+  co_await fetch_weights(table);
   for_each_tensor(table, state,
                   [](TensorState& tensor, auto values) { tensor.weights = {values.begin(), values.end()}; });
   co_await move_array(table, Operation::fetch, steps_array);
@@ -48,6 +67,7 @@ awaitable<TableState> fetch_state(WorkerTable& table) {
       tensor.slots[slots[slot].name] = {values.begin(), values.end()};
     });
   }
+  place_weights(table, state);
   state.clock = table.clock().value;
   state.samples = table.samples();
   co_return state;
@@ -61,6 +81,7 @@ void require_values(std::span<const float> values, std::size_t count, const std:
 
 void require_fit(const WorkerTable& table, const TableState& state) {
   const TableSpec& spec = table.spec();
+  const auto slots = slots_of(table);
   for (const auto& tensor : spec.tensors) {
     const auto what = fmt::format("tensor '{}' of table '{}' in the snapshot", tensor.name, spec.name);
     const auto found = state.tensors.find(tensor.name);
@@ -70,11 +91,12 @@ void require_fit(const WorkerTable& table, const TableState& state) {
                         fmt::join(tensor.shape, ", "));
     }
     require_values(found->second.weights, tensor.count(), what);
-    for (const auto& [name, values] : found->second.slots) {
-      require_values(values, tensor.count(), fmt::format("slot '{}' of {}", name, what));
-      const bool holds_squares = name == "exp_avg_sq" || name == "sum";
-      if (holds_squares && std::ranges::any_of(values, [](float value) { return value < 0; })) {
-        throw input_error("slot '{}' of {} holds a negative number", name, what);
+    for (const Slot& slot : slots) {
+      const auto values = found->second.slots.find(slot.name);
+      if (values == found->second.slots.end()) continue;
+      require_values(values->second, tensor.count(), fmt::format("slot '{}' of {}", slot.name, what));
+      if (slot.holds_squares && std::ranges::any_of(values->second, [](float value) { return value < 0; })) {
+        throw input_error("slot '{}' of {} holds a negative number", slot.name, what);
       }
     }
   }
@@ -84,27 +106,23 @@ void require_fit(const WorkerTable& table, const TableState& state) {
   }
 }
 
-awaitable<void> store_state(WorkerTable& table, const TableState& state) {
-  table.set_samples(state.samples);
-  for_each_tensor(table, state,
-                  [](const TensorState& tensor, auto to) { std::ranges::copy(tensor.weights, to.begin()); });
-  co_await move_array(table, Operation::store, weights_array);
-  for_each_tensor(table, state, [](const TensorState& tensor, auto to) {
-    std::ranges::fill(to, std::bit_cast<float>(tensor.steps));
-  });
-  co_await move_array(table, Operation::store, steps_array);
+// The weights go last, since on a ring they stay where they land.
+awaitable<void> store_state(WorkerTable& table, const TableState* state) {
+  table.set_samples(state != nullptr ? state->samples : 0);  // The others learn it, even if it is lower than theirs.
+  if (state == nullptr && !table.on_ring()) co_return;
   const auto slots = slots_of(table);
   for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    for_each_tensor(table, state, [&](const TensorState& tensor, auto to) {
-      const auto found = tensor.slots.find(slots[slot].name);
-      if (found == tensor.slots.end()) {
-        std::ranges::fill(to, slots[slot].initial);
-      } else {
-        std::ranges::copy(found->second, to.begin());
-      }
-    });
+    if (state != nullptr) place_slot(table, *state, slots[slot]);
     co_await move_array(table, Operation::store, first_slot_array + slot);
   }
+  if (state != nullptr) {
+    for_each_tensor(table, *state, [](const TensorState& tensor, auto to) {
+      std::ranges::fill(to, std::bit_cast<float>(tensor.steps));
+    });
+  }
+  co_await move_array(table, Operation::store, steps_array);
+  if (state != nullptr) place_weights(table, *state);
+  co_await move_array(table, Operation::store, weights_array);
 }
 
 }  // namespace paceline

@@ -4,15 +4,18 @@
 
 #include "runtime/worker/worker_table.hpp"
 
-/// Moves a table's whole state between the shards and a snapshot, at a cut. Each array passes through the worker's
-/// weights, which the caller must fetch again afterwards.
+/// Moves a table's state between its owners and a snapshot, at a cut. Each array passes through the worker's weights.
+/// For a table on a ring, all members must make the same calls.
 namespace paceline {
 
+awaitable<void> fetch_weights(WorkerTable& table);
+/// Fetches the weights too.
 awaitable<TableState> fetch_state(WorkerTable& table);
 
 /// Throws Error, naming the tensor, unless `state` can be stored in `table`.
 void require_fit(const WorkerTable& table, const TableState& state);
-awaitable<void> store_state(WorkerTable& table, const TableState& state);
+/// `state` is null on all workers but the one that loads. All must fetch the weights afterwards.
+awaitable<void> store_state(WorkerTable& table, const TableState* state);
 
 /// Throws Error unless `values` are `count` finite numbers. `what` names them.
 void require_values(std::span<const float> values, std::size_t count, const std::string& what);

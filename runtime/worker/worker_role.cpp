@@ -26,11 +26,11 @@ std::vector<std::uint32_t> places_in(const TableSpec& spec, const std::vector<Te
 
 }  // namespace
 
-WorkerRole::WorkerRole(Environment environment, Options options)
-    : Role(std::move(environment), std::move(options), RoleKind::worker) {}
+WorkerRole::WorkerRole(Environment environment, const Options& options)
+    : Role(std::move(environment), options, {RoleKind::worker, options.rank}) {}
 
 awaitable<Worker> WorkerRole::join(Environment environment, Options options) {
-  const auto role = std::make_shared<WorkerRole>(std::move(environment), std::move(options));
+  const auto role = std::make_shared<WorkerRole>(std::move(environment), options);
   co_await role->start(role->connect());
   co_return Worker(role);
 }
@@ -46,24 +46,51 @@ awaitable<void> WorkerRole::connect() {
                                       coordinator_->name());
                  });
   workers_ = view_.workers;
+  neighbours_.seats().resize(workers_);
   for (std::uint32_t rank = 0; rank < view_.shards.size(); ++rank) {
-    const Identity identity{RoleKind::shard, rank};
+    const Identity identity{RoleKind::shard, rank, view_.shard_threads};
     Peer* shard = co_await reach(identity, view_.shards[rank], options().transport, timeouts.silence);
     shard->send(hello());
     shards_.push_back(shard);
   }
-  log_transports();
+  log_transports({shards_.begin(), shards_.end()});
 }
 
-void WorkerRole::log_transports() const {
-  std::map<std::string, std::vector<std::uint32_t>> routes;
-  for (const Peer* shard : shards_) {
-    const LinkInfo& info = shard->link().info();
-    routes[fmt::format("{}: {}", to_string(info.transport), info.reason)].push_back(shard->rank());
+std::uint32_t WorkerRole::place() const {
+  return static_cast<std::uint32_t>(std::ranges::find(members(), Rank{options().rank}) - members().begin());
+}
+
+// The higher rank dials.
+awaitable<Peer*> WorkerRole::link_to(Rank rank) {
+  const Identity identity{RoleKind::worker, rank.value};
+  Peer*& seat = neighbours_.seats()[rank.value];
+  if (seat == nullptr && rank.value < options().rank) {
+    seat = co_await reach(identity, addresses_.at(rank.value), options().transport, options().timeouts.silence);
+    seat->send(hello());
+    log_transports({seat});
   }
-  for (const auto& [route, ranks] : routes) {
-    log(Severity::info, fmt::format("{} reaches shard{} {} over {}", name(), ranks.size() > 1 ? "s" : "",
-                                    fmt::join(ranks, ", "), route));
+  co_await until(
+      [&] { return seat != nullptr; }, backstop(),
+      [&] { return fmt::format("{} did not connect to {}; look at that process", identity.name(), name()); });
+  co_return seat;
+}
+
+std::vector<const Peer*> WorkerRole::data_peers() const {
+  std::vector<const Peer*> peers(shards_.begin(), shards_.end());
+  std::ranges::copy_if(neighbours_.seats(), std::back_inserter(peers), std::identity());
+  return peers;
+}
+
+void WorkerRole::log_transports(const std::vector<const Peer*>& peers) const {
+  std::map<std::string, std::vector<std::string>> routes;
+  for (const Peer* peer : peers) {
+    const LinkInfo& info = peer->link().info();
+    auto& names = routes[fmt::format("{}: {}", to_string(info.transport), info.reason)];
+    auto peer_name = peer->identity().value_or(Identity{}).name();
+    if (names.empty() || names.back() != peer_name) names.push_back(std::move(peer_name));
+  }
+  for (const auto& [route, names] : routes) {
+    log(Severity::info, fmt::format("{} reaches {} over {}", name(), fmt::join(names, ", "), route));
   }
 }
 
@@ -94,71 +121,87 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth});
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
-  const auto places = places_in(spec, tensors);
+  if (!plan.consistency.on_ring && shards_.empty()) {
+    throw input_error("table '{}' needs a shard, and the job has none; give it one, or use allreduce()", name);
+  }
 
-  Errand errand{.arrival = arrival()};
+  Errand errand{.arrival = arrival(), .places = places_in(spec, tensors), .initial = &tensors};
   errand.arrival.new_table = spec;
-  errand.on_arrival = [&] { tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, places)); };
-  errand.on_load = [&] { return store_initial(tensors); };
+  if (plan.consistency.on_ring) {
+    if (address_.empty()) address_ = listen_for_workers(*coordinator_);
+    errand.arrival.state = address_;
+  }
   co_await or_abort(take_part(errand));
   co_return Table({shared_from_this(), tables_.back().get()});
-}
-
-awaitable<void> WorkerRole::store_initial(const std::vector<TensorSpec>& tensors) {
-  WorkerTable& table = *tables_.back();
-  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    std::ranges::copy(tensors[tensor].initial, table.weights(table.place_of(tensor)).begin());
-  }
-  table.begin(Operation::store);
-  co_await table.finish();
 }
 
 awaitable<Snapshot> WorkerRole::cut(std::string state, bool copy_out, const Snapshot* load) {
   require_between_steps();
   if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
-  Errand errand{.arrival = arrival(), .copy_out = copy_out};
+  Errand errand{.arrival = arrival(), .load = load};
   errand.arrival.state = std::move(state);
+  errand.arrival.copies_out = copy_out;
   for (std::size_t index = 0; load != nullptr && index < tables_.size(); ++index) {
     const auto found = load->tables.find(tables_[index]->spec().name);
     if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", tables_[index]->spec().name);
     require_fit(*tables_[index], found->second);
     errand.arrival.clocks[index] = Clock{found->second.clock};
     errand.arrival.loads = true;
-    errand.on_load = [this, load] { return store_all(*load); };
   }
   co_await or_abort(take_part(errand));
   co_return std::move(errand.result);
 }
 
-awaitable<void> WorkerRole::store_all(const Snapshot& snapshot) {
-  for (const auto& table : tables_) co_await store_state(*table, snapshot.tables.at(table->spec().name));
-}
-
-// Every operation is answered before it returns, so once all workers have arrived, the shards are drained. The last
-// meeting keeps anyone from pushing while another still reads.
+// Every operation is answered before it returns, so once all workers have arrived, the owners of chunks are drained.
+// The last meeting keeps anyone from pushing while another still reads.
 awaitable<void> WorkerRole::take_part(Errand& errand) {
   at_cut_ = true;
   const auto began = age();
   for (Peer* shard : shards_) shard->send(Rest{generation()});
+  neighbours_.halt(false);
   co_await meet(errand.arrival);
   const auto waited = age() - began;
   errand.result.workers = std::move(view_.states);
-  if (errand.on_arrival) errand.on_arrival();
+  const bool anyone_copies = view_.copies_out;
 
   // A new table is loaded by the lowest rank.
   if (const auto loader = view_.new_table ? view_.members.front() : view_.loader) {
-    if (loader->value == options().rank && errand.on_load) co_await errand.on_load();
+    loads_ = loader->value == options().rank;
+    auto loading = errand.initial != nullptr ? open_table(errand) : store(errand);
+    co_await std::move(loading);
     co_await meet(arrival());
   }
   for (const auto& table : tables_) {
-    table->set_samples(0);  // The shards' count stands, even if a load has lowered it.
-    if (errand.copy_out) errand.result.tables[table->spec().name] = co_await fetch_state(*table);
-    table->begin(Operation::fetch);
-    co_await table->finish();
+    // A ring moves nothing unless all its members take part.
+    if (errand.arrival.copies_out || (anyone_copies && table->on_ring())) {
+      errand.result.tables[table->spec().name] = co_await fetch_state(*table);
+    } else {
+      co_await fetch_weights(*table);
+    }
   }
   co_await meet(arrival());
   events().record(EventLog::Cut{began, generation(), waited});
   at_cut_ = false;
+}
+
+awaitable<void> WorkerRole::open_table(Errand& errand) {
+  addresses_ = errand.result.workers;
+  auto spec = errand.arrival.new_table.value_or(TableSpec{});
+  WorkerTable& table = *tables_.emplace_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, errand.places));
+  co_await table.route().open();
+  if (!loads_ && !table.on_ring()) co_return;
+  for (std::size_t tensor = 0; loads_ && tensor < errand.initial->size(); ++tensor) {
+    std::ranges::copy((*errand.initial)[tensor].initial, table.weights(table.place_of(tensor)).begin());
+  }
+  table.begin(Operation::store);
+  co_await table.finish();
+}
+
+awaitable<void> WorkerRole::store(const Errand& errand) {
+  for (const auto& table : tables_) {
+    const TableState* state = loads_ && errand.load != nullptr ? &errand.load->tables.at(table->spec().name) : nullptr;
+    co_await store_state(*table, state);
+  }
 }
 
 awaitable<void> WorkerRole::meet(Arrival arrival) {
@@ -173,11 +216,17 @@ awaitable<void> WorkerRole::meet(Arrival arrival) {
 awaitable<void> WorkerRole::leave() {
   require_between_steps();
   for (Peer* shard : shards_) shard->send(Farewell{});
+  neighbours_.halt(true);
   coordinator_->send(Farewell{});
   co_await finish();
 }
 
 void WorkerRole::on_message(Peer& peer, Control message) {
+  if (const auto* greeting = std::get_if<Hello>(&message); greeting != nullptr && greeting->kind == RoleKind::worker) {
+    admit(peer, *greeting, neighbours_.seats());
+    return;
+  }
+  if (neighbours_.contains(peer)) return neighbours_.on_message(peer, std::move(message));
   auto* view = std::get_if<View>(&message);
   if (view == nullptr || &peer != coordinator_ || !awaits_view_ || view->clocks.size() < tables_.size()) {
     throw out_of_turn();
@@ -189,7 +238,7 @@ void WorkerRole::on_message(Peer& peer, Control message) {
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
   const auto table = table_of_lane(header.lane);
   if (&peer == coordinator_ || table >= tables_.size()) throw out_of_turn();
-  tables_[table]->on_reply(peer.rank(), header.as<ChunkReply>(), lease.bytes().size());
+  tables_[table]->route().on_message(peer, header, std::move(lease));
 }
 
 }  // namespace paceline

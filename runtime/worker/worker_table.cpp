@@ -4,23 +4,32 @@
 
 #include <boost/asio/post.hpp>
 
+#include "runtime/ring/routes.hpp"
 #include "runtime/worker/worker_role.hpp"
 
 namespace paceline {
+namespace {
+
+std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
+  if (!spec.plan.consistency.on_ring) return static_cast<std::uint32_t>(role.shards().size());
+  return suits_butterfly(spec) ? 1 : static_cast<std::uint32_t>(role.members().size());
+}
+
+}  // namespace
 
 WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared)
     : role_(role),
       index_(index),
       spec_(std::move(spec)),
       declared_(std::move(declared)),
-      layout_(spec_, static_cast<std::uint32_t>(role.shards().size())),
+      layout_(spec_, owners_of(spec_, role)),
       weights_(Arena::allocate(layout_.bytes, Sharing::write)),
       gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
-      requests_(layout_.chunks.size()),
       marks_(spec_.tensors.size()) {
-  for (Request& request : requests_) request.table = this;
-  for (Peer* shard : role.shards()) {
-    shard->send(Attach{static_cast<std::uint32_t>(index), shard->link().expose(weights_->span())});
+  if (on_ring()) {
+    route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
+  } else {
+    route_ = make_shard_route(*this);
   }
 }
 
@@ -35,25 +44,40 @@ std::span<float> WorkerTable::part(Arena& arena, std::uint32_t place) const {
   return {arena.floats() + layout_.tensor_offsets[place], spec_.tensors[place].count()};
 }
 
+LocalSpan WorkerTable::chunk_of(Arena& arena, std::size_t chunk) const {
+  return arena.span().subspan(layout_.chunks[chunk].offset_bytes(), layout_.chunks[chunk].bytes());
+}
+
+void WorkerTable::expose_weights(Peer& peer) {
+  peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(weights_->span())});
+}
+
+void WorkerTable::prepare_to_send(Peer& peer) {
+  peer.link().prepare(*weights_);
+  peer.link().prepare(*gradients_);
+}
+
 void WorkerTable::require_idle() const {
   if (busy_) throw input_error("table '{}' has an operation under way; finish that first", spec_.name);
 }
 
 void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_t array) {
   require_idle();
+  if (samples > max_push_samples) throw input_error("a step has {} samples, and the limit is 2^40", samples);
   busy_ = true;
   finishing_ = false;
-  message_ = {.operation = operation,
+  request_ = {.operation = operation,
               .generation = role_.generation(),
               .array = array,
               .clock = clock_,
               .samples = samples,
               .position = samples_};
-  sent_ = 0;
-  events_to_come_ = 2 * requests_.size();
+  ready_chunks_ = 0;
+  unfinished_ = layout_.chunks.size();
   result_ = {};
   began_ = role_.age();
   for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
+  route_->begin();
 }
 
 void WorkerTable::mark(std::uint32_t place, Mark mark) {
@@ -75,7 +99,7 @@ std::optional<std::uint64_t> WorkerTable::used_segments(const Chunk& chunk) cons
   for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
     const Mark mark = marks_[chunk.segments[i].tensor].load();
     if (mark == Mark::none && !finishing_) return std::nullopt;
-    if (mark != Mark::unused && message_.samples > 0) used |= std::uint64_t{1} << i;
+    if (mark != Mark::unused && request_.samples > 0) used |= std::uint64_t{1} << i;
   }
   return used;
 }
@@ -83,58 +107,51 @@ std::optional<std::uint64_t> WorkerTable::used_segments(const Chunk& chunk) cons
 // All workers keep to one order. Otherwise two could fill their windows with different chunks, and a round would wait
 // for ever for a push that has no credit.
 void WorkerTable::send_ready() {
-  for (; busy_ && sent_ < requests_.size(); ++sent_) {
-    const Chunk& chunk = layout_.chunks[sent_];
-    const auto used = used_segments(chunk);
+  for (; busy_ && ready_chunks_ < layout_.chunks.size(); ++ready_chunks_) {
+    const auto used = used_segments(layout_.chunks[ready_chunks_]);
     if (!used) return;
-    message_.chunk = ChunkId{static_cast<std::uint32_t>(sent_)};
-    message_.used = *used;
-    LocalSpan payload;
-    if (*used != 0 || message_.operation == Operation::store) {
-      payload = (*used != 0 ? gradients_ : weights_)->span().subspan(chunk.offset_bytes(), chunk.bytes());
-    }
-    result_.bytes_pushed += payload.bytes;
-    requests_[sent_].unanswered = true;
-    role_.shards()[chunk.shard]->link().lend(Header::of(lane_of_table(index_), message_), payload, requests_[sent_]);
+    route_->on_ready(ready_chunks_, *used);
   }
 }
 
-void WorkerTable::on_reply(std::uint32_t shard, const ChunkReply& reply, std::size_t bytes) {
-  const auto index = reply.chunk.value;
-  if (index >= requests_.size() || layout_.chunks[index].shard != shard || reply.generation != message_.generation ||
-      (bytes != 0 && bytes != layout_.chunks[index].bytes()) || !std::exchange(requests_[index].unanswered, false)) {
-    throw out_of_turn();
-  }
-  samples_ = std::max(samples_, reply.position);
-  result_.staleness = std::max(result_.staleness, reply.staleness);
-  result_.chunks_refused += reply.refused;
+void WorkerTable::chunk_done(std::uint64_t position, std::uint64_t staleness, bool refused) {
+  samples_ = std::max(samples_, position);
+  result_.staleness = std::max(result_.staleness, staleness);
+  result_.chunks_refused += refused ? 1 : 0;
   count_down();
 }
 
+Done& WorkerTable::count_up(Transfer& transfer, LocalSpan payload) {
+  transfer.table = this;
+  result_.bytes_pushed += payload.bytes;
+  ++unfinished_;
+  return transfer;
+}
+
 void WorkerTable::count_down() {
-  if (--events_to_come_ == 0) role_.notify();
+  progressed_ = true;
+  if (--unfinished_ == 0) role_.notify();
 }
 
 awaitable<StepResult> WorkerTable::finish() {
   const auto computed = role_.age();
   finishing_ = true;
   send_ready();
-  co_await role_.until([this] { return events_to_come_ == 0; }, role_.backstop(), [this] { return complaint(); });
+  const auto complaint = [this] {
+    return fmt::format("{} has waited {:g} s for {}; look at that process, or raise the wait timeout", role_.name(),
+                       seconds(role_.backstop()), route_->awaited());
+  };
+  do {  // The deadline starts afresh whenever a tick finds progress.
+    progressed_ = false;
+    co_await role_.until([this] { return unfinished_ == 0 || progressed_; }, role_.backstop(), complaint);
+  } while (unfinished_ > 0);
   busy_ = false;
-  if (pushes(message_.operation)) {
-    role_.events().record(EventLog::Step{began_, index_, clock_, message_.samples, computed - began_,
+  if (pushes(request_.operation)) {
+    role_.events().record(EventLog::Step{began_, index_, clock_, request_.samples, computed - began_,
                                          role_.age() - computed, result_.staleness});
     clock_ = clock_ + 1;
   }
   co_return result_;
-}
-
-std::string WorkerTable::complaint() const {
-  const auto first =
-      std::ranges::find_if(requests_, [](const Request& one) { return one.unanswered || one.notes.busy; });
-  const auto shard = layout_.chunks[static_cast<std::size_t>(first - requests_.begin())].shard;
-  return fmt::format("{} has not answered {} in {:g} s; look at that process, or raise the wait timeout",
-                     role_.shards()[shard]->name(), role_.name(), seconds(role_.backstop()));
 }
 
 }  // namespace paceline

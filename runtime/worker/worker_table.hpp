@@ -5,16 +5,16 @@
 #include <paceline/table.hpp>
 
 #include "runtime/layout.hpp"
-#include "runtime/role.hpp"
 #include "runtime/wire/chunk_message.hpp"
+#include "runtime/worker/route.hpp"
 #include "transport/loop/handler_memory.hpp"
 
 namespace paceline {
 
 class WorkerRole;
 
-/// A worker's copy of a table, and the one operation that it has under way: one request for each chunk, sent in order
-/// as the chunks become ready. Its role owns it. Worker's executor only, except where said.
+/// A worker's copy of a table, and the one operation that it has under way, whose chunks it hands to its route in order
+/// as they become ready. Its role owns it. Worker's executor only, except where said.
 class WorkerTable {
  public:
   enum class Mark : std::uint8_t { none, ready, unused };
@@ -25,8 +25,11 @@ class WorkerTable {
   WorkerTable& operator=(const WorkerTable&) = delete;
 
   [[nodiscard]] WorkerRole& role() const { return role_; }
+  [[nodiscard]] std::size_t index() const { return index_; }
   [[nodiscard]] const TableSpec& spec() const { return spec_; }
+  [[nodiscard]] bool on_ring() const { return spec_.plan.consistency.on_ring; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] Route& route() const { return *route_; }
   /// A user's number for a tensor, as a place in the spec. Any thread.
   [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
   [[nodiscard]] std::span<float> weights(std::uint32_t place) const { return part(*weights_, place); }
@@ -43,24 +46,40 @@ class WorkerTable {
   void begin(Operation operation, std::uint64_t samples = 0, std::uint32_t array = weights_array);
   /// Any thread.
   void mark(std::uint32_t place, Mark mark);
-  /// Sends what is left, and waits until every chunk is answered and no link reads our memory.
+  /// Sends what is left, and waits until every chunk is done and no link reads our memory.
   awaitable<StepResult> finish();
 
-  void on_reply(std::uint32_t shard, const ChunkReply& reply, std::size_t bytes);
+  // The rest is for the route.
 
- private:
-  struct Request final : Done {
+  /// The operation does not end before each of these is done.
+  struct Transfer final : Done {
     void on_done(bool /*sent*/) override { table->count_down(); }
-
     WorkerTable* table = nullptr;
-    bool unanswered = false;
   };
 
+  [[nodiscard]] const ChunkRequest& request() const { return request_; }
+  [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }
+  [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const { return chunk_of(*gradients_, chunk); }
+  /// Lets `peer` put into the weights, and tells it where.
+  void expose_weights(Peer& peer);
+  void prepare_to_send(Peer& peer);
+
+  void lend(Peer& peer, const auto& message, LocalSpan payload, Transfer& transfer) {
+    peer.link().lend(Header::of(lane_of_table(index_), message), payload, count_up(transfer, payload));
+  }
+  void put(Peer& peer, const auto& message, LocalSpan payload, RemoteSpan target, Transfer& transfer) {
+    peer.link().put(Header::of(lane_of_table(index_), message), payload, target, count_up(transfer, payload));
+  }
+  /// `position` is the samples of all workers that the chunk has seen.
+  void chunk_done(std::uint64_t position, std::uint64_t staleness, bool refused);
+
+ private:
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
+  [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
   [[nodiscard]] std::optional<std::uint64_t> used_segments(const Chunk& chunk) const;
   void send_ready();
+  Done& count_up(Transfer& transfer, LocalSpan payload);
   void count_down();
-  [[nodiscard]] std::string complaint() const;
 
   WorkerRole& role_;
   std::size_t index_;
@@ -69,15 +88,16 @@ class WorkerTable {
   Layout layout_;
   std::shared_ptr<Arena> weights_;
   std::shared_ptr<Arena> gradients_;
+  std::unique_ptr<Route> route_;
   Clock clock_;
   std::uint64_t samples_ = 0;
 
   bool busy_ = false;
   bool finishing_ = false;
-  ChunkRequest message_;
-  std::vector<Request> requests_;
-  std::size_t sent_ = 0;
-  std::size_t events_to_come_ = 0;  // Two for each chunk: its Done, and its reply.
+  bool progressed_ = false;
+  ChunkRequest request_;
+  std::uint32_t ready_chunks_ = 0;
+  std::size_t unfinished_ = 0;  // Chunks and transfers.
   StepResult result_;
   std::chrono::microseconds began_{};
 

@@ -52,9 +52,10 @@ void push_stamps(Options options, std::uint32_t bound, std::size_t steps) {
   worker.leave();
 }
 
-void make_traffic(Options options, std::size_t chunks, std::size_t steps) {
+void make_traffic(Options options, std::size_t chunk_bytes, std::size_t chunks, std::size_t steps) {
+  options.chunk_bytes = std::max<std::size_t>(chunk_bytes, 4096);
   blocking::Worker worker(options);
-  auto table = worker.dense("traffic", {{"a", {chunks * options.chunk_bytes / sizeof(float)}}}, Add{}, asp());
+  auto table = worker.dense("traffic", {{"a", {chunks * chunk_bytes / sizeof(float)}}}, Add{}, asp());
   table.gradient(0).back() = 1;
   while (table.clock() < steps) {
     auto step = table.begin(1);
@@ -87,8 +88,7 @@ int main(int count, char** values) try {
     options.workers = number(4);
     push_stamps(options, number(5), number(6));
   } else {
-    options.chunk_bytes = number(3);
-    make_traffic(options, number(4), number(5));
+    make_traffic(options, number(3), number(4), number(5));
   }
   return 0;
 } catch (const std::exception& error) {

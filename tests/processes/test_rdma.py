@@ -3,7 +3,7 @@
 import json
 import os
 
-from rig import BUILD
+from rig import BUILD, PROBE
 from training import PACELINE, TrainingTest
 
 SHORT = ("train.epochs=0.5", "cluster.shards=2")
@@ -31,7 +31,7 @@ class Rdma(TrainingTest):
     def test_every_mode_trains_and_bsp_equals_tcp_bit_for_bit(self):
         before = self.counters()
         models = {}
-        for mode in ("bsp", "ssp", "asp"):
+        for mode in ("bsp", "ssp", "asp", "allreduce"):
             summary, models[mode] = self.train(
                 *SHORT,
                 "cluster.transport=rdma",
@@ -43,13 +43,29 @@ class Rdma(TrainingTest):
         self.assert_traffic_and_no_retries(before)
         self.assertTrue(self.train(*SHORT, "cluster.transport=tcp")[1] == models["bsp"])
 
+    def verbs_calls(self, chunk_bytes, chunks, steps):
+        """Returns (work requests, registrations) for the shard's process and for the worker's."""
+        counted = os.environ | {"LD_PRELOAD": str(BUILD / "tests/libverbs_counter.so")}
+        servers = self.start(PROBE, "rdma", "servers", 1, 1, env=counted)
+        address = servers.stdout.readline().strip()
+        worker = self.start(PROBE, "rdma", "traffic", address, chunk_bytes, chunks, steps, env=counted)
+        return [[int(count) for count in self.finish(process)[1].split()] for process in (servers, worker)]
+
+    def test_a_chunk_takes_two_work_requests_a_small_message_one_and_nothing_is_registered(self):
+        for chunk_bytes, chunks, steps, expected in ((65536, 24, 20, 2), (256, 1, 480, 1)):
+            few, many = (self.verbs_calls(chunk_bytes, chunks, count) for count in (1, 1 + steps))
+            for role, before, after in zip(("shard", "worker"), few, many, strict=True):
+                requests = (after[0] - before[0]) / (chunks * steps)
+                print(f"{role}: {requests:.3f} work requests for each {chunk_bytes} bytes, {after[1]} registrations")
+                self.assertAlmostEqual(requests, expected, delta=0.01)  # A heartbeat may fall within a run.
+                self.assertGreater(before[1], 0)
+                self.assertEqual(after[1], before[1])
+
     def test_a_low_locked_memory_limit_is_explained(self):
         without_the_privilege = ("setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
         for limit in (64 << 10, 1 << 20):
             wrapper = ("prlimit", f"--memlock={limit}", *without_the_privilege)
-            errors = self.finish(
-                self.start_training("cluster.transport=rdma", wrapper=wrapper)[0], 2 if limit < 1e5 else 1
-            )[1]
+            errors = self.finish(self.start_training("cluster.transport=rdma", wrapper=wrapper)[0], 2)[1]
             self.assertRegex(
                 errors, f"error: .* bytes would pass the locked-memory limit of {limit} bytes; .*ulimit -l"
             )

@@ -14,6 +14,10 @@ def header_of(model):
     return json.loads(model[8 : 8 + struct.unpack("<Q", model[:8])[0]])
 
 
+def weights_of(model):
+    return memoryview(model[8 + struct.unpack("<Q", model[:8])[0] :]).cast("f")
+
+
 class Train(TrainingTest):
     def test_the_shipped_job_learns_fashion_mnist(self):
         output = self.finish(self.start(PACELINE, "train", JOB))[0]
@@ -58,12 +62,35 @@ class Train(TrainingTest):
             expected = self.train(*job)[1]
             self.assertTrue(self.train(*job, "train.seed=1")[1] != expected)
             for transport in TRANSPORTS:
-                for layout in (["cluster.shards=3"], ["cluster.window=1", "cluster.chunk_bytes=4096"]):
+                for layout in (
+                    ["cluster.shards=3"],
+                    ["cluster.window=1", "cluster.chunk_bytes=4096"],
+                    ["cluster.shards=4", "cluster.colocate=true"],
+                    ["cluster.shard_threads=3"],
+                ):
                     with self.subTest(model=model, transport=transport, layout=layout):
                         self.assertTrue(self.train(*job, f"cluster.transport={transport}", *layout)[1] == expected)
 
+    def test_allreduce_repeats_itself_and_equals_bsp_within_rounding(self):
+        job = ("cluster.workers=3", "train.epochs=0.5")
+        ring = self.train(*job, "consistency.mode=allreduce")[1]
+        for transport in TRANSPORTS:
+            summary, again = self.train(*job, "consistency.mode=allreduce", f"cluster.transport={transport}")
+            self.assertEqual(summary["transport"], transport)
+            self.assertTrue(again == ring)
+        pairs = zip(weights_of(ring), weights_of(self.train(*job)[1]), strict=True)
+        self.assertTrue(all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs))
+
+    def test_colocated_shards_live_in_the_workers_processes(self):
+        launcher, out = self.start_training("cluster.colocate=true", "cluster.shards=3")
+        self.finish(launcher)
+        pids = {
+            (entry["role"], entry["rank"]): entry["pid"] for entry in json.loads((out / "processes.json").read_text())
+        }
+        self.assertEqual([pids["shard", rank] for rank in range(3)], [pids["worker", rank] for rank in (0, 1, 0)])
+
     def test_one_job_file_suits_every_mode_and_optimizer(self):
-        for mode in ("bsp", "ssp", "asp"):
+        for mode in ("bsp", "ssp", "asp", "allreduce"):
             for name, rate in (("sgd", 0.05), ("adam", 0.001), ("adamw", 0.001), ("adagrad", 0.01)):
                 with self.subTest(mode=mode, optimizer=name):
                     summary = self.train(f"consistency.mode={mode}", f"optimizer.name={name}", f"optimizer.lr={rate}")[

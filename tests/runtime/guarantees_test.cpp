@@ -248,7 +248,7 @@ TEST(NoBadNumberIsStored, ABadChunkIsDroppedAndItsSenderNamed) {
         if (worker.rank() == 1) table.gradient(1)[1234] = bad;
         const StepResult result = co_await table.push_pull(1);
         // An overflow has no single sender, so under BSP it costs the whole round of that chunk.
-        const bool shares_blame = std::isfinite(bad) && mode == "bsp";
+        const bool shares_blame = std::isfinite(bad) && mode_preset(mode, 1).in_rounds;
         EXPECT_EQ(result.chunks_refused, worker.rank() == 1 || shares_blame ? 1U : 0U) << mode << " " << bad;
         const Snapshot snapshot = co_await worker.snapshot();
         const TensorState& tensor = snapshot.tables.at("t").tensors.at("b");
@@ -258,7 +258,10 @@ TEST(NoBadNumberIsStored, ABadChunkIsDroppedAndItsSenderNamed) {
         EXPECT_EQ(tensor.weights[1234] < 0, !shares_blame) << "the good push was lost";
       };
       EXPECT_THAT(world.run(job_of(2), work), IsEmpty());
-      EXPECT_THAT(world.warnings, testing::Contains(HasSubstr("from worker 1 at clock 0")));
+      // On a ring, a sum that overflows is found by the chunk's owner, who cannot tell whose part did it.
+      const bool names_sender = !std::isfinite(bad) || mode != "allreduce";
+      EXPECT_THAT(world.warnings,
+                  testing::Contains(HasSubstr(names_sender ? "from worker 1 at clock 0" : "would overflow")));
     }
   }
 }

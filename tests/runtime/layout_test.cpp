@@ -22,7 +22,7 @@ TEST(Layout, ChunksCoverEveryTensorOnceWithinTheirLimits) {
       RC_ASSERT(chunk.offset >= end && chunk.offset_bytes() % 64 == 0U);
       RC_ASSERT(chunk.bytes() <= spec.chunk_bytes && chunk.segments.size() <= max_segments);
       end = chunk.offset + chunk.count;
-      loads.at(chunk.shard) += chunk.bytes();
+      loads.at(chunk.owner) += chunk.bytes();
       for (const Segment& segment : chunk.segments) {
         RC_ASSERT(chunk.offset + segment.offset == layout.tensor_offsets[segment.tensor] + covered[segment.tensor]);
         RC_ASSERT(segment.count > 0U && segment.offset + segment.count <= chunk.count);

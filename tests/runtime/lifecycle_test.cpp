@@ -93,6 +93,24 @@ TEST(Patience, ASlowWorkerOrASleepingLaptopFailsNothing) {
   EXPECT_THAT(errors, IsEmpty());
 }
 
+TEST(Patience, AStepThatMakesProgressMayOutlastTheWaitTimeout) {
+  Simulation world(0);
+  Options options = job_of(2);
+  options.timeouts.wait = 20s;
+  const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+    std::vector<TensorSpec> tensors;
+    for (const char* name : {"d", "c", "b", "a"}) tensors.push_back({name, {1024}});
+    const Table table = co_await worker.dense("t", tensors, Add{}, bsp());
+    Step step = table.begin(1);
+    for (std::size_t tensor = 0; tensor < 4 && worker.rank() == 1; ++tensor) {
+      co_await world.sleep(15s);
+      step.ready(tensor);
+    }
+    co_await step.finish();
+  });
+  EXPECT_THAT(errors, IsEmpty());
+}
+
 TEST(Leaving, TheMeanIsOverThoseWhoTakePart) {
   Simulation world(0);
   const auto errors = world.run(job_of(2), [&](Worker& worker) -> awaitable<void> {

@@ -84,8 +84,9 @@ Weights train_blocking(Options options) {
   return weights_of(table);
 }
 
-Weights train_both_ways(Transport transport, std::uint32_t shards, std::uint32_t window) {
+Weights train_both_ways(Transport transport, std::uint32_t shards, std::uint32_t window, std::uint32_t threads = 1) {
   Options options = job_of(2, shards, window);
+  options.shard_threads = threads;
   options.transport = transport;
   Servers servers(options);
   auto theirs = std::async(std::launch::async, train_blocking, servers.options);
@@ -105,6 +106,7 @@ TEST(PublicApi, CoroutineAndBlockingWorkersGetTheSameBitsOnEveryTransport) {
   EXPECT_TRUE(train_both_ways(Transport::tcp, 3, 1) == expected);
   EXPECT_TRUE(train_both_ways(Transport::automatic, 1, 1) == expected);
   EXPECT_TRUE(train_both_ways(Transport::automatic, 3, 0) == expected);
+  EXPECT_TRUE(train_both_ways(Transport::automatic, 2, 0, 3) == expected);
 }
 
 TEST(PublicApi, AProgramThatNeverLeavesEndsItsJob) {
@@ -135,6 +137,8 @@ TEST(PublicApi, AMistakeIsExplainedAndSpoilsNothing) {
   snapshot.tables["t"].tensors["e"].shape = {7};
   EXPECT_THAT(error_of([&] { worker.load(snapshot); }),
               HasSubstr("tensor 'e' of table 't' in the snapshot has shape [7]"));
+
+  EXPECT_THAT(error_of([&] { table.push(~std::uint64_t{0}); }), HasSubstr("the limit is 2^40"));
 
   table.gradient(0)[0] = 2;
   auto step = table.begin(1);

@@ -1,6 +1,6 @@
 // Every rule against a plain reference in double precision, written from the algorithms in torch.optim's manual.
 
-#include "runtime/shard/updater.hpp"
+#include "runtime/update/updater.hpp"
 
 #include <cmath>
 #include <limits>
@@ -10,6 +10,9 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
+#include "runtime/shard/chunk_store.hpp"
+#include "runtime/wire/chunk_message.hpp"
+
 namespace paceline {
 namespace {
 
@@ -18,6 +21,7 @@ constexpr std::uint32_t workers = 4;
 
 struct Reference {
   void step(const Add& /*rule*/, double g) { w += g; }
+  void step(const Mean& /*rule*/, double g) { w = g; }
 
   void step(const Sgd& rule, double g) {
     g += rule.weight_decay * w;
@@ -98,6 +102,7 @@ void expect_reference(const Rule& rule, bool single) {
 
 TEST(Rules, MatchTheReferenceOnEveryInstructionSet) {
   const std::vector<Rule> rules{Add{},
+                                Mean{},
                                 Sgd{.lr = 0.1F},
                                 Sgd{.lr = 0.1F, .momentum = 0.9F, .weight_decay = 0.05F},
                                 Sgd{.lr = 0.1F, .momentum = 0.8F, .nesterov = true},
@@ -131,6 +136,13 @@ TEST(Rules, WeightsThatGrowByThemselvesStopShortOfInfinity) {
   while (steps < 100 && rig.push(std::vector<float>(count, 1))) ++steps;
   EXPECT_LT(steps, 100);
   EXPECT_TRUE(std::isfinite(kernels::peak({rig.store.weights(0), count})));
+}
+
+TEST(Rules, ANegativeSquareCannotBeLoaded) {
+  Rig rig({Adam{}, bsp()});
+  const std::vector<float> negative(count, -1);
+  rig.updater.write(0, first_slot_array, negative.data());
+  EXPECT_THROW(rig.updater.write(0, first_slot_array + 1, negative.data()), Error);
 }
 
 TEST(Peak, FindsNanAndInfinityAtEveryPlace) {

@@ -1,13 +1,18 @@
 #include "train/job/job.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
+#include <thread>
 
 #include "base/errors.hpp"
 
 namespace paceline::train {
 namespace {
+
+// Each thread adds a link for every worker.
+constexpr std::int64_t most_default_threads = 4;
 
 float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
 
@@ -29,15 +34,17 @@ void complete(Job& job) {
   if (optimizer.name == "sgd" && optimizer.nesterov && single(optimizer.momentum) == 0) {
     throw input_error("optimizer.nesterov needs an optimizer.momentum above 0");
   }
-  if (job.cluster.colocate) {
-    throw input_error("cluster.colocate: this version runs every shard in a process of its own; set it to false");
+  if (auto& cluster = job.cluster; cluster.shard_threads == 0) {
+    const auto spare_cores = std::int64_t{std::thread::hardware_concurrency()} - cluster.workers * job.model.threads;
+    cluster.shard_threads = std::clamp<std::int64_t>(spare_cores / cluster.shards, 1, most_default_threads);
   }
   job.data.path = absolute_path(job.data.path);
 }
 
 Options options_of(const Job& job) {
   Options options{.workers = static_cast<std::uint32_t>(job.cluster.workers),
-                  .shards = static_cast<std::uint32_t>(job.cluster.shards),
+                  .shards = consistency_of(job).on_ring ? 0 : static_cast<std::uint32_t>(job.cluster.shards),
+                  .shard_threads = static_cast<std::uint32_t>(job.cluster.shard_threads),
                   .chunk_bytes = static_cast<std::size_t>(job.cluster.chunk_bytes),
                   .window = static_cast<std::uint32_t>(job.cluster.window)};
   for (const auto transport : {Transport::rdma, Transport::shm, Transport::tcp}) {

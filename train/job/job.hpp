@@ -15,6 +15,7 @@ struct Job {
   struct Cluster {
     std::int64_t workers = 2;
     std::int64_t shards = 1;
+    std::int64_t shard_threads = 0;
     std::string transport = "auto";
     bool colocate = false;
     std::string address = "127.0.0.1";

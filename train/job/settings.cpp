@@ -20,6 +20,7 @@ std::vector<Setting> settings_of(Job& job) {
   return {
       {"cluster.workers", &job.cluster.workers, {1, 256}},
       {"cluster.shards", &job.cluster.shards, {1, 256}},
+      {"cluster.shard_threads", &job.cluster.shard_threads, {0, 16}},
       {"cluster.transport", &job.cluster.transport, {}, {"auto", "rdma", "shm", "tcp"}},
       {"cluster.colocate", &job.cluster.colocate},
       {"cluster.address", &job.cluster.address},

@@ -49,14 +49,13 @@ void WatchedFile::close() noexcept {
   if (std::exchange(descriptor_, -1) >= 0) ::close(watches_->descriptor.release());
 }
 
-asio::awaitable<bool> readable_by(asio::io_context& loop, int descriptor, Instant deadline) {
+asio::awaitable<void> readable_by(asio::io_context& loop, int descriptor, Instant deadline) {
   Descriptor borrowed(loop, File::duplicate(descriptor).release());
   const auto time = real_time(loop);
   const auto alarm = time->set_alarm(deadline - time->now(), [&borrowed] { borrowed.cancel(); });
   boost::system::error_code late;
   co_await borrowed.async_wait(Descriptor::wait_read, asio::redirect_error(asio::use_awaitable, late));
   ::close(borrowed.release());
-  co_return !late;
 }
 
 }  // namespace paceline

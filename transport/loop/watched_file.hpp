@@ -37,7 +37,7 @@ class WatchedFile {
   std::unique_ptr<Watches> watches_;
 };
 
-/// Waits until `descriptor` can be read, and returns false if `deadline` comes first.
-boost::asio::awaitable<bool> readable_by(boost::asio::io_context& loop, int descriptor, Instant deadline);
+/// Waits until `descriptor` can be read, or until `deadline`.
+boost::asio::awaitable<void> readable_by(boost::asio::io_context& loop, int descriptor, Instant deadline);
 
 }  // namespace paceline

@@ -17,7 +17,7 @@ File open_with(const std::string& name, Call call, const char* failure) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const auto length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  if (call(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) throw Error(failure);
+  if (call(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) throw Error(failure, Error::Kind::input);
   return socket;
 }
 
@@ -69,6 +69,9 @@ Received receive(int socket) {
   if (size < 0 && errno == ECONNRESET) size = ::recvmsg(socket, &packet.message, MSG_CMSG_CLOEXEC);
   if (size < 0 && would_block()) return {};
   if (size <= 0) return {.status = Received::Status::ended};
+  if ((packet.message.msg_flags & MSG_CTRUNC) != 0) {
+    throw running_error("this process has too many files open to take its memory; raise `ulimit -n`");
+  }
   int file = -1;
   const cmsghdr* rights = CMSG_FIRSTHDR(&packet.message);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) std::memcpy(&file, CMSG_DATA(rights), sizeof file);

@@ -32,7 +32,7 @@ class ShmUpgrade final : public Upgrade {
   }
 
   // A Unix socket connects without its listener's help.
-  awaitable<void> meet() override { co_return; }
+  awaitable<void> meet(std::function<bool()> /*peer_gave_up*/) override { co_return; }
 
   std::shared_ptr<Link> accept(int /*socket*/, LinkInfo info) override {
     File socket = local_socket::accept(listener_);

@@ -131,7 +131,8 @@ class VerbsLink final : public CreditLink {
     if (events_.take_readable() && queue_pair_->take_events()) armed_ = false;
     if (socket_.take_readable()) read_socket();
     if (take_completions()) return true;
-    if (socket_ended_) on_hang_up();
+    // On iWARP a send completes before it arrives, so the end of the socket can overtake the goodbye.
+    if (socket_ended_ && (heard_goodbye() || !peer_is_polite_)) on_hang_up();
     return false;
   }
 
@@ -140,6 +141,11 @@ class VerbsLink final : public CreditLink {
     const auto count = queue_pair_->poll(completions);
     for (const auto& completion : std::span(completions).first(count)) {
       if (failed()) break;
+      // Nothing is in flight once we have hung up, and on iWARP the peer's teardown flushes our receives.
+      if (completion.failure != nullptr && hung_up()) {
+        on_hang_up();
+        break;
+      }
       if (completion.failure != nullptr) throw running_error("an RDMA transfer failed: {}", completion.failure);
       if ((completion.id & receive_bit) != 0) {
         on_receive(completion.id & ~receive_bit, completion.bytes);
@@ -173,8 +179,10 @@ class VerbsLink final : public CreditLink {
   }
 
   void read_socket() {
-    std::byte stray{};
-    socket_ended_ = ::recv(socket_.get(), &stray, 1, 0) >= 0 || !would_block();
+    std::byte word{};
+    const auto count = ::recv(socket_.get(), &word, 1, 0);
+    peer_is_polite_ = count > 0;
+    socket_ended_ = count >= 0 || !would_block();
     if (!socket_ended_) socket_.watch_readable();
   }
 
@@ -190,7 +198,8 @@ class VerbsLink final : public CreditLink {
     return true;
   }
 
-  void hang_up() override { ::shutdown(socket_.get(), SHUT_WR); }
+  // A byte ends the stream, so that the peer can tell this from our death.
+  void hang_up() override { ::send(socket_.get(), "", 1, MSG_NOSIGNAL); }
 
   // Destroying the queue pair stops the device, whatever was posted. Awaiting a flush instead could hang: a chain
   // that was accepted in part may hold no signalled request.
@@ -210,6 +219,7 @@ class VerbsLink final : public CreditLink {
   WatchedFile socket_;
   bool armed_ = false;
   bool socket_ended_ = false;
+  bool peer_is_polite_ = false;
 
   // On iWARP the side that connected must send first.
   bool may_send_;

@@ -12,6 +12,7 @@ namespace {
 
 // Leaves the handshake time to go on to TCP.
 constexpr std::chrono::seconds connect_patience{5};
+constexpr std::chrono::milliseconds look_interval{20};
 
 class VerbsUpgrade final : public Upgrade {
  public:
@@ -21,7 +22,7 @@ class VerbsUpgrade final : public Upgrade {
   awaitable<std::shared_ptr<Link>> connect(Offer offer, int socket, LinkInfo info) override {
     const Address peer = Address::parse(offer.place);
     connector_ = provider_->connect(peer.host, peer.port, offer.token);
-    co_await meet();
+    co_await meet([] { return false; });
     info.reason += fmt::format(" (through {})", peer.host);
     co_return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), true, std::move(info));
   }
@@ -34,11 +35,13 @@ class VerbsUpgrade final : public Upgrade {
     return Address{host, connector_->port()}.text();
   }
 
-  awaitable<void> meet() override {
+  awaitable<void> meet(std::function<bool()> peer_gave_up) override {
     const auto deadline = std::chrono::steady_clock::now() + connect_patience;
     for (queue_pair_ = connector_->advance(); !queue_pair_; queue_pair_ = connector_->advance()) {
-      const bool in_time = co_await readable_by(loop_, connector_->event_descriptor(), deadline);
-      if (!in_time) throw running_error("no RDMA connection came about in {} s", connect_patience.count());
+      const auto now = std::chrono::steady_clock::now();
+      if (peer_gave_up()) throw running_error("the peer could not connect over RDMA");
+      if (now > deadline) throw running_error("no RDMA connection came about in {} s", connect_patience.count());
+      co_await readable_by(loop_, connector_->event_descriptor(), now + look_interval);
     }
   }
 

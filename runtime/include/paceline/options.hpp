@@ -29,12 +29,15 @@ struct Options {
   std::uint32_t rank = 0;
   /// The job's size, which the coordinator tells the others.
   std::uint32_t workers = 1;
-  std::uint32_t shards = 1;
+  std::uint32_t shards = 1;  ///< May be 0 if every table is on a ring.
+  /// The event loops of each shard, up to 16, each with a thread and its own share of the chunks.
+  std::uint32_t shard_threads = 1;
   /// Roles with different names never join each other.
   std::string job;
 
   Transport transport = Transport::automatic;
-  /// Where a shard listens: by default a free port of its address on the route to the coordinator.
+  /// Where a shard, or a worker of a ring, listens: by default a free port of its address on the route to the
+  /// coordinator.
   std::string address;
   /// The most that a chunk holds, from 4 KiB to 64 MiB. All workers must agree, as on `window`.
   std::size_t chunk_bytes = std::size_t{256} << 10;

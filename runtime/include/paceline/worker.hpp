@@ -14,7 +14,8 @@ namespace paceline {
 class WorkerRole;
 
 /// One worker of a job. It lives on the io_context that it joined from, which one thread must run and nothing may
-/// block: hand long computations to run_on(). Once the job has failed, every call throws the Error that ended it.
+/// block: hand long computations to run_on(). Once the job has failed, every call throws the Error that ended it,
+/// and the weights are undefined.
 class Worker {
  public:
   /// Returns when every worker and shard is there.
@@ -27,7 +28,7 @@ class Worker {
 
   [[nodiscard]] std::uint32_t rank() const;
   [[nodiscard]] std::uint32_t workers() const;
-  /// The transport to each shard.
+  /// The transport of each link that carries tensors.
   [[nodiscard]] std::vector<Transport> transports() const;
 
   /// Declares a table. Every worker makes this call, with the same plan and the same tensors in any order.

@@ -22,7 +22,7 @@ Error pinning_error(const char* action, std::size_t bytes) {
   rlimit limit{};
   if ((cause == ENOMEM || cause == EPERM) && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
       limit.rlim_cur != RLIM_INFINITY) {
-    return running_error(
+    return input_error(
         "cannot {}: {} more bytes would pass the locked-memory limit of {} bytes; raise it with `ulimit -l unlimited`, "
         "or with memlock in /etc/security/limits.conf",
         action, bytes, limit.rlim_cur);

@@ -11,6 +11,9 @@ namespace paceline {
 /// Adds pushes to the table as they are, with no mean and no scale.
 struct Add {};
 
+/// Stores nothing: after a round, the weights are the mean of its pushes, even if that is not finite.
+struct Mean {};
+
 // Each optimizer's settings mean what they do in torch.optim. `lr` is the rate for the synchronous global batch.
 
 /// When pushes are applied singly, momentum is DANA: Nesterov's step, with one buffer for each worker.
@@ -45,8 +48,8 @@ struct AdaGrad {
   float eps = 1e-10F;
 };
 
-/// What a shard does with a push.
-using Rule = std::variant<Add, Sgd, Adam, AdamW, AdaGrad>;
+/// What the owner of a chunk does with a push.
+using Rule = std::variant<Add, Sgd, Adam, AdamW, AdaGrad, Mean>;
 
 /// A factor on the learning rate. It counts the samples of all workers, so it suits every mode.
 struct Schedule {
@@ -59,7 +62,7 @@ struct Schedule {
   double gamma = 0.1;
 };
 
-/// When a push is applied, and what a read may see. Make one with bsp(), ssp() or asp().
+/// When a push is applied, and what a read may see. Make one with bsp(), ssp(), asp() or allreduce().
 struct Consistency {
   /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
   bool in_rounds = true;
@@ -67,11 +70,15 @@ struct Consistency {
   std::optional<std::uint32_t> staleness = 0;
   /// The factor on the rate for a push that is applied singly. Empty for 1/P with SGD and 1/√P otherwise.
   std::optional<float> push_scale;
+  /// Whether the workers own the chunks themselves, in a ring, so that the table needs no shard.
+  bool on_ring = false;
 };
 
 [[nodiscard]] Consistency bsp();
 [[nodiscard]] Consistency ssp(std::uint32_t staleness);
 [[nodiscard]] Consistency asp();
+/// BSP by ring all-reduce. Every worker must take every step, and a step overwrites the gradients.
+[[nodiscard]] Consistency allreduce();
 
 [[nodiscard]] std::span<const std::string_view> mode_names();
 /// The preset called `mode`; a mode with no use for `staleness` ignores it. Throws Error if there is none.

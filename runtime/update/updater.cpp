@@ -1,4 +1,4 @@
-#include "runtime/shard/updater.hpp"
+#include "runtime/update/updater.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -16,11 +16,10 @@ constexpr double tame_setting = 1e3;
 constexpr double tame_eps = 1e-12;
 constexpr double tame_first_share = 1e-7;
 
-bool has_bit(std::uint64_t bits, std::size_t index) { return (bits >> index & 1U) != 0; }
-
 // Turns a rule's settings into those of its kernel, for a tensor's update number `step` (from 1).
 struct KernelSettings {
   kernels::UpdateStep operator()(const Add& /*rule*/) const { return kernels::AddStep{}; }
+  kernels::UpdateStep operator()(const Mean& /*rule*/) const { return kernels::SumStep{}; }
 
   kernels::UpdateStep operator()(const Sgd& rule) const {
     return kernels::SgdStep{.rate = static_cast<float>(rule.lr * rate_factor),
@@ -73,8 +72,7 @@ bool is_tame(const Optimizer& rule, [[maybe_unused]] double factor) {
 // Unlike std::max, it keeps a NaN.
 float higher(float one, float other) { return other > one || std::isnan(other) ? other : one; }
 
-}  // namespace
-
+// What lies in the other segments, and between them, is never read.
 float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) {
   float peak = 0;
   for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
@@ -84,25 +82,25 @@ float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) 
   return peak;
 }
 
-Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, ChunkStore& store)
-    : plan_(plan), chunks_(chunks), store_(store) {
+}  // namespace
+
+Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, WeightStore& store)
+    : plan_(plan), chunks_(chunks), store_(store), slot_kinds_(state_slots(plan, workers)) {
   for (const Chunk& chunk : chunks) {
     states_.push_back({.offset = slot_floats_, .steps = std::vector<std::uint32_t>(chunk.segments.size())});
     slot_floats_ += round_up(chunk.count, 64 / sizeof(float));
   }
-  const auto slots = state_slots(plan, workers);
-  slot_count_ = slots.size();
-  slots_ = Arena::allocate(slot_count_ * slot_floats_ * sizeof(float), Sharing::none);
-  for (std::size_t index = 0; index < slots.size(); ++index) {
-    if (slots[index].initial == 0) continue;
-    std::fill_n(slots_->floats() + index * slot_floats_, slot_floats_, slots[index].initial);
-    for (auto& state : states_) state.peak = slots[index].initial;
+  slots_ = Arena::allocate(slot_kinds_.size() * slot_floats_ * sizeof(float), Sharing::none);
+  for (std::size_t index = 0; index < slot_kinds_.size(); ++index) {
+    if (slot_kinds_[index].initial == 0) continue;
+    std::fill_n(slots_->floats() + index * slot_floats_, slot_floats_, slot_kinds_[index].initial);
+    for (auto& state : states_) state.peak = slot_kinds_[index].initial;
   }
   terms_.reserve(workers);
 }
 
 float* Updater::slot(std::size_t index, std::size_t chunk) const {
-  return index < slot_count_ ? slots_->floats() + index * slot_floats_ + states_[chunk].offset : nullptr;
+  return index < slot_kinds_.size() ? slots_->floats() + index * slot_floats_ + states_[chunk].offset : nullptr;
 }
 
 Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const {
@@ -121,17 +119,21 @@ Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution
   return update;
 }
 
+float Updater::inspect(const Chunk& chunk, const float* gradient, std::uint64_t used) const {
+  return stores() ? peak_of_used(chunk, gradient, used) : 0;
+}
+
 bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) {
   std::uint64_t used = 0;
   for (const auto& part : parts) used |= part.used;
   if (used == 0) return true;
   const Update update = prepare(chunk, parts, members);
-  if (!cannot_overflow(chunk, update) && !rehearse(chunk, update)) return false;
+  if (stores() && !cannot_overflow(chunk, update) && !rehearse(chunk, update)) return false;
 
   ChunkState& state = states_[chunk];
   const float* weights = store_.weights(chunk);
   state.peak = higher(state.peak, run(chunk, update, weights, store_.next_version(chunk)));
-  check(std::isfinite(state.peak), "a tame or rehearsed update is finite");
+  check(!stores() || std::isfinite(state.peak), "a tame or rehearsed update is finite");
   for (std::size_t i = 0; i < state.steps.size(); ++i) state.steps[i] += has_bit(used, i) ? 1 : 0;
   return true;
 }
@@ -179,7 +181,7 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
   return peak;
 }
 
-std::size_t Updater::arrays() const { return first_slot_array + slot_count_; }
+std::size_t Updater::arrays() const { return first_slot_array + slot_kinds_.size(); }
 
 void Updater::read(std::size_t chunk, std::uint32_t array, float* to) const {
   const Chunk& layout = chunks_[chunk];
@@ -204,6 +206,12 @@ void Updater::write(std::size_t chunk, std::uint32_t array, const float* from) {
   }
   const float peak = peak_of_used(layout, from, ~std::uint64_t{0});
   if (!std::isfinite(peak)) throw running_error("it tried to store a value that is not finite");
+  for (const Segment& segment : layout.segments) {
+    if (array != weights_array && slot_kinds_[array - first_slot_array].holds_squares &&
+        std::ranges::min(std::span(from + segment.offset, segment.count)) < 0) {
+      throw running_error("it tried to store a negative square");
+    }
+  }
   state.peak = std::max(state.peak, peak);
   std::copy_n(from, layout.count,
               array == weights_array ? store_.next_version(chunk) : slot(array - first_slot_array, chunk));

@@ -5,7 +5,8 @@
 
 #include "kernels/update.hpp"
 #include "runtime/layout.hpp"
-#include "runtime/shard/chunk_store.hpp"
+#include "runtime/update/weight_store.hpp"
+#include "transport/arena.hpp"
 
 namespace paceline {
 
@@ -19,10 +20,14 @@ struct Contribution {
   float peak = 0;  ///< Of the used segments; finite.
 };
 
-/// Runs a table's rule on the chunks of one shard, and owns the rule's state. Chunks are numbered within the shard.
+/// Runs a table's rule on the chunks of one owner, and owns the rule's state. Chunks are numbered within the owner.
 class Updater {
  public:
-  Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, ChunkStore& store);
+  Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, WeightStore& store);
+
+  /// The peak of the segments that `used` names, which a Contribution needs. If it is not finite, the push must be
+  /// refused. It is 0 for a rule that stores nothing.
+  [[nodiscard]] float inspect(const Chunk& chunk, const float* gradient, std::uint64_t used) const;
 
   /// Makes one update from `parts`, which are in rank order. If that would store a number that is not finite, it
   /// changes nothing and returns false. `members` is how many workers the job has now.
@@ -31,7 +36,7 @@ class Updater {
   /// Arrays are numbered as on the wire, and as long as the chunk.
   [[nodiscard]] std::size_t arrays() const;
   void read(std::size_t chunk, std::uint32_t array, float* to) const;
-  /// Throws Error if a value is not finite.
+  /// Throws Error if a value is not finite, or is a negative square.
   void write(std::size_t chunk, std::uint32_t array, const float* from);
 
  private:
@@ -54,18 +59,19 @@ class Updater {
   [[nodiscard]] bool rehearse(std::size_t chunk, Update update);
   float run(std::size_t chunk, const Update& update, const float* weights, float* new_weights);
 
+  [[nodiscard]] bool stores() const { return !std::holds_alternative<Mean>(plan_.rule); }
+
   Plan plan_;
   std::span<const Chunk> chunks_;
-  ChunkStore& store_;
+  WeightStore& store_;
   std::vector<ChunkState> states_;
-  std::size_t slot_count_ = 0;
+  std::vector<Slot> slot_kinds_;
   std::size_t slot_floats_ = 0;
   std::shared_ptr<Arena> slots_;
   std::vector<kernels::Term> terms_;
   std::vector<float> rehearsal_;
 };
 
-/// The peak of the segments that `used` names, or NaN. What lies in the others, and between them, is never read.
-[[nodiscard]] float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used);
+[[nodiscard]] inline bool has_bit(std::uint64_t bits, std::size_t index) { return (bits >> index & 1U) != 0; }
 
 }  // namespace paceline

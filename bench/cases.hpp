@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <vector>
+
+#include <benchmark/benchmark.h>
+
+#include "bench/partner.hpp"
+
+/// Every case checks its result, and throws Error if it is wrong.
+namespace paceline::bench {
+
+void register_round_cases(const Site& site, Transport transport);
+void register_link_cases(const Site& site, Transport transport);
+void register_kernel_cases();
+
+// The other ends of those cases.
+void play_roles(const Order& order);
+void echo(const Order& order);
+
+/// Times each iteration by itself.
+class Stopwatch {
+ public:
+  explicit Stopwatch(std::size_t laps) { laps_us_.reserve(laps); }
+
+  void lap() {
+    const auto now = std::chrono::steady_clock::now();
+    laps_us_.push_back(std::chrono::duration<double, std::micro>(now - last_).count());
+    last_ = now;
+  }
+
+  void report(benchmark::State& state) {
+    std::ranges::sort(laps_us_);
+    state.counters["p50_us"] = laps_us_[laps_us_.size() / 2];
+    state.counters["p99_us"] = laps_us_[laps_us_.size() * 99 / 100];
+  }
+
+ private:
+  std::vector<double> laps_us_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+inline void rethrow(const std::exception_ptr& failure) {
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace paceline::bench

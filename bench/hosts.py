@@ -1,0 +1,42 @@
+"""Hosts with slow links, as network namespaces of this machine. It needs root."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str
+
+    def command(self, *words: object) -> list[str]:
+        return ["ip", "netns", "exec", self.namespace, *map(str, words)]
+
+
+def run(line: str) -> None:
+    subprocess.run(line.split(), check=True)
+
+
+@contextlib.contextmanager
+def switched_hosts(count: int, megabits: int) -> Iterator[list[Host]]:
+    """Each host has one link to a switch, limited in both directions. None can reach anything else."""
+    prefix = f"paceline-{os.getpid()}"
+    switch = f"{prefix}-switch"
+    hosts = [Host(f"{prefix}-{index}", f"198.18.0.{index + 1}") for index in range(count)]
+    limit = f"root tbf rate {megabits}mbit burst 32kb latency 10ms"
+    with contextlib.ExitStack() as cleanup:
+        for namespace in (switch, *(host.namespace for host in hosts)):
+            run(f"ip netns add {namespace}")
+            cleanup.callback(run, f"ip netns delete {namespace}")
+        run(f"ip -n {switch} link add switch up type bridge")
+        for index, host in enumerate(hosts):
+            run(f"ip -n {switch} link add port{index} up master switch type veth peer name eth0 netns {host.namespace}")
+            run(f"ip -n {host.namespace} address add {host.address}/24 dev eth0")
+            run(f"ip -n {host.namespace} link set eth0 up")
+            run(f"ip -n {host.namespace} link set lo up")
+            run(f"tc -n {switch} qdisc add dev port{index} {limit}")
+            run(f"tc -n {host.namespace} qdisc add dev eth0 {limit}")
+        yield hosts

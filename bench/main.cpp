@@ -1,0 +1,62 @@
+#include "bench/cases.hpp"
+#include "transport/network.hpp"
+
+namespace paceline::bench {
+namespace {
+
+void print_help() {
+  std::puts(
+      "paceline-bench                      runs every case, between processes of this host\n"
+      "paceline-bench --listen=HOST:PORT   is the far side for another host; anyone who reaches it may start cases\n"
+      "paceline-bench --connect=HOST:PORT  runs the network cases against that side\n"
+      "\nGoogle Benchmark's flags choose cases and output:");
+  benchmark::PrintDefaultHelp();
+}
+
+void register_all(const Site& site) {
+  for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
+    if (transport == Transport::shm && !site.remote.empty()) continue;
+    try {
+      (void)require_transport(transport);
+    } catch (const Error& error) {
+      fmt::print(stderr, "{} is left out: {}\n", to_string(transport), error.what());
+      continue;
+    }
+    register_round_cases(site, transport);
+    register_link_cases(site, transport);
+  }
+  if (site.remote.empty()) register_kernel_cases();
+}
+
+int run(int count, char** words) {
+  benchmark::Initialize(&count, words, print_help);
+  Site site{words[0]};
+  for (int at = 1; at < count; ++at) {
+    const std::string word = words[at];
+    const auto flag = word.substr(0, word.find('='));
+    const auto value = flag != word ? word.substr(flag.size() + 1) : at + 1 < count ? words[++at] : "";
+    if (value.empty() || (flag != "--order" && flag != "--listen" && flag != "--connect")) {
+      throw input_error("cannot make sense of {}; see --help", word);
+    }
+    if (flag == "--listen") serve_orders(site.program, value);
+    if (flag == "--order") {
+      const Order order = Order::parse(value);
+      (order.task == "echo" ? echo : play_roles)(order);
+      return 0;
+    }
+    site.remote = value;
+  }
+  register_all(site);
+  return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
+}
+
+}  // namespace
+}  // namespace paceline::bench
+
+int main(int count, char** words) try {
+  return paceline::bench::run(count, words);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "paceline-bench: %s\n", error.what());
+  const auto* ours = dynamic_cast<const paceline::Error*>(&error);
+  return ours != nullptr && ours->kind() == paceline::Error::Kind::input ? 2 : 1;
+}

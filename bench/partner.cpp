@@ -1,0 +1,141 @@
+#include "bench/partner.hpp"
+
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <fstream>
+
+#include <boost/asio/ip/tcp.hpp>
+
+#include "transport/address.hpp"
+#include "transport/file.hpp"
+
+namespace paceline::bench {
+namespace {
+
+using boost::asio::ip::tcp;
+
+constexpr std::chrono::seconds answer_patience{30};
+constexpr std::chrono::minutes case_patience{30};
+
+std::string read_line(tcp::iostream& stream) {
+  std::array<char, 256> line{};
+  stream.expires_after(answer_patience);
+  stream.getline(line.data(), line.size());
+  return line.data();
+}
+
+class LocalPartner final : public Partner {
+ public:
+  LocalPartner(std::string program, const Order& order) {
+    std::array<int, 2> ends{};
+    if (::pipe(ends.data()) != 0) throw running_error("cannot make a pipe: {}", errno_text());
+    output_ = File(ends[0]);
+    const File its_end(ends[1]);
+    std::string flag = "--order=" + order.line();
+    std::array<char*, 3> words{program.data(), flag.data(), nullptr};
+    posix_spawn_file_actions_t actions;
+    ::posix_spawn_file_actions_init(&actions);
+    ::posix_spawn_file_actions_adddup2(&actions, its_end.get(), STDOUT_FILENO);
+    const int failure = ::posix_spawnp(&pid_, program.c_str(), &actions, nullptr, words.data(), environ);
+    ::posix_spawn_file_actions_destroy(&actions);
+    if (failure != 0) throw running_error("cannot start {}: {}", program, errno_text(failure));
+  }
+  LocalPartner(const LocalPartner&) = delete;
+  LocalPartner& operator=(const LocalPartner&) = delete;
+  ~LocalPartner() override {
+    ::kill(pid_, SIGKILL);
+    ::waitpid(pid_, nullptr, 0);
+  }
+
+  std::string address() override {
+    std::string line;
+    for (char letter = 0; ::read(output_.get(), &letter, 1) == 1; line += letter) {
+      if (letter == '\n') return line;
+    }
+    throw running_error("the benchmark's second process did not start");
+  }
+
+  [[nodiscard]] double memory_bytes() const override { return memory_of(std::to_string(pid_)); }
+
+ private:
+  pid_t pid_ = 0;
+  File output_;
+};
+
+class RemotePartner final : public Partner {
+ public:
+  RemotePartner(const std::string& remote, const Order& order) {
+    const auto address = Address::parse(remote);
+    stream_.expires_after(answer_patience);
+    stream_.connect(address.host, std::to_string(address.port));
+    if (!(stream_ << order.line() << '\n').flush()) {
+      throw running_error("cannot reach {}: {}; start `paceline-bench --listen` there", remote,
+                          stream_.error().message());
+    }
+  }
+
+  std::string address() override {
+    auto line = read_line(stream_);
+    if (!stream_) throw running_error("the other host did not start the case; its output says why");
+    return line;
+  }
+
+  [[nodiscard]] double memory_bytes() const override { return 0; }
+
+ private:
+  tcp::iostream stream_;
+};
+
+void serve_one(const std::string& program, tcp::iostream& stream) {
+  Order order = Order::parse(read_line(stream));
+  // Only those that listen, so that nobody can have this host connect elsewhere.
+  if (order.task != "host" && order.task != "echo") throw input_error("only host and echo can be ordered from afar");
+  order.address = stream.socket().local_endpoint().address().to_string();
+  LocalPartner partner(program, order);
+  (stream << partner.address() << '\n').flush();
+  stream.expires_after(case_patience);
+  stream.get();  // The other side hangs up when the case is over.
+}
+
+}  // namespace
+
+std::unique_ptr<Partner> Site::start(const Order& order) const {
+  if (remote.empty()) return std::make_unique<LocalPartner>(program, order);
+  return std::make_unique<RemotePartner>(remote, order);
+}
+
+void serve_orders(const std::string& program, const std::string& address) {
+  const auto wanted = Address::parse(address);
+  boost::asio::io_context loop;
+  tcp::acceptor acceptor(loop,
+                         tcp::resolver(loop).resolve(wanted.host, std::to_string(wanted.port)).begin()->endpoint());
+  ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
+  announce("on the other host, run: paceline-bench --connect=" +
+           Address{wanted.host, acceptor.local_endpoint().port()}.text());
+  while (true) {
+    tcp::iostream stream(acceptor.accept());
+    try {
+      serve_one(program, stream);
+    } catch (const std::exception& error) {
+      fmt::print(stderr, "paceline-bench: {}\n", error.what());
+    }
+  }
+}
+
+double memory_of(const std::string& process) {
+  std::ifstream rollup("/proc/" + process + "/smaps_rollup");
+  double kibibytes = 0;
+  for (std::string word; rollup >> word;) {
+    if (word == "Pss:") rollup >> kibibytes;
+  }
+  return kibibytes * 1024;
+}
+
+void announce(const std::string& line) {
+  std::puts(line.c_str());
+  std::fflush(stdout);
+}
+
+}  // namespace paceline::bench

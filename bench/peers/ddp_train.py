@@ -1,0 +1,106 @@
+"""The PyTorch peer: trains a reference model on Fashion-MNIST, alone or under DDP on gloo.
+
+    python ddp_train.py --model mlp --workers 2 --epochs 3
+
+Data sits in memory as tensors and each worker has one thread, so PyTorch is at its best.
+Prints one JSON line per epoch; `seconds` counts training only, not evaluation.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import tempfile
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch import nn
+
+DATA = "/usr/share/datasets/fashion-mnist"
+
+
+def load(split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def read(name: str, header: int) -> np.ndarray:
+        with gzip.open(f"{DATA}/{split}-{name}-ubyte.gz") as file:
+            return np.frombuffer(file.read(), np.uint8, offset=header)
+
+    images = torch.tensor(read("images-idx3", 16)).reshape(-1, 1, 28, 28) / 255
+    return (images - 0.2860) / 0.3530, torch.tensor(read("labels-idx1", 8)).long()
+
+
+def build(name: str) -> nn.Module:
+    if name == "mlp":
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
+        )
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(3136, 128),
+        nn.ReLU(),
+        nn.Linear(128, 10),
+    ).to(memory_format=torch.channels_last)
+
+
+def train(rank: int, args: argparse.Namespace, store: str) -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    torch.manual_seed(args.seed)
+    images, labels = load("train")
+    test_images, test_labels = load("t10k")
+    model = parallel = build(args.model)
+    if args.workers > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=args.workers)
+        parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True)
+    steps = len(images) // (args.batch * args.workers)
+
+    for epoch in range(1, args.epochs + 1):
+        mine = torch.randperm(len(images))[rank :: args.workers]
+        start = time.perf_counter()
+        for step in range(steps):
+            batch = mine[step * args.batch : (step + 1) * args.batch]
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(parallel(images[batch]), labels[batch]).backward()
+            optimizer.step()
+        seconds = time.perf_counter() - start
+        if rank == 0:
+            with torch.no_grad():
+                guesses = torch.cat([model(part).argmax(1) for part in test_images.split(500)])
+            print(
+                json.dumps(
+                    {
+                        "epoch": epoch,
+                        "seconds": round(seconds, 3),
+                        "samples_per_second": round(steps * args.batch * args.workers / seconds),
+                        "test_accuracy": round((guesses == test_labels).float().mean().item(), 4),
+                    }
+                ),
+                flush=True,
+            )
+        if args.workers > 1:
+            dist.barrier()
+    if args.workers > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["mlp", "cnn"], default="mlp")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=64, help="per worker")
+    parser.add_argument("--lr", type=float, default=0.02)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(train, (arguments, f"{folder}/store"), nprocs=arguments.workers)

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+
+#include "runtime/role.hpp"
+
+namespace paceline {
+
+class WorkerRole;
+
+/// The other workers that this one has links to, and what they have said. A ring cannot go on without a member, so one
+/// that has stopped while this worker steps on fails the job at once, rather than at a deadline.
+class Neighbours {
+ public:
+  explicit Neighbours(WorkerRole& role) : role_(role) {}
+
+  /// By rank; null where there is no link.
+  [[nodiscard]] std::vector<Peer*>& seats() { return seats_; }
+  [[nodiscard]] const std::vector<Peer*>& seats() const { return seats_; }
+  [[nodiscard]] bool contains(const Peer& peer) const {
+    return peer.rank() < seats_.size() && seats_[peer.rank()] == &peer;
+  }
+
+  void on_message(Peer& peer, Control message);
+  /// Waits for the neighbour to say where its weights of a table are.
+  awaitable<RemoteSpan> weights_of(const Peer& peer, std::size_t table);
+
+  /// Counts an operation on a table, and returns its number.
+  std::uint64_t begin_operation(std::size_t table);
+  /// Tells all neighbours that this worker goes to a cut, or leaves.
+  void halt(bool for_good);
+
+ private:
+  void check_halts();
+
+  WorkerRole& role_;
+  std::vector<Peer*> seats_;
+  std::map<std::pair<std::uint32_t, std::size_t>, RemoteSpan> weights_;  // By rank and table.
+  std::map<std::uint32_t, Halt> halts_;                                  // The latest, by rank.
+  std::vector<std::uint64_t> operations_;                                // By table.
+};
+
+}  // namespace paceline

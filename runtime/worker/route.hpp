@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/role.hpp"
+
+namespace paceline {
+
+class WorkerTable;
+
+/// How a table's chunks travel: to shards, or among the workers. It carries out the table's operation, and calls
+/// WorkerTable::chunk_done once for each chunk.
+class Route {
+ public:
+  virtual ~Route() = default;
+
+  /// Sets up its lanes, during the cut that declares the table.
+  virtual awaitable<void> open() = 0;
+  /// An operation starts; WorkerTable::request describes it.
+  virtual void begin() = 0;
+  /// The chunk's gradient is written. Chunks come in order. `used` has a bit for each segment.
+  virtual void on_ready(std::uint32_t chunk, std::uint64_t used) = 0;
+  /// Throws Error if the message cannot be right.
+  virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;
+  /// Who it is that an unfinished operation waits for.
+  [[nodiscard]] virtual std::string awaited() const = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Route> make_shard_route(WorkerTable& table);
+
+}  // namespace paceline

@@ -1,0 +1,69 @@
+#include <algorithm>
+
+#include "runtime/worker/worker_role.hpp"
+
+namespace paceline {
+namespace {
+
+// One request for each chunk, lent to its shard, which answers with one put.
+class ShardRoute final : public Route {
+ public:
+  explicit ShardRoute(WorkerTable& table)
+      : table_(table), shards_(table.role().shards()), chunks_(table.layout().chunks), requests_(chunks_.size()) {}
+
+  awaitable<void> open() override {
+    for (Peer* shard : shards_) {
+      table_.expose_weights(*shard);
+      table_.prepare_to_send(*shard);
+    }
+    co_return;
+  }
+
+  void begin() override {}
+
+  void on_ready(std::uint32_t chunk, std::uint64_t used) override {
+    ChunkRequest request = table_.request();
+    request.chunk = ChunkId{chunk};
+    request.used = used;
+    LocalSpan payload;
+    if (used != 0) payload = table_.chunk_gradient(chunk);
+    if (request.operation == Operation::store) payload = table_.chunk_weights(chunk);
+    requests_[chunk].unanswered = true;
+    table_.lend(*shards_[chunks_[chunk].owner], request, payload, requests_[chunk].transfer);
+  }
+
+  void on_message(Peer& peer, const Header& header, Lease lease) override {
+    const auto reply = header.as<ChunkReply>();
+    const auto chunk = reply.chunk.value;
+    const auto bytes = lease.bytes().size();
+    if (chunk >= chunks_.size() || shards_[chunks_[chunk].owner] != &peer ||
+        reply.generation != table_.request().generation || (bytes != 0 && bytes != chunks_[chunk].bytes()) ||
+        !std::exchange(requests_[chunk].unanswered, false)) {
+      throw out_of_turn();
+    }
+    table_.chunk_done(reply.position, reply.staleness, reply.refused != 0);
+  }
+
+  [[nodiscard]] std::string awaited() const override {
+    const auto open = [](const Request& request) { return request.unanswered || request.transfer.notes.busy; };
+    const auto first = static_cast<std::size_t>(std::ranges::find_if(requests_, open) - requests_.begin());
+    return shards_[chunks_[first % chunks_.size()].owner]->name();
+  }
+
+ private:
+  struct Request {
+    WorkerTable::Transfer transfer;
+    bool unanswered = false;
+  };
+
+  WorkerTable& table_;
+  const std::vector<Peer*>& shards_;
+  const std::vector<Chunk>& chunks_;
+  std::vector<Request> requests_;
+};
+
+}  // namespace
+
+std::unique_ptr<Route> make_shard_route(WorkerTable& table) { return std::make_unique<ShardRoute>(table); }
+
+}  // namespace paceline

@@ -1,0 +1,28 @@
+"""Every family of benchmarks runs, and so checks its result. No time is judged here."""
+
+import json
+
+from rig import BUILD, TRANSPORTS, ProcessTest
+
+BENCH = BUILD / "bin/paceline-bench"
+FAMILIES = ("push_pull", "all_reduce", "small_tensors", "link_ping_pong", "link_stream")
+
+
+class Bench(ProcessTest):
+    def cases(self, *flags):
+        quick = ("--benchmark_filter=/(256|65536|262144|1000x256)(/|$)", "--benchmark_min_time=0.001")
+        output = self.finish(self.start(BENCH, *quick, "--benchmark_format=json", *flags))[0]
+        return {case["name"]: case for case in json.loads(output)["benchmarks"]}
+
+    def test_on_one_host(self):
+        cases = self.cases()
+        self.assertEqual({name.split("/")[0] for name in cases}, {*FAMILIES, "kernel"})
+        for transport in TRANSPORTS:
+            for name in (f"push_pull/{transport}/256", f"all_reduce/{transport}/65536"):
+                self.assertTrue(0 < cases[name]["p50_us"] <= cases[name]["p99_us"])
+
+    def test_against_a_side_that_listens(self):
+        flag = self.start(BENCH, "--listen", "127.0.0.1").stdout.readline().split()[-1]
+        self.assertLessEqual(
+            {(family, "tcp") for family in FAMILIES}, {tuple(name.split("/")[:2]) for name in self.cases(flag)}
+        )

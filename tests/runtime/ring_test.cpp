@@ -1,0 +1,127 @@
+// Tables on a ring, in seeded virtual time. Each test runs on the ring itself, where the table is many chunks, and on
+// the butterfly, where it is one.
+
+#include <limits>
+
+#include "tests/runtime/simulation.hpp"
+#include "tests/runtime/toy_model.hpp"
+#include "tests/support/expect_error.hpp"
+
+namespace paceline::test {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::FloatEq;
+using testing::FloatNear;
+using testing::IsEmpty;
+using testing::Pair;
+using testing::Pointwise;
+
+class Ring : public testing::TestWithParam<std::string> {
+ protected:
+  static Options job(std::uint32_t workers, std::uint32_t window = 0) {
+    return {.workers = workers, .shards = 0, .chunk_bytes = GetParam() == "ring" ? 4096U : 65536U, .window = window};
+  }
+
+  // Trains with uneven passes, from `start` if there is one. Only the last rank takes the snapshot.
+  static Snapshot train(std::uint64_t seed, const Options& options, Consistency consistency, int steps,
+                        const Snapshot* start = nullptr) {
+    Simulation world(seed);
+    Snapshot result;
+    std::vector<Weights> ends;
+    const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Adam{.lr = 0.01F, .eps = 0.01F}, consistency);
+      if (start != nullptr && worker.rank() == 1) co_await worker.load(*start);
+      if (start != nullptr && worker.rank() != 1) co_await worker.cut();
+      for (int round = 0; round < steps; ++round) {
+        const Weights before = weights_of(table);
+        fill_toy_gradient(table, worker.rank());
+        Step step = table.begin(10 + worker.rank());
+        for (std::size_t tensor = toy_tensors.size(); tensor-- > 0;) {
+          co_await world.sleep(world.random_duration(3ms));
+          EXPECT_TRUE(weights_of(table)[tensor] == before[tensor]) << "weights changed under the pass";
+          step.ready(tensor);
+        }
+        co_await step.finish();
+      }
+      if (worker.rank() + 1 == worker.workers()) result = co_await worker.snapshot();
+      if (worker.rank() + 1 != worker.workers()) co_await worker.cut();
+      ends.push_back(weights_of(table));
+    });
+    EXPECT_THAT(errors, IsEmpty());
+    EXPECT_TRUE(std::ranges::count(ends, ends.at(0)) == std::ssize(ends)) << "the workers' weights differ";
+    return result;
+  }
+
+  static TensorState tensor_of(const Snapshot& snapshot) { return snapshot.tables.at("t").tensors.at("b"); }
+};
+
+TEST_P(Ring, RepeatsItselfAndEqualsBspWithinRounding) {
+  for (std::uint32_t workers = 1; workers <= 7; ++workers) {
+    SCOPED_TRACE(testing::Message() << workers << " workers");
+    const auto expected = tensor_of(train(0, job_of(workers), bsp(), 4));
+    const auto got = tensor_of(train(1, job(workers), allreduce(), 4));
+    EXPECT_THAT(got.weights, Pointwise(FloatNear(1e-6F), expected.weights));
+    EXPECT_THAT(got.slots.at("exp_avg"), Pointwise(FloatNear(1e-6F), expected.slots.at("exp_avg")));
+    EXPECT_TRUE(tensor_of(train(2, job(workers, 1), allreduce(), 4)).weights == got.weights);
+  }
+}
+
+TEST_P(Ring, ResumesFromASnapshotWithTheSameBits) {
+  const Snapshot half = train(0, job(3), allreduce(), 3);
+  const Snapshot resumed = train(1, job(3), allreduce(), 3, &half);
+  const Snapshot whole = train(2, job(3), allreduce(), 6);
+  EXPECT_TRUE(tensor_of(resumed).weights == tensor_of(whole).weights);
+  EXPECT_TRUE(tensor_of(resumed).slots == tensor_of(whole).slots);
+  EXPECT_EQ(tensor_of(resumed).steps, 6U);
+  EXPECT_EQ(resumed.tables.at("t").samples, 6U * 33);
+}
+
+TEST_P(Ring, MeanPassesBadNumbersOnAndAddSums) {
+  Simulation world(0);
+  Options options = job(3);
+  options.shards = 1;
+  const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+    for (const auto& consistency : {allreduce(), bsp()}) {
+      const Table mean =
+          co_await worker.dense(consistency.on_ring ? "ring" : "shards", toy_tensors, Mean{}, consistency);
+      fill_gradient(mean, static_cast<float>(worker.rank()));
+      if (worker.rank() == 1) mean.gradient(4)[9] = std::numeric_limits<float>::infinity();
+      co_await mean.push_pull(1 + worker.rank());
+      EXPECT_THAT(mean.weights(1), Each(FloatEq(8.0F / 6)));
+      EXPECT_TRUE(std::isinf(mean.weights(4)[9]));
+    }
+    const Table sum = co_await worker.dense("sum", toy_tensors, Add{}, allreduce());
+    fill_gradient(sum, static_cast<float>(worker.rank()));
+    Step step = sum.begin(1);
+    step.unused(0);
+    if (worker.rank() == 2) step.unused(4);
+    co_await step.finish();
+    co_await sum.pull();
+    EXPECT_THAT(weights_of(sum), ElementsAre(Each(0.0F), Each(3.0F), IsEmpty(), Each(3.0F), Each(1.0F)));
+  });
+  EXPECT_THAT(errors, IsEmpty());
+}
+
+TEST_P(Ring, AMemberThatStopsEarlyOrDiesIsNamedAtOnce) {
+  const std::vector<std::string> causes{"worker 2 left while", "worker 2 went to a cut while", "lost worker 2"};
+  for (std::size_t way = 0; way < causes.size(); ++way) {
+    Simulation world(way);
+    auto errors = world.run(job(4), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, allreduce());
+      co_await train_toy(table, worker.rank(), worker.rank() == 2 ? 2 : 3);
+      if (way == 2) world.kill("worker 2");
+      if (way != 0) co_await worker.cut();
+    });
+    errors.erase("worker 2");
+    EXPECT_THAT(errors, AllOf(testing::SizeIs(4), Each(Pair(testing::_, HasSubstr(causes[way])))));
+    EXPECT_LT(world.ended_at["worker 0"], 3s);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Both, Ring, testing::Values("ring", "butterfly"),
+                         [](const auto& named) { return named.param; });
+
+}  // namespace
+}  // namespace paceline::test
