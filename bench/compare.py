@@ -49,7 +49,7 @@ def peer(name: str, *command: object) -> Figures:
 
 
 def ours(build: Path, cases: str) -> Figures:
-    flags = (f"--benchmark_filter=^({cases})", "--benchmark_format=json", "--benchmark_min_time=0.3")
+    flags = (f"--benchmark_filter=^({cases})", "--benchmark_format=json", "--benchmark_min_time=0.15")
     for case in json.loads(output_of(build / "bin/paceline-bench", *flags))["benchmarks"]:
         name = "/".join(case["name"].split("/")[:3])
         yield "ours", name, case["p50_us"]
@@ -59,6 +59,7 @@ def ours(build: Path, cases: str) -> Figures:
 def measure_wire(build: Path) -> Figures:
     yield from peer("floor", build / "floor")
     yield from ours(build, "push_pull/(tcp|shm)")
+    yield from peer("reno", build / "floor", "reno")
     mpirun = ["mpirun", "-n", 2, "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
     mpirun += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     for transport, layer in zip(TRANSPORTS, ("tcp", "vader"), strict=True):
@@ -101,13 +102,19 @@ def print_table(head: list[str], rows: list[list[str]]) -> None:
 
 
 def report_wire(medians: dict[tuple[str, str], float]) -> None:
-    for family, peers in (("push_pull", {"floor": "Floor"}), ("all_reduce", {"mpi": "Open MPI", "gloo": "gloo (TCP)"})):
+    for family, peers in (
+        ("push_pull", {"floor": "Floor", "reno": "Floor with Reno"}),
+        ("all_reduce", {"mpi": "Open MPI", "gloo": "gloo (TCP)"}),
+    ):
         rows = []
         for transport in TRANSPORTS:
             for size, label in SIZES.items():
                 time = medians["ours", f"{family}/{transport}/{size}"]
                 rows.append([f"{transport}, {label}", shown(time)])
                 for name in peers:
+                    if name == "reno" and transport != "tcp":
+                        rows[-1] += ["", ""]
+                        continue
                     theirs = medians[name, f"{family}/{'tcp' if name == 'gloo' else transport}/{size}"]
                     rows[-1] += [shown(theirs), f"{time / theirs:.2f}" if time / theirs >= 0.01 else "< 0.01"]
         heads = [head for title in peers.values() for head in (f"{title}, µs", "Ours ÷ that")]

@@ -3,7 +3,7 @@ add_subdirectory(telemetry)
 
 paceline_library(runtime
   SOURCES
-    coordinator.cpp layout.cpp peer.cpp role.cpp table_spec.cpp
+    coordinator.cpp layout.cpp link_probe.cpp peer.cpp role.cpp table_spec.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
     update/updater.cpp

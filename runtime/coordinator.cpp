@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/role.hpp"
+#include "runtime/link_probe.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -86,6 +86,7 @@ class Coordinator final : public Role {
     states_.assign(view_.workers, {});
     view_.loader.reset();
     view_.copies_out = false;
+    std::optional<LinkSpeed> speed;
     for (const Rank rank : view_.members) {
       Arrival arrival = std::exchange(arrivals_[rank.value], std::nullopt).value_or(Arrival{});
       if (rank == first) view_.new_table = arrival.new_table;
@@ -95,12 +96,15 @@ class Coordinator final : public Role {
       }
       if (arrival.new_table && view_.new_table) require_same(*view_.new_table, first, *arrival.new_table, rank);
       states_[rank.value] = std::move(arrival.state);
+      if (arrival.link_speed) speed = arrival.link_speed;
       view_.copies_out |= arrival.copies_out;
       if (view_.loader) continue;
       if (arrival.loads) view_.loader = rank;
       std::ranges::transform(view_.clocks, arrival.clocks, view_.clocks.begin(),
                              [&](Clock ours, Clock theirs) { return arrival.loads ? theirs : std::max(ours, theirs); });
     }
+    // The busiest link carries a flow for each worker, or for each shard.
+    if (view_.new_table && speed) fit_to_link(*view_.new_table, *speed, std::max(view_.members.size(), shards_.size()));
     if (view_.new_table) view_.clocks.emplace_back();
   }
 

@@ -8,8 +8,8 @@ namespace {
 constexpr std::size_t line_floats = 64 / sizeof(float);
 // Below this, a message costs more than sharing the work among owners saves.
 constexpr std::size_t least_chunk_floats = 4096 / sizeof(float);
-// Few enough that an inbox stays in cache. On shared memory a slot holds no payload, so there all are used.
-constexpr std::uint32_t network_window = 8;
+// For all of a table's inboxes together, so that they stay in cache. On shared memory a slot holds no payload.
+constexpr std::size_t inbox_budget_bytes = std::size_t{4} << 20;
 
 // The largest size within the limit that gives every owner the same number of chunks.
 std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::size_t owners) {
@@ -56,9 +56,11 @@ std::size_t largest_bytes(std::span<const Chunk> chunks) {
   return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
 }
 
-Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks) {
-  const auto suited = transport == Transport::shm ? max_slots : network_window;
-  const auto slots = std::min<std::size_t>(spec.window != 0 ? spec.window : suited, chunks.size());
+Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks, std::size_t senders) {
+  std::size_t slots = std::clamp<std::size_t>(inbox_budget_bytes / senders / spec.chunk_bytes, narrowest_network_window,
+                                              widest_network_window);
+  if (transport == Transport::shm) slots = max_slots;
+  slots = std::min(spec.window != 0 ? spec.window : slots, chunks.size());
   return {static_cast<std::uint32_t>(slots), largest_bytes(chunks)};
 }
 

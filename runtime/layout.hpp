@@ -42,7 +42,12 @@ struct Layout {
 
 [[nodiscard]] std::size_t largest_bytes(std::span<const Chunk> chunks);
 
-/// The inbox for a peer that lends us `chunks`, of which there is at least one.
-[[nodiscard]] Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks);
+/// Two chunks in flight keep a link busy, and eight leave room for jitter.
+constexpr std::uint32_t narrowest_network_window = 2;
+constexpr std::uint32_t widest_network_window = 8;
+
+/// The inbox for each of `senders` peers that lend us `chunks`, of which there is at least one.
+[[nodiscard]] Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks,
+                                  std::size_t senders);
 
 }  // namespace paceline

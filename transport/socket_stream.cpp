@@ -60,6 +60,13 @@ LinkInfo SocketStream::prepare(Transport setting) {
   throw_on(error);
   // TCP joins a socket to itself when it dials a free local port that is also the port it was given.
   if (local == remote) throw running_error("nobody listens there");
+#ifdef __linux__
+  // Within a host nothing can be congested, and a congestion control that paces, such as BBR, only costs time: a third
+  // or more of a large transfer. Reno is the one that every kernel has and lets anyone choose.
+  constexpr std::string_view unpaced = "reno";
+  if (local.address() == remote.address())
+    ::setsockopt(descriptor(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
+#endif
   return {.transport = setting, .local_host = local.address().to_string(), .remote_host = remote.address().to_string()};
 }
 

@@ -35,7 +35,7 @@ class RingRoute final : public Route {
     table_.expose_weights(*previous_);
     table_.prepare_to_send(*next_);
     Link& link = previous_->link();
-    link.open_inbox(lane_of_table(table_.index()), inbox_window(table_.spec(), link.info().transport, chunks_));
+    link.open_inbox(lane_of_table(table_.index()), inbox_window(table_.spec(), link.info().transport, chunks_, 1));
     next_weights_ = co_await role.neighbours().weights_of(*next_, table_.index());
     if (next_weights_.bytes != table_.layout().bytes) throw running_error("{} has another table", next_->name());
   }

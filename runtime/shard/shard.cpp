@@ -1,5 +1,6 @@
 #include <map>
 
+#include "runtime/link_probe.hpp"
 #include "runtime/shard/shard_table.hpp"
 
 namespace paceline {
@@ -63,6 +64,8 @@ class Shard final : public Role {
       // The view that ends this cut may have come first, by the coordinator's link.
       if (rest->generation != generation_) return;
       for (auto& [index, table] : tables_) table.on_rest(worker);
+    } else if (std::holds_alternative<Probe>(message)) {
+      probes_.try_emplace(&peer, peer);
     } else if (std::holds_alternative<Farewell>(message)) {
       peer.expect_end();
       for (auto& [index, table] : tables_) table.on_leave(worker);
@@ -72,6 +75,10 @@ class Shard final : public Role {
   }
 
   void on_table_message(Peer& peer, const Header& header, Lease lease) override {
+    if (header.lane == probe_lane && probes_.contains(&peer)) {
+      lease.drop();
+      return probes_.at(&peer).answer();
+    }
     const auto table = tables_.find(table_of_lane(header.lane));
     if (&peer == coordinator_ || table == tables_.end()) throw out_of_turn();
     table->second.on_request(Rank{peer.rank()}, header.as<ChunkRequest>(), std::move(lease));
@@ -104,6 +111,7 @@ class Shard final : public Role {
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> workers_;
   std::map<std::size_t, ShardTable> tables_;  // Those on a ring are counted, but not here.
+  std::map<const Peer*, ProbeTarget> probes_;
   std::size_t table_count_ = 0;
   Generation generation_;
   bool dismissed_ = false;

@@ -66,7 +66,8 @@ void ShardTable::attach(Peer& worker, RemoteSpan weights) {
   reader.weights = weights;
   if (chunks_.empty()) return;
   worker.link().prepare(store_.arena());
-  worker.link().open_inbox(lane_of_table(index_), inbox_window(spec_, worker.link().info().transport, chunks_));
+  worker.link().open_inbox(lane_of_table(index_),
+                           inbox_window(spec_, worker.link().info().transport, chunks_, readers_.size()));
 }
 
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {

@@ -7,7 +7,8 @@ namespace paceline {
 
 /// Control messages have a lane to themselves, so that no table's full window holds them up.
 constexpr Lane control_lane = 0;
-constexpr std::size_t max_tables = max_lanes - 1;
+constexpr Lane probe_lane = max_lanes - 1;
+constexpr std::size_t max_tables = max_lanes - 2;
 
 [[nodiscard]] constexpr Lane lane_of_table(std::size_t table) { return static_cast<Lane>(table + 1); }
 [[nodiscard]] constexpr std::size_t table_of_lane(Lane lane) { return lane - 1U; }

@@ -22,7 +22,8 @@ void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
 void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
-void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out); }
+void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed); }
+void fields(auto& io, LinkSpeed& v)   { io(v.bytes_per_second, v.round_trip_seconds); }
 void fields(auto& io, Rest& v)        { io(v.generation); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
 void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }

@@ -48,6 +48,14 @@ struct ViewSeen {
   Generation generation;
 };
 
+/// Worker to shard: it is about to time their link.
+struct Probe {};
+
+struct LinkSpeed {
+  double bytes_per_second = 0;
+  double round_trip_seconds = 0;
+};
+
 /// Worker to coordinator: it has no operation under way, and waits for the next view.
 struct Arrival {
   Generation generation;
@@ -56,6 +64,7 @@ struct Arrival {
   bool loads = false;
   std::string state;  ///< The user's; or, with a new table on a ring, where the worker listens.
   bool copies_out = false;
+  std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.
@@ -86,7 +95,7 @@ struct Halt {
 };
 
 /// New alternatives go at the end: the index is on the wire.
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt>;
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

@@ -54,6 +54,20 @@ awaitable<void> WorkerRole::connect() {
     shards_.push_back(shard);
   }
   log_transports({shards_.begin(), shards_.end()});
+  if (options().rank == 0) co_await time_a_link();
+}
+
+// RDMA networks lose nothing, and within a host there is no switch.
+awaitable<void> WorkerRole::time_a_link() {
+  const auto shard = std::ranges::find_if(shards_, [](const Peer* peer) {
+    const LinkInfo& info = peer->link().info();
+    return info.transport == Transport::tcp && info.local_host != info.remote_host;
+  });
+  if (shard == shards_.end()) co_return;
+  const LinkSpeed speed = co_await probe_.run(*this, **shard);
+  link_speed_ = speed;
+  log(Severity::info, fmt::format("the link from {} to {} carries about {:.0f} Mbit/s", name(), (*shard)->name(),
+                                  speed.bytes_per_second * 8e-6));
 }
 
 std::uint32_t WorkerRole::place() const {
@@ -130,6 +144,8 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   if (plan.consistency.on_ring) {
     if (address_.empty()) address_ = listen_for_workers(*coordinator_);
     errand.arrival.state = address_;
+  } else {
+    errand.arrival.link_speed = link_speed_;
   }
   co_await or_abort(take_part(errand));
   co_return Table({shared_from_this(), tables_.back().get()});
@@ -186,7 +202,8 @@ awaitable<void> WorkerRole::take_part(Errand& errand) {
 
 awaitable<void> WorkerRole::open_table(Errand& errand) {
   addresses_ = errand.result.workers;
-  auto spec = errand.arrival.new_table.value_or(TableSpec{});
+  auto spec = view_.new_table.value_or(TableSpec{});  // Ours, as the coordinator fitted it to the network.
+  if (spec.tensors.size() != errand.places.size()) throw running_error("the coordinator announced another table");
   WorkerTable& table = *tables_.emplace_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, errand.places));
   co_await table.route().open();
   if (!loads_ && !table.on_ring()) co_return;
@@ -236,6 +253,7 @@ void WorkerRole::on_message(Peer& peer, Control message) {
 }
 
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
+  if (header.lane == probe_lane) return probe_.on_answer(*this);
   const auto table = table_of_lane(header.lane);
   if (&peer == coordinator_ || table >= tables_.size()) throw out_of_turn();
   tables_[table]->route().on_message(peer, header, std::move(lease));

@@ -2,6 +2,7 @@
 
 #include <paceline/worker.hpp>
 
+#include "runtime/link_probe.hpp"
 #include "runtime/ring/neighbours.hpp"
 #include "runtime/worker/worker_table.hpp"
 
@@ -48,6 +49,7 @@ class WorkerRole final : public Role {
   };
 
   awaitable<void> connect();
+  awaitable<void> time_a_link();
   void log_transports(const std::vector<const Peer*>& peers) const;
   void require_between_steps() const;
   [[nodiscard]] Arrival arrival() const;
@@ -63,6 +65,8 @@ class WorkerRole final : public Role {
   std::vector<Peer*> shards_;
   std::uint32_t workers_ = 0;
   std::vector<std::unique_ptr<WorkerTable>> tables_;
+  LinkProbe probe_;
+  std::optional<LinkSpeed> link_speed_;
   Neighbours neighbours_{*this};
   std::string address_;  // Empty until a ring needs it.
   std::vector<std::string> addresses_;

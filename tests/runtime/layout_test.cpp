@@ -1,7 +1,9 @@
 #include "runtime/layout.hpp"
 
 #include <algorithm>
+#include <cmath>
 
+#include "runtime/link_probe.hpp"
 #include "tests/support/property.hpp"
 
 namespace paceline::test {
@@ -34,6 +36,21 @@ TEST(Layout, ChunksCoverEveryTensorOnceWithinTheirLimits) {
       RC_ASSERT(covered[tensor] == spec.tensors[tensor].count());
     RC_ASSERT(std::ranges::max(loads) - std::ranges::min(loads) <= spec.chunk_bytes);
   });
+}
+
+TEST(Layout, ChunksAndWindowFitASlowLinkAndOnlyThat) {
+  const auto fitted = [](LinkSpeed speed, std::uint32_t window = 0) {
+    TableSpec spec{.chunk_bytes = 262144, .window = window};
+    fit_to_link(spec, speed, 8);
+    return std::pair(spec.chunk_bytes, spec.window);
+  };
+  using Fit = std::pair<std::uint64_t, std::uint32_t>;
+  EXPECT_EQ(fitted({12.5e6, 0}), Fit(8192, 2));
+  EXPECT_EQ(fitted({12.5e6, 0}, 5), Fit(8192, 5));
+  EXPECT_EQ(fitted({128e6, 0}), Fit(80000, 2));
+  EXPECT_EQ(fitted({128e6, 0.02}), Fit(262144, 5));
+  EXPECT_EQ(fitted({12.5e9, 0}), Fit(262144, 0));
+  EXPECT_EQ(fitted({std::nan(""), 0}), Fit(262144, 0));
 }
 
 TEST(Layout, OffsetsPassFourGibibytes) {

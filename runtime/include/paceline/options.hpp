@@ -41,7 +41,7 @@ struct Options {
   std::string address;
   /// The most that a chunk holds, from 4 KiB to 64 MiB. All workers must agree, as on `window`.
   std::size_t chunk_bytes = std::size_t{256} << 10;
-  /// How many chunks of a table may be on their way from a worker to a shard, up to 32. 0 suits it to the transport.
+  /// How many chunks of a table may be on their way from a worker to a shard, up to 32. 0 suits it to the network.
   std::uint32_t window = 0;
 
   Timeouts timeouts;
