@@ -52,7 +52,17 @@ class Reporter final : public train::Observer {
   double epochs_;
 };
 
-void run_role(const RoleArguments& arguments) {
+void report_failure(const RoleArguments& arguments, const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    report(error.kind() == Error::Kind::input ? Report::bad_input : Report::failure, error.what());
+  } catch (const std::exception& error) {
+    report(Report::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
+  }
+}
+
+int run_role(const RoleArguments& arguments) {
   const train::RunFolder folder(arguments.folder);
   const train::Job job = train::load_job(folder.job_file());
   Options options = train::options_of(job);
@@ -64,7 +74,7 @@ void run_role(const RoleArguments& arguments) {
 
   Reporter reporter(job.train.epochs);
   boost::asio::io_context loop(1);
-  std::exception_ptr failure;
+  int status = status_done;
   const auto start = [&](std::string_view role, std::uint32_t rank) {
     options.rank = rank;
     if (role != "coordinator") options.event_log = folder.event_log(role, rank);
@@ -74,8 +84,12 @@ void run_role(const RoleArguments& arguments) {
     auto work = role == "worker"  ? train::run_training_worker(job, options, folder, reporter)
                 : role == "shard" ? run_shard(options, on_listening)
                                   : run_coordinator(options, on_listening);
-    boost::asio::co_spawn(loop, std::move(work),
-                          [&](const std::exception_ptr& error) { failure = failure ? failure : error; });
+    // At once, since another role on this loop may go on waiting for the one that failed.
+    boost::asio::co_spawn(loop, std::move(work), [&](const std::exception_ptr& failure) {
+      if (!failure) return;
+      report_failure(arguments, failure);
+      status = status_failed;
+    });
   };
   start(arguments.role, arguments.rank);
   if (arguments.role == "worker" && job.cluster.colocate) {
@@ -83,21 +97,18 @@ void run_role(const RoleArguments& arguments) {
     for (auto shard = arguments.rank; shard < options.shards; shard += options.workers) start("shard", shard);
   }
   loop.run();
-  if (failure) std::rethrow_exception(failure);
+  return status;
 }
 
 }  // namespace
 
 int role_command(const RoleArguments& arguments) {
   try {
-    run_role(arguments);
-    return status_done;
-  } catch (const Error& error) {
-    report(error.kind() == Error::Kind::input ? Report::bad_input : Report::failure, error.what());
-  } catch (const std::exception& error) {
-    report(Report::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
+    return run_role(arguments);
+  } catch (const std::exception&) {
+    report_failure(arguments, std::current_exception());
+    return status_failed;
   }
-  return status_failed;
 }
 
 }  // namespace paceline::app

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
+#include <numeric>
 #include <vector>
 
 #include <benchmark/benchmark.h>
@@ -31,7 +32,10 @@ class Stopwatch {
     last_ = now;
   }
 
-  void report(benchmark::State& state) {
+  /// Rates go by the wall clock; Google Benchmark's own would go by processor time, and flatter a loop that sleeps.
+  void report(benchmark::State& state, std::uint64_t bytes_per_lap) {
+    const double mean_us = std::reduce(laps_us_.begin(), laps_us_.end()) / static_cast<double>(laps_us_.size());
+    state.counters["gbit_per_s"] = 8e-3 * static_cast<double>(bytes_per_lap) / mean_us;
     std::ranges::sort(laps_us_);
     state.counters["p50_us"] = laps_us_[laps_us_.size() / 2];
     state.counters["p99_us"] = laps_us_[laps_us_.size() * 99 / 100];

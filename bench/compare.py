@@ -5,7 +5,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -25,10 +24,18 @@ TRAININGS = {
     "`mlp`, mode `allreduce`": ("mlp", ["consistency.mode=allreduce"]),
     "`cnn`": ("cnn", []),
 }
+PEERS = {
+    "push_pull": {"floor": "Floor", "floor reno": "Floor with Reno"},
+    "all_reduce": {"mpi": "Open MPI", "mpi reno": "Open MPI with Reno", "gloo": "gloo with Reno"},
+}
 GROWTHS = {
     "100 MiB to 1 GiB, 2 workers": ((2, 100 << 20), (2, 1 << 30)),
     "4 to 40 workers, 16 MiB": ((4, 16 << 20), (40, 16 << 20)),
 }
+
+# We use Reno within a host, which is faster there than BBR. This runs a peer where Reno is the default.
+RENO_SETUP = 'ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control && exec "$@"'
+WITH_RENO = ("unshare", "--map-root-user", "--net", "sh", "-c", RENO_SETUP, "sh")
 
 # Who measured it, what was measured, and the figure.
 Figures = Iterator[tuple[str, str, float]]
@@ -48,29 +55,39 @@ def peer(name: str, *command: object) -> Figures:
         yield name, case, float(figure)
 
 
-def ours(build: Path, cases: str) -> Figures:
-    flags = (f"--benchmark_filter=^({cases})", "--benchmark_format=json", "--benchmark_min_time=0.15")
+def ours(build: Path, cases: str, seconds: float = 0.15) -> Figures:
+    flags = (f"--benchmark_filter=^({cases})", "--benchmark_format=json", f"--benchmark_min_time={seconds}")
     for case in json.loads(output_of(build / "bin/paceline-bench", *flags))["benchmarks"]:
         name = "/".join(case["name"].split("/")[:3])
         yield "ours", name, case["p50_us"]
         yield "memory", name, case["memory_mib"]
 
 
+def ours_at_each_size(build: Path, family: str) -> Figures:
+    """For about as many rounds as the peers make."""
+    yield from ours(build, f"{family}/(256|65536|1048576|16777216)$")
+    yield from ours(build, f"{family}/104857600$", seconds=0.5)
+
+
 def measure_wire(build: Path) -> Figures:
     yield from peer("floor", build / "floor")
-    yield from ours(build, "push_pull/(tcp|shm)")
-    yield from peer("reno", build / "floor", "reno")
-    mpirun = ["mpirun", "-n", 2, "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
-    mpirun += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    for transport, layer in zip(TRANSPORTS, ("tcp", "vader"), strict=True):
-        yield from peer("mpi", *mpirun, "--mca", "btl", f"self,{layer}", build / "mpi_all_reduce", transport)
-        yield from ours(build, f"all_reduce/{transport}")
-    yield from peer("gloo", sys.executable, BENCH / "peers/gloo_all_reduce.py")
+    yield from ours_at_each_size(build, "push_pull/(tcp|shm)")
+    yield from peer("floor reno", *WITH_RENO, build / "floor")
+    mpirun = ("mpirun", "--allow-run-as-root", "-n", 2, "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo")
+    over_tcp = (*mpirun, "--mca", "btl", "self,tcp", build / "mpi_all_reduce", "tcp")
+    yield from peer("mpi", *over_tcp)
+    yield from ours_at_each_size(build, "all_reduce/tcp")
+    yield from peer("mpi reno", *WITH_RENO, *over_tcp)
+    yield from ours_at_each_size(build, "all_reduce/shm")
+    yield from peer("mpi", *mpirun, "--mca", "btl", "self,vader", build / "mpi_all_reduce", "shm")
+    yield from peer("gloo", *WITH_RENO, sys.executable, BENCH / "peers/gloo_all_reduce.py")
 
 
 def measure_training(build: Path) -> Figures:
     for model, epochs in EPOCHS.items():
-        lines = output_of(sys.executable, BENCH / "peers/ddp_train.py", "--model", model, "--epochs", epochs)
+        lines = output_of(
+            *WITH_RENO, sys.executable, BENCH / "peers/ddp_train.py", "--model", model, "--epochs", epochs
+        )
         yield (
             "ddp",
             model,
@@ -102,23 +119,17 @@ def print_table(head: list[str], rows: list[list[str]]) -> None:
 
 
 def report_wire(medians: dict[tuple[str, str], float]) -> None:
-    for family, peers in (
-        ("push_pull", {"floor": "Floor", "reno": "Floor with Reno"}),
-        ("all_reduce", {"mpi": "Open MPI", "gloo": "gloo (TCP)"}),
-    ):
+    for family, peers in PEERS.items():
         rows = []
         for transport in TRANSPORTS:
             for size, label in SIZES.items():
                 time = medians["ours", f"{family}/{transport}/{size}"]
                 rows.append([f"{transport}, {label}", shown(time)])
                 for name in peers:
-                    if name == "reno" and transport != "tcp":
-                        rows[-1] += ["", ""]
-                        continue
-                    theirs = medians[name, f"{family}/{'tcp' if name == 'gloo' else transport}/{size}"]
-                    rows[-1] += [shown(theirs), f"{time / theirs:.2f}" if time / theirs >= 0.01 else "< 0.01"]
-        heads = [head for title in peers.values() for head in (f"{title}, µs", "Ours ÷ that")]
-        print_table([f"`{family}`", "Ours, µs", *heads], rows)
+                    theirs = medians.get((name, f"{family}/{transport}/{size}"))
+                    is_moot = "reno" in name and transport != "tcp"
+                    rows[-1].append("" if is_moot or theirs is None else f"{shown(theirs)} (**{time / theirs:.2f}**)")
+        print_table([f"`{family}`, µs", "Ours", *peers.values()], rows)
 
 
 def report_training(medians: dict[tuple[str, str], float]) -> None:

@@ -87,9 +87,8 @@ void measure(benchmark::State& state, const Site& site, const Order& order, std:
     while (end->received < answers && !end->failure) loop.run_one();
     if (const auto& failure = end->failure) throw Error(*failure);
   }
-  watch.report(state);
+  watch.report(state, messages * order.bytes);
   state.SetItemsProcessed(state.iterations() * static_cast<std::int64_t>(messages));
-  state.SetBytesProcessed(state.items_processed() * static_cast<std::int64_t>(order.bytes));
   asio::co_spawn(loop, end->link->close(), rethrow);
   loop.run();
 }

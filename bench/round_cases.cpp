@@ -85,7 +85,7 @@ void measure(benchmark::State& state, const Site& site, Order order) {
   const auto lead = [&](Table table) -> awaitable<void> {
     Stopwatch watch(order.rounds);
     for (; state.KeepRunning(); watch.lap()) co_await table.push_pull(1);
-    watch.report(state);
+    watch.report(state, order.bytes * (order.shards == 0 ? 1 : order.workers));  // Into one link.
     double memory = memory_of("self");
     for (const auto& partner : partners) memory += partner->memory_bytes();
     state.counters["memory_mib"] = std::round(memory / mib);
@@ -93,7 +93,6 @@ void measure(benchmark::State& state, const Site& site, Order order) {
   asio::io_context loop(1);
   asio::co_spawn(loop, work(order, lead), rethrow);
   loop.run();
-  state.SetBytesProcessed(state.iterations() * static_cast<std::int64_t>(order.bytes * order.workers));
 }
 
 awaitable<void> time_rounds(Table table, std::uint64_t rounds) {

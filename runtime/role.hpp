@@ -12,6 +12,8 @@
 
 namespace paceline {
 
+class Role;
+
 /// All that a role knows of the world. A test hands it virtual time and simulated links.
 struct Environment {
   boost::asio::io_context& loop;
@@ -23,8 +25,10 @@ struct Environment {
 awaitable<Environment> host_environment(LogSink log);
 
 awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening);
-/// One thread of a shard. Its `options.rank` counts the threads of all shards.
-awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening);
+/// One thread of a shard. Its `options.rank` counts the threads of all shards. `role` is set, so that it can be
+/// aborted.
+awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
+                          std::weak_ptr<Role>* role = nullptr);
 
 [[nodiscard]] inline double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 

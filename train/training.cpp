@@ -84,6 +84,7 @@ class Training {
     const auto initial = co_await run_on(
         compute_, [&] { return models::initial_weights(parameters, static_cast<std::uint64_t>(job_.train.seed)); });
     std::vector<TensorSpec> tensors;
+    tensors.reserve(parameters.size());
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       tensors.push_back(
           {parameters[i].name, parameters[i].shape, initial[i], static_cast<std::int32_t>(parameters[i].layer)});

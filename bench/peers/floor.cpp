@@ -2,7 +2,6 @@
 // subtracts it from its weights and sends them back. It is the fastest such program that we know, not a proof.
 //
 // Prints "push_pull/<transport>/<bytes> <median microseconds>" lines. bench/compare.py builds it for this processor.
-// An argument names a TCP congestion control to use instead of the system's.
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -17,7 +16,6 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <vector>
 
 namespace {
@@ -64,7 +62,7 @@ void report(const char* transport, size_t count, int rounds, Round round) {
   wait(nullptr);
 }
 
-void over_tcp(size_t count, int rounds, const char* congestion_control) {
+void over_tcp(size_t count, int rounds) {
   sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
@@ -75,12 +73,7 @@ void over_tcp(size_t count, int rounds, const char* congestion_control) {
   require(connect(client, generic, length) == 0, "connect");
   const int server = accept(listener, nullptr, nullptr);
   const int on = 1;
-  for (int end : {client, server}) {
-    setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    if (congestion_control == nullptr) continue;
-    require(setsockopt(end, IPPROTO_TCP, TCP_CONGESTION, congestion_control, std::strlen(congestion_control)) == 0,
-            congestion_control);
-  }
+  for (int end : {client, server}) setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 
   if (fork() == 0) {
     std::vector<float> weights(count), inbox(chunk_floats);
@@ -140,10 +133,10 @@ void over_shared_memory(size_t count, int rounds) {
 
 }  // namespace
 
-int main(int count, char** words) {
+int main() {
   for (auto [bytes, rounds] :
        {std::pair{256, 5000}, {64 << 10, 2000}, {1 << 20, 400}, {16 << 20, 40}, {100 << 20, 15}}) {
-    over_tcp(bytes / sizeof(float), rounds, count > 1 ? words[1] : nullptr);
+    over_tcp(bytes / sizeof(float), rounds);
     over_shared_memory(bytes / sizeof(float), rounds);
   }
 }

@@ -119,8 +119,10 @@ class Shard final : public Role {
 
 }  // namespace
 
-awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening) {
+awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
+                          std::weak_ptr<Role>* role) {
   const auto shard = std::make_shared<Shard>(std::move(environment), options);
+  if (role != nullptr) *role = shard;
   co_await shard->run(std::move(on_listening));
 }
 

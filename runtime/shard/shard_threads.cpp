@@ -17,6 +17,20 @@ namespace asio = boost::asio;
 struct Outcome {
   explicit Outcome(asio::io_context& loop) : changed(loop) {}
 
+  // A thread that fails before it has joined can tell nobody, so the first speaks for it.
+  void on_end(const std::exception_ptr& error) {
+    --running;
+    changed.notify();
+    if (!error) return;
+    if (!failure) failure = error;
+    try {
+      std::rethrow_exception(error);
+    } catch (const std::exception& cause) {
+      if (const auto role = first.lock()) role->abort(Error(cause.what()));
+    }
+  }
+
+  std::weak_ptr<Role> first;
   Signal changed;
   std::size_t running = 0;
   std::exception_ptr failure;
@@ -42,11 +56,8 @@ class FurtherThread {
     }
     ++outcome->running;
     asio::co_spawn(loop_, run_here(options, {}), [&first_loop, outcome](std::exception_ptr failure) mutable {
-      asio::post(first_loop, [outcome = std::move(outcome), failure = std::move(failure)] {
-        --outcome->running;
-        if (!outcome->failure) outcome->failure = failure;
-        outcome->changed.notify();
-      });
+      asio::post(first_loop,
+                 [outcome = std::move(outcome), failure = std::move(failure)] { outcome->on_end(failure); });
     });
     thread_ = std::thread([this] { loop_.run(); });
   }
@@ -77,7 +88,7 @@ awaitable<void> run_shard(Options options, OnListening on_listening) {
     }
     if (on_listening) on_listening(address);
   };
-  co_await run_shard(environment, options, start_the_rest);
+  co_await run_shard(environment, options, start_the_rest, &outcome->first);
   while (outcome->running > 0) co_await outcome->changed.wait();
   if (outcome->failure) std::rethrow_exception(outcome->failure);
 }

@@ -10,6 +10,7 @@
 
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"
+#include "tests/support/scratch.hpp"
 
 namespace paceline::test {
 namespace {
@@ -115,6 +116,14 @@ TEST(PublicApi, AProgramThatNeverLeavesEndsItsJob) {
     (void)blocking::Worker(servers.options).dense("t", toy_tensors, Add{}, asp()).push(1);
   }
   EXPECT_THAT(servers.failure(), HasSubstr("worker 0 ended without leaving"));
+}
+
+TEST(PublicApi, AShardsThreadThatCannotStartFailsTheJobWithItsCause) {
+  const Scratch scratch;
+  std::filesystem::create_directory(scratch.path() / "log.1.jsonl");
+  Options options{.shard_threads = 2, .event_log = scratch.path() / "log.jsonl"};
+  Servers servers(options);
+  EXPECT_THAT(servers.failure(), HasSubstr("cannot write the event log"));
 }
 
 TEST(PublicApi, AMistakeIsExplainedAndSpoilsNothing) {

@@ -52,9 +52,9 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
   class Pair;
   struct Registered;
   struct Memory {
-    std::size_t side;
+    std::size_t side = 0;
     std::span<std::byte> span;
-    verbs::Domain::Access access;
+    verbs::Domain::Access access{};
   };
   struct Side {
     bool open = false;

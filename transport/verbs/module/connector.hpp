@@ -25,9 +25,9 @@ class CmConnector final : public Connector {
     std::uint64_t max_message_bytes = 0;
   };
   struct Event {
-    rdma_cm_event_type type;
-    rdma_cm_id* id;
-    int status;
+    rdma_cm_event_type type{};
+    rdma_cm_id* id = nullptr;
+    int status = 0;
     Greeting greeting;
   };
 
