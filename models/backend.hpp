@@ -54,7 +54,10 @@ class Backend {
 
   [[nodiscard]] virtual Device& device() = 0;
   [[nodiscard]] virtual std::string description() const = 0;
-  [[nodiscard]] virtual std::unique_ptr<Layer> make_layer(const LayerSpec& spec, std::size_t batch,
+  /// How many of these layers, from the first, it would run as one. Only the first of them has parameters.
+  [[nodiscard]] virtual std::size_t fusable(std::span<const LayerSpec> layers, bool needs_input_gradient) const = 0;
+  /// `layers` are one, or as many as fusable() said.
+  [[nodiscard]] virtual std::unique_ptr<Layer> make_layer(std::span<const LayerSpec> layers, std::size_t batch,
                                                           const LayerMemory& memory) = 0;
   /// Softmax cross-entropy of the first `labels.size()` rows. It writes the gradient of the mean loss, and waits for
   /// the stream. The labels are the host's.

@@ -9,17 +9,19 @@ Network::Network(const Architecture& architecture, Backend& backend, std::size_t
     : backend_(backend), batch_(batch), classes_(architecture.back().output.count()) {
   input_ = logits_ = allocate(batch * architecture.front().input.count());
   std::size_t bound = 0;
-  for (const LayerSpec& spec : architecture) {
+  for (std::span rest(architecture); !rest.empty();) {
+    const auto layers = rest.first(backend.fusable(rest, bound > 0));
+    rest = rest.subspan(layers.size());
     LayerMemory memory{.input = logits_, .input_gradient = bound > 0 ? logits_gradient_ : nullptr};
-    memory.output = logits_ = allocate(batch * spec.output.count());
-    memory.output_gradient = logits_gradient_ = allocate(batch * spec.output.count());
+    memory.output = logits_ = allocate(batch * layers.back().output.count());
+    memory.output_gradient = logits_gradient_ = allocate(batch * layers.back().output.count());
     const auto first = bound;
-    if (!spec.name.empty()) {
+    if (!layers.front().name.empty()) {
       check(bound + 2 <= parameters.size(), "every parameter is bound");
       memory.weight = parameters[bound++];
       memory.bias = parameters[bound++];
     }
-    stages_.push_back({backend.make_layer(spec, batch, memory), first, bound});
+    stages_.push_back({backend.make_layer(layers, batch, memory), first, bound});
   }
 }
 

@@ -9,6 +9,7 @@
 #include "kernels/denormals.hpp"
 #include "kernels/update.hpp"
 #include "models/cpu/image_layers.hpp"
+#include "models/cpu/pooled_convolution.hpp"
 
 namespace paceline::models {
 namespace {
@@ -85,7 +86,7 @@ class Relu final : public Layer {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) { omp_set_num_threads(threads); }
+  explicit CpuBackend(int threads) : threads_(threads) { omp_set_num_threads(threads); }
 
   Device& device() override { return *device_; }
 
@@ -94,7 +95,14 @@ class CpuBackend final : public Backend {
     return fmt::format("oneDNN {}.{}.{}, {}", version->major, version->minor, version->patch, kernels::vector_target());
   }
 
-  std::unique_ptr<Layer> make_layer(const LayerSpec& spec, std::size_t batch, const LayerMemory& memory) override {
+  [[nodiscard]] std::size_t fusable(std::span<const LayerSpec> layers, bool needs_input_gradient) const override {
+    return std::max<std::size_t>(threads_ == 1 ? cpu::pooled_convolution_layers(layers, needs_input_gradient) : 0, 1);
+  }
+
+  std::unique_ptr<Layer> make_layer(std::span<const LayerSpec> layers, std::size_t batch,
+                                    const LayerMemory& memory) override {
+    const LayerSpec& spec = layers.front();
+    if (layers.size() > 1) return cpu::pooled_convolution(spec, batch, memory, *device_);
     switch (spec.kind) {
       case LayerSpec::Kind::dense:
         return std::make_unique<Dense>(spec, batch, memory);
@@ -129,6 +137,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  int threads_;
   std::unique_ptr<Device> device_ = cpu_device();
 };
 

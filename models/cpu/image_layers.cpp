@@ -97,7 +97,6 @@ std::unique_ptr<Layer> convolution(const LayerSpec& spec, std::size_t batch, con
   const Dims one{1, 1};
   const auto source = layer->at(input, memory.input);
   const auto filters = layer->at(stored, memory.weight.weights);
-  const auto output_gradient = layer->at(output, memory.output_gradient);
 
   const auto forward = descriptor_maker<dnnl::convolution_forward>(layer->engine)(
       dnnl::prop_kind::forward_training, direct, input, chosen, bias, output, one, one, one);
@@ -106,7 +105,9 @@ std::unique_ptr<Layer> convolution(const LayerSpec& spec, std::size_t batch, con
                       {DNNL_ARG_BIAS, layer->at(bias, memory.bias.weights)},
                       {DNNL_ARG_DST, layer->at(output, memory.output)}};
   layer->forward_pass.emplace_back(dnnl::convolution_forward(forward), arguments);
+  if (memory.output_gradient == nullptr) return layer;
 
+  const auto output_gradient = layer->at(output, memory.output_gradient);
   if (memory.input_gradient != nullptr) {
     const auto to_input = descriptor_maker<dnnl::convolution_backward_data>(layer->engine, forward)(
         direct, input, chosen, output, one, one, one);

@@ -48,7 +48,7 @@ void check_layer(const LayerSpec& spec, float nudge) {
   Values input_slopes(input.size(), NAN);  // Each must be overwritten, not added to.
   Values weight_slopes(weight.size(), NAN);
   Values bias_slopes(bias.size(), NAN);
-  const auto layer = backend->make_layer(spec, batch,
+  const auto layer = backend->make_layer({&spec, 1}, batch,
                                          {input.data(),
                                           output.data(),
                                           input_slopes.data(),
@@ -98,7 +98,7 @@ TEST(Layouts, AreThoseOfPyTorch) {
   const Values image{1, 10, 2, 20, 3, 30, 4, 40};  // 2×2, with two channels.
   Values output(8);
   Values scratch(18);
-  backend->make_layer({Kind::flatten, {2, 2, 2}, {8}}, 1, {image.data(), output.data()})->forward();
+  backend->make_layer(Architecture{{Kind::flatten, {2, 2, 2}, {8}}}, 1, {image.data(), output.data()})->forward();
   EXPECT_THAT(output, testing::ElementsAre(1, 2, 3, 4, 10, 20, 30, 40));
 
   Values filter(18);
@@ -107,7 +107,7 @@ TEST(Layouts, AreThoseOfPyTorch) {
   output.resize(4);
   const LayerMemory memory{
       image.data(), output.data(), nullptr, scratch.data(), {filter.data(), scratch.data()}, {&bias, scratch.data()}};
-  backend->make_layer({Kind::convolution, {2, 2, 2}, {1, 2, 2}, "conv"}, 1, memory)->forward();
+  backend->make_layer(Architecture{{Kind::convolution, {2, 2, 2}, {1, 2, 2}, "conv"}}, 1, memory)->forward();
   EXPECT_THAT(output, testing::ElementsAre(20.5F, 0.5F, 40.5F, 0.5F));
 }
 
@@ -143,6 +143,36 @@ TEST_P(WholeNetwork, TheLossChangesAlongEachGradientByItsLength) {
     };
     EXPECT_NEAR((loss_at(1e-3F) - loss_at(-1e-3F)) / 2e-3 / length, 1, 0.03) << "parameter " << i;
     (void)loss_at(0);
+  }
+}
+
+// With more than one thread nothing is fused, and those layers are each checked above.
+TEST(FusedLayers, AgreeWithTheSeparateOnesAndLetNaNThrough) {
+  constexpr std::size_t samples = 9;  // More than one slice.
+  for (const Shape shape : {Shape{1, 28, 28}, Shape{3, 11, 7}}) {
+    const auto architecture = reference_network("cnn", shape, 7);
+    const auto weights = initial_weights(parameters_of(architecture), 1);
+    Values inputs = spaced(samples * shape.count(), 5);
+    const std::array<std::uint32_t, samples> labels{1, 6, 0, 2, 3};
+    std::array gradients{weights, weights};
+    for (const int threads : {2, 1}) {
+      const auto backend = open_backend("cpu", threads);
+      ASSERT_EQ(backend->fusable(architecture, false), threads == 1 ? 3U : 1U);
+      std::vector<Binding> bindings(weights.size());
+      for (std::size_t i = 0; i < weights.size(); ++i)
+        bindings[i] = {weights[i].data(), gradients.at(threads - 1)[i].data()};
+      Network network(architecture, *backend, samples, bindings);
+      for (int pass = 0; pass < 2; ++pass) {
+        (void)network.forward(inputs, labels);
+        network.backward([](std::size_t) {});
+      }
+      if (threads > 1) continue;
+      inputs[5] = NAN;
+      EXPECT_TRUE(std::isnan(network.forward(inputs, labels).loss));
+    }
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      ASSERT_THAT(gradients[0][i], testing::Pointwise(testing::FloatNear(2e-7F), gradients[1][i])) << "parameter " << i;
+    }
   }
 }
 
