@@ -1,7 +1,9 @@
 PRESET ?= release
 BIN := build/$(PRESET)/bin
+UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
+FUZZ_SECONDS ?= 600
 
-.PHONY: run build test test-rdma lint format compare study-scaling configure
+.PHONY: run build test test-rdma test-cluster test-large soak fuzz lint format compare study-scaling study-recovery configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -17,8 +19,26 @@ test: configure
 test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
-	scripts/rdma-guest env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" PACELINE_TRANSPORTS=rdma \
-		python3 -B -m unittest -v test_rdma test_staleness
+	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
+		test_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
+
+test-cluster: build
+	scripts/install-packages cluster
+	$(UNITTEST) test_mpirun test_slurm test_hosts
+
+test-large: configure
+	cmake --build --preset $(PRESET)
+	$(UNITTEST) test_large
+
+soak: configure
+	cmake --build --preset $(PRESET)
+	PACELINE_SEEDS="0 10000" build/$(PRESET)/tests/runtime_tests --gtest_filter='Chaos.*'
+	$(UNITTEST) test_soak
+
+fuzz:
+	scripts/install-packages build
+	scripts/install-packages fuzz
+	scripts/fuzz $(FUZZ_SECONDS)
 
 lint format: configure
 	scripts/install-packages lint
@@ -32,6 +52,9 @@ study-scaling: build
 	scripts/install-packages studies
 	python3 -B bench/study_scaling.py build/$(PRESET) docs/studies/scaling.csv
 	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/scaling.csv
+
+study-recovery: build
+	python3 -B bench/study_recovery.py build/$(PRESET)
 
 configure:
 	scripts/install-packages build

@@ -29,7 +29,7 @@ std::string own_program(const std::string& called_as) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
 #endif
   if (::getppid() != parent) ::_exit(status_cannot_run);  // It died before the line above.
-  std::signal(SIGINT, SIG_IGN);
+  for (const int number : {SIGINT, SIGHUP}) std::signal(number, SIG_IGN);
   ::dup2(reports, report_descriptor);
   ::fcntl(report_descriptor, F_SETFD, 0);
   std::vector<char*> pointers(words.size() + 1);
@@ -57,6 +57,10 @@ Child::Child(std::vector<std::string> words) {
 }
 
 Child::~Child() { kill(); }
+
+void Child::signal(int number) const {
+  if (!end_status_) ::kill(pid_, number);
+}
 
 void Child::kill() {
   if (end_status_) return;

@@ -11,7 +11,7 @@
 namespace paceline::app {
 
 /// Another run of this program, with a pipe for its reports. It does not outlive this object, nor on Linux this
-/// process, however that ends. It ignores Ctrl-C, which is for its parent to act on.
+/// process, however that ends. It ignores Ctrl-C and a hang-up, which are for its parent to act on.
 class Child {
  public:
   /// `words` starts with the program's name. Only a process with one thread may call this.
@@ -30,6 +30,7 @@ class Child {
   [[nodiscard]] std::optional<int> end_status() const { return end_status_; }
   [[nodiscard]] bool stopped() const { return stopped_; }
 
+  void signal(int number) const;
   void kill();
 
  private:

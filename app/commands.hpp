@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,11 +14,15 @@ constexpr int status_failed = 1;
 constexpr int status_bad_input = 2;
 constexpr int status_signal_base = 128;
 
+/// What a job that was told to stop is given for its last checkpoint, once it has begun to write it.
+constexpr std::chrono::seconds save_time{120};
+
 struct TrainArguments {
   std::string program;  ///< As it was called.
   std::string job_file;
   std::vector<std::string> overrides;
   std::string out;
+  bool resume = false;
 };
 int train_command(const TrainArguments& arguments);
 
@@ -30,6 +36,35 @@ struct RoleArguments {
 };
 int role_command(const RoleArguments& arguments);
 
-int doctor_command();
+struct JoinArguments {
+  std::string run;
+  std::vector<std::string> overrides;
+};
+int join_command(const JoinArguments& arguments);
+
+struct ServeArguments {
+  std::uint32_t workers = 1;
+  std::uint32_t min_workers = 1;
+  std::uint32_t shards = 1;
+  std::optional<std::uint32_t> local_shards;
+  std::optional<std::uint32_t> shard;
+  std::uint32_t shard_threads = 1;
+  std::string address;
+  std::string coordinator;
+  std::string job;
+  std::string transport = "auto";
+  double join_seconds = 600;
+  double wait_seconds = 600;
+};
+int serve_command(const ServeArguments& arguments);
+
+/// `place` is a run folder, or the coordinator's address.
+int status_command(const std::string& place);
+
+struct DoctorArguments {
+  std::string coordinator;
+  std::string interface;
+};
+int doctor_command(const DoctorArguments& arguments);
 
 }  // namespace paceline::app

@@ -46,17 +46,28 @@ void print_problem(std::string_view severity, std::string_view text) {
 Console::Console() : terminal_(on_a_terminal()) {}
 
 void Console::line(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
   erase_bar();
   write(stdout, printable(text) + "\n");
   last_line_ = std::chrono::steady_clock::now();
 }
 
 void Console::warning(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
   erase_bar();
   print_problem("warning", text);
 }
 
+void Console::show(Report kind, std::string_view text) {
+  if (kind == Report::line) line(text);
+  if (kind == Report::warning) warning(text);
+  if (kind != Report::progress) return;
+  const std::string rest(text.substr(text.find(' ') + 1));
+  progress(std::strtod(rest.c_str(), nullptr), rest.substr(rest.find(' ') + 1));
+}
+
 void Console::progress(double fraction, std::string_view text) {
+  const std::scoped_lock lock(mutex_);
   fraction = std::clamp(fraction, 0.0, 1.0);
   const auto status = fmt::format("{:3.0f}%  {}", 100 * fraction, printable(text));
   if (!terminal_) {

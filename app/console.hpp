@@ -1,8 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <mutex>
 #include <string>
 #include <string_view>
+
+#include "app/report.hpp"
 
 namespace paceline::app {
 
@@ -13,6 +16,7 @@ namespace paceline::app {
 void print_problem(std::string_view severity, std::string_view text);
 
 /// Standard output during a run: lines, with a bar below them on a terminal, and now and then a plain line in a log.
+/// Any thread.
 class Console {
  public:
   Console();
@@ -22,11 +26,17 @@ class Console {
 
   void line(std::string_view text);
   void warning(std::string_view text);
-  void progress(double fraction, std::string_view text);
+  /// Shows lines, warnings and progress. The rest is for whoever runs the roles.
+  void show(Report kind, std::string_view text);
+  [[nodiscard]] ReportSink sink() {
+    return [this](Report kind, std::string_view text) { show(kind, text); };
+  }
 
  private:
+  void progress(double fraction, std::string_view text);
   void erase_bar();
 
+  std::recursive_mutex mutex_;
   bool terminal_;
   bool bar_shown_ = false;
   std::chrono::steady_clock::time_point last_line_ = std::chrono::steady_clock::now();

@@ -4,7 +4,7 @@
 #include <paceline/servers.hpp>
 #include <paceline/worker.hpp>
 
-#include "app/commands.hpp"
+#include "app/cluster/cluster.hpp"
 #include "app/console.hpp"
 #include "models/network.hpp"
 #include "transport/network.hpp"
@@ -32,7 +32,7 @@ void try_transport(Transport transport) {
   asio::io_context loop;
   std::exception_ptr failure;
   const auto note = [&](const std::exception_ptr& error) { failure = failure ? failure : error; };
-  Options options{.transport = transport};
+  Options options{.secret = Secret::random_text(), .transport = transport};
   const auto start_the_rest = [&](const std::string& address) {
     options.coordinator = address;
     asio::co_spawn(loop, run_shard(options), note);
@@ -87,7 +87,8 @@ bool show(Console& console, std::string_view name, Check check) {
 
 }  // namespace
 
-int doctor_command() {
+int doctor_command(const DoctorArguments& arguments) {
+  if (const auto launch = detect_launch()) return doctor_as_task(*launch, arguments);
   Console console;
   bool can_send = false;
   console.line("transports, in the order that auto tries them");

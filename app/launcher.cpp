@@ -4,27 +4,31 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstring>
 #include <random>
 
-#include "app/report.hpp"
-#include "transport/address.hpp"
+#include "app/commands.hpp"
 
 namespace paceline::app {
 namespace {
 
 constexpr std::chrono::milliseconds look_interval{20};
-// After a failure the others end by themselves, with their event logs whole, well within this.
+// Once the job has ended, the others follow by themselves, with their event logs whole, well within this.
 constexpr std::chrono::seconds grace_time{1};
-// The roles find a frozen peer themselves, but not one that froze before it joined or after it left.
+// The roles find a frozen peer a little sooner, but not one that froze before it joined.
 constexpr std::chrono::seconds stop_patience{11};
 
 volatile std::sig_atomic_t caught_signal = 0;
+volatile std::sig_atomic_t caught_count = 0;
 
 void catch_signals() {
   struct sigaction action{};  // Without SA_RESTART, so that a signal also ends a write to a full pipe.
-  action.sa_handler = [](int number) { caught_signal = number; };
+  action.sa_handler = [](int number) {
+    // Only a second Ctrl-C is impatience: `timeout` and batch systems send their signal twice.
+    if (caught_signal == 0 || number == SIGINT) caught_count = caught_count + 1;
+    if (caught_signal == 0) caught_signal = number;
+    std::signal(SIGPIPE, SIG_IGN);  // The same Ctrl-C ends a `tee` behind us, and the job has yet to be saved.
+  };
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     struct sigaction before{};
     ::sigaction(number, &action, &before);
@@ -33,62 +37,65 @@ void catch_signals() {
   std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, we would never learn a child's status.
 }
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 }  // namespace
 
-Launcher::Process::Process(train::ProcessEntry listed, std::vector<std::string> words)
-    : child(std::move(words)), entry(std::move(listed)) {
-  entry.pid = child.pid();
-}
+Launcher::Process::Process(std::string kind, std::uint32_t number, std::vector<std::string> words)
+    : child(std::move(words)), role(std::move(kind)), rank(number) {}
 
 std::string Launcher::Process::name() const {
-  if (entry.role == "coordinator") return fmt::format("the coordinator (pid {})", entry.pid);
-  return fmt::format("{} {} (pid {})", entry.role, entry.rank, entry.pid);
+  if (role == "coordinator") return fmt::format("the coordinator (pid {})", child.pid());
+  return fmt::format("{} {} (pid {})", role, rank, child.pid());
 }
 
-Launcher::Launcher(std::string program, const train::Job& job, train::RunFolder folder, Console& console)
+Launcher::Launcher(std::string program, const train::Job& job, train::RunFolder folder, std::string address,
+                   Console& console)
     : program_(std::move(program)),
       job_(job),
       folder_(std::move(folder)),
+      address_(std::move(address)),
       console_(console),
       job_name_(fmt::format("train-{:08x}", std::random_device()())) {}
 
-int Launcher::run() {
+Launcher::Ending Launcher::run() {
   catch_signals();
-  start("coordinator", 0, job_.cluster.address);
-  auto last_look = Time::now();
-  while (
-      caught_signal == 0 && since_failure_ < grace_time &&
-      !std::ranges::all_of(processes_, [](const Process& process) { return process.child.end_status().has_value(); })) {
+  start("coordinator", 0);
+  for (auto last_look = Time::now(); !is_over();) {
     wait_for_news();
     // Time during which we were stopped ourselves, as by Ctrl-Z, counts for little.
     const auto now = Time::now();
     const auto elapsed = std::min<Time::duration>(now - std::exchange(last_look, now), 10 * look_interval);
+    if (caught_signal != 0) pass_signal_on(elapsed);
     for (Process& process : processes_) look_at(process, elapsed);
-    if (failure_) since_failure_ += elapsed;
-    if (std::exchange(list_is_stale_, false)) list_processes();
+    if (ending_.failure || processes_.front().child.end_status()) since_end_ += elapsed;
   }
-  for (Process& process : processes_) process.child.kill();
-  if (failure_ && caught_signal == 0) throw Error(*failure_);
-  return caught_signal;
+  for (Process& process : processes_) {
+    if (ending_.failure && process.child.stopped() && !can_be_done_without(process))
+      on_death(process, "was stopped by a signal");
+    process.child.kill();
+  }
+  if (ending_.failure && death_) ending_.failure = death_;
+  ending_.signal = caught_signal;
+  return ending_;
 }
 
-void Launcher::start(const std::string& role, std::uint32_t rank, const std::string& coordinator) {
-  // A worker's address is the host's. The others report theirs.
-  processes_.emplace_back(train::ProcessEntry{role, rank, host_name(), 0, Address::parse(coordinator).host},
+bool Launcher::is_over() const {
+  const auto has_ended = [](const Process& process) { return process.child.end_status().has_value(); };
+  if (since_end_ >= grace_time || std::ranges::all_of(processes_, has_ended)) return true;
+  const std::chrono::duration<double> patience(job_.checkpoint.grace_seconds);
+  return caught_signal != 0 &&
+         (!training_ || caught_count > 1 || since_signal_ > patience + (saving_ ? save_time : std::chrono::seconds()));
+}
+
+void Launcher::start(const std::string& role, std::uint32_t rank) {
+  processes_.emplace_back(role, rank,
                           std::vector{program_, std::string("role"), role, std::to_string(rank),
-                                      std::filesystem::absolute(folder_.path()).string(), coordinator, job_name_});
+                                      std::filesystem::absolute(folder_.path()).string(), address_, job_name_});
 }
 
-void Launcher::start_the_rest(const std::string& coordinator) {
+void Launcher::start_the_rest() {
   const auto shards = job_.cluster.colocate ? 0 : train::options_of(job_).shards;
-  for (std::uint32_t rank = 0; rank < shards; ++rank) start("shard", rank, coordinator);
-  for (std::uint32_t rank = 0; rank < job_.cluster.workers; ++rank) start("worker", rank, coordinator);
+  for (std::uint32_t rank = 0; rank < shards; ++rank) start("shard", rank);
+  for (std::uint32_t rank = 0; rank < job_.cluster.workers; ++rank) start("worker", rank);
 }
 
 void Launcher::wait_for_news() const {
@@ -97,76 +104,70 @@ void Launcher::wait_for_news() const {
   ::poll(pipes.data(), pipes.size(), static_cast<int>(look_interval.count()));
 }
 
+void Launcher::pass_signal_on(Time::duration elapsed) {
+  since_signal_ += elapsed;
+  if (std::exchange(ending_.signal, caught_signal) != 0) return;
+  for (const Process& process : processes_) process.child.signal(stop_signal);
+}
+
 void Launcher::look_at(Process& process, Time::duration elapsed) {
   for (const auto& line : process.child.refresh()) on_report(process, line);
-  const auto status = process.child.end_status();
-  if (status && !std::exchange(process.accounted_for, true)) on_end(process, *status);
   process.stopped_for = process.child.stopped() ? process.stopped_for + elapsed : Time::duration();
-  if (process.stopped_for > stop_patience) {
-    fail(running_error("{} has been stopped by a signal for {} s; run the job again", process.name(),
-                       stop_patience.count()));
+  const auto status = process.child.end_status();
+  if (process.accounted_for || (!status && (can_be_done_without(process) || process.stopped_for < stop_patience)))
+    return;
+  process.accounted_for = true;
+  if (!status) return on_death(process, "was stopped by a signal");
+  if (WIFSIGNALED(*status)) {
+    const int number = WTERMSIG(*status);
+    return on_death(process, fmt::format("was killed by signal {} ({})", number, ::strsignal(number)));
+  }
+  if (WEXITSTATUS(*status) != 0 && !ending_.failure && !can_be_done_without(process)) {
+    ending_.failure = running_error("{} ended with status {} and gave no cause", process.name(), WEXITSTATUS(*status));
   }
 }
 
-void Launcher::on_report(Process& process, const std::string& line) {
-  if (line.empty() || caught_signal != 0) return;
+bool Launcher::holds_a_shard(const Process& process) const {
+  return process.role == "shard" ||
+         (process.role == "worker" && job_.cluster.colocate && process.rank < train::options_of(job_).shards);
+}
+
+// Whether it is for the coordinator to say if the job goes on.
+bool Launcher::can_be_done_without(const Process& process) const {
+  return started_ && process.role == "worker" && !holds_a_shard(process);
+}
+
+void Launcher::on_death(const Process& process, const std::string& how) {
+  const Error death = running_error("{} {}", process.name(), how);
+  if (can_be_done_without(process) && training_) return console_.warning(death.what());
+  if (!can_be_done_without(process) && !ending_.failure) ending_.failure = death;
+  if (death_ && process.role != "coordinator") return;
+  death_ = death;
+  ending_.may_start_again = process.role != "coordinator";
+}
+
+void Launcher::on_report(const Process& process, const std::string& line) {
+  if (line.empty()) return;
+  const auto kind = static_cast<Report>(line.front());
   const auto text = line.substr(1);
-  switch (static_cast<Report>(line.front())) {
-    case Report::listening:
-      on_listening(process, text);
-      break;
-    case Report::line:
-      console_.line(text);
-      break;
-    case Report::warning:
-      console_.warning(text);
-      break;
-    case Report::progress:
-      console_.progress(std::strtod(text.c_str(), nullptr), text.substr(text.find(' ') + 1));
-      break;
-    case Report::failure:
-      fail(Error(text));
-      break;
-    case Report::bad_input:
-      fail(Error(text, Error::Kind::input));
-      break;
+  if (kind == Report::listening) {
+    address_ = text;
+    start_the_rest();
+  } else if (kind == Report::failure || kind == Report::bad_input) {
+    // A worker's failure that is the job's reaches us through the coordinator too.
+    if (ending_.failure || (started_ && process.role == "worker")) return;
+    ending_.failure = Error(text, kind == Report::bad_input ? Error::Kind::input : Error::Kind::running);
+  } else if (kind == Report::progress) {
+    if (!std::exchange(training_, true) && death_ && !ending_.failure) {
+      console_.warning(death_->what());
+      death_.reset();
+      ending_.may_start_again = false;
+    }
+    ending_.samples = std::strtoull(text.c_str(), nullptr, 10);
   }
-}
-
-void Launcher::on_listening(Process& process, const std::string& text) {
-  const auto address = text.substr(text.find(' ') + 1);
-  list_is_stale_ = true;
-  if (process.entry.role == "worker") {
-    const auto rank = static_cast<std::uint32_t>(std::stoul(text));
-    colocated_shards_.push_back({"shard", rank, process.entry.host, process.entry.pid, address});
-    return;
-  }
-  process.entry.address = address;
-  if (&process == &processes_.front()) start_the_rest(address);
-}
-
-void Launcher::on_end(const Process& process, int status) {
-  if (WIFEXITED(status)) {
-    const int code = WEXITSTATUS(status);
-    if (code != 0) fail(running_error("{} ended with status {} and gave no cause", process.name(), code));
-    return;
-  }
-  // Its peers may have missed it first, but they cannot know how it died.
-  if (std::exchange(failure_is_a_death_, true)) return;
-  const int number = WTERMSIG(status);
-  failure_ = running_error("{} was killed by signal {} ({}); {}run the job again", process.name(), number,
-                           ::strsignal(number), number == SIGKILL ? "see whether memory ran out, then " : "");
-}
-
-void Launcher::fail(const Error& error) {
-  if (!failure_) failure_ = error;
-}
-
-void Launcher::list_processes() {
-  std::vector<train::ProcessEntry> entries;
-  for (const Process& process : processes_) entries.push_back(process.entry);
-  entries.insert(entries.end(), colocated_shards_.begin(), colocated_shards_.end());
-  folder_.write_processes(entries);
+  started_ |= kind == Report::started;
+  saving_ |= kind == Report::saving;
+  console_.show(kind, text);
 }
 
 }  // namespace paceline::app

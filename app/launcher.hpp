@@ -1,6 +1,9 @@
 #pragma once
 
+#include <csignal>
 #include <list>
+
+#include <paceline/error.hpp>
 
 #include "app/child.hpp"
 #include "app/console.hpp"
@@ -8,49 +11,64 @@
 
 namespace paceline::app {
 
-/// Runs a job's processes on this machine, shows what they report, and sees to it that all of them end.
+/// From the launcher to its children: save a checkpoint, and end.
+constexpr int stop_signal = SIGUSR1;
+
+/// Runs a job's processes on this machine once, shows what they report, and sees to it that all of them end.
 class Launcher {
  public:
-  Launcher(std::string program, const train::Job& job, train::RunFolder folder, Console& console);
+  struct Ending {
+    int signal = 0;  ///< That stopped the job.
+    std::optional<Error> failure;
+    bool may_start_again = false;  ///< The failure was the death of a process that can be replaced.
+    std::uint64_t samples = 0;     ///< How far the job had come, roughly.
+  };
 
-  /// Returns 0 when the job is done, or the signal that stopped it. Throws the job's first Error if it failed.
-  [[nodiscard]] int run();
+  /// The coordinator listens on `address`.
+  Launcher(std::string program, const train::Job& job, train::RunFolder folder, std::string address, Console& console);
+
+  [[nodiscard]] Ending run();
 
  private:
   using Time = std::chrono::steady_clock;
 
   struct Process {
-    Process(train::ProcessEntry listed, std::vector<std::string> words);
+    Process(std::string kind, std::uint32_t number, std::vector<std::string> words);
     [[nodiscard]] std::string name() const;
 
     Child child;
-    train::ProcessEntry entry;
+    std::string role;
+    std::uint32_t rank;
     Time::duration stopped_for{};
     bool accounted_for = false;
   };
 
-  void start(const std::string& role, std::uint32_t rank, const std::string& coordinator);
-  void start_the_rest(const std::string& coordinator);
+  void start(const std::string& role, std::uint32_t rank);
+  void start_the_rest();
+  [[nodiscard]] bool is_over() const;
   void wait_for_news() const;
+  void pass_signal_on(Time::duration elapsed);
   void look_at(Process& process, Time::duration elapsed);
-  void on_report(Process& process, const std::string& line);
-  void on_listening(Process& process, const std::string& text);
-  void on_end(const Process& process, int status);
-  void fail(const Error& error);
-  void list_processes();
+  void on_report(const Process& process, const std::string& line);
+  void on_death(const Process& process, const std::string& how);
+  [[nodiscard]] bool holds_a_shard(const Process& process) const;
+  [[nodiscard]] bool can_be_done_without(const Process& process) const;
 
   std::string program_;
   const train::Job& job_;
   train::RunFolder folder_;
+  std::string address_;
   Console& console_;
   std::string job_name_;
   std::list<Process> processes_;
-  std::vector<train::ProcessEntry> colocated_shards_;
-  bool list_is_stale_ = false;
 
-  std::optional<Error> failure_;
-  bool failure_is_a_death_ = false;
-  Time::duration since_failure_{};
+  Ending ending_;
+  bool started_ = false;
+  bool training_ = false;
+  bool saving_ = false;
+  std::optional<Error> death_;  // That explains the failure better than any peer can.
+  Time::duration since_end_{};
+  Time::duration since_signal_{};
 };
 
 }  // namespace paceline::app

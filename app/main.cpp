@@ -1,3 +1,5 @@
+#include <iostream>
+
 #include <CLI/CLI.hpp>
 #include <paceline/error.hpp>
 
@@ -7,22 +9,76 @@
 namespace paceline::app {
 namespace {
 
+void add_overrides(CLI::App* command, std::vector<std::string>& overrides, const std::string& help) {
+  command->add_option("--set", overrides, help + "; may be repeated")->type_name("KEY=VALUE")->allow_extra_args(false);
+}
+
+CLI::App* add_train(CLI::App& command, TrainArguments& arguments) {
+  auto* train = command.add_subcommand("train", "Train the model of a job file, here or under srun or mpirun");
+  train->add_option("JOB", arguments.job_file, "The job file, in TOML")->required()->type_name("");
+  add_overrides(train, arguments.overrides, "Change a setting of the job file");
+  train->add_option("--out", arguments.out, "The run's folder; by default a new one under runs/")->type_name("DIR");
+  train->add_flag("--resume", arguments.resume, "Go on from the last checkpoint in --out");
+  train->footer("Example:\n  paceline train conf/fashion-mlp.toml --set cluster.workers=4 --set consistency.mode=ssp");
+  return train;
+}
+
+CLI::App* add_join(CLI::App& command, JoinArguments& arguments) {
+  auto* join = command.add_subcommand("join", "Add a worker to a running job");
+  join->add_option("RUN", arguments.run, "The job's run folder")->required()->type_name("");
+  add_overrides(join, arguments.overrides, "Change a setting for this worker, such as data.path");
+  join->footer("Example:\n  paceline join runs/first");
+  return join;
+}
+
+CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
+  auto* serve = command.add_subcommand("serve", "Run a coordinator and shards, for workers that use the library");
+  serve->option_defaults()->always_capture_default();
+  serve->add_option("--workers", arguments.workers, "How many workers the job starts with");
+  serve->add_option("--min-workers", arguments.min_workers, "Fail when an eviction leaves fewer");
+  serve->add_option("--shards", arguments.shards, "How many shards the job has");
+  serve->add_option("--local-shards", arguments.local_shards, "How many of them, from 0, run here; by default all");
+  serve->add_option("--shard-threads", arguments.shard_threads, "Event loops in each shard");
+  serve->add_option("--address", arguments.address, "Where to listen; by default a free port of loopback")
+      ->type_name("HOST[:PORT]");
+  serve->add_option("--job", arguments.job, "The name that every role must give")->type_name("NAME");
+  serve->add_option("--transport", arguments.transport)->check(CLI::IsMember({"auto", "rdma", "shm", "tcp"}));
+  const CLI::Range seconds(1.0, 1e7);
+  serve->add_option("--join-seconds", arguments.join_seconds, "How long to wait for all roles")->check(seconds);
+  serve->add_option("--wait-seconds", arguments.wait_seconds, "When to evict a stuck worker")->check(seconds);
+  auto* shard = serve->add_option("--shard", arguments.shard, "Run only this shard, for a coordinator elsewhere");
+  auto* coordinator =
+      serve->add_option("--coordinator", arguments.coordinator, "Where that is")->type_name("HOST:PORT");
+  shard->needs(coordinator);
+  coordinator->needs(shard);
+  serve->footer("Example:\n  paceline serve --workers 4 --shards 2 --address node1:7100");
+  return serve;
+}
+
 int run(int count, char** words) {
   CLI::App command("Paceline trains a model across processes, on a parameter server.", "paceline");
   command.set_version_flag("--version", "paceline " PACELINE_VERSION);
   command.require_subcommand(0, 1);
 
   TrainArguments training{.program = words[0]};
-  auto* train = command.add_subcommand("train", "Train the model of a job file");
-  train->add_option("JOB", training.job_file, "The job file, in TOML")->required()->type_name("");
-  train->add_option("--set", training.overrides, "Change a setting of the job file; may be repeated")
-      ->type_name("KEY=VALUE")
-      ->allow_extra_args(false);
-  train->add_option("--out", training.out, "The run's folder; by default a new one under runs/")->type_name("DIR");
-  train->footer("Example:\n  paceline train conf/fashion-mlp.toml --set cluster.workers=4 --set consistency.mode=ssp");
+  auto* train = add_train(command, training);
+  JoinArguments joining;
+  auto* join = add_join(command, joining);
+  ServeArguments serving;
+  auto* serve = add_serve(command, serving);
 
+  std::string place;
+  auto* status = command.add_subcommand("status", "Show a running job's members, clocks and waits");
+  status->add_option("RUN", place, "The job's run folder, or its coordinator's HOST:PORT")->required()->type_name("");
+  status->footer("Example:\n  paceline status runs/first");
+
+  DoctorArguments checking;
   auto* doctor =
       command.add_subcommand("doctor", "Say which transports and devices work here, and how to mend the rest");
+  doctor->add_option("--interface", checking.interface, "Under a launcher: as cluster.interface")->type_name("NAME");
+  doctor->add_option("--coordinator", checking.coordinator, "Under a launcher: as cluster.coordinator")
+      ->type_name("HOST:PORT");
+  doctor->footer("Under srun or mpirun it tests the links between the tasks:\n  srun -N 4 paceline doctor");
 
   RoleArguments process;
   auto* role = command.add_subcommand("role")->group("");
@@ -40,24 +96,33 @@ int run(int count, char** words) {
     throw Error(std::string(error.what()) + "; see paceline --help", Error::Kind::input);
   }
   if (*train) return train_command(training);
-  if (*doctor) return doctor_command();
+  if (*join) return join_command(joining);
+  if (*serve) return serve_command(serving);
+  if (*status) return status_command(place);
+  if (*doctor) return doctor_command(checking);
   if (*role) return role_command(process);
   std::fputs(command.help().c_str(), stderr);
   return status_bad_input;
+}
+
+int run_and_explain(int count, char** words) {
+  try {
+    return run(count, words);
+  } catch (const Error& error) {
+    print_problem("error", error.what());
+    return error.kind() == Error::Kind::input ? status_bad_input : status_failed;
+  } catch (const std::exception& error) {
+    print_problem("error", error.what());
+    return status_failed;
+  }
 }
 
 }  // namespace
 }  // namespace paceline::app
 
 int main(int count, char** words) {
-  using namespace paceline;
-  try {
-    return app::run(count, words);
-  } catch (const Error& error) {
-    app::print_problem("error", error.what());
-    return error.kind() == Error::Kind::input ? app::status_bad_input : app::status_failed;
-  } catch (const std::exception& error) {
-    app::print_problem("error", error.what());
-    return app::status_failed;
-  }
+  const int status = paceline::app::run_and_explain(count, words);
+  std::cout.flush();
+  std::fflush(nullptr);
+  std::_Exit(status);  // A failed worker's pass may still be running, and must not meet destroyed statics.
 }

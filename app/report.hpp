@@ -1,17 +1,26 @@
 #pragma once
 
+#include <functional>
+#include <string_view>
+
 namespace paceline::app {
 
-/// A process that `train` started prints nothing. It writes lines to this descriptor, each a Report and then a text.
+/// A process that the local launcher started prints nothing. It writes lines to this descriptor, each a Report and then
+/// a text.
 constexpr int report_descriptor = 3;
 
 enum class Report : char {
-  listening = 'a',  ///< The rank of a shard (or 0 for the coordinator), a space, and its address.
+  listening = 'a',  ///< The coordinator's address.
+  started = 's',    ///< Every role has joined.
   line = 'l',
   warning = 'w',
-  progress = 'p',  ///< The fraction done, a space, and a text.
+  progress = 'p',  ///< The samples so far, the fraction done and a text, with spaces between.
+  saving = 'v',    ///< The job is stopping, and its last checkpoint is being written.
   failure = 'f',
   bad_input = 'b',
 };
+
+/// Any thread.
+using ReportSink = std::function<void(Report, std::string_view)>;
 
 }  // namespace paceline::app

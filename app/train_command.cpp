@@ -1,7 +1,9 @@
 #include <cstring>
 
-#include "app/commands.hpp"
+#include "app/cluster/cluster.hpp"
 #include "app/launcher.hpp"
+#include "app/preflight.hpp"
+#include "train/checkpoints.hpp"
 #include "train/job/job_file.hpp"
 #include "train/learner.hpp"
 #include "transport/network.hpp"
@@ -9,42 +11,71 @@
 namespace paceline::app {
 namespace {
 
-std::string counted(std::int64_t count, std::string_view thing) {
-  if (count == 0) return fmt::format("no {}", thing);
-  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+// From one checkpoint. Beyond it, whatever kills the process will surely do so again.
+constexpr int max_restarts = 5;
+
+std::string try_to_listen(const train::Job& job) {
+  const Site site = site_of(job);
+  auto address = listening_address(site, true);
+  train::blaming(site.coordinator.empty() ? "cluster.address" : "cluster.coordinator", [&] {
+    boost::asio::io_context loop;
+    (void)host_network(loop, Secret::of_user(), {})->listen(Address::parse(address), Transport::tcp, {});
+  });
+  return address;
 }
 
-// Finds what is wrong with the input before there is a folder or a process to clean up. Returns the job in a line.
-std::string try_out(const train::Job& job) {
-  if (const auto transport = train::options_of(job).transport; transport != Transport::automatic) {
-    train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
-                   [&] { return require_transport(transport); });
+// A job on one machine needs no home to keep a secret in: its processes inherit one.
+void provide_a_secret(Console& console) {
+  const char* given = std::getenv(secret_variable);
+  try {
+    if (given == nullptr || *given == '\0') (void)private_folder();
+  } catch (const Error&) {
+    console.line("there is no home folder to keep a secret in, so join and status cannot reach this job");
+    ::setenv(secret_variable, Secret::random_text().c_str(), 1);
   }
-  train::blaming("cluster.address", [&] {
-    boost::asio::io_context loop;
-    (void)host_network(loop, {})->listen(Address::parse(job.cluster.address), Transport::tcp, {});
-  });
-  const train::Learner learner(job, 0);
-  return fmt::format("training {} on {} with {} and {}, mode {}, {} samples an epoch", job.model.name, learner.device(),
-                     counted(job.cluster.workers, "worker"),
-                     counted(train::options_of(job).shards, job.cluster.colocate ? "colocated shard" : "shard"),
-                     job.consistency.mode, learner.dataset().train.size());
+  (void)Secret::of_user();
+}
+
+int train_here(const TrainArguments& arguments, const train::Job& job) {
+  Console console;
+  provide_a_secret(console);
+  const auto address = try_to_listen(job);
+  const Run run = prepare_run(arguments, job, console);
+  const auto remedy = how_to_resume(arguments.program, run.folder);
+  std::uint64_t started_at = 0;
+  for (int restarts = 1;; ++restarts) {
+    const auto ending = Launcher(arguments.program, job, run.folder, address, console).run();
+    const bool finished = run.folder.is_finished();
+    if (ending.signal != 0) {
+      console.warning(fmt::format("stopped by signal {} ({}); {}", ending.signal, ::strsignal(ending.signal),
+                                  finished ? "the run was complete" : remedy));
+      return status_signal_base + ending.signal;
+    }
+    if (finished) return status_done;
+    const Error failure = ending.failure.value_or(Error("every worker left before the job was done"));
+    if (failure.kind() == Error::Kind::input) throw Error(failure);
+    if (!ending.may_start_again) throw running_error("{}; {}", failure.what(), remedy);
+
+    const auto saved = newest_checkpoint(run.folder, [&](Severity, std::string_view line) { console.warning(line); });
+    const auto samples = saved ? saved->samples() : 0;
+    if (std::exchange(started_at, samples) != samples) restarts = 1;
+    if (restarts > max_restarts) {
+      throw running_error("{}, after {} restarts that came no further; see whether memory runs out; {}", failure.what(),
+                          max_restarts, remedy);
+    }
+    console.warning(fmt::format("{}; starting again from {}, so about {} samples are redone", failure.what(),
+                                saved ? fmt::format("the checkpoint at {} samples", samples) : "the beginning",
+                                std::max(ending.samples, samples) - samples));
+  }
 }
 
 }  // namespace
 
 int train_command(const TrainArguments& arguments) {
+  if (arguments.resume && arguments.out.empty()) throw input_error("--resume needs --out, the folder of the run");
   const train::Job job = train::load_job(arguments.job_file, arguments.overrides);
-  const auto description = try_out(job);
-  const auto folder = train::RunFolder::create(arguments.out, job);
-
-  Console console;
-  console.line(description);
-  console.line(fmt::format("results go to {}", folder.path().string()));
-  const int signal = Launcher(arguments.program, job, folder, console).run();
-  if (signal == 0) return status_done;
-  console.warning(fmt::format("stopped by signal {} ({}); no model was saved", signal, ::strsignal(signal)));
-  return status_signal_base + signal;
+  const auto launch = detect_launch();
+  return launch ? train_as_task(*launch, arguments, job) : train_here(arguments, job);
 }
 
 }  // namespace paceline::app

@@ -1,6 +1,7 @@
 #include "data/batches.hpp"
 
 #include <algorithm>
+#include <random>
 
 namespace paceline::data {
 
@@ -18,19 +19,26 @@ void Batch::fill(const Dataset& dataset, const Samples& samples, std::span<const
   }
 }
 
-Sampler::Sampler(Part part, std::uint64_t seed, std::uint32_t rank) : part_(std::move(part)), position_(part_.size()) {
-  std::seed_seq words{static_cast<std::uint32_t>(seed), static_cast<std::uint32_t>(seed >> 32), rank};
-  random_.seed(words);
+Sampler::Sampler(Part part, std::uint64_t seed, std::uint32_t rank, std::uint64_t drawn)
+    : part_(std::move(part)), seed_(seed), rank_(rank), round_(drawn / part_.size()), position_(drawn % part_.size()) {
+  shuffle();
+}
+
+void Sampler::shuffle() {
+  std::seed_seq words{seed_, seed_ >> 32, std::uint64_t{rank_}, round_};
+  order_ = part_;
+  std::ranges::shuffle(order_, std::mt19937_64(words));
 }
 
 std::span<const std::uint32_t> Sampler::next(std::size_t count) {
   chosen_.clear();
   while (chosen_.size() < count) {
     if (position_ == part_.size()) {
-      std::ranges::shuffle(part_, random_);
+      ++round_;
+      shuffle();
       position_ = 0;
     }
-    chosen_.push_back(part_[position_++]);
+    chosen_.push_back(order_[position_++]);
   }
   return chosen_;
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <random>
-
 #include "data/dataset.hpp"
 #include "data/sharding.hpp"
 
@@ -18,15 +16,21 @@ struct Batch {
 /// Goes round a worker's part without end, in a new order each time. A batch may straddle two rounds, so all are whole.
 class Sampler {
  public:
-  Sampler(Part part, std::uint64_t seed, std::uint32_t rank);
+  /// It goes on as one would that had drawn `drawn` samples, so a count is all that a checkpoint needs of it.
+  Sampler(Part part, std::uint64_t seed, std::uint32_t rank, std::uint64_t drawn = 0);
 
   /// Valid until the next call.
   [[nodiscard]] std::span<const std::uint32_t> next(std::size_t count);
 
  private:
+  void shuffle();
+
   Part part_;
+  std::uint64_t seed_;
+  std::uint32_t rank_;
+  std::uint64_t round_;
   std::size_t position_;
-  std::mt19937_64 random_;
+  Part order_;
   Part chosen_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <paceline/options.hpp>
+
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -19,6 +21,8 @@ constexpr int heartbeats_per_patience = 10;
 }  // namespace
 
 std::string Identity::name() const {
+  if (kind == RoleKind::visitor) return "a visitor";
+  if (rank == Options::next_rank) return "a late worker";
   return kind == RoleKind::coordinator ? "the coordinator" : fmt::format("{} {}", to_string(kind), rank / threads);
 }
 
@@ -34,6 +38,11 @@ void Peer::identify(Identity identity, std::string place) {
 }
 
 std::string Peer::name() const { return fmt::format("{} ({})", identity_ ? identity_->name() : "a stranger", place_); }
+
+void Peer::dismiss() {
+  identity_.reset();
+  expect_end();
+}
 
 void Peer::send(const Control& message) {
   if (ended_) return;
@@ -70,6 +79,11 @@ awaitable<void> Peer::flush(bool until_end_is_expected) {
   while (!outbox_.empty() || (until_end_is_expected && !end_expected_ && !ended_)) co_await flushed_.wait();
 }
 
+awaitable<void> Peer::close() {
+  co_await link_->close();
+  ended_ = true;
+}
+
 void Peer::on_message(const Header& header, Lease lease) {
   // A stranger's time runs out whatever it sends.
   if (identity_) silent_for_ = {};
@@ -90,8 +104,7 @@ void Peer::on_failure(const Error& error) {
   ended_ = true;
   flushed_.notify();
   if (end_expected_) return;
-  handler_.on_lost(*this, running_error("lost {}: {}; look at that process and its host, then run the job again",
-                                        name(), error.what()));
+  handler_.on_lost(*this, running_error("lost {}: {}", name(), error.what()));
 }
 
 void Peer::tick(Duration elapsed, Duration patience) {

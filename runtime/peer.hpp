@@ -42,12 +42,17 @@ class Peer final : private Receiver, private Done {
   void identify(Identity identity, std::string place);
   /// Its rank; it must not be a stranger.
   [[nodiscard]] std::uint32_t rank() const { return identity_.value_or(Identity{}).rank; }
+  [[nodiscard]] RoleKind kind() const { return identity_.value_or(Identity{}).kind; }
   [[nodiscard]] std::string name() const;
+  /// Makes it a stranger again: nothing that it sends counts any more, and this object goes once the link has ended.
+  void dismiss();
 
   [[nodiscard]] Link& link() const { return *link_; }
   [[nodiscard]] bool ended() const { return ended_; }
 
   void send(const Control& message);
+  /// Whether the link has taken all that was sent.
+  [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
   /// Sends a heartbeat when one is due, and fails the link once the peer has been silent for `patience`.
   void tick(Duration elapsed, Duration patience);
 
@@ -55,6 +60,8 @@ class Peer final : private Receiver, private Done {
   void expect_end();
   /// Waits until the link has taken all that was sent, and if asked, for expect_end(); or until it has ended.
   awaitable<void> flush(bool until_end_is_expected);
+  /// Link::close, which see.
+  awaitable<void> close();
 
  private:
   void on_message(const Header& header, Lease lease) override;
@@ -67,7 +74,7 @@ class Peer final : private Receiver, private Done {
   std::optional<Identity> identity_;
   std::string place_;
 
-  // Each message answers an event of the job, and a heartbeat is sent only when none waits, so this stays short.
+  // Each message answers an event of the job, and a heartbeat or pulse is sent only when none waits, so this is short.
   std::deque<std::string> outbox_;
   std::size_t sent_bytes_ = 0;  // Of the first.
   std::string incoming_;

@@ -1,7 +1,13 @@
 #include "runtime/role.hpp"
 
+#include <unistd.h>
+
 #include <boost/asio/co_spawn.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/this_coro.hpp>
+#include <boost/asio/use_awaitable.hpp>
+
+#include "transport/interfaces.hpp"
 
 namespace paceline {
 namespace {
@@ -36,14 +42,15 @@ Options validated(Options options) {
 
 }  // namespace
 
-awaitable<Environment> host_environment(LogSink log) {
+awaitable<Environment> host_environment(Options options) {
   const auto executor = co_await asio::this_coro::executor;
   // Before Boost 1.83, target() does not check the type.
   if (executor.target_type() != typeid(asio::io_context::executor_type)) {
     throw input_error("start a role from a coroutine that runs directly on an io_context");
   }
   auto& loop = executor.target<asio::io_context::executor_type>()->context();
-  co_return Environment{loop, real_time(loop), host_network(loop, std::move(log))};
+  const Secret secret = options.secret.empty() ? Secret::of_user() : Secret(options.secret, "Options::secret");
+  co_return Environment{loop, real_time(loop), host_network(loop, secret, std::move(options.log))};
 }
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }
@@ -53,11 +60,21 @@ Role::Role(Environment environment, Options options, Identity identity)
       options_(validated(std::move(options))),
       identity_(identity),
       born_(environment_.time->now()),
-      events_(options_.event_log, {to_string(identity.kind), identity.rank / identity.threads,
-                                   duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch())}),
+      events_(open_event_log()),
       changed_(loop()),
       ending_signal_(loop()),
       last_tick_(born_) {}
+
+EventLog Role::open_event_log() const {
+  const auto unix_time = duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch()) - age();
+  return {options_.event_log, {to_string(identity_.kind), identity_.rank / identity_.threads, unix_time}};
+}
+
+void Role::take_rank(std::uint32_t rank) {
+  options_.rank = identity_.rank = rank;
+  (void)events_.flush();
+  events_ = open_event_log();
+}
 
 void Role::log(Severity severity, std::string_view line) const {
   if (options_.log) options_.log(severity, line);
@@ -89,9 +106,17 @@ awaitable<void> Role::or_abort(awaitable<void> work) {
 
 void Role::abort(const Error& error) {
   if (ending_) return;
+  told_peers_ = is_in_job();
+  for (Peer& peer : peers_) {
+    if (told_peers_) peer.send(Abort{error.what(), error.kind()});
+  }
+  drop_out(error);
+}
+
+void Role::drop_out(const Error& error) {
+  if (ending_) return;
   failure_ = error;
   failed_at_ = uptime_;
-  for (Peer& peer : peers_) peer.send(Abort{error.what(), error.kind()});
   ending_ = true;
   ending_signal_.notify();
 }
@@ -99,7 +124,16 @@ void Role::abort(const Error& error) {
 awaitable<void> Role::finish() {
   ending_ = true;
   ending_signal_.notify();
-  co_await until([this] { return ended_; });
+  return end();
+}
+
+awaitable<void> Role::end() {
+  return until([this] { return ended_; });
+}
+
+awaitable<void> Role::breathe() {
+  co_await asio::post(loop(), asio::use_awaitable);
+  co_await until([] { return true; });
 }
 
 awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
@@ -107,10 +141,11 @@ awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
   role->listener_.reset();
   for (Peer& peer : role->peers_) {
     // A peer answers our Abort with its own. Until then, cutting the link could lose ours, and with it the cause.
-    co_await peer.flush(role->failure_ && peer.identity());
+    if (role->told_peers_ || !role->failure_) co_await peer.flush(role->told_peers_ && peer.identity());
+    if (!peer.identity()) peer.link().fail(running_error("the job has ended"));
     // After a failure, a drain would wait for pushes that will never be applied.
     if (const auto& error = role->failure_) peer.link().fail(*error);
-    co_await peer.link().close();
+    co_await peer.close();
   }
   role->tick_alarm_.reset();
   if (!role->events_.flush()) {
@@ -140,7 +175,12 @@ void Role::set_tick() {
 
 void Role::tick() {
   const auto now = environment_.time->now();
-  const auto elapsed = std::min<Duration>(now - std::exchange(last_tick_, now), least_silence / 2);
+  const auto gap = now - std::exchange(last_tick_, now);
+  const auto elapsed = std::min<Duration>(gap, least_silence / 2);
+  if (gap > elapsed) {
+    last_pause_ = gap;
+    paused_at_ = uptime_;
+  }
   uptime_ += elapsed;
   for (Peer& peer : peers_) {
     peer.tick(elapsed, options_.timeouts.silence);
@@ -154,6 +194,11 @@ void Role::tick() {
   set_tick();
 }
 
+Duration Role::recent_pause() const {
+  const auto just_ended = uptime_ - paused_at_ < last_words_time ? last_pause_ : Duration();
+  return std::max(just_ended, environment_.time->now() - last_tick_);
+}
+
 std::string Role::listen(const Address& address, Transport transport) {
   listener_ = environment_.network->listen(address, transport, [this](std::shared_ptr<Link> link) {
     if (!ending_) peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
@@ -165,16 +210,19 @@ std::string Role::listen_for_workers(const Peer& coordinator) {
   const auto& route = coordinator.link().info().local_host;
   const auto wanted = options_.address.empty() ? Address{route} : Address::parse(options_.address);
   auto address = Address::parse(listen(wanted, options_.transport));
-  if (address.host == "0.0.0.0" || address.host == "::") address.host = route;  // Nobody can dial "every address".
+  // Nobody can dial "every address". On the coordinator's host, each worker puts in the address that it knows.
+  if (address.is_wildcard() && route != coordinator.link().info().remote_host) address.host = route;
   return address.text();
 }
 
-awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience) {
+awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience,
+                             std::function<bool()> is_moot) {
   const Address parsed = Address::parse(address);
   if (parsed.port == 0) throw input_error("the address of {} is '{}', which has no port", whom.name(), address);
   const auto start = uptime_;
   std::shared_ptr<Link> link;
   while (!link) {
+    if (is_moot && is_moot()) co_return nullptr;
     try {
       link = co_await environment_.network->connect(parsed, transport);
     } catch (const Error& error) {
@@ -192,7 +240,12 @@ awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport trans
 }
 
 Hello Role::hello() const {
-  return {.kind = identity_.kind, .rank = identity_.rank, .job = options_.job, .threads = identity_.threads};
+  return {.kind = identity_.kind,
+          .rank = identity_.rank,
+          .job = options_.job,
+          .threads = identity_.threads,
+          .host = host_name(),
+          .pid = ::getpid()};
 }
 
 bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats) {
@@ -212,15 +265,22 @@ bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats) {
     peer.identify(identity, hello.address.empty() ? peer.link().info().remote_host : hello.address);
     return true;
   }
-  const auto line = fmt::format("{} turned {} away: {}", name(), identity.name(), refusal);
-  log(Severity::warning, line);
-  peer.expect_end();
-  peer.send(Abort{line, Error::Kind::input});
+  turn_away(peer, identity, refusal);
   return false;
 }
 
+void Role::turn_away(Peer& peer, Identity claimed, std::string_view why) {
+  const auto line = fmt::format("{} turned {} away: {}", name(), claimed.name(), why);
+  log(Severity::warning, line);
+  peer.send(Abort{line, Error::Kind::input});
+  peer.dismiss();
+}
+
 void Role::on_control(Peer& peer, Control message) {
-  if (peer.identity() && std::holds_alternative<Abort>(message)) peer.expect_end();
+  if (peer.identity() && std::holds_alternative<Abort>(message)) {
+    if (is_outsider(peer)) throw out_of_turn();
+    peer.expect_end();
+  }
   if (ending_) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
@@ -240,7 +300,11 @@ void Role::on_chunk(Peer& peer, const Header& header, Lease lease) {
 void Role::on_table_message(Peer& /*peer*/, const Header& /*header*/, Lease /*lease*/) { throw out_of_turn(); }
 
 void Role::on_lost(Peer& peer, const Error& error) {
-  if (peer.identity()) abort(error);
+  if (peer.identity() && !ending_) on_peer_lost(peer, error);
+}
+
+void Role::on_peer_lost(Peer& /*peer*/, const Error& error) {
+  abort(running_error("{}; look at that process and its host", error.what()));
 }
 
 }  // namespace paceline

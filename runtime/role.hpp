@@ -22,9 +22,11 @@ struct Environment {
 };
 
 /// The real world, on the calling coroutine's io_context.
-awaitable<Environment> host_environment(LogSink log);
+awaitable<Environment> host_environment(Options options);
 
-awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening);
+/// Told when the job starts, and whenever a worker joins or is evicted.
+using OnChange = std::function<void(const Status&)>;
+awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening, OnChange on_change);
 /// One thread of a shard. Its `options.rank` counts the threads of all shards. `role` is set, so that it can be
 /// aborted.
 awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
@@ -42,6 +44,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
 
   /// Fails the job: tells every peer the cause, and ends. Only the first cause counts.
   void abort(const Error& error);
+  /// Ends this role alone. Its peers only see it go.
+  void drop_out(const Error& error);
 
   [[nodiscard]] boost::asio::io_context& loop() const { return environment_.loop; }
   [[nodiscard]] const Options& options() const { return options_; }
@@ -57,6 +61,10 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// fails the job with `complaint`.
   awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
                         std::function<std::string()> complaint = {});
+  /// Lets the loop answer heartbeats in the middle of long work. Throws as until() does.
+  awaitable<void> breathe();
+  /// Returns when the role has ended in good order, or throws the cause of its failure.
+  awaitable<void> end();
 
  protected:
   Role(Environment environment, Options options, Identity identity);
@@ -74,16 +82,28 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   std::string listen(const Address& address, Transport transport);
   /// The same, at Options::address or else on the route to the coordinator. Returns the address for others to dial.
   std::string listen_for_workers(const Peer& coordinator);
-  /// Connects, trying again until `patience` is over.
-  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience);
+  /// Connects, trying again until `patience` is over. Returns null if `is_moot` comes to hold first.
+  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience,
+                         std::function<bool()> is_moot = {});
+  /// For a late worker, which is told its rank.
+  void take_rank(std::uint32_t rank);
+  /// How long this process was last stopped for, if that was just now.
+  [[nodiscard]] Duration recent_pause() const;
   [[nodiscard]] Hello hello() const;
   /// Gives a stranger the place `seats[hello.rank]`, or turns it away with the reason. Returns whether it is in.
   bool admit(Peer& peer, const Hello& hello, std::vector<Peer*>& seats);
+  void turn_away(Peer& peer, Identity claimed, std::string_view why);
 
   /// Any control message but Abort. A stranger's are all Hello.
   virtual void on_message(Peer& peer, Control message) = 0;
   /// A message on a table's lane, from a peer that is in.
   virtual void on_table_message(Peer& peer, const Header& header, Lease lease);
+  /// The link to a peer that is in has ended unexpectedly. By default that fails the job.
+  virtual void on_peer_lost(Peer& peer, const Error& error);
+  /// Whether this role's failure is the job's.
+  [[nodiscard]] virtual bool is_in_job() const { return true; }
+  /// Whether a peer that is in has no say in the job.
+  [[nodiscard]] virtual bool is_outsider(const Peer& /*peer*/) const { return false; }
   virtual void on_tick(Duration /*elapsed*/) {}
 
  private:
@@ -92,6 +112,7 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   void on_lost(Peer& peer, const Error& error) final;
 
   static awaitable<void> close_when_ending(std::shared_ptr<Role> role);
+  [[nodiscard]] EventLog open_event_log() const;
   void set_tick();
   void tick();
 
@@ -109,9 +130,12 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   Duration uptime_{};
   Instant last_tick_;
   std::unique_ptr<Alarm> tick_alarm_;
+  Duration last_pause_{};
+  Duration paused_at_{};
 
   std::optional<Error> failure_;
   Duration failed_at_{};
+  bool told_peers_ = false;
   bool ending_ = false;
   bool ended_ = false;
 };

@@ -9,14 +9,16 @@ function(paceline_test_program name)
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE
-    PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
+    PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SHM=$<BOOL:${PACELINE_SHM}>
+    PACELINE_SANITIZED=$<BOOL:${PACELINE_SANITIZE}>)
   target_link_libraries(${name} PRIVATE fmt::fmt ${arg_USES})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
 function(paceline_unit_tests name)
   paceline_test_program(${name} ${ARGN} GTest::gmock_main)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT PACELINE_SECRET=the-secret-of-the-tests)
 endfunction()
 
 # Tests that start real processes, and watch them from outside.
@@ -29,15 +31,25 @@ endfunction()
 
 paceline_unit_tests(transport_tests
   SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
-    transport/verbs_link_test.cpp
+    transport/trial_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
 
 paceline_unit_tests(runtime_tests
   SOURCES
-    runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/control_test.cpp
-    runtime/guarantees_test.cpp runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/public_api_test.cpp
-    runtime/ring_test.cpp runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
+    runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
+    runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/guarantees_test.cpp runtime/layout_test.cpp
+    runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/public_api_test.cpp runtime/ring_test.cpp
+    runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
   USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
+
+# Without libFuzzer they are only compiled, so that they keep up with the code.
+foreach(name checkpoint_fuzz wire_fuzz)
+  if(PACELINE_SANITIZE MATCHES fuzzer)
+    paceline_test_program(${name} SOURCES fuzz/${name}.cpp USES paceline::runtime -fsanitize=fuzzer)
+  else()
+    paceline_library(${name} SOURCES fuzz/${name}.cpp PRIVATE paceline::runtime)
+  endif()
+endforeach()
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
 paceline_process_tests(staleness)
@@ -55,7 +67,7 @@ if(PACELINE_TRAINER)
     SOURCES data/dataset_test.cpp data/sharding_test.cpp models/gradient_test.cpp models/safetensors_test.cpp
       train/job_file_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
-  foreach(name bad_input failures includes train)
+  foreach(name bad_input checkpoints failures includes joining library strangers train)
     paceline_process_tests(${name})
   endforeach()
 endif()

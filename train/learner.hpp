@@ -5,6 +5,7 @@
 #include "data/batches.hpp"
 #include "models/network.hpp"
 #include "train/job/job.hpp"
+#include "train/progress.hpp"
 
 namespace paceline::train {
 
@@ -13,28 +14,32 @@ namespace paceline::train {
 class Learner {
  public:
   /// Throws Error, naming the setting, if the data, the model or the device cannot be had.
-  Learner(const Job& job, std::uint32_t rank);
+  explicit Learner(const Job& job);
 
-  /// Says where the parameters lie. Call it before the two below.
+  /// Says where the parameters lie. Call it before the rest.
   void bind(std::span<const models::Binding> bindings);
+  /// If its share has changed, deals the data again, and goes on from where it would be had it drawn its share of the
+  /// job's `samples`. Under BSP that is just where it was.
+  void take_share(Share share, std::uint64_t samples);
   /// Writes the gradient for the next batch.
   [[nodiscard]] models::Score learn(const std::function<void(std::size_t parameter)>& on_ready);
-  /// Scores this worker's share of the test set.
-  [[nodiscard]] models::Score test();
+  /// Scores a share of the test set.
+  [[nodiscard]] models::Score test(Share share);
 
   [[nodiscard]] const data::Dataset& dataset() const { return dataset_; }
   [[nodiscard]] const std::vector<models::Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::string_view device() const { return backend_->device().name(); }
 
  private:
-  std::uint32_t rank_;
-  std::size_t workers_;
+  std::string sharding_;
+  std::uint64_t seed_;
   std::size_t batch_size_;
   std::unique_ptr<models::Backend> backend_;
   data::Dataset dataset_;
   models::Architecture architecture_;
   std::vector<models::Parameter> parameters_;
-  data::Sampler sampler_;
+  Share share_;
+  std::unique_ptr<data::Sampler> sampler_;
   data::Batch batch_;
   std::unique_ptr<models::Network> network_;
 };

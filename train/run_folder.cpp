@@ -15,7 +15,8 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
 constexpr int format_version = 1;
-constexpr std::array run_files{"job.toml", "processes.json", "metrics.jsonl", "summary.json", "model.safetensors"};
+constexpr std::array run_files{"job.toml",     "processes.json",    "metrics.jsonl",
+                               "summary.json", "model.safetensors", "checkpoints"};
 
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
@@ -46,7 +47,8 @@ RunFolder RunFolder::create(const fs::path& wanted, const Job& job) {
   for (int attempt = 2; !folder.claim(); ++attempt) {
     if (!wanted.empty()) {
       throw input_error(
-          "--out {}: it holds files of an earlier run, which are never overwritten; choose another folder",
+          "--out {}: it holds files of an earlier run, which are never overwritten; choose another folder, or add "
+          "--resume",
           wanted.string());
     }
     folder = RunFolder(fmt::format("{}-{}", name, attempt));
@@ -55,8 +57,45 @@ RunFolder RunFolder::create(const fs::path& wanted, const Job& job) {
   return folder;
 }
 
-fs::path RunFolder::event_log(std::string_view role, std::uint32_t rank) const {
-  return path_ / "events" / fmt::format("{}-{}.jsonl", role, rank);
+RunFolder RunFolder::existing(const fs::path& path) {
+  RunFolder folder(path);
+  std::error_code counts_as_absent;
+  for (const char* part : {"job.toml", "events"}) {
+    if (!fs::exists(path / part, counts_as_absent))
+      throw input_error("there is no run in {}: it has no {}", path.string(), part);
+  }
+  return folder;
+}
+
+void RunFolder::reopen(const Job& job) const {
+  replace("job.toml", [&](std::ostream& file) { file << job_text(job); });
+  for (const char* outdated : {"summary.json", "processes.json"}) fs::remove(path_ / outdated);
+}
+
+bool RunFolder::is_finished() const {
+  std::error_code counts_as_absent;
+  return fs::exists(path_ / "summary.json", counts_as_absent);
+}
+
+fs::path RunFolder::new_event_log(std::string_view role) const {
+  for (int turn = 1;; ++turn) {
+    auto path = path_ / "events" / fmt::format("{}{}.jsonl", role, turn == 1 ? "" : fmt::format("+{}", turn));
+    std::FILE* file = std::fopen(path.c_str(), "wx");
+    if (file != nullptr) std::fclose(file);
+    if (file != nullptr || errno != EEXIST) return path;
+  }
+}
+
+std::pair<ProcessEntry, std::string> RunFolder::coordinator() const {
+  const auto path = path_ / "processes.json";
+  std::ifstream file(path);
+  if (!file) throw running_error("the run in {} has not started", path_.string());
+  try {
+    const Json entry = Json::parse(file).at(0);
+    return {{.host = entry.at("host"), .address = entry.at("address")}, entry.at("job")};
+  } catch (const Json::exception&) {
+    throw input_error("{} names no coordinator", path.string());
+  }
 }
 
 void RunFolder::replace(std::string_view name, const std::function<void(std::ostream&)>& write) const {
@@ -67,11 +106,12 @@ void RunFolder::replace(std::string_view name, const std::function<void(std::ost
   if (!file || std::rename(draft.c_str(), (path_ / name).c_str()) != 0) throw write_error(path_ / name);
 }
 
-void RunFolder::write_processes(std::span<const ProcessEntry> processes) const {
+void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
   Json list = Json::array();
   for (const auto& [role, rank, host, pid, address] : processes) {
     list.push_back({{"role", role}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
   }
+  list.front()["job"] = job_name;
   replace("processes.json",
           [&](std::ostream& file) { file << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
 }
@@ -80,6 +120,18 @@ void RunFolder::append_metrics(const Metrics& metrics) const {
   const auto path = path_ / "metrics.jsonl";
   std::ofstream file(path, std::ios::app);
   if (!(file << json_of(metrics).dump() << '\n').flush()) throw write_error(path);
+}
+
+void RunFolder::rewind_metrics(const Metrics& last) const {
+  std::ifstream before(path_ / "metrics.jsonl");
+  if (!before && last.samples == 0) return;
+  replace("metrics.jsonl", [&](std::ostream& file) {
+    for (std::string line; std::getline(before, line);) {
+      const auto json = Json::parse(line, nullptr, false);  // A full disk may have cut the last one short.
+      if (json.contains("samples") && json["samples"] < last.samples) file << line << '\n';
+    }
+    if (last.samples > 0) file << json_of(last).dump() << '\n';
+  });
 }
 
 void RunFolder::write_model(std::span<const models::SavedTensor> tensors,

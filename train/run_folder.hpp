@@ -35,7 +35,7 @@ struct ProcessEntry {
   std::string role;
   std::uint32_t rank = 0;
   std::string host;
-  int pid = 0;
+  std::int64_t pid = 0;
   std::string address;
 };
 
@@ -45,15 +45,25 @@ class RunFolder {
   /// Makes the folder of a new run, at `wanted` or else under runs/, and saves the job there. It refuses a folder that
   /// holds any file of an earlier run.
   [[nodiscard]] static RunFolder create(const std::filesystem::path& wanted, const Job& job);
-  /// A folder that create() made.
+  /// Throws Error unless create() made it.
+  [[nodiscard]] static RunFolder existing(const std::filesystem::path& path);
   explicit RunFolder(std::filesystem::path path) : path_(std::move(path)) {}
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path job_file() const { return path_ / "job.toml"; }
-  [[nodiscard]] std::filesystem::path event_log(std::string_view role, std::uint32_t rank) const;
+  [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
+  /// Makes a file that no earlier process of this run has used.
+  [[nodiscard]] std::filesystem::path new_event_log(std::string_view role) const;
+  [[nodiscard]] bool is_finished() const;
+  /// The coordinator that last ran here, and the name of its job.
+  [[nodiscard]] std::pair<ProcessEntry, std::string> coordinator() const;
 
-  void write_processes(std::span<const ProcessEntry> processes) const;
+  /// Readies it for `job` to go on in.
+  void reopen(const Job& job) const;
+  void write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const;
   void append_metrics(const Metrics& metrics) const;
+  /// Keeps the lines before `last`, and has that follow them if it has any samples.
+  void rewind_metrics(const Metrics& last) const;
   void write_model(std::span<const models::SavedTensor> tensors, std::map<std::string, std::string> metadata) const;
   void write_summary(const Summary& summary) const;
 

@@ -1,12 +1,16 @@
 find_package(Boost 1.81 REQUIRED CONFIG)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
 
 paceline_library(transport
   SOURCES
-    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp lane.cpp socket_stream.cpp transport.cpp
+    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp secret.cpp
+    socket_stream.cpp transport.cpp
     loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
     tcp/tcp_link.cpp
-    verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
-  PUBLIC paceline::base Boost::headers Threads::Threads)
+    verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
+  PUBLIC paceline::base Boost::headers Threads::Threads
+  PRIVATE PkgConfig::sodium)
 target_compile_definitions(paceline_transport PRIVATE
   PACELINE_SHM=$<BOOL:${PACELINE_SHM}> PACELINE_VERBS=$<BOOL:${PACELINE_VERBS}>)
 
@@ -15,7 +19,6 @@ if(PACELINE_SHM)
 endif()
 
 if(PACELINE_VERBS)
-  find_package(PkgConfig REQUIRED)
   pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
   add_library(paceline_verbs MODULE
     verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp)

@@ -11,13 +11,11 @@ namespace {
 // mmap refuses a length of zero.
 std::size_t mapped_bytes(std::size_t bytes) { return std::max<std::size_t>(bytes, 1); }
 
-void* map_or_throw(std::size_t bytes, int protection, const File& file) {
-  const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-  void* data = ::mmap(nullptr, mapped_bytes(bytes), protection, flags, file.get(), 0);
+void* map_or_throw(std::size_t bytes, int protection, const File& file, void* place = nullptr) {
+  const int flags = (file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS) | (place != nullptr ? MAP_FIXED : 0);
+  void* data = ::mmap(place, mapped_bytes(bytes), protection, flags, file.get(), 0);
   if (data == MAP_FAILED) throw running_error("cannot map {} bytes of memory: {}", bytes, errno_text());
-#ifdef MADV_HUGEPAGE
-  ::madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint; many systems decline it.
-#endif
+  prefer_huge_pages({static_cast<std::byte*>(data), bytes});
   return data;
 }
 
@@ -37,9 +35,22 @@ File shareable_file([[maybe_unused]] std::size_t bytes) {
 
 }  // namespace
 
+void prefer_huge_pages([[maybe_unused]] std::span<std::byte> memory) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+  void* start = memory.data();
+  auto bytes = memory.size();
+  if (std::align(huge_page_bytes, huge_page_bytes, start, bytes) != nullptr) ::madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+}
+
 std::shared_ptr<Arena> Arena::allocate(std::size_t bytes, Sharing sharing) {
   File file = sharing == Sharing::none ? File() : shareable_file(bytes);
   void* data = map_or_throw(bytes, PROT_READ | PROT_WRITE, file);
+#ifdef MADV_DONTFORK
+  // Before Linux 5.9, a write after a fork would move a private page away from under the RDMA card.
+  if (sharing == Sharing::none) ::madvise(data, mapped_bytes(bytes), MADV_DONTFORK);
+#endif
   return std::make_shared<Arena>(data, bytes, sharing, std::move(file));
 }
 
@@ -62,6 +73,12 @@ Arena::Arena(void* data, std::size_t bytes, Sharing sharing, File file)
 Arena::~Arena() {
   registrations_.clear();
   ::munmap(data_, mapped_bytes(bytes_));
+}
+
+void Arena::renew() {
+  registrations_.clear();
+  if (file_) file_ = shareable_file(bytes_);
+  map_or_throw(bytes_, PROT_READ | PROT_WRITE, file_, data_);
 }
 
 std::shared_ptr<void>& Arena::registration(const void* device) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -20,6 +21,9 @@ class Arena;
 [[nodiscard]] constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
   return (value + unit - 1) / unit * unit;
 }
+
+/// Only a hint, which many systems decline. It saves most of the page faults of a first write.
+void prefer_huge_pages(std::span<std::byte> memory);
 
 /// Memory of this process. Only a payload of at most `small_payload_bytes` may lie outside an arena.
 struct LocalSpan {
@@ -57,6 +61,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
   [[nodiscard]] Sharing sharing() const { return sharing_; }
   /// What another process maps to see this memory. Closed where there is none.
   [[nodiscard]] const File& file() const { return file_; }
+
+  /// Puts fresh, zeroed memory at the same address, which no peer has mapped. No link that used the arena may be open.
+  void renew();
 
   /// The arena's registration with `device`: empty until the first link on that device fills it in, so that all links
   /// share one. It ends before the memory does.

@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <random>
 
 #include "transport/tcp/tcp_link.hpp"
 
@@ -39,7 +38,7 @@ awaitable<void> exchange_versions(Handshake::Stream& stream) {
 
 }  // namespace
 
-// A proposal, its answer, and then each side's outcome.
+// A proposal, its answer, and then each side's outcome of each step.
 struct Handshake::Note {
   Note() = default;
   Note(Transport about, bool success, std::string_view message, std::uint64_t proof = 0)
@@ -64,12 +63,37 @@ struct Handshake::Note {
   std::array<char, 245> characters{};  // The place to connect to, or the reason why not.
 };
 
-Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade make_upgrade, LinkInfo info)
+Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, const Secret& secret, MakeUpgrade make_upgrade,
+                     LinkInfo info)
     : loop_(loop),
       stream_(stream),
+      secret_(secret),
       make_upgrade_(std::move(make_upgrade)),
       setting_(info.transport),
       info_(std::move(info)) {}
+
+// The side that connected proves itself first, so that a stranger gets nothing to try guesses on.
+awaitable<void> Handshake::authenticate(bool connected) {
+  co_await exchange_versions(stream_);
+  const auto& host = connected ? info_.remote_host : info_.local_host;  // Its scope, if any, differs from host to host.
+  Secret::Occasion occasion{
+      {Secret::random_word(), Secret::random_word()},
+      fmt::format("{} {}", host.substr(0, host.find('%')), connected ? info_.remote_port : info_.local_port)};
+  co_await stream_.write(occasion.challenges[connected ? 0 : 1]);
+  co_await stream_.read(occasion.challenges[connected ? 1 : 0]);
+  const Secret::Word ours = secret_.proof(connected, occasion);
+  if (connected) co_await stream_.write(ours);
+  Secret::Word theirs{};
+  co_await stream_.read(theirs);
+  const bool knows = secret_.accepts(theirs, !connected, occasion);
+  const Secret::Word answer = knows ? ours : Secret::Word{};
+  if (!connected) co_await stream_.write(answer);
+  if (knows) co_return;
+  throw input_error(
+      "its secret is not this process's, which comes from {}; give all one PACELINE_SECRET, and put no NAT or proxy "
+      "between them",
+      secret_.source());
+}
 
 awaitable<void> Handshake::write(Note note) {
   note.refusal_lasts = !refusal_.empty() && refusal_lasts_ ? 1 : 0;
@@ -103,7 +127,7 @@ std::unique_ptr<Upgrade> Handshake::try_make_upgrade(Transport transport) {
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::connect() {
-  co_await exchange_versions(stream_);
+  co_await authenticate(true);
   std::string refusals;
   for (const auto transport : fastest_first) {
     if (!allows(setting_, transport)) continue;
@@ -130,22 +154,48 @@ awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
   }
   if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
 
-  std::shared_ptr<Link> link;
   const Offer offer{.place = reply.text(), .token = reply.token};
   try {
-    link = co_await upgrade->connect(offer, stream_.descriptor(), info_);
+    co_await upgrade->connect(offer);
   } catch (const Error& error) {
     refuse(error);
   }
-  co_await write(Note(transport, link != nullptr, refusal_));
-  const Note outcome = co_await read();
+  co_return co_await conclude(*upgrade, transport);
+}
+
+// Afterwards both sides know whether to go on.
+awaitable<Handshake::Note> Handshake::compare_notes(Note ours) {
+  co_await write(ours);
+  const Note theirs = co_await read();
   // A lasting fault at the peer explains more than the rejection that we saw of it.
-  if (outcome.agreed == 0 && (link || outcome.refusal_lasts != 0)) refuse(outcome.refusal());
-  co_return outcome.agreed != 0 ? link : nullptr;
+  if (theirs.agreed == 0 && (refusal_.empty() || theirs.refusal_lasts != 0)) refuse(theirs.refusal());
+  co_return theirs;
+}
+
+awaitable<std::shared_ptr<Link>> Handshake::conclude(Upgrade& upgrade, Transport transport) {
+  std::string word;
+  try {
+    if (refusal_.empty()) word = upgrade.prepare_trial();
+  } catch (const Error& error) {
+    refuse(error);
+  }
+  const std::string& text = refusal_.empty() ? word : refusal_;
+  const Note ready = co_await compare_notes(Note(transport, refusal_.empty(), text));
+  if (!refusal_.empty()) co_return nullptr;
+
+  std::shared_ptr<Link> link;
+  try {
+    co_await upgrade.run_trial(ready.text());
+    link = upgrade.make_link(stream_.descriptor(), info_);
+  } catch (const Error& error) {
+    refuse(error);
+  }
+  co_await compare_notes(Note(transport, refusal_.empty(), refusal_));
+  co_return refusal_.empty() ? link : nullptr;
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::accept() {
-  co_await exchange_versions(stream_);
+  co_await authenticate(false);
   for (std::size_t proposals = 0; proposals < fastest_first.size(); ++proposals) {
     const Note proposal = co_await read();
     if (std::ranges::count(fastest_first, proposal.transport) == 0) break;
@@ -157,8 +207,7 @@ awaitable<std::shared_ptr<Link>> Handshake::accept() {
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
-  std::random_device random;
-  const std::uint64_t token = std::uint64_t{random()} << 32 | random();
+  const auto token = std::bit_cast<std::array<std::uint64_t, 4>>(Secret::random_word())[0];
   std::unique_ptr<Upgrade> upgrade;
   std::string place;
   try {
@@ -178,15 +227,7 @@ awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
   } catch (const Error& error) {
     refuse(error);
   }
-  const Note outcome = co_await read();
-  std::shared_ptr<Link> link;
-  try {
-    if (outcome.agreed != 0 && refusal_.empty()) link = upgrade->accept(stream_.descriptor(), info_);
-  } catch (const Error& error) {
-    refuse(error);
-  }
-  co_await write(Note(transport, link != nullptr, refusal_));
-  co_return link;
+  co_return co_await conclude(*upgrade, transport);
 }
 
 }  // namespace paceline

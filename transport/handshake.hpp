@@ -4,6 +4,7 @@
 
 #include <boost/asio/io_context.hpp>
 
+#include "transport/secret.hpp"
 #include "transport/upgrade.hpp"
 
 namespace paceline {
@@ -11,8 +12,9 @@ namespace paceline {
 /// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
 constexpr std::uint32_t wire_version = 1;
 
-/// Opens a link over a fresh TCP connection. The connecting side proposes transports in order of speed, and the two
-/// settle on the first that both are set to and that comes up. The caller bounds the time by closing the connection.
+/// Opens a link over a fresh TCP connection. Each side proves that it knows the secret. The connecting side then
+/// proposes transports in order of speed, and the two settle on the first that both are set to and that comes up. The
+/// caller bounds the time by closing the connection.
 class Handshake {
  public:
   /// The connection, as far as the handshake needs it. Its methods throw Error.
@@ -30,7 +32,8 @@ class Handshake {
   using MakeUpgrade = std::function<std::unique_ptr<Upgrade>(Transport)>;
 
   /// `info.transport` is this side's setting.
-  Handshake(boost::asio::io_context& loop, Stream& stream, MakeUpgrade make_upgrade, LinkInfo info);
+  Handshake(boost::asio::io_context& loop, Stream& stream, const Secret& secret, MakeUpgrade make_upgrade,
+            LinkInfo info);
 
   awaitable<std::shared_ptr<Link>> connect();
   awaitable<std::shared_ptr<Link>> accept();
@@ -38,17 +41,21 @@ class Handshake {
  private:
   struct Note;
 
+  awaitable<void> authenticate(bool connected);
   awaitable<void> write(Note note);
   awaitable<Note> read();
   // Each returns null, and leaves the reason in refusal_, if the transport did not come up.
   awaitable<std::shared_ptr<Link>> propose(Transport transport);
   awaitable<std::shared_ptr<Link>> answer(Transport transport);
+  awaitable<std::shared_ptr<Link>> conclude(Upgrade& upgrade, Transport transport);
+  awaitable<Note> compare_notes(Note ours);
   void refuse(const Error& error);
   [[nodiscard]] bool peer_gave_up();
   [[nodiscard]] std::unique_ptr<Upgrade> try_make_upgrade(Transport transport);
 
   boost::asio::io_context& loop_;
   Stream& stream_;
+  Secret secret_;
   MakeUpgrade make_upgrade_;
   Transport setting_;
   LinkInfo info_;

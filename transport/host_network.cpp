@@ -1,6 +1,7 @@
 #include <list>
 
 #include <boost/asio/co_spawn.hpp>
+#include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
@@ -19,6 +20,11 @@ using boost::system::error_code;
 
 // After an accept fails, as it does when descriptors run out.
 constexpr std::chrono::milliseconds accept_pause{100};
+// A quarter of the usual limit on open files. Beyond it the oldest is dropped, and a real peer among them tries again.
+constexpr std::size_t max_handshakes = 256;
+// After so many warnings, one in each such time stands for the rest.
+constexpr std::size_t free_warnings = 5;
+constexpr std::chrono::seconds warning_interval{10};
 
 Error no_shared_memory() { return input_error("this build has no shared memory; configure it with -DPACELINE_SHM=ON"); }
 
@@ -36,14 +42,24 @@ struct Host {
 #endif
   }
 
-  Handshake handshake(SocketStream& stream, Transport setting) {
-    return {loop, stream, [this](Transport transport) { return make_upgrade(transport); }, stream.prepare(setting)};
+  Handshake handshake(SocketStream& stream, LinkInfo info) {
+    return {loop, stream, secret, [this](Transport transport) { return make_upgrade(transport); }, std::move(info)};
+  }
+
+  void warn_of_refusal(std::string_view peer, std::string_view why) {
+    if (!log || (++refusals > free_warnings && time->now() - warned_at < warning_interval)) return;
+    warned_at = time->now();
+    log(Severity::warning, fmt::format("turned a connection from {} away: {}{}", peer, why,
+                                       refusals > free_warnings ? fmt::format(" ({} so far)", refusals) : ""));
   }
 
   asio::io_context& loop;
+  Secret secret;
   LogSink log;
   std::unique_ptr<TimeSource> time;
   std::shared_ptr<verbs::Provider> verbs;
+  std::size_t refusals = 0;
+  Instant warned_at;
 };
 
 struct Door {
@@ -60,13 +76,13 @@ void rethrow(const std::exception_ptr& failure) {
 
 awaitable<void> greet(std::shared_ptr<Door> door, std::shared_ptr<SocketStream> stream) {
   std::shared_ptr<Link> link;
+  LinkInfo info{.remote_host = "somewhere"};
   try {
-    auto handshake = door->host->handshake(*stream, door->transport);
+    info = stream->prepare(door->transport);
+    auto handshake = door->host->handshake(*stream, info);
     link = co_await handshake.accept();
   } catch (const Error& error) {
-    if (door->acceptor.is_open() && door->host->log) {
-      door->host->log(Severity::warning, fmt::format("turned a connection away: {}", error.what()));
-    }
+    if (door->acceptor.is_open()) door->host->warn_of_refusal(info.remote_host, error.what());
   }
   if (link && door->acceptor.is_open()) door->on_link(std::move(link));
 }
@@ -84,6 +100,10 @@ awaitable<void> accept_all(std::shared_ptr<Door> door) {
     }
     auto stream = std::make_shared<SocketStream>(std::move(socket), *door->host->time);
     door->handshakes.remove_if([](const auto& handshake) { return handshake.expired(); });
+    if (door->handshakes.size() == max_handshakes) {
+      door->handshakes.front().lock()->abandon("too many connections were waiting");
+      door->handshakes.pop_front();
+    }
     door->handshakes.emplace_back(stream);
     asio::co_spawn(loop, greet(door, std::move(stream)), rethrow);
   }
@@ -92,7 +112,12 @@ awaitable<void> accept_all(std::shared_ptr<Door> door) {
 tcp::acceptor open_acceptor(asio::io_context& loop, const Address& address) {
   try {
     const auto found = tcp::resolver(loop).resolve(address.host, std::to_string(address.port));
-    tcp::acceptor acceptor(loop, found.begin()->endpoint(), /*reuse_addr=*/true);
+    const auto endpoint = found.begin()->endpoint();
+    tcp::acceptor acceptor(loop, endpoint.protocol());
+    acceptor.set_option(tcp::acceptor::reuse_address(true));
+    if (address.host == "::") acceptor.set_option(asio::ip::v6_only(false));
+    acceptor.bind(endpoint);
+    acceptor.listen();
     ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
     return acceptor;
   } catch (const boost::system::system_error& error) {
@@ -100,6 +125,8 @@ tcp::acceptor open_acceptor(asio::io_context& loop, const Address& address) {
     if (error.code() == asio::error::address_in_use) cause = "the port is busy; choose another, or leave the port out";
     if (error.code() == boost::system::errc::address_not_available)
       cause = "no interface of this host has that address";
+    if (error.code() == asio::error::host_not_found || error.code() == asio::error::host_not_found_try_again)
+      cause = "no host has that name";
     throw input_error("cannot listen on {}: {}", address.port == 0 ? address.host : address.text(), cause);
   }
 }
@@ -116,7 +143,7 @@ class HostListener final : public Listener {
     error_code closed_already;
     (void)door_->acceptor.close(closed_already);
     for (const auto& handshake : door_->handshakes) {
-      if (const auto stream = handshake.lock()) stream->abandon();
+      if (const auto stream = handshake.lock()) stream->abandon("the job has ended");
     }
   }
 
@@ -131,7 +158,8 @@ class HostListener final : public Listener {
 
 class HostNetwork final : public Network {
  public:
-  HostNetwork(asio::io_context& loop, LogSink log) : host_(new Host{loop, std::move(log), real_time(loop)}) {}
+  HostNetwork(asio::io_context& loop, const Secret& secret, LogSink log)
+      : host_(new Host{loop, secret, std::move(log), real_time(loop)}) {}
 
   std::unique_ptr<Listener> listen(const Address& address, Transport transport, OnLink on_link) override {
     Door door{host_, open_acceptor(host_->loop, address), transport, std::move(on_link)};
@@ -142,7 +170,7 @@ class HostNetwork final : public Network {
     const auto host = host_;
     SocketStream stream(tcp::socket(host->loop), *host->time);
     co_await stream.connect(address);
-    auto handshake = host->handshake(stream, transport);
+    auto handshake = host->handshake(stream, stream.prepare(transport));
     co_return co_await handshake.connect();
   }
 
@@ -152,8 +180,8 @@ class HostNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> host_network(asio::io_context& loop, LogSink log) {
-  return std::make_unique<HostNetwork>(loop, std::move(log));
+std::unique_ptr<Network> host_network(asio::io_context& loop, const Secret& secret, LogSink log) {
+  return std::make_unique<HostNetwork>(loop, secret, std::move(log));
 }
 
 std::string require_transport(Transport transport) {

@@ -55,6 +55,8 @@ struct LinkInfo {
   std::string reason;  ///< Why this transport.
   std::string local_host;
   std::string remote_host;
+  std::uint16_t local_port = 0;
+  std::uint16_t remote_port = 0;
 };
 
 /// A reliable connection to one peer, ordered within each lane. Use it on one executor only.

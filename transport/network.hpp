@@ -9,6 +9,7 @@
 
 #include "transport/address.hpp"
 #include "transport/link.hpp"
+#include "transport/secret.hpp"
 
 namespace paceline {
 
@@ -32,8 +33,9 @@ class Network {
   virtual awaitable<std::shared_ptr<Link>> connect(Address address, Transport transport) = 0;
 };
 
-/// This host's real network. `log` hears of connections that were turned away.
-[[nodiscard]] std::unique_ptr<Network> host_network(boost::asio::io_context& loop, LogSink log);
+/// This host's real network, on which only peers that know `secret` get a link. `log` hears of connections that were
+/// turned away.
+[[nodiscard]] std::unique_ptr<Network> host_network(boost::asio::io_context& loop, const Secret& secret, LogSink log);
 
 /// Says what this host offers for a named transport, or throws Error with the cause and the remedy if it has nothing.
 [[nodiscard]] std::string require_transport(Transport transport);

@@ -12,24 +12,32 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-// Twice what an attempt at RDMA may take.
+// An attempt at RDMA may take 7 s of it.
 constexpr std::chrono::seconds handshake_patience{10};
 
 auto into(error_code& error) { return asio::redirect_error(asio::use_awaitable, error); }
 
+// A listener on every address sees an IPv4 peer in IPv6 form.
+std::string text_of(const asio::ip::address& address) {
+  if (address.is_v4() || !address.to_v6().is_v4_mapped()) return address.to_string();
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).to_string();
+}
+
 }  // namespace
 
 SocketStream::SocketStream(Socket socket, TimeSource& time)
-    : socket_(std::move(socket)), deadline_(time.set_alarm(handshake_patience, [this] { abandon(); })) {}
+    : socket_(std::move(socket)), deadline_(time.set_alarm(handshake_patience, [this] {
+        abandon(fmt::format("it did not answer within {} s", handshake_patience.count()));
+      })) {}
 
-void SocketStream::abandon() {
-  abandoned_ = true;
+void SocketStream::abandon(std::string why) {
+  abandoned_ = std::move(why);
   error_code closed_already;
   (void)socket_.close(closed_already);
 }
 
 void SocketStream::throw_on(const error_code& error) const {
-  if (abandoned_) throw running_error("it did not answer within {} s", handshake_patience.count());
+  if (!abandoned_.empty()) throw Error(abandoned_);
   if (error == asio::error::eof) throw running_error("it hung up during the handshake");
   if (error) throw running_error("{}", error.message());
 }
@@ -46,7 +54,7 @@ awaitable<void> SocketStream::connect(Address address) {
   for (const auto& candidate : candidates) {
     (void)socket_.close(error);
     co_await socket_.async_connect(candidate, into(error));
-    if (!error || abandoned_) break;
+    if (!error || !abandoned_.empty()) break;
   }
   throw_on(error);
 }
@@ -67,7 +75,11 @@ LinkInfo SocketStream::prepare(Transport setting) {
   if (local.address() == remote.address())
     ::setsockopt(descriptor(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
 #endif
-  return {.transport = setting, .local_host = local.address().to_string(), .remote_host = remote.address().to_string()};
+  return {.transport = setting,
+          .local_host = text_of(local.address()),
+          .remote_host = text_of(remote.address()),
+          .local_port = local.port(),
+          .remote_port = remote.port()};
 }
 
 awaitable<void> SocketStream::read(std::span<std::byte> bytes) {

@@ -18,7 +18,7 @@ class SocketStream final : public Handshake::Stream {
   awaitable<void> connect(Address address);
   /// Readies the connected socket for a link, and describes it.
   [[nodiscard]] LinkInfo prepare(Transport setting);
-  void abandon();
+  void abandon(std::string why);
 
   awaitable<void> read(std::span<std::byte> bytes) override;
   awaitable<void> write(std::span<const std::byte> bytes) override;
@@ -29,7 +29,7 @@ class SocketStream final : public Handshake::Stream {
   void throw_on(const boost::system::error_code& error) const;
 
   Socket socket_;
-  bool abandoned_ = false;
+  std::string abandoned_;  // Why, if it was.
   std::unique_ptr<Alarm> deadline_;
 };
 

@@ -8,19 +8,22 @@
 namespace paceline {
 
 Scheduler::Scheduler(const Consistency& consistency, std::uint32_t workers)
-    : in_rounds_(consistency.in_rounds), bound_(consistency.staleness), workers_(workers) {
-  update_.reserve(in_rounds_ ? workers : 1);
-}
+    : in_rounds_(consistency.in_rounds), bound_(consistency.staleness), workers_(workers) {}
 
 void Scheduler::restart(std::span<const Rank> members, Clock clock) {
   std::ranges::fill(workers_, Worker{});
-  for (const Rank rank : members) workers_[rank.value] = {.takes_part = true, .clock = clock, .next_read = clock + 1};
+  for (const Rank rank : members) {
+    if (rank.value >= workers_.size()) workers_.resize(rank.value + 1);
+    workers_[rank.value] = {.takes_part = true, .clock = clock, .next_read = clock + 1};
+  }
+  update_.reserve(in_rounds_ ? members.size() : 1);
   highest_clock_ = clock;
   find_floors();
 }
 
 void Scheduler::on_rest(Rank worker) {
-  check(!workers_[worker.value].pushed, "a resting worker has no push waiting");
+  if (worker.value >= workers_.size()) return;
+  workers_[worker.value].pushed = false;
   workers_[worker.value].takes_part = false;
   find_floors();
 }
@@ -65,15 +68,6 @@ std::uint64_t Scheduler::on_read(Rank worker) {
   state.next_read = state.clock + 1;
   if (bound_) find_floors();
   return state.clock.value - lowest_clock_.value;
-}
-
-std::optional<Rank> Scheduler::laggard() const {
-  std::optional<Rank> slowest;
-  for (std::uint32_t rank = 0; rank < workers_.size(); ++rank) {
-    const Worker& state = workers_[rank];
-    if (state.takes_part && !state.pushed && (!slowest || state.clock < clock(*slowest))) slowest = Rank{rank};
-  }
-  return slowest;
 }
 
 void Scheduler::find_floors() {

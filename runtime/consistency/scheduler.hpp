@@ -16,8 +16,8 @@ enum class Verdict : std::uint8_t {
   keep,    ///< The chunk holds an update too new for this read; the reader's copy, read at this same clock, stands.
 };
 
-/// Decides for one chunk when a push is applied and when a read is answered. It does no I/O, and allocates only when it
-/// is made. A worker has one push at a time, and reads only when none of its own is waiting.
+/// Decides for one chunk when a push is applied and when a read is answered. It does no I/O, and allocates only for
+/// new ranks. A worker has one push at a time, and reads only when none of its own is waiting.
 ///
 /// With bound s, a read at clock c waits for every update stamped c - s - 1 or earlier, and a push stamped t waits
 /// until nobody has a first read to come at a clock of t - s or less.
@@ -26,11 +26,15 @@ class Scheduler {
   Scheduler(const Consistency& consistency, std::uint32_t workers);
 
   /// Starts afresh at a cut: `members` are at `clock` and have read the chunk there. Nobody else takes part.
+  /// They may include ranks that are new.
   void restart(std::span<const Rank> members, Clock clock);
-  /// The worker has left, or waits at a cut, and holds nobody back until the next restart.
+  /// The worker is gone, or waits at a cut, and holds nobody back until the next restart. A push of its own that
+  /// waits is forgotten.
   void on_rest(Rank worker);
 
-  [[nodiscard]] bool takes_part(Rank worker) const { return workers_[worker.value].takes_part; }
+  [[nodiscard]] bool takes_part(Rank worker) const {
+    return worker.value < workers_.size() && workers_[worker.value].takes_part;
+  }
   /// The stamp of the worker's next push, and the clock of its next read.
   [[nodiscard]] Clock clock(Rank worker) const { return workers_[worker.value].clock; }
 
@@ -42,9 +46,6 @@ class Scheduler {
   [[nodiscard]] Verdict judge_read(Rank worker) const;
   /// The chunk was sent. Returns how many clocks the slowest worker was behind the reader.
   std::uint64_t on_read(Rank worker);
-
-  /// The worker whom the others wait for, if they wait: the slowest without a waiting push.
-  [[nodiscard]] std::optional<Rank> laggard() const;
 
  private:
   struct Worker {

@@ -16,7 +16,7 @@ constexpr std::size_t max_butterfly_bytes = std::size_t{32} << 10;
 class ButterflyRoute final : public Route {
  public:
   explicit ButterflyRoute(WorkerTable& table) : table_(table), reduction_(table, 0) {
-    const auto& members = table.role().members();
+    const auto& members = table.role().view().members;
     const std::size_t place = table.role().place();
     const auto power = std::bit_floor(members.size());
     const auto add = [&](std::size_t other, Kind kind) { swaps_.push_back({members[other], kind, other < place}); };
@@ -46,7 +46,7 @@ class ButterflyRoute final : public Route {
   void begin() override { reduction_.begin(); }
 
   void on_ready(std::uint32_t /*chunk*/, std::uint64_t used) override {
-    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false);
+    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false, false);
     refused_ = false;
     sum_ = reduction_.own_part(0, used, refused_);
     next_ = 0;
@@ -64,6 +64,10 @@ class ButterflyRoute final : public Route {
     swap->lease = std::move(lease);
     swap->arrived = true;
     if (next_ < swaps_.size()) advance();
+  }
+
+  void abandon() override {
+    for (Swap& swap : swaps_) swap.lease.drop();
   }
 
   [[nodiscard]] std::string awaited() const override {
@@ -100,7 +104,7 @@ class ButterflyRoute final : public Route {
       swap.lease.drop();
     }
     const bool applied = reduction_.conclude(0, std::array{sum_});
-    reduction_.chunk_done(sum_.counted, refused_ || !applied);
+    reduction_.chunk_done(sum_.counted, refused_ || !applied, sum_.cut_due);
   }
 
   WorkerTable& table_;

@@ -18,9 +18,14 @@ void Neighbours::on_message(Peer& peer, Control message) {
 
 awaitable<RemoteSpan> Neighbours::weights_of(const Peer& peer, std::size_t table) {
   const std::pair key{peer.rank(), table};
-  co_await role_.until([&] { return weights_.contains(key); }, role_.backstop(),
-                       [&] { return fmt::format("{} did not join the ring; look at that process", peer.name()); });
+  co_await until([&] { return weights_.contains(key); },
+                 [&] { return fmt::format("{} did not join the ring; look at that process", peer.name()); });
   co_return weights_.at(key);
+}
+
+awaitable<void> Neighbours::until(std::function<bool()> ready, std::function<std::string()> complaint) {
+  co_await role_.until([&] { return role_.ring_is_broken() || ready(); }, role_.backstop(), complaint);
+  if (role_.ring_is_broken()) throw RingBroken();
 }
 
 std::uint64_t Neighbours::begin_operation(std::size_t table) {
@@ -32,19 +37,41 @@ std::uint64_t Neighbours::begin_operation(std::size_t table) {
 
 void Neighbours::halt(bool for_good) {
   for (Peer* peer : seats_) {
-    if (peer != nullptr) peer->send(Halt{role_.generation(), for_good, operations_});
+    if (peer != nullptr) peer->send(Halt{role_.view().generation, for_good, operations_});
   }
+}
+
+void Neighbours::fence(Rank rank) {
+  if (rank.value >= seats_.size() || seats_[rank.value] == nullptr) return;
+  seats_[rank.value]->expect_end();
+  seats_[rank.value]->link().fail(running_error("it was evicted"));
+}
+
+awaitable<void> Neighbours::part() {
+  parted_in_ = role_.view().generation;
+  for (std::size_t rank = 0; rank < seats_.size(); ++rank) {
+    Peer* peer = seats_[rank];
+    if (peer == nullptr) continue;
+    peer->expect_end();
+    co_await peer->close();
+    peer->dismiss();
+    seats_[rank] = nullptr;
+  }
+  weights_.clear();
+  halts_.clear();
+  operations_.clear();
 }
 
 // The coordinator's view may pass a Halt, which is then of a generation that is over.
 void Neighbours::check_halts() {
   for (const auto& [rank, halt] : halts_) {
-    if (!halt.for_good && halt.generation != role_.generation()) continue;
+    if (!halt.for_good && halt.generation != role_.view().generation) continue;
     for (std::size_t table = 0; table < std::min(halt.operations.size(), operations_.size()); ++table) {
       if (halt.operations[table] == 0 || operations_[table] <= halt.operations[table]) continue;
+      if (halt.for_good || role_.ring_is_broken()) return role_.break_ring();
       role_.abort(running_error(
-          "worker {} {} while {} went on; on a ring all workers must take the same steps, so use bsp if they cannot",
-          rank, halt.for_good ? "left" : "went to a cut", role_.name()));
+          "worker {} went to a cut while {} went on; on a ring all must take the same steps, so use bsp if they cannot",
+          rank, role_.name()));
     }
   }
 }

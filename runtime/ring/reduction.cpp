@@ -23,7 +23,8 @@ Partial partial_of(const RingMessage& message, const Lease& lease) {
   return {{const_cast<std::byte*>(lease.bytes().data()), lease.bytes().size()},
           message.used,
           message.samples,
-          message.counted};
+          message.counted,
+          message.cut_due != 0};
 }
 
 Reduction::Reduction(WorkerTable& table, std::uint32_t owner)
@@ -62,13 +63,14 @@ Partial Reduction::own_part(std::uint32_t chunk, std::uint64_t used, bool& refus
   }
   // Tested before it is mixed with the others', which it would spoil.
   refused = !std::isfinite(updater_.inspect(chunks_[chunk], floats_of(gradient), used));
-  if (!refused) return {gradient, used, request.samples, request.samples};
+  if (!refused) return {gradient, used, request.samples, request.samples, request.calls_cut != 0};
   report_refusal(chunk, true);
-  return {gradient, 0, 0, request.samples};
+  return {gradient, 0, 0, request.samples, request.calls_cut != 0};
 }
 
 Partial Reduction::combine(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const {
-  const Partial result{to, first.used | second.used, first.samples + second.samples, first.counted + second.counted};
+  const Partial result{to, first.used | second.used, first.samples + second.samples, first.counted + second.counted,
+                       first.cut_due || second.cut_due};
   const bool adds = std::holds_alternative<Add>(table_.spec().plan.rule);
   const auto& segments = chunks_[chunk].segments;
   for (std::size_t i = 0; i < segments.size(); ++i) {
@@ -110,9 +112,9 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
   return false;
 }
 
-void Reduction::chunk_done(std::uint64_t counted, bool refused) {
+void Reduction::chunk_done(std::uint64_t counted, bool refused, bool cut_due) {
   const ChunkRequest& request = table_.request();
-  table_.chunk_done(counted + (request.operation == Operation::store ? 0 : request.position), 0, refused);
+  table_.chunk_done({counted + (request.operation == Operation::store ? 0 : request.position), 0, refused, cut_due});
 }
 
 void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
@@ -132,6 +134,7 @@ void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
 RingMessage Reduction::message(std::uint32_t chunk, const Partial& partial) const {
   return {.generation = table_.request().generation,
           .chunk = ChunkId{chunk},
+          .cut_due = partial.cut_due ? std::uint16_t{1} : std::uint16_t{0},
           .operation = operation_,
           .used = partial.used,
           .samples = partial.samples,

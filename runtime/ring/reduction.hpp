@@ -11,6 +11,7 @@ struct Partial {
   std::uint64_t used = 0;
   std::uint64_t samples = 0;
   std::uint64_t counted = 0;
+  bool cut_due = false;
 };
 
 /// The arithmetic and the bookkeeping that the ring and the butterfly share. It does no I/O. A chunk's owner keeps the
@@ -37,7 +38,7 @@ class Reduction final : private WeightStore {
   /// Ends the operation for a chunk that we own, and leaves the result in the weights. Returns false if refused.
   [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts);
   /// Tells the table, given the samples that all workers counted.
-  void chunk_done(std::uint64_t counted, bool refused);
+  void chunk_done(std::uint64_t counted, bool refused, bool cut_due);
 
   [[nodiscard]] RingMessage message(std::uint32_t chunk, const Partial& partial) const;
   /// Throws Error if the message cannot be for this table now, or in its next operation.

@@ -20,7 +20,7 @@ class RingRoute final : public Route {
  public:
   explicit RingRoute(WorkerTable& table)
       : table_(table),
-        members_(table.role().members()),
+        members_(table.role().view().members),
         place_(table.role().place()),
         chunks_(table.layout().chunks),
         reduction_(table, place_),
@@ -47,7 +47,7 @@ class RingRoute final : public Route {
   }
 
   void on_ready(std::uint32_t chunk, std::uint64_t used) override {
-    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false);
+    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false, false);
     State& state = states_[chunk];
     state.used = used;
     state.refused = false;
@@ -74,6 +74,15 @@ class RingRoute final : public Route {
     state.lease = std::move(lease);
     state.arrived = true;
     if (chunk < ready_ && reduction_.is_current(message)) add_and_pass_on(chunk);
+  }
+
+  void abandon() override {
+    for (State& state : states_) state.lease.drop();
+  }
+
+  [[nodiscard]] std::optional<Rank> writer() const override {
+    if (std::ranges::none_of(states_, &State::awaits_result)) return std::nullopt;
+    return Rank{previous_->rank()};
   }
 
   [[nodiscard]] std::string awaited() const override {
@@ -132,7 +141,10 @@ class RingRoute final : public Route {
     RingMessage result = reduction_.message(chunk, {});
     result.phase = RingMessage::Phase::result;
     result.refused = reduction_.conclude(chunk, parts) ? 0 : 1;
-    for (const Partial& part : parts) result.counted += part.counted;
+    for (const Partial& part : parts) {
+      result.counted += part.counted;
+      if (part.cut_due) result.cut_due = 1;
+    }
     states_[chunk].lease.drop();
     spread(chunk, result);
   }
@@ -144,7 +156,7 @@ class RingRoute final : public Route {
       table_.put(*next_, result, payload, next_weights_.subspan(chunks_[chunk].offset_bytes(), payload.bytes),
                  state.result);
     }
-    reduction_.chunk_done(result.counted, state.refused || result.refused != 0);
+    reduction_.chunk_done(result.counted, state.refused || result.refused != 0, result.cut_due != 0);
   }
 
   WorkerTable& table_;

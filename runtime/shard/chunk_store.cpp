@@ -1,19 +1,23 @@
 #include "runtime/shard/chunk_store.hpp"
 
-#include <numeric>
-
 namespace paceline {
 
-// Each buffer that is neither current nor spare is held by a pin, so as many spares as pins always suffice.
 ChunkStore::ChunkStore(std::size_t chunks, std::size_t chunk_bytes, std::size_t pins)
-    : stride_(round_up(chunk_bytes, 64)),
-      arena_(Arena::allocate((chunks + pins) * stride_, Sharing::none)),
-      current_(chunks),
-      holders_(chunks, 1),
-      spares_(pins) {
-  holders_.resize(chunks + pins);
-  std::iota(current_.begin(), current_.end(), Buffer{0});
-  std::iota(spares_.rbegin(), spares_.rend(), static_cast<Buffer>(chunks));
+    : stride_(round_up(chunk_bytes, 64)), current_(chunks) {
+  allow_pins(pins);
+  for (Buffer& buffer : current_) buffer = pin_spare();
+}
+
+// Each buffer that is neither current nor spare is held by a pin, so as many spares as pins always suffice.
+void ChunkStore::allow_pins(std::size_t pins) {
+  const auto before = buffers_.size();
+  const auto wanted = current_.size() + pins;
+  if (wanted <= before) return;
+  const auto arena = arenas_.emplace_back(Arena::allocate((wanted - before) * stride_, Sharing::none));
+  for (std::size_t i = 0; i < wanted - before; ++i) buffers_.push_back(arena->span().subspan(i * stride_, stride_));
+  holders_.resize(wanted);
+  spares_.reserve(wanted);
+  for (auto buffer = wanted; buffer-- > before;) spares_.push_back(static_cast<Buffer>(buffer));
 }
 
 float* ChunkStore::next_version(std::size_t chunk) {
@@ -38,8 +42,6 @@ void ChunkStore::unpin(Buffer buffer) {
   if (--holders_[buffer] == 0) spares_.push_back(buffer);
 }
 
-LocalSpan ChunkStore::span(Buffer buffer, std::size_t bytes) const {
-  return arena_->span().subspan(buffer * stride_, bytes);
-}
+LocalSpan ChunkStore::span(Buffer buffer, std::size_t bytes) const { return buffers_[buffer].subspan(0, bytes); }
 
 }  // namespace paceline

@@ -8,7 +8,7 @@
 
 namespace paceline {
 
-/// A shard's weights: one buffer for each chunk, and a fixed number of spares. A reply pins the buffer that it reads,
+/// A shard's weights: one buffer for each chunk, and a bounded number of spares. A reply pins the buffer that it reads,
 /// and an update to a pinned chunk goes into a spare, so a reader never delays one or sees it half done.
 class ChunkStore final : public WeightStore {
  public:
@@ -16,6 +16,8 @@ class ChunkStore final : public WeightStore {
 
   /// `pins` is the most that can be held at a time.
   ChunkStore(std::size_t chunks, std::size_t chunk_bytes, std::size_t pins);
+  /// Raises that limit, if it is lower.
+  void allow_pins(std::size_t pins);
 
   [[nodiscard]] const float* weights(std::size_t chunk) const override { return floats(current_[chunk]); }
   /// The chunk's own buffer, unless that is pinned.
@@ -26,13 +28,14 @@ class ChunkStore final : public WeightStore {
   [[nodiscard]] Buffer pin_spare();
   void unpin(Buffer buffer);
 
-  [[nodiscard]] Arena& arena() const { return *arena_; }
+  [[nodiscard]] const std::vector<std::shared_ptr<Arena>>& arenas() const { return arenas_; }
   [[nodiscard]] float* floats(Buffer buffer) const { return reinterpret_cast<float*>(span(buffer, 0).data); }
   [[nodiscard]] LocalSpan span(Buffer buffer, std::size_t bytes) const;
 
  private:
   std::size_t stride_;
-  std::shared_ptr<Arena> arena_;
+  std::vector<std::shared_ptr<Arena>> arenas_;
+  std::vector<LocalSpan> buffers_;
   std::vector<Buffer> current_;
   std::vector<std::uint32_t> holders_;  // Pins, plus one while it is a chunk's current version.
   std::vector<Buffer> spares_;

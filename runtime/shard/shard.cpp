@@ -1,4 +1,5 @@
 #include <map>
+#include <set>
 
 #include "runtime/link_probe.hpp"
 #include "runtime/shard/shard_table.hpp"
@@ -31,31 +32,55 @@ class Shard final : public Role {
     if (dismissed_) return;
     if (&peer != coordinator_) return on_worker_message(peer, message);
     if (const auto* view = std::get_if<View>(&message)) return on_view(*view);
+    if (const auto* eviction = std::get_if<Eviction>(&message)) return fence(eviction->rank);
     if (!std::holds_alternative<Farewell>(message)) throw out_of_turn();
     dismissed_ = true;
     peer.expect_end();
   }
 
-  void on_view(const View& view) {
-    if (workers_.empty()) workers_.resize(view.workers);
-    if (view.workers != workers_.size() || view.clocks.size() != table_count_ + (view.new_table ? 1 : 0)) {
+  void on_view(View view) {
+    if (view.workers < workers_.size() || view.clocks.size() != table_count_ + (view.new_table ? 1 : 0)) {
       throw out_of_turn();
     }
+    workers_.resize(view.workers);
+    // The coordinator may not have heard yet of a worker that we lost.
+    std::erase_if(view.members, [this](Rank rank) { return fenced_.contains(rank); });
     generation_ = view.generation;
-    if (view.new_table && !view.new_table->plan.consistency.on_ring) {
-      own_fault([&] { tables_.try_emplace(table_count_, *this, table_count_, *view.new_table, view); });
-    }
+    own_fault([&] {
+      if (view.new_table && !view.new_table->plan.consistency.on_ring) {
+        tables_.try_emplace(table_count_, *this, table_count_, *view.new_table, view);
+      }
+      for (auto& [index, table] : tables_) table.on_view(view);
+    });
     table_count_ = view.clocks.size();
     if (ending()) return;
-    for (auto& [index, table] : tables_) table.on_view(view);
     record_traffic();
     coordinator_->send(ViewSeen{generation_});
+  }
+
+  // From here on, nothing that the worker has sent or will send is read.
+  void fence(Rank worker) {
+    fenced_.insert(worker);
+    for (auto& [index, table] : tables_) table.on_departure(worker);
+    if (worker.value >= workers_.size() || workers_[worker.value] == nullptr) return;
+    Peer& peer = *std::exchange(workers_[worker.value], nullptr);
+    peer.dismiss();
+    peer.link().fail(running_error("it was evicted"));
+  }
+
+  // The coordinator always takes a shard's word, so there is no need to wait for it.
+  void on_peer_lost(Peer& peer, const Error& error) override {
+    if (&peer == coordinator_) return Role::on_peer_lost(peer, error);
+    const Rank worker{peer.rank()};
+    coordinator_->send(Eviction{worker, error.what()});
+    fence(worker);
   }
 
   void on_worker_message(Peer& peer, const Control& message) {
     const Rank worker{peer.rank()};
     if (const auto* greeting = std::get_if<Hello>(&message);
         greeting != nullptr && greeting->kind == RoleKind::worker) {
+      if (fenced_.contains(Rank{greeting->rank})) throw out_of_turn();
       admit(peer, *greeting, workers_);
     } else if (const auto* attach = std::get_if<Attach>(&message);
                attach != nullptr && tables_.contains(attach->table)) {
@@ -65,27 +90,24 @@ class Shard final : public Role {
       if (rest->generation != generation_) return;
       for (auto& [index, table] : tables_) table.on_rest(worker);
     } else if (std::holds_alternative<Probe>(message)) {
-      probes_.try_emplace(&peer, peer);
+      probes_.try_emplace(worker, peer);
     } else if (std::holds_alternative<Farewell>(message)) {
       peer.expect_end();
-      for (auto& [index, table] : tables_) table.on_leave(worker);
+      fenced_.insert(worker);
+      for (auto& [index, table] : tables_) table.on_departure(worker);
     } else {
       throw out_of_turn();
     }
   }
 
   void on_table_message(Peer& peer, const Header& header, Lease lease) override {
-    if (header.lane == probe_lane && probes_.contains(&peer)) {
+    if (header.lane == probe_lane && &peer != coordinator_ && probes_.contains(Rank{peer.rank()})) {
       lease.drop();
-      return probes_.at(&peer).answer();
+      return probes_.at(Rank{peer.rank()}).answer();
     }
     const auto table = tables_.find(table_of_lane(header.lane));
     if (&peer == coordinator_ || table == tables_.end()) throw out_of_turn();
     table->second.on_request(Rank{peer.rank()}, header.as<ChunkRequest>(), std::move(lease));
-  }
-
-  void on_tick(Duration elapsed) override {
-    for (auto& [index, table] : tables_) table.tick(elapsed);
   }
 
   // For work that can run out of memory, which must not be blamed on the peer that asked for it.
@@ -111,7 +133,8 @@ class Shard final : public Role {
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> workers_;
   std::map<std::size_t, ShardTable> tables_;  // Those on a ring are counted, but not here.
-  std::map<const Peer*, ProbeTarget> probes_;
+  std::map<Rank, ProbeTarget> probes_;
+  std::set<Rank> fenced_;
   std::size_t table_count_ = 0;
   Generation generation_;
   bool dismissed_ = false;

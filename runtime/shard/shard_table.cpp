@@ -32,31 +32,49 @@ ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, con
       spec_(spec),
       chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
                          table_bytes_)),
-      store_(chunks_.size(), largest_bytes(chunks_), view.workers * std::min(reply_window, chunks_.size())),
-      updater_(spec.plan, chunks_, view.workers, store_),
-      readers_(view.workers) {
+      store_(chunks_.size(), largest_bytes(chunks_), view.members.size() * std::min(reply_window, chunks_.size())),
+      updater_(spec.plan, chunks_, view.workers, store_) {
   for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
-    if (own_index_[id] == not_ours) continue;
-    states_.push_back(
-        {ChunkId{id}, Scheduler(spec.plan.consistency, view.workers), std::vector<Request>(view.workers)});
-  }
-  for (std::uint32_t rank = 0; rank < view.workers; ++rank) {
-    readers_[rank].due.set_capacity(chunks_.size());
-    readers_[rank].replies.resize(std::min(reply_window, chunks_.size()));
-    for (Reply& reply : readers_[rank].replies) {
-      reply.table = this;
-      reply.worker = Rank{rank};
-    }
+    if (own_index_[id] != not_ours) states_.push_back({ChunkId{id}, Scheduler(spec.plan.consistency, view.workers)});
   }
   unsettled_.reserve(chunks_.size());
+}
+
+void ShardTable::grow(const View& view) {
+  for (ChunkState& state : states_) state.requests.resize(view.workers);
   parts_.reserve(view.workers);
+  while (readers_.size() < view.workers) {
+    Reader& reader = readers_.emplace_back();
+    reader.due.set_capacity(chunks_.size());
+    reader.replies.resize(std::min(reply_window, chunks_.size()));
+    for (Reply& reply : reader.replies) {
+      reply.table = this;
+      reply.worker = Rank{static_cast<std::uint32_t>(readers_.size() - 1)};
+    }
+  }
+  // The link of a worker that is gone may not have given its last replies back yet.
+  std::size_t pins = view.members.size() * std::min(reply_window, chunks_.size());
+  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+    if (std::ranges::binary_search(view.members, Rank{rank})) continue;
+    for (const Reply& reply : readers_[rank].replies) pins += reply.pinned ? 1 : 0;
+  }
+  store_.allow_pins(pins);
+  for (const Reader& reader : readers_) {
+    if (reader.peer == nullptr) continue;
+    for (const auto& arena : store_.arenas()) reader.peer->link().prepare(*arena);
+  }
 }
 
 void ShardTable::on_view(const View& view) {
   if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
+  if (view.workers != readers_.size() || view.members != members_) grow(view);
   generation_ = view.generation;
   members_ = view.members;
-  for (ChunkState& state : states_) state.scheduler.restart(view.members, view.clocks[index_]);
+  updater_.set_members(view.workers, view.members);
+  for (ChunkState& state : states_) {
+    state.scheduler.restart(view.members, view.clocks[index_]);
+    state.cut_due = false;
+  }
 }
 
 void ShardTable::attach(Peer& worker, RemoteSpan weights) {
@@ -65,14 +83,14 @@ void ShardTable::attach(Peer& worker, RemoteSpan weights) {
   reader.peer = &worker;
   reader.weights = weights;
   if (chunks_.empty()) return;
-  worker.link().prepare(store_.arena());
+  for (const auto& arena : store_.arenas()) worker.link().prepare(*arena);
   worker.link().open_inbox(lane_of_table(index_),
-                           inbox_window(spec_, worker.link().info().transport, chunks_, readers_.size()));
+                           inbox_window(spec_, worker.link().info().transport, chunks_, members_.size()));
 }
 
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
   const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
-  if (chunk == not_ours || request.operation > Operation::store || request.array >= updater_.arrays()) {
+  if (chunk == not_ours || request.operation > Operation::store || !updater_.has_array(request.array)) {
     throw running_error("it asked for a chunk that this shard does not have");
   }
   const ChunkState& state = states_[chunk];
@@ -127,16 +145,27 @@ void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) 
 
 void ShardTable::on_rest(Rank worker) {
   if (readers_[worker.value].unanswered > 0) throw out_of_turn();
+  release(worker);
+}
+
+void ShardTable::on_departure(Rank worker) {
+  std::erase(members_, worker);
+  if (worker.value >= readers_.size()) return;
+  Reader& reader = readers_[worker.value];
+  reader.peer = nullptr;
+  reader.due.clear();
+  reader.unanswered = 0;
+  for (ChunkState& state : states_) state.requests[worker.value] = {};
+  release(worker);
+}
+
+// Nobody waits for the worker any more.
+void ShardTable::release(Rank worker) {
+  for (ChunkState& state : states_) state.scheduler.on_rest(worker);
   for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
-    states_[chunk].scheduler.on_rest(worker);
     unsettle(chunk);
     settle();
   }
-}
-
-void ShardTable::on_leave(Rank worker) {
-  std::erase(members_, worker);
-  on_rest(worker);
 }
 
 void ShardTable::unsettle(std::uint32_t chunk) {
@@ -176,6 +205,7 @@ void ShardTable::apply(std::uint32_t chunk, std::span<const Rank> workers) {
     const Request& request = state.requests[worker.value];
     const ChunkRequest& push = request.message;
     state.samples += push.samples;
+    state.cut_due |= push.calls_cut != 0;
     if (request.refused) continue;
     parts_.push_back({worker, floats_of(request.payload), push.used, push.samples, push.position, request.peak});
   }
@@ -198,7 +228,7 @@ void ShardTable::send_due(Rank worker) {
 void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
   ChunkState& state = states_[chunk];
   Request& request = state.requests[reply.worker.value];
-  ChunkReply message{generation_, state.id, state.samples, 0, request.refused ? 1U : 0U};
+  ChunkReply message{generation_, state.id, state.samples, 0, request.refused ? 1U : 0U, state.cut_due ? 1U : 0U};
   const auto operation = request.message.operation;
   if (operation == Operation::fetch) {
     const auto spare = store_.pin_spare();
@@ -215,7 +245,6 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
 
   Reader& reader = readers_[reply.worker.value];
   --reader.unanswered;
-  reader.waited = {};
   const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, chunks_[chunk].bytes()) : LocalSpan{};
   bytes_out_ += payload.bytes;
   reader.peer->link().put(Header::of(lane_of_table(index_), message), payload,
@@ -228,23 +257,6 @@ void ShardTable::Reply::on_done(bool sent) {
   if (!sent) return;
   table->send_due(worker);
   table->settle();
-}
-
-void ShardTable::tick(Duration elapsed) {
-  const auto limit = role_.options().timeouts.wait;
-  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
-    Reader& reader = readers_[rank];
-    if (reader.unanswered > 0) reader.waited += elapsed;
-    if (reader.waited <= limit) continue;
-    for (const ChunkState& state : states_) {
-      const auto laggard = state.scheduler.laggard();
-      if (state.requests[rank].stage != Request::Stage::waiting || !laggard) continue;
-      return role_.abort(running_error(
-          "worker {} has kept worker {} waiting on table '{}' for {:g} s; see why it is stuck at clock {}, or raise "
-          "the wait timeout",
-          laggard->value, rank, spec_.name, seconds(limit), state.scheduler.clock(*laggard).value));
-    }
-  }
 }
 
 }  // namespace paceline

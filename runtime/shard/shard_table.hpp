@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include <boost/circular_buffer.hpp>
 
 #include "runtime/consistency/scheduler.hpp"
@@ -11,7 +13,7 @@
 namespace paceline {
 
 /// One shard's part of one table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
-/// It allocates nothing after it is made. Methods that are given a worker's word throw Error if that cannot be right.
+/// It allocates only at a view. Methods that are given a worker's word throw Error if that cannot be right.
 class ShardTable {
  public:
   ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view);
@@ -22,10 +24,8 @@ class ShardTable {
   void attach(Peer& worker, RemoteSpan weights);
   void on_request(Rank worker, const ChunkRequest& request, Lease payload);
   void on_rest(Rank worker);
-  void on_leave(Rank worker);
-
-  /// Fails the job once a worker has waited too long for another.
-  void tick(Duration elapsed);
+  /// The worker has left or is evicted. Whatever it has sent that is not applied yet never will be.
+  void on_departure(Rank worker);
 
   [[nodiscard]] std::uint64_t bytes_in() const { return bytes_in_; }
   [[nodiscard]] std::uint64_t bytes_out() const { return bytes_out_; }
@@ -47,6 +47,7 @@ class ShardTable {
     Scheduler scheduler;
     std::vector<Request> requests;  // By rank.
     std::uint64_t samples = 0;
+    bool cut_due = false;
     bool unsettled = false;
   };
   struct Reply final : Done {
@@ -63,10 +64,11 @@ class ShardTable {
     std::vector<Reply> replies;
     boost::circular_buffer<std::uint32_t> due;
     std::size_t unanswered = 0;
-    Duration waited{};
     std::optional<Clock> last_warned;
   };
 
+  void grow(const View& view);
+  void release(Rank worker);
   [[nodiscard]] std::uint32_t checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const;
   void take_push(std::uint32_t chunk, Rank worker);
   void refuse(std::uint32_t chunk, Rank worker, std::string_view why);
@@ -86,7 +88,7 @@ class ShardTable {
   Updater updater_;
 
   std::vector<ChunkState> states_;
-  std::vector<Reader> readers_;
+  std::deque<Reader> readers_;  // By rank. A reply must stay where it is.
   std::vector<std::uint32_t> unsettled_;
   std::vector<Contribution> parts_;
   Generation generation_;

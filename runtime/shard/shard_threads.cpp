@@ -37,7 +37,7 @@ struct Outcome {
 };
 
 awaitable<void> run_here(Options options, OnListening on_listening) {
-  const Environment environment = co_await host_environment(options.log);
+  const Environment environment = co_await host_environment(options);
   co_await run_shard(environment, options, on_listening);
 }
 
@@ -76,7 +76,7 @@ class FurtherThread {
 }  // namespace
 
 awaitable<void> run_shard(Options options, OnListening on_listening) {
-  const Environment environment = co_await host_environment(options.log);
+  const Environment environment = co_await host_environment(options);
   if (options.rank >= max_shards) throw input_error("a shard's rank is below {}", max_shards);
   options.rank *= options.shard_threads;
   const auto outcome = std::make_shared<Outcome>(environment.loop);

@@ -90,17 +90,29 @@ Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t 
     states_.push_back({.offset = slot_floats_, .steps = std::vector<std::uint32_t>(chunk.segments.size())});
     slot_floats_ += round_up(chunk.count, 64 / sizeof(float));
   }
-  slots_ = Arena::allocate(slot_kinds_.size() * slot_floats_ * sizeof(float), Sharing::none);
-  for (std::size_t index = 0; index < slot_kinds_.size(); ++index) {
-    if (slot_kinds_[index].initial == 0) continue;
-    std::fill_n(slots_->floats() + index * slot_floats_, slot_floats_, slot_kinds_[index].initial);
-    for (auto& state : states_) state.peak = slot_kinds_[index].initial;
+  for (const Slot& kind : slot_kinds_) {
+    const auto& arena = slots_.emplace_back(Arena::allocate(slot_floats_ * sizeof(float), Sharing::none));
+    if (kind.initial == 0) continue;
+    std::fill_n(arena->floats(), slot_floats_, kind.initial);
+    for (auto& state : states_) state.peak = kind.initial;
   }
   terms_.reserve(workers);
 }
 
+void Updater::set_members(std::uint32_t workers, std::span<const Rank> members) {
+  terms_.reserve(members.size());
+  if (!has_slot_per_worker(plan_)) return;
+  if (workers != slots_.size()) slot_kinds_ = state_slots(plan_, workers);
+  auto before = std::exchange(slots_, decltype(slots_)(workers));
+  before.resize(workers);
+  for (const Rank rank : members) {
+    const auto& kept = before[rank.value];
+    slots_[rank.value] = kept ? kept : Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+  }
+}
+
 float* Updater::slot(std::size_t index, std::size_t chunk) const {
-  return index < slot_kinds_.size() ? slots_->floats() + index * slot_floats_ + states_[chunk].offset : nullptr;
+  return index < slots_.size() && slots_[index] ? slots_[index]->floats() + states_[chunk].offset : nullptr;
 }
 
 Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const {
@@ -181,7 +193,9 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
   return peak;
 }
 
-std::size_t Updater::arrays() const { return first_slot_array + slot_kinds_.size(); }
+bool Updater::has_array(std::uint32_t array) const {
+  return array < first_slot_array || (array - first_slot_array < slots_.size() && slots_[array - first_slot_array]);
+}
 
 void Updater::read(std::size_t chunk, std::uint32_t array, float* to) const {
   const Chunk& layout = chunks_[chunk];
@@ -204,7 +218,7 @@ void Updater::write(std::size_t chunk, std::uint32_t array, const float* from) {
     }
     return;
   }
-  const float peak = peak_of_used(layout, from, ~std::uint64_t{0});
+  const float peak = inspect(layout, from, ~std::uint64_t{0});
   if (!std::isfinite(peak)) throw running_error("it tried to store a value that is not finite");
   for (const Segment& segment : layout.segments) {
     if (array != weights_array && slot_kinds_[array - first_slot_array].holds_squares &&

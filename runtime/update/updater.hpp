@@ -25,6 +25,9 @@ class Updater {
  public:
   Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, WeightStore& store);
 
+  /// Gives each new member its own slot, if the rule has such, and drops those of the ranks that are gone.
+  void set_members(std::uint32_t workers, std::span<const Rank> members);
+
   /// The peak of the segments that `used` names, which a Contribution needs. If it is not finite, the push must be
   /// refused. It is 0 for a rule that stores nothing.
   [[nodiscard]] float inspect(const Chunk& chunk, const float* gradient, std::uint64_t used) const;
@@ -34,7 +37,7 @@ class Updater {
   [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members);
 
   /// Arrays are numbered as on the wire, and as long as the chunk.
-  [[nodiscard]] std::size_t arrays() const;
+  [[nodiscard]] bool has_array(std::uint32_t array) const;
   void read(std::size_t chunk, std::uint32_t array, float* to) const;
   /// Throws Error if a value is not finite, or is a negative square.
   void write(std::size_t chunk, std::uint32_t array, const float* from);
@@ -67,7 +70,7 @@ class Updater {
   std::vector<ChunkState> states_;
   std::vector<Slot> slot_kinds_;
   std::size_t slot_floats_ = 0;
-  std::shared_ptr<Arena> slots_;
+  std::vector<std::shared_ptr<Arena>> slots_;  // Null for a rank that is gone.
   std::vector<kernels::Term> terms_;
   std::vector<float> rehearsal_;
 };

@@ -34,7 +34,8 @@ constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
 
 struct ChunkRequest {
   Operation operation = Operation::pull;
-  std::array<std::uint8_t, 3> padding{};
+  std::uint8_t calls_cut = 0;
+  std::array<std::uint8_t, 2> padding{};
   Generation generation;
   ChunkId chunk;
   std::uint32_t array = 0;
@@ -49,7 +50,8 @@ struct ChunkReply {
   ChunkId chunk;
   std::uint64_t position = 0;
   std::uint64_t staleness = 0;
-  std::uint64_t refused = 0;
+  std::uint32_t refused = 0;
+  std::uint32_t cut_due = 0;  ///< A push that the chunk has taken called for a cut.
 };
 
 /// Between workers, for a table on a ring. A partial sum is lent, and a result is put.
@@ -59,7 +61,8 @@ struct RingMessage {
   Phase phase = Phase::sum;
   Generation generation;
   ChunkId chunk;
-  std::uint32_t refused = 0;
+  std::uint16_t refused = 0;
+  std::uint16_t cut_due = 0;
   std::uint64_t operation = 0;  ///< Counts the table's operations, from 1.
   std::uint64_t used = 0;
   std::uint64_t samples = 0;  ///< That the payload is a mean over.

@@ -20,17 +20,28 @@ void fields(auto& io, Consistency& v) { io(v.in_rounds, v.staleness, v.push_scal
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
 void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
-void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads); }
+void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
-void fields(auto& io, Arrival& v)     { io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed); }
+void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer); }
 void fields(auto& io, LinkSpeed& v)   { io(v.bytes_per_second, v.round_trip_seconds); }
 void fields(auto& io, Rest& v)        { io(v.generation); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
 void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }
 void fields(auto& io, Halt& v)        { io(v.generation, v.for_good, v.operations); }
+void fields(auto& io, Eviction& v)    { io(v.rank, v.cause, v.generation); }
+void fields(auto& io, Welcome& v)     { io(v.rank, v.tables); }
+void fields(auto& io, Pulse& v)       { io(v.activity, v.seconds, v.clock, v.samples, v.wait_fraction); }
+void fields(auto& io, Status& v)      { io(v.job, v.processes, v.absent, v.lost); }
+void fields(auto& io, RollCall& v)    { io(v.task, v.tasks, v.word); }
+void fields(auto& io, Roll& v)        { io(v.words, v.reached_at); }
+void fields(auto& io, Status::Process& v) { io(v.kind, v.rank, v.host, v.pid, v.address, v.pulse, v.has_left); }
+void fields(auto& io, Arrival& v) {
+  io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed, v.address, v.mends, v.standing,
+     v.loaded_clocks);
+}
 void fields(auto& io, View& v) {
   io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
-     v.shard_threads);
+     v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest);
 }
 // clang-format on
 
@@ -47,7 +58,7 @@ std::string written(const Value& value) {
 
 void validate(const View& view) {
   const auto is_a_rank = [&](Rank rank) { return rank.value < view.workers; };
-  if (view.workers > max_workers || view.members.empty() || !std::ranges::all_of(view.members, is_a_rank) ||
+  if (view.workers > max_workers || view.task > Task::resume || !std::ranges::all_of(view.members, is_a_rank) ||
       view.shard_threads == 0 || view.shards.size() > std::size_t{max_shards} * max_shard_threads ||
       view.clocks.size() > max_tables) {
     throw running_error("it sent an impossible view");
@@ -62,6 +73,7 @@ void validate(const View& view) {
 
 std::string_view to_string(RoleKind kind) {
   if (kind == RoleKind::worker) return "worker";
+  if (kind == RoleKind::visitor) return "visitor";
   return kind == RoleKind::shard ? "shard" : "coordinator";
 }
 
@@ -76,6 +88,13 @@ Control decode_control(std::string_view bytes) {
   if (const auto* view = std::get_if<View>(&message)) validate(*view);
   const auto* arrival = std::get_if<Arrival>(&message);
   if (arrival != nullptr && arrival->new_table) validate(*arrival->new_table);
+  if (const auto* welcome = std::get_if<Welcome>(&message)) {
+    for (const TableSpec& table : welcome->tables) validate(table);
+  }
+  const auto* hello = std::get_if<Hello>(&message);
+  if (hello != nullptr && (hello->kind == RoleKind::coordinator || hello->kind > RoleKind::visitor)) {
+    throw running_error("it is of no kind that can join");
+  }
   return message;
 }
 

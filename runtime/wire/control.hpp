@@ -13,7 +13,8 @@
 
 namespace paceline {
 
-enum class RoleKind : std::uint8_t { worker, shard, coordinator };
+/// A visitor only asks the coordinator something, and is no part of the job.
+enum class RoleKind : std::uint8_t { worker, shard, coordinator, visitor };
 
 [[nodiscard]] std::string_view to_string(RoleKind kind);
 
@@ -26,21 +27,42 @@ struct Hello {
   std::string job;
   std::string address;        ///< Where a shard listens.
   std::uint32_t threads = 1;  ///< Each thread of a shard joins by itself, with a rank of its own.
+  Generation generation;      ///< Between workers: that of the view which called for this link.
+  std::string host;
+  std::int64_t pid = 0;
+};
+
+/// What a view asks of the workers. After each but the last, they arrive again.
+enum class Task : std::uint8_t {
+  keep,       ///< Copy out the tables of a whole ring that is to grow.
+  dismantle,  ///< Close the ring's links. Whoever has kept nothing keeps the weights.
+  open,       ///< Make the links and lanes that are lacking.
+  restore,    ///< The loader stores what it kept in the new ring.
+  load,       ///< The loader stores its snapshot, or a new table's first values.
+  read,
+  resume,
 };
 
 /// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
 /// have arrived: first to the shards, and to the workers when every shard has seen it.
 struct View {
   Generation generation;
-  std::uint32_t workers = 0;  ///< Ranks, including those that have left.
+  std::uint32_t workers = 0;  ///< Ranks, including those that are gone.
   std::vector<Rank> members;
   std::vector<std::string> shards;     ///< An address for each thread.
   std::vector<Clock> clocks;           ///< By table.
   std::optional<TableSpec> new_table;  ///< The last of `clocks`, if it is new in this view.
-  std::optional<Rank> loader;          ///< Who overwrites the tables now.
-  std::vector<std::string> states;     ///< By rank; sent to workers only.
-  bool copies_out = false;             ///< Whether some worker takes a snapshot now.
+  std::optional<Rank> loader;
+  std::vector<std::string> states;  ///< By rank, in the first view of a cut; sent to workers only.
+  bool copies_out = false;          ///< Whether some worker takes a snapshot at this cut.
   std::uint32_t shard_threads = 1;
+  Task task = Task::resume;
+  std::vector<std::string> addresses;  ///< By rank, when a ring is opened.
+  std::uint32_t lost = 0;              ///< Workers evicted so far.
+
+  bool mending = false;  ///< The workers met to form a ring again in mid-step, and this is no cut.
+  bool cut_due = false;  ///< Some of them came for a cut, and wait for the rest.
+  Clock furthest;        ///< The clock of the survivor that the ring was restored from.
 };
 
 /// Shard to coordinator.
@@ -56,15 +78,27 @@ struct LinkSpeed {
   double round_trip_seconds = 0;
 };
 
+/// How good a worker's copy of the ring's tables is.
+struct Standing {
+  bool has_rule_state = false;
+  Clock clock;
+  std::uint64_t chunks = 0;    ///< Done in the step that broke off.
+  std::optional<Rank> writer;  ///< Who was putting into its weights; a chunk may be torn if that worker is gone.
+};
+
 /// Worker to coordinator: it has no operation under way, and waits for the next view.
 struct Arrival {
   Generation generation;
-  std::vector<Clock> clocks;
+  std::vector<Clock> clocks;  ///< Those that it is to have afterwards.
   std::optional<TableSpec> new_table;
   bool loads = false;
-  std::string state;  ///< The user's; or, with a new table on a ring, where the worker listens.
+  std::string state;
   bool copies_out = false;
   std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
+  std::string address;                  ///< Where it listens, if there is a ring.
+  bool mends = false;                   ///< It comes out of a step, on a broken ring.
+  std::optional<Standing> standing;     ///< If it can restore the ring.
+  std::vector<Clock> loaded_clocks;     ///< Those of its snapshot.
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.
@@ -94,8 +128,71 @@ struct Halt {
   std::vector<std::uint64_t> operations;  ///< How many it has done, by table.
 };
 
-/// New alternatives go at the end: the index is on the wire.
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe>;
+/// From the coordinator: this worker is out. To the coordinator: the sender has lost its link to this worker.
+struct Eviction {
+  Rank rank;
+  std::string cause;
+  Generation generation;
+};
+
+/// Coordinator to workers: stop using the ring, and come to form it again.
+struct Break {};
+/// Coordinator to workers: a late worker waits for a cut.
+struct Summons {};
+
+/// From a visitor, and from the coordinator to the workers: save and end.
+struct Stop {};
+
+/// Coordinator to a late worker, which arrives once it has declared these tables.
+struct Welcome {
+  Rank rank;
+  std::vector<TableSpec> tables;
+};
+
+enum class Activity : std::uint8_t { between_steps, computing, waiting, at_cut };
+
+/// Worker to coordinator, a few times a second.
+struct Pulse {
+  Activity activity = Activity::between_steps;
+  double seconds = 0;  ///< Since it last got anywhere.
+  Clock clock;         ///< Of the first table, as are the samples.
+  std::uint64_t samples = 0;
+  double wait_fraction = 0;  ///< Of the last few seconds.
+};
+
+/// Coordinator to a visitor, as the answer to its Hello.
+struct Status {
+  struct Process {
+    RoleKind kind = RoleKind::worker;
+    std::uint32_t rank = 0;
+    std::string host;
+    std::int64_t pid = 0;
+    std::string address;
+    Pulse pulse;
+    bool has_left = false;
+  };
+
+  std::string job;
+  std::vector<Process> processes;
+  std::vector<std::string> absent;  ///< The roles that the job waits for before it starts.
+  std::uint32_t lost = 0;
+};
+
+/// A visitor's word to all other tasks of a cluster's launcher, which have yet to pick their roles.
+struct RollCall {
+  std::uint32_t task = 0;
+  std::uint32_t tasks = 0;
+  std::string word;
+};
+
+/// Coordinator to those visitors, once all have spoken.
+struct Roll {
+  std::vector<std::string> words;
+  std::vector<std::string> reached_at;  ///< The address of the coordinator's host that each one came by.
+};
+
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe,
+                             Eviction, Break, Summons, Welcome, Pulse, Status, RollCall, Roll, Stop>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

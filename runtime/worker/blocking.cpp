@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <future>
 #include <optional>
 #include <thread>
@@ -6,6 +8,7 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <paceline/blocking.hpp>
+#include <paceline/run_on.hpp>
 
 namespace paceline::blocking {
 namespace {
@@ -17,10 +20,6 @@ using asio::awaitable;
 template <class Result>
 awaitable<void> keep(awaitable<Result> work, std::optional<Result>& result) {
   result.emplace(co_await std::move(work));
-}
-
-awaitable<paceline::Step> begin_on_loop(paceline::Table table, std::uint64_t samples) {
-  co_return table.begin(samples);
 }
 
 }  // namespace
@@ -51,6 +50,18 @@ class Loop {
     return std::move(result).value();  // NOLINT(*-optional-access): it is set unless the wait threw.
   }
 
+  template <class Function>
+  auto call(Function function) {
+    return wait(detail::call(std::move(function)));
+  }
+
+  // In a forked child the thread is not there to be joined, and the context's descriptors are the parent's.
+  static std::shared_ptr<Loop> make() {
+    return {new Loop(), [parent = ::getpid()](const Loop* loop) {
+              if (::getpid() == parent) delete loop;
+            }};
+  }
+
  private:
   asio::io_context context_{1};
   asio::executor_work_guard<asio::io_context::executor_type> guard_{context_.get_executor()};
@@ -59,13 +70,31 @@ class Loop {
 
 StepResult Step::finish() { return loop_->wait(step_.finish()); }
 
-Step Table::begin(std::uint64_t samples) { return {loop_, loop_->wait(begin_on_loop(table_, samples))}; }
+Step Table::begin(std::uint64_t samples) {
+  return {loop_, loop_->call([&] { return table_.begin(samples); })};
+}
 StepResult Table::push_pull(std::uint64_t samples) { return loop_->wait(table_.push_pull(samples)); }
 StepResult Table::push(std::uint64_t samples) { return loop_->wait(table_.push(samples)); }
 StepResult Table::pull() { return loop_->wait(table_.pull()); }
 
 Worker::Worker(Options options)
-    : loop_(std::make_shared<Loop>()), worker_(loop_->wait(paceline::Worker::join(std::move(options)))) {}
+    : loop_(Loop::make()), worker_(loop_->wait(paceline::Worker::join(std::move(options)))) {}
+
+std::vector<std::uint32_t> Worker::members() const {
+  return loop_->call([this] { return worker_.members(); });
+}
+std::uint32_t Worker::lost() const {
+  return loop_->call([this] { return worker_.lost(); });
+}
+std::vector<Transport> Worker::transports() const {
+  return loop_->call([this] { return worker_.transports(); });
+}
+bool Worker::asked_to_stop() const {
+  return loop_->call([this] { return worker_.asked_to_stop(); });
+}
+void Worker::call_cut() {
+  loop_->call([this] { worker_.call_cut(); });
+}
 
 Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
                     Schedule schedule) {

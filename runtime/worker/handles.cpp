@@ -78,7 +78,7 @@ awaitable<StepResult> Table::push(std::uint64_t samples) const { return run(tabl
 awaitable<StepResult> Table::pull() const { return run(table_, Operation::pull, 0); }
 
 awaitable<Worker> Worker::join(Options options) {
-  const Environment environment = co_await host_environment(options.log);
+  const Environment environment = co_await host_environment(options);
   co_return co_await WorkerRole::join(environment, options);
 }
 
@@ -87,7 +87,18 @@ Worker::~Worker() {
 }
 
 std::uint32_t Worker::rank() const { return role_->options().rank; }
-std::uint32_t Worker::workers() const { return role_->workers(); }
+std::uint32_t Worker::workers() const { return role_->view().workers; }
+std::uint32_t Worker::lost() const { return role_->lost(); }
+std::vector<std::string> Worker::states() const { return role_->states(); }
+bool Worker::asked_to_stop() const { return role_->asked_to_stop(); }
+void Worker::call_cut() { role_->call_cut(); }
+awaitable<void> Worker::ended() const { return holding(role_, role_->end()); }
+
+std::vector<std::uint32_t> Worker::members() const {
+  std::vector<std::uint32_t> ranks;
+  for (const Rank rank : role_->survivors()) ranks.push_back(rank.value);
+  return ranks;
+}
 
 std::vector<Transport> Worker::transports() const {
   std::vector<Transport> result;

@@ -14,7 +14,7 @@ class Route {
  public:
   virtual ~Route() = default;
 
-  /// Sets up its lanes, during the cut that declares the table.
+  /// Sets up its lanes, at a cut.
   virtual awaitable<void> open() = 0;
   /// An operation starts; WorkerTable::request describes it.
   virtual void begin() = 0;
@@ -22,6 +22,10 @@ class Route {
   virtual void on_ready(std::uint32_t chunk, std::uint64_t used) = 0;
   /// Throws Error if the message cannot be right.
   virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;
+  /// The ring is broken, and no further message will be passed on: gives back what it holds.
+  virtual void abandon() {}
+  /// The worker that may be in the middle of a put into the weights.
+  [[nodiscard]] virtual std::optional<Rank> writer() const { return std::nullopt; }
   /// Who it is that an unfinished operation waits for.
   [[nodiscard]] virtual std::string awaited() const = 0;
 };

@@ -41,7 +41,7 @@ class ShardRoute final : public Route {
         !std::exchange(requests_[chunk].unanswered, false)) {
       throw out_of_turn();
     }
-    table_.chunk_done(reply.position, reply.staleness, reply.refused != 0);
+    table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0});
   }
 
   [[nodiscard]] std::string awaited() const override {

@@ -12,64 +12,107 @@
 namespace paceline {
 namespace {
 
-awaitable<StepResult> move_array(WorkerTable& table, Operation operation, std::size_t array) {
-  table.begin(operation, 0, static_cast<std::uint32_t>(array));
-  return table.finish();
+// A copy of gigabytes takes seconds, and the loop must answer heartbeats meanwhile.
+constexpr std::size_t floats_per_breath = std::size_t{4} << 20;
+
+// Those of ranks that are gone have no name.
+std::vector<Slot> slots_of(const WorkerTable& table) {
+  const View& view = table.role().view();
+  auto slots = state_slots(table.spec().plan, view.workers);
+  for (std::uint32_t rank = 0; has_slot_per_worker(table.spec().plan) && rank < view.workers; ++rank) {
+    if (!std::ranges::binary_search(view.members, Rank{rank})) slots[rank].name.clear();
+  }
+  return slots;
 }
 
-std::vector<Slot> slots_of(const WorkerTable& table) { return state_slots(table.spec().plan, table.role().workers()); }
-
-// Calls `visit(tensor's state, its part of the weights' memory)` for every tensor.
-template <class State, class Visit>
-void for_each_tensor(WorkerTable& table, State& state, Visit visit) {
-  const auto& tensors = table.spec().tensors;
-  for (std::uint32_t place = 0; place < tensors.size(); ++place) {
-    visit(state.tensors.at(tensors[place].name), table.weights(place));
+awaitable<void> copy_out(Role& role, std::span<const float> from, std::vector<float>& to) {
+  to.reserve(from.size());
+  prefer_huge_pages(std::as_writable_bytes(std::span(to.data(), to.capacity())));
+  while (true) {
+    const auto piece = from.subspan(to.size(), std::min(floats_per_breath, from.size() - to.size()));
+    to.insert(to.end(), piece.begin(), piece.end());
+    if (to.size() == from.size()) co_return;
+    co_await role.breathe();
   }
 }
 
-void place_weights(WorkerTable& table, const TableState& state) {
-  for_each_tensor(table, state,
-                  [](const TensorState& tensor, auto to) { std::ranges::copy(tensor.weights, to.begin()); });
+// If `from` is empty, it fills in `otherwise`.
+awaitable<void> copy_in(Role& role, std::span<const float> from, float otherwise, std::span<float> to) {
+  for (std::size_t at = 0; at < to.size(); at += floats_per_breath) {
+    if (at > 0) co_await role.breathe();
+    const auto count = std::min(floats_per_breath, to.size() - at);
+    if (from.empty()) std::ranges::fill(to.subspan(at, count), otherwise);
+    if (!from.empty()) std::ranges::copy(from.subspan(at, count), to.subspan(at).begin());
+  }
 }
 
-void place_slot(WorkerTable& table, const TableState& state, const Slot& slot) {
-  for_each_tensor(table, state, [&](const TensorState& tensor, auto to) {
-    const auto found = tensor.slots.find(slot.name);
-    if (found == tensor.slots.end()) {
-      std::ranges::fill(to, slot.initial);
-    } else {
-      std::ranges::copy(found->second, to.begin());
+template <class State>
+auto& tensor_at(const WorkerTable& table, State& state, std::uint32_t place) {
+  return state.tensors.at(table.spec().tensors[place].name);
+}
+
+awaitable<void> place_weights(WorkerTable& table, const TableState& state) {
+  for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
+    co_await copy_in(table.role(), tensor_at(table, state, place).weights, 0, table.weights(place));
+  }
+}
+
+awaitable<void> place_slot(WorkerTable& table, const TableState& state, const Slot& slot) {
+  for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
+    const auto& slots = tensor_at(table, state, place).slots;
+    std::span<const float> values;
+    if (const auto found = slots.find(slot.name); found != slots.end()) values = found->second;
+    co_await copy_in(table.role(), values, slot.initial, table.weights(place));
+  }
+}
+
+awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state) {
+  co_await table.move_array(Operation::fetch, steps_array);
+  for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
+    const auto values = table.weights(place);
+    tensor_at(table, state, place).steps = values.empty() ? 0 : std::bit_cast<std::uint32_t>(values.front());
+  }
+  const auto slots = slots_of(table);
+  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+    if (slots[slot].name.empty()) continue;
+    co_await table.move_array(Operation::fetch, first_slot_array + slot);
+    for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
+      co_await copy_out(table.role(), table.weights(place), tensor_at(table, state, place).slots[slots[slot].name]);
     }
-  });
+  }
 }
 
 }  // namespace
 
 // On a ring the weights are always there, and this moves nothing.
-awaitable<void> fetch_weights(WorkerTable& table) { co_await move_array(table, Operation::fetch, weights_array); }
+awaitable<void> fetch_weights(WorkerTable& table) { return table.move_array(Operation::fetch, weights_array); }
+
+awaitable<TableState> copy_weights(WorkerTable& table) {
+  TableState state{.clock = table.clock().value, .samples = table.samples()};
+  const auto& tensors = table.spec().tensors;
+  for (std::uint32_t place = 0; place < tensors.size(); ++place) {
+    TensorState& tensor = state.tensors[tensors[place].name];
+    tensor.shape = tensors[place].shape;
+    co_await copy_out(table.role(), table.weights(place), tensor.weights);
+  }
+  co_return state;
+}
 
 awaitable<TableState> fetch_state(WorkerTable& table) {
-  TableState state;
-  for (const auto& tensor : table.spec().tensors) state.tensors[tensor.name].shape = tensor.shape;
-
   co_await fetch_weights(table);
-  for_each_tensor(table, state,
-                  [](TensorState& tensor, auto values) { tensor.weights = {values.begin(), values.end()}; });
-  co_await move_array(table, Operation::fetch, steps_array);
-  for_each_tensor(table, state, [](TensorState& tensor, auto values) {
-    tensor.steps = values.empty() ? 0 : std::bit_cast<std::uint32_t>(values.front());
-  });
-  const auto slots = slots_of(table);
-  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    co_await move_array(table, Operation::fetch, first_slot_array + slot);
-    for_each_tensor(table, state, [&](TensorState& tensor, auto values) {
-      tensor.slots[slots[slot].name] = {values.begin(), values.end()};
-    });
+  TableState state = co_await copy_weights(table);
+  bool broken = false;
+  try {
+    co_await fetch_rule_state(table, state);
+  } catch (const RingBroken&) {
+    broken = true;
   }
-  place_weights(table, state);
-  state.clock = table.clock().value;
-  state.samples = table.samples();
+  if (broken) {  // Puts may still be landing in the weights' memory, so this copy must serve the next ring.
+    for (auto& [name, tensor] : state.tensors) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+    table.role().keep(table.index(), std::move(state));
+    throw RingBroken();
+  }
+  co_await place_weights(table, state);
   co_return state;
 }
 
@@ -112,17 +155,25 @@ awaitable<void> store_state(WorkerTable& table, const TableState* state) {
   if (state == nullptr && !table.on_ring()) co_return;
   const auto slots = slots_of(table);
   for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    if (state != nullptr) place_slot(table, *state, slots[slot]);
-    co_await move_array(table, Operation::store, first_slot_array + slot);
+    if (slots[slot].name.empty()) continue;
+    if (state != nullptr) co_await place_slot(table, *state, slots[slot]);
+    co_await table.move_array(Operation::store, first_slot_array + slot);
   }
-  if (state != nullptr) {
-    for_each_tensor(table, *state, [](const TensorState& tensor, auto to) {
-      std::ranges::fill(to, std::bit_cast<float>(tensor.steps));
-    });
+  for (std::uint32_t place = 0; state != nullptr && place < state->tensors.size(); ++place) {
+    const auto steps = std::bit_cast<float>(tensor_at(table, *state, place).steps);
+    co_await copy_in(table.role(), std::span<const float>(), steps, table.weights(place));
   }
-  co_await move_array(table, Operation::store, steps_array);
-  if (state != nullptr) place_weights(table, *state);
-  co_await move_array(table, Operation::store, weights_array);
+  co_await table.move_array(Operation::store, steps_array);
+  if (state != nullptr) co_await place_weights(table, *state);
+  co_await table.move_array(Operation::store, weights_array);
+}
+
+awaitable<void> store_initial(WorkerTable& table, const std::vector<TensorSpec>* tensors) {
+  if (tensors == nullptr && !table.on_ring()) co_return;
+  for (std::size_t tensor = 0; tensors != nullptr && tensor < tensors->size(); ++tensor) {
+    co_await copy_in(table.role(), (*tensors)[tensor].initial, 0, table.weights(table.place_of(tensor)));
+  }
+  co_await table.move_array(Operation::store, weights_array);
 }
 
 }  // namespace paceline

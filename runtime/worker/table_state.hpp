@@ -11,11 +11,15 @@ namespace paceline {
 awaitable<void> fetch_weights(WorkerTable& table);
 /// Fetches the weights too.
 awaitable<TableState> fetch_state(WorkerTable& table);
+/// This worker's own copy, with no state of the rule.
+awaitable<TableState> copy_weights(WorkerTable& table);
 
 /// Throws Error, naming the tensor, unless `state` can be stored in `table`.
 void require_fit(const WorkerTable& table, const TableState& state);
 /// `state` is null on all workers but the one that loads. All must fetch the weights afterwards.
 awaitable<void> store_state(WorkerTable& table, const TableState* state);
+/// The same for a new table, from the tensors as they were declared.
+awaitable<void> store_initial(WorkerTable& table, const std::vector<TensorSpec>* tensors);
 
 /// Throws Error unless `values` are `count` finite numbers. `what` names them.
 void require_values(std::span<const float> values, std::size_t count, const std::string& what);

@@ -24,10 +24,18 @@ std::vector<std::uint32_t> places_in(const TableSpec& spec, const std::vector<Te
   return places;
 }
 
+// Only a role on the coordinator's host gives "every address" as its own.
+std::string dialable(const std::string& text, const Peer& coordinator) {
+  Address address = Address::parse(text);
+  if (address.is_wildcard()) address.host = coordinator.link().info().remote_host;
+  return address.text();
+}
+
 }  // namespace
 
 WorkerRole::WorkerRole(Environment environment, const Options& options)
-    : Role(std::move(environment), options, {RoleKind::worker, options.rank}) {}
+    : Role(std::move(environment), options, {RoleKind::worker, options.rank}),
+      late_(options.rank == Options::next_rank) {}
 
 awaitable<Worker> WorkerRole::join(Environment environment, Options options) {
   const auto role = std::make_shared<WorkerRole>(std::move(environment), options);
@@ -40,21 +48,26 @@ awaitable<void> WorkerRole::connect() {
   const Identity coordinator{RoleKind::coordinator};
   coordinator_ = co_await reach(coordinator, options().coordinator, Transport::tcp, timeouts.join);
   coordinator_->send(hello());
-  co_await until([this] { return !awaits_view_; }, timeouts.join + timeouts.silence,
+  awaits_view_ = !late_;
+  co_await until([this] { return late_ ? welcome_.has_value() : !awaits_view_; }, timeouts.join + timeouts.silence,
                  [this] {
                    return fmt::format("{} did not start the job in time; see that every worker and shard runs",
                                       coordinator_->name());
                  });
-  workers_ = view_.workers;
-  neighbours_.seats().resize(workers_);
+  if (welcome_) co_return take_rank(welcome_->rank.value);
+  co_await reach_shards();
+  if (options().rank == 0) co_await time_a_link();
+}
+
+awaitable<void> WorkerRole::reach_shards() {
   for (std::uint32_t rank = 0; rank < view_.shards.size(); ++rank) {
     const Identity identity{RoleKind::shard, rank, view_.shard_threads};
-    Peer* shard = co_await reach(identity, view_.shards[rank], options().transport, timeouts.silence);
+    Peer* shard = co_await reach(identity, dialable(view_.shards[rank], *coordinator_), options().transport,
+                                 options().timeouts.silence);
     shard->send(hello());
     shards_.push_back(shard);
   }
   log_transports({shards_.begin(), shards_.end()});
-  if (options().rank == 0) co_await time_a_link();
 }
 
 // RDMA networks lose nothing, and within a host there is no switch.
@@ -71,22 +84,39 @@ awaitable<void> WorkerRole::time_a_link() {
 }
 
 std::uint32_t WorkerRole::place() const {
-  return static_cast<std::uint32_t>(std::ranges::find(members(), Rank{options().rank}) - members().begin());
+  return static_cast<std::uint32_t>(std::ranges::find(view_.members, Rank{options().rank}) - view_.members.begin());
 }
 
 // The higher rank dials.
 awaitable<Peer*> WorkerRole::link_to(Rank rank) {
   const Identity identity{RoleKind::worker, rank.value};
-  Peer*& seat = neighbours_.seats()[rank.value];
-  if (seat == nullptr && rank.value < options().rank) {
-    seat = co_await reach(identity, addresses_.at(rank.value), options().transport, options().timeouts.silence);
-    seat->send(hello());
-    log_transports({seat});
+  const auto seat = [&]() -> Peer*& { return neighbours_.seats()[rank.value]; };
+  if (seat() == nullptr && rank.value < options().rank) {
+    try {
+      Peer* peer = co_await reach(identity, dialable(view_.addresses.at(rank.value), *coordinator_),
+                                  options().transport, options().timeouts.silence, [this] { return ring_broken_; });
+      Hello greeting = hello();
+      greeting.generation = view_.generation;
+      if (peer != nullptr) peer->send(greeting);
+      if (peer != nullptr) log_transports({peer});
+      seat() = peer;
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::input || failure() || late_) throw;
+      // The second time, the fault is more likely here than at two others.
+      if (std::exchange(failed_to_dial_, true)) drop_out(error);
+      if (!ending()) coordinator_->send(Eviction{rank, error.what(), view_.generation});
+    }
   }
-  co_await until(
-      [&] { return seat != nullptr; }, backstop(),
+  co_await neighbours_.until(
+      [&] { return seat() != nullptr; },
       [&] { return fmt::format("{} did not connect to {}; look at that process", identity.name(), name()); });
-  co_return seat;
+  co_return seat();
+}
+
+void WorkerRole::break_ring() {
+  ring_broken_ = true;
+  for (const auto& table : tables_) table->on_ring_broken();
+  notify();
 }
 
 std::vector<const Peer*> WorkerRole::data_peers() const {
@@ -112,17 +142,12 @@ void WorkerRole::require_usable() const {
   if (const auto& error = failure()) throw Error(*error);
   if (ending()) throw input_error("{} has left its job", name());
   if (at_cut_) throw input_error("{} is at a cut; wait for that call to return", name());
+  if (late_) throw input_error("{} joins late, and must first declare all of the job's tables", name());
 }
 
 void WorkerRole::require_between_steps() const {
-  require_usable();
+  if (!late_ || ending() || at_cut_) require_usable();
   for (const auto& table : tables_) table->require_idle();
-}
-
-Arrival WorkerRole::arrival() const {
-  Arrival result{.generation = generation()};
-  for (const auto& table : tables_) result.clocks.push_back(table->clock());
-  return result;
 }
 
 awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> tensors, Plan plan) {
@@ -135,128 +160,130 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth});
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
-  if (!plan.consistency.on_ring && shards_.empty()) {
+  if (!plan.consistency.on_ring && shards_.empty() && !late_) {
     throw input_error("table '{}' needs a shard, and the job has none; give it one, or use allreduce()", name);
   }
+  Errand errand{.arrival = {.new_table = spec, .loads = true}, .places = places_in(spec, tensors), .initial = &tensors};
+  if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
+  if (!plan.consistency.on_ring) errand.arrival.link_speed = link_speed_;
 
-  Errand errand{.arrival = arrival(), .places = places_in(spec, tensors), .initial = &tensors};
-  errand.arrival.new_table = spec;
-  if (plan.consistency.on_ring) {
-    if (address_.empty()) address_ = listen_for_workers(*coordinator_);
-    errand.arrival.state = address_;
-  } else {
-    errand.arrival.link_speed = link_speed_;
-  }
-  co_await or_abort(take_part(errand));
+  auto declaring = late_ ? declare_late(spec, errand.places) : or_abort(take_part(errand));
+  co_await std::move(declaring);
   co_return Table({shared_from_this(), tables_.back().get()});
 }
 
+// With the last of the job's tables, it waits for the others' next cut, and enters there.
+awaitable<void> WorkerRole::declare_late(TableSpec spec, std::vector<std::uint32_t> places) {
+  const auto tables = welcome_.value_or(Welcome{}).tables;
+  const TableSpec& theirs = tables.at(tables_.size());
+  spec.chunk_bytes = theirs.chunk_bytes;
+  spec.window = theirs.window;
+  require_same(theirs, Rank{0}, spec, Rank{options().rank});
+  tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, places));
+  Errand errand;
+  if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
+}
+
 awaitable<Snapshot> WorkerRole::cut(std::string state, bool copy_out, const Snapshot* load) {
+  require_usable();
   require_between_steps();
   if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
-  Errand errand{.arrival = arrival(), .load = load};
-  errand.arrival.state = std::move(state);
-  errand.arrival.copies_out = copy_out;
   for (std::size_t index = 0; load != nullptr && index < tables_.size(); ++index) {
     const auto found = load->tables.find(tables_[index]->spec().name);
     if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", tables_[index]->spec().name);
     require_fit(*tables_[index], found->second);
-    errand.arrival.clocks[index] = Clock{found->second.clock};
-    errand.arrival.loads = true;
   }
+  Errand errand{.arrival = {.loads = load != nullptr, .state = std::move(state), .copies_out = copy_out}, .load = load};
   co_await or_abort(take_part(errand));
+  errand.result.workers = states_;
   co_return std::move(errand.result);
-}
-
-// Every operation is answered before it returns, so once all workers have arrived, the owners of chunks are drained.
-// The last meeting keeps anyone from pushing while another still reads.
-awaitable<void> WorkerRole::take_part(Errand& errand) {
-  at_cut_ = true;
-  const auto began = age();
-  for (Peer* shard : shards_) shard->send(Rest{generation()});
-  neighbours_.halt(false);
-  co_await meet(errand.arrival);
-  const auto waited = age() - began;
-  errand.result.workers = std::move(view_.states);
-  const bool anyone_copies = view_.copies_out;
-
-  // A new table is loaded by the lowest rank.
-  if (const auto loader = view_.new_table ? view_.members.front() : view_.loader) {
-    loads_ = loader->value == options().rank;
-    auto loading = errand.initial != nullptr ? open_table(errand) : store(errand);
-    co_await std::move(loading);
-    co_await meet(arrival());
-  }
-  for (const auto& table : tables_) {
-    // A ring moves nothing unless all its members take part.
-    if (errand.arrival.copies_out || (anyone_copies && table->on_ring())) {
-      errand.result.tables[table->spec().name] = co_await fetch_state(*table);
-    } else {
-      co_await fetch_weights(*table);
-    }
-  }
-  co_await meet(arrival());
-  events().record(EventLog::Cut{began, generation(), waited});
-  at_cut_ = false;
-}
-
-awaitable<void> WorkerRole::open_table(Errand& errand) {
-  addresses_ = errand.result.workers;
-  auto spec = view_.new_table.value_or(TableSpec{});  // Ours, as the coordinator fitted it to the network.
-  if (spec.tensors.size() != errand.places.size()) throw running_error("the coordinator announced another table");
-  WorkerTable& table = *tables_.emplace_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, errand.places));
-  co_await table.route().open();
-  if (!loads_ && !table.on_ring()) co_return;
-  for (std::size_t tensor = 0; loads_ && tensor < errand.initial->size(); ++tensor) {
-    std::ranges::copy((*errand.initial)[tensor].initial, table.weights(table.place_of(tensor)).begin());
-  }
-  table.begin(Operation::store);
-  co_await table.finish();
-}
-
-awaitable<void> WorkerRole::store(const Errand& errand) {
-  for (const auto& table : tables_) {
-    const TableState* state = loads_ && errand.load != nullptr ? &errand.load->tables.at(table->spec().name) : nullptr;
-    co_await store_state(*table, state);
-  }
-}
-
-awaitable<void> WorkerRole::meet(Arrival arrival) {
-  awaits_view_ = true;
-  coordinator_->send(arrival);
-  co_await until(
-      [this] { return !awaits_view_; }, backstop(),
-      [this] { return fmt::format("{} did not end a cut in time; look at that process", coordinator_->name()); });
-  for (std::size_t index = 0; index < tables_.size(); ++index) tables_[index]->set_clock(view_.clocks[index]);
 }
 
 awaitable<void> WorkerRole::leave() {
   require_between_steps();
   for (Peer* shard : shards_) shard->send(Farewell{});
   neighbours_.halt(true);
-  coordinator_->send(Farewell{});
+  if (!late_) coordinator_->send(Farewell{});
   co_await finish();
 }
 
 void WorkerRole::on_message(Peer& peer, Control message) {
   if (const auto* greeting = std::get_if<Hello>(&message); greeting != nullptr && greeting->kind == RoleKind::worker) {
+    if (neighbours_.is_outdated(greeting->generation)) throw out_of_turn();
     admit(peer, *greeting, neighbours_.seats());
-    return;
-  }
-  if (neighbours_.contains(peer)) return neighbours_.on_message(peer, std::move(message));
-  auto* view = std::get_if<View>(&message);
-  if (view == nullptr || &peer != coordinator_ || !awaits_view_ || view->clocks.size() < tables_.size()) {
+  } else if (neighbours_.contains(peer)) {
+    neighbours_.on_message(peer, std::move(message));
+  } else if (&peer == coordinator_) {
+    on_coordinator_message(std::move(message));
+  } else {
     throw out_of_turn();
   }
-  view_ = std::move(*view);
-  awaits_view_ = false;
+}
+
+void WorkerRole::on_coordinator_message(Control message) {
+  if (auto* view = std::get_if<View>(&message)) {
+    on_view(std::move(*view));
+  } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
+    if (eviction->rank.value == options().rank) return drop_out(running_error("evicted: {}", eviction->cause));
+    std::erase(survivors_, eviction->rank);
+    ++lost_;
+    neighbours_.fence(eviction->rank);
+  } else if (std::holds_alternative<Break>(message)) {
+    break_ring();
+  } else if (std::holds_alternative<Summons>(message)) {
+    call_cut();
+  } else if (std::holds_alternative<Stop>(message)) {
+    if (!std::exchange(asked_to_stop_, true)) call_cut();
+  } else if (auto* welcome = std::get_if<Welcome>(&message); welcome != nullptr && late_ && !welcome->tables.empty()) {
+    welcome_ = std::move(*welcome);
+  } else {
+    throw out_of_turn();
+  }
+}
+
+void WorkerRole::on_view(View view) {
+  if (!std::exchange(awaits_view_, false) || view.clocks.size() != tables_.size() + (view.new_table ? 1 : 0) ||
+      view.workers < view_.workers || std::ranges::count(view.members, Rank{options().rank}) != 1) {
+    throw out_of_turn();
+  }
+  view_ = std::move(view);
+  survivors_ = view_.members;
+  lost_ = view_.lost;
+  neighbours_.seats().resize(view_.workers);
+  if (view_.task == Task::resume && !view_.mending) calls_cut_ = false;
 }
 
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
   if (header.lane == probe_lane) return probe_.on_answer(*this);
   const auto table = table_of_lane(header.lane);
   if (&peer == coordinator_ || table >= tables_.size()) throw out_of_turn();
-  tables_[table]->route().on_message(peer, header, std::move(lease));
+  tables_[table]->on_message(peer, header, std::move(lease));
+}
+
+// A worker cannot tell a peer's death from its own eviction or a cut link, so it never fails the job for one.
+void WorkerRole::on_peer_lost(Peer& peer, const Error& error) {
+  if (peer.kind() == RoleKind::worker) {
+    coordinator_->send(Eviction{Rank{peer.rank()}, error.what(), view_.generation});
+  } else if (&peer != coordinator_) {
+    if (!lost_shard_) lost_shard_ = error;
+  } else if (const auto pause = recent_pause(); pause > options().timeouts.silence / 2) {
+    drop_out(running_error("evicted: {} was stopped for {:.0f} s, and the job did not wait", name(), seconds(pause)));
+  } else {
+    drop_out(running_error("{}; look at that process and its host", error.what()));
+  }
+}
+
+void WorkerRole::on_tick(Duration elapsed) {
+  if (lost_shard_ && (lost_shard_for_ += elapsed) > 2 * options().timeouts.silence) return drop_out(*lost_shard_);
+  Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
+  for (const auto& table : tables_) activity = std::max(activity, table->activity());
+  auto pulse = vitals_.on_tick(elapsed, activity);
+  if (!pulse || survivors_.empty() || !coordinator_->is_flushed()) return;
+  if (!tables_.empty()) {
+    pulse->clock = tables_.front()->clock();
+    pulse->samples = tables_.front()->samples();
+  }
+  coordinator_->send(*pulse);
 }
 
 }  // namespace paceline

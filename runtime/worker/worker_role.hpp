@@ -4,11 +4,13 @@
 
 #include "runtime/link_probe.hpp"
 #include "runtime/ring/neighbours.hpp"
+#include "runtime/worker/vitals.hpp"
 #include "runtime/worker/worker_table.hpp"
 
 namespace paceline {
 
-/// What stands behind Worker: its links, its tables, and its side of a cut. Callers of its coroutines keep it alive.
+/// What stands behind Worker: its links, its tables, and (in sitting.cpp) its side of a cut. Callers of its coroutines
+/// keep it alive.
 class WorkerRole final : public Role {
  public:
   static awaitable<Worker> join(Environment environment, Options options);
@@ -16,30 +18,48 @@ class WorkerRole final : public Role {
   WorkerRole(Environment environment, const Options& options);
 
   [[nodiscard]] const std::vector<Peer*>& shards() const { return shards_; }
-  [[nodiscard]] std::uint32_t workers() const { return workers_; }
-  [[nodiscard]] const std::vector<Rank>& members() const { return view_.members; }
-  /// This worker's place among the members.
+  /// As the last view had it. The worker's links and tables follow this.
+  [[nodiscard]] const View& view() const { return view_; }
+  /// The view's members, less those who were evicted since.
+  [[nodiscard]] const std::vector<Rank>& survivors() const { return survivors_; }
+  [[nodiscard]] std::uint32_t lost() const { return lost_; }
+  [[nodiscard]] const std::vector<std::string>& states() const { return states_; }
+  /// This worker's place among the view's members.
   [[nodiscard]] std::uint32_t place() const;
   /// Whether this worker is the one that overwrites the tables at the present cut.
-  [[nodiscard]] bool loads() const { return loads_; }
+  [[nodiscard]] bool loads() const { return view_.loader == Rank{options().rank}; }
   [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
-  /// Waits until there is a link to another worker, while a table on a ring is being declared. Both sides must call it.
+  [[nodiscard]] Vitals& vitals() { return vitals_; }
+  /// Waits until there is a link to another worker, while a ring is being opened. Both sides must call it.
   awaitable<Peer*> link_to(Rank rank);
   /// The shards, then the other workers that there are links to.
   [[nodiscard]] std::vector<const Peer*> data_peers() const;
-  [[nodiscard]] Generation generation() const { return view_.generation; }
-  /// A worker's own deadline. It comes after those of the shards and the coordinator, who know whom to blame.
-  [[nodiscard]] Duration backstop() const { return options().timeouts.wait + options().timeouts.silence; }
+  /// A worker's own deadline. It comes after that of the coordinator, who knows whom to blame, even for a worker that
+  /// takes almost the whole timeout between steps and then hangs in one.
+  [[nodiscard]] Duration backstop() const {
+    return 2 * options().timeouts.wait + options().timeouts.silence + std::chrono::seconds(3);
+  }
   /// Throws Error unless the user may start something now.
   void require_usable() const;
+
+  void call_cut() { calls_cut_ = true; }
+  [[nodiscard]] bool calls_cut() const { return calls_cut_; }
+  [[nodiscard]] bool asked_to_stop() const { return asked_to_stop_; }
+  /// Stops all tables on the ring, until it has been formed again.
+  void break_ring();
+  [[nodiscard]] bool ring_is_broken() const { return ring_broken_; }
+  /// What to restore a table from, in place of its weights' memory.
+  void keep(std::size_t table, TableState state) { kept_[table] = std::move(state); }
 
   awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan);
   /// `load` may be null. The tables are in the result only if `copy_out`.
   awaitable<Snapshot> cut(std::string state, bool copy_out, const Snapshot* load);
+  /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
+  awaitable<void> mend();
   awaitable<void> leave();
 
  private:
-  /// What this worker does at a cut, besides taking part.
+  /// What this worker comes to a sitting for. A sitting is the meetings from a first arrival until a view says resume.
   struct Errand {
     Arrival arrival;
     std::vector<std::uint32_t> places;  // Of a new table's tensors.
@@ -49,31 +69,60 @@ class WorkerRole final : public Role {
   };
 
   awaitable<void> connect();
+  awaitable<void> reach_shards();
   awaitable<void> time_a_link();
   void log_transports(const std::vector<const Peer*>& peers) const;
   void require_between_steps() const;
-  [[nodiscard]] Arrival arrival() const;
+  awaitable<void> declare_late(TableSpec spec, std::vector<std::uint32_t> places);
+
   awaitable<void> take_part(Errand& errand);
-  awaitable<void> meet(Arrival arrival);
-  awaitable<void> open_table(Errand& errand);
-  awaitable<void> store(const Errand& errand);
+  awaitable<void> sit(Errand& errand);
+  awaitable<void> meet(const Errand& errand, bool first);
+  [[nodiscard]] Standing standing() const;
+  awaitable<void> perform(Errand& errand);
+  awaitable<void> dismantle();
+  awaitable<void> open();
+  awaitable<void> load(const Errand& errand);
+  awaitable<void> read(Errand& errand);
 
   void on_message(Peer& peer, Control message) override;
+  void on_coordinator_message(Control message);
+  void on_view(View view);
   void on_table_message(Peer& peer, const Header& header, Lease lease) override;
+  void on_peer_lost(Peer& peer, const Error& error) override;
+  void on_tick(Duration elapsed) override;
+  [[nodiscard]] bool is_in_job() const override { return !late_; }
 
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> shards_;
-  std::uint32_t workers_ = 0;
   std::vector<std::unique_ptr<WorkerTable>> tables_;
   LinkProbe probe_;
   std::optional<LinkSpeed> link_speed_;
+  Vitals vitals_;
+
+  View view_;
+  std::vector<Rank> survivors_;
+  std::uint32_t lost_ = 0;
+  std::vector<std::string> states_;
+  bool awaits_view_ = false;
+  bool at_cut_ = false;
+  bool calls_cut_ = false;
+  bool asked_to_stop_ = false;
+
+  bool late_;  // Until its first cut is over.
+  std::optional<Welcome> welcome_;
+
+  // The coordinator says whether the shard is lost or this worker is; this is the error if it never does.
+  std::optional<Error> lost_shard_;
+  Duration lost_shard_for_{};
+
   Neighbours neighbours_{*this};
   std::string address_;  // Empty until a ring needs it.
-  std::vector<std::string> addresses_;
-  View view_;
-  bool loads_ = false;
-  bool awaits_view_ = true;
-  bool at_cut_ = false;
+  bool ring_broken_ = false;
+  bool failed_to_dial_ = false;
+  bool holds_weights_ = !late_;
+  std::map<std::size_t, TableState> kept_;  // By table, from one ring for the next.
+  Standing standing_;
 };
 
 }  // namespace paceline

@@ -12,7 +12,7 @@ namespace {
 
 std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
   if (!spec.plan.consistency.on_ring) return static_cast<std::uint32_t>(role.shards().size());
-  return suits_butterfly(spec) ? 1 : static_cast<std::uint32_t>(role.members().size());
+  return suits_butterfly(spec) ? 1 : static_cast<std::uint32_t>(role.view().members.size());
 }
 
 }  // namespace
@@ -22,15 +22,45 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
       index_(index),
       spec_(std::move(spec)),
       declared_(std::move(declared)),
-      layout_(spec_, owners_of(spec_, role)),
+      layout_(spec_, 1),
       weights_(Arena::allocate(layout_.bytes, Sharing::write)),
       gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
-      marks_(spec_.tensors.size()) {
+      marks_(spec_.tensors.size()) {}
+
+// The tensors lie where they did: only the chunks depend on the owners.
+awaitable<void> WorkerTable::open() {
+  layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
   if (on_ring()) {
     route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
   } else {
     route_ = make_shard_route(*this);
   }
+  return route_->open();
+}
+
+// An evicted neighbour that was only frozen may yet write to the memory that it mapped.
+void WorkerTable::close() {
+  route_.reset();
+  weights_->renew();
+}
+
+void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
+  if (on_ring() && role_.ring_is_broken()) return;
+  if (!route_) throw out_of_turn();
+  route_->on_message(peer, header, std::move(lease));
+}
+
+void WorkerTable::on_ring_broken() {
+  if (route_) route_->abandon();
+}
+
+bool WorkerTable::is_cut_short() const {
+  return on_ring() && role_.ring_is_broken() && request_.operation != Operation::pull;
+}
+
+Activity WorkerTable::activity() const {
+  if (!busy_) return Activity::between_steps;
+  return finishing_ ? Activity::waiting : Activity::computing;
 }
 
 std::uint32_t WorkerTable::place_of(std::size_t tensor) const {
@@ -67,14 +97,16 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_
   busy_ = true;
   finishing_ = false;
   request_ = {.operation = operation,
-              .generation = role_.generation(),
+              .generation = role_.view().generation,
               .array = array,
               .clock = clock_,
               .samples = samples,
               .position = samples_};
   ready_chunks_ = 0;
   unfinished_ = layout_.chunks.size();
+  chunks_done_ = 0;
   result_ = {};
+  role_.vitals().note_progress();
   began_ = role_.age();
   for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
   route_->begin();
@@ -107,17 +139,21 @@ std::optional<std::uint64_t> WorkerTable::used_segments(const Chunk& chunk) cons
 // All workers keep to one order. Otherwise two could fill their windows with different chunks, and a round would wait
 // for ever for a push that has no credit.
 void WorkerTable::send_ready() {
-  for (; busy_ && ready_chunks_ < layout_.chunks.size(); ++ready_chunks_) {
+  if (role_.calls_cut() && pushes(request_.operation)) request_.calls_cut = 1;
+  for (; busy_ && !is_cut_short() && ready_chunks_ < layout_.chunks.size(); ++ready_chunks_) {
     const auto used = used_segments(layout_.chunks[ready_chunks_]);
     if (!used) return;
+    role_.vitals().note_progress();
     route_->on_ready(ready_chunks_, *used);
   }
 }
 
-void WorkerTable::chunk_done(std::uint64_t position, std::uint64_t staleness, bool refused) {
-  samples_ = std::max(samples_, position);
-  result_.staleness = std::max(result_.staleness, staleness);
-  result_.chunks_refused += refused ? 1 : 0;
+void WorkerTable::chunk_done(const Outcome& outcome) {
+  samples_ = std::max(samples_, outcome.position);
+  result_.staleness = std::max(result_.staleness, outcome.staleness);
+  result_.chunks_refused += outcome.refused ? 1 : 0;
+  result_.cut_due |= outcome.cut_due;
+  ++chunks_done_;
   count_down();
 }
 
@@ -130,11 +166,12 @@ Done& WorkerTable::count_up(Transfer& transfer, LocalSpan payload) {
 
 void WorkerTable::count_down() {
   progressed_ = true;
+  role_.vitals().note_progress();
   if (--unfinished_ == 0) role_.notify();
 }
 
-awaitable<StepResult> WorkerTable::finish() {
-  const auto computed = role_.age();
+// Returns false if the ring broke first.
+awaitable<bool> WorkerTable::complete() {
   finishing_ = true;
   send_ready();
   const auto complaint = [this] {
@@ -143,13 +180,39 @@ awaitable<StepResult> WorkerTable::finish() {
   };
   do {  // The deadline starts afresh whenever a tick finds progress.
     progressed_ = false;
-    co_await role_.until([this] { return unfinished_ == 0 || progressed_; }, role_.backstop(), complaint);
-  } while (unfinished_ > 0);
+    co_await role_.until([this] { return unfinished_ == 0 || progressed_ || is_cut_short(); }, role_.backstop(),
+                         complaint);
+  } while (unfinished_ > 0 && !is_cut_short());
   busy_ = false;
-  if (pushes(request_.operation)) {
-    role_.events().record(EventLog::Step{began_, index_, clock_, request_.samples, computed - began_,
+  if (is_cut_short()) co_return false;
+  chunks_done_ = 0;
+  co_return true;
+}
+
+awaitable<void> WorkerTable::move_array(Operation operation, std::size_t array) {
+  begin(operation, 0, static_cast<std::uint32_t>(array));
+  const bool completed = co_await complete();
+  if (!completed) throw RingBroken();
+}
+
+awaitable<StepResult> WorkerTable::finish() {
+  const ChunkRequest step = request_;
+  const auto began = began_;
+  const auto computed = role_.age();
+  while (true) {
+    const bool completed = co_await complete();
+    if (completed) break;
+    co_await role_.mend();
+    if (clock_ > step.clock) {
+      result_ = {.cut_due = role_.view().cut_due, .incomplete = role_.view().furthest <= step.clock};
+      break;
+    }
+    begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.
+  }
+  if (pushes(step.operation)) {
+    role_.events().record(EventLog::Step{began, index_, step.clock, step.samples, computed - began,
                                          role_.age() - computed, result_.staleness});
-    clock_ = clock_ + 1;
+    clock_ = step.clock + 1;
   }
   co_return result_;
 }

@@ -29,11 +29,23 @@ class WorkerTable {
   [[nodiscard]] const TableSpec& spec() const { return spec_; }
   [[nodiscard]] bool on_ring() const { return spec_.plan.consistency.on_ring; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] Route& route() const { return *route_; }
   /// A user's number for a tensor, as a place in the spec. Any thread.
   [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
   [[nodiscard]] std::span<float> weights(std::uint32_t place) const { return part(*weights_, place); }
   [[nodiscard]] std::span<float> gradient(std::uint32_t place) const { return part(*gradients_, place); }
+
+  /// Makes its route, for the members of the view.
+  awaitable<void> open();
+  [[nodiscard]] bool is_open() const { return route_ != nullptr; }
+  /// Drops its route, whose links have ended, and with it the weights.
+  void close();
+  void on_message(Peer& peer, const Header& header, Lease lease);
+  void on_ring_broken();
+
+  [[nodiscard]] Activity activity() const;
+  /// These two describe a step that a broken ring cut short.
+  [[nodiscard]] std::size_t chunks_done_before_break() const { return chunks_done_; }
+  [[nodiscard]] std::optional<Rank> writer() const { return route_ ? route_->writer() : std::nullopt; }
 
   /// Throws Error if an operation is under way.
   void require_idle() const;
@@ -47,7 +59,10 @@ class WorkerTable {
   /// Any thread.
   void mark(std::uint32_t place, Mark mark);
   /// Sends what is left, and waits until every chunk is done and no link reads our memory.
+  /// If the ring breaks, it has it formed again.
   awaitable<StepResult> finish();
+  /// The same for a fetch or a store, which throws RingBroken instead.
+  awaitable<void> move_array(Operation operation, std::size_t array);
 
   // The rest is for the route.
 
@@ -70,14 +85,21 @@ class WorkerTable {
   void put(Peer& peer, const auto& message, LocalSpan payload, RemoteSpan target, Transfer& transfer) {
     peer.link().put(Header::of(lane_of_table(index_), message), payload, target, count_up(transfer, payload));
   }
-  /// `position` is the samples of all workers that the chunk has seen.
-  void chunk_done(std::uint64_t position, std::uint64_t staleness, bool refused);
+  struct Outcome {
+    std::uint64_t position = 0;  ///< The samples of all workers that the chunk has seen.
+    std::uint64_t staleness = 0;
+    bool refused = false;
+    bool cut_due = false;
+  };
+  void chunk_done(const Outcome& outcome);
 
  private:
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
   [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
   [[nodiscard]] std::optional<std::uint64_t> used_segments(const Chunk& chunk) const;
+  [[nodiscard]] bool is_cut_short() const;
   void send_ready();
+  awaitable<bool> complete();
   Done& count_up(Transfer& transfer, LocalSpan payload);
   void count_down();
 
@@ -98,6 +120,7 @@ class WorkerTable {
   ChunkRequest request_;
   std::uint32_t ready_chunks_ = 0;
   std::size_t unfinished_ = 0;  // Chunks and transfers.
+  std::size_t chunks_done_ = 0;
   StepResult result_;
   std::chrono::microseconds began_{};
 

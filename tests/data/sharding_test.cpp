@@ -52,5 +52,14 @@ TEST(Sampler, GoesRoundItsPartAgainInANewOrder) {
   EXPECT_NE(first, second);
 }
 
+TEST(Sampler, GoesOnFromACount) {
+  const data::Part part{1, 2, 3, 5, 8, 13, 21};
+  data::Sampler whole(part, 3, 1);
+  for (std::uint64_t drawn = 0; drawn < 30; drawn += 3) {
+    data::Sampler resumed(part, 3, 1, drawn);
+    EXPECT_TRUE(std::ranges::equal(resumed.next(3), whole.next(3))) << drawn;
+  }
+}
+
 }  // namespace
 }  // namespace paceline::test

@@ -1,9 +1,18 @@
-// One role of a job on the public API, for tests that watch real processes from outside.
+// One role of a job on the public API, for tests that watch real processes from outside. PROBE_SILENCE_S sets that
+// timeout.
 //
 //   probe TRANSPORT servers WORKERS SHARDS                   prints its address
 //   probe TRANSPORT stamps ADDRESS RANK WORKERS BOUND STEPS  prints what each read holds
 //   probe TRANSPORT traffic ADDRESS CHUNK_BYTES CHUNKS STEPS
+//   probe TRANSPORT abandon|blocked|fork ADDRESS             see each below
+//   probe TRANSPORT flood ADDRESS                            1,000 small pushes at once, for each line of its input
+//   probe TRANSPORT keep ADDRESS FLOATS FILE                 pushes, pulls, saves and restores; prints the checksums
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
 #include <random>
 #include <thread>
 
@@ -20,13 +29,17 @@ void rethrow(const std::exception_ptr& failure) {
   if (failure) std::rethrow_exception(failure);
 }
 
+void say(const auto& word) {
+  fmt::print("{}\n", word);
+  std::fflush(stdout);
+}
+
 void serve(Options options) {
   asio::io_context loop;
   const auto start_shards = [&](const std::string& address) {
     options.coordinator = address;
     for (; options.rank < options.shards; ++options.rank) asio::co_spawn(loop, run_shard(options), rethrow);
-    fmt::print("{}\n", address);
-    std::fflush(stdout);
+    say(address);
   };
   asio::co_spawn(loop, run_coordinator(options, start_shards), rethrow);
   loop.run();
@@ -66,13 +79,90 @@ void make_traffic(Options options, std::size_t chunk_bytes, std::size_t chunks, 
   worker.leave();
 }
 
+// Exits without leaving, and without running its destructors.
+void abandon(const Options& options) {
+  blocking::Worker worker(options);
+  worker.dense("t", {{"a", {1}}}, Add{}, bsp()).push(1);
+  std::_Exit(0);
+}
+
+// As rank 0, waits in a pull for rank 1, which is a thread that never steps.
+void block_in_a_pull(Options options) {
+  std::thread([options]() mutable {
+    options.rank = 1;
+    blocking::Worker idler(options);
+    (void)idler.dense("t", {{"a", {1}}}, Add{}, ssp(1));
+    ::pause();
+  }).detach();
+  blocking::Worker worker(options);
+  auto table = worker.dense("t", {{"a", {1}}}, Add{}, ssp(1));
+  table.push(1);
+  table.push(1);
+  say("pulling");
+  table.pull();
+}
+
+// Each child drops its copy of the worker and exits, as a data loader's does.
+void fork_in_each_step(const Options& options) {
+  blocking::Worker worker(options);
+  auto table = worker.dense("t", {{"a", {100'000}}}, Add{}, bsp());
+  for (int step = 1; step <= 5; ++step) {
+    const pid_t child = ::fork();
+    if (child == 0) return;
+    std::ranges::fill(table.gradient(0), static_cast<float>(step));
+    table.push_pull(1);
+    int status = 0;
+    if (::waitpid(child, &status, 0) != child || status != 0) throw std::runtime_error("a child failed");
+    table.push_pull(1);
+  }
+  const auto [least, most] = std::ranges::minmax(table.weights(0));
+  say(fmt::format("{} {}", least, most));
+  worker.leave();
+}
+
+void flood(Options options) {
+  options.chunk_bytes = 4096;
+  blocking::Worker worker(options);
+  auto table = worker.dense("t", {{"a", {1000, 1024}}}, Add{}, asp());
+  std::ranges::fill(table.gradient(0), 1.0F);
+  for (std::string line; std::getline(std::cin, line);) {
+    table.push_pull(1);
+    say(std::ranges::min(table.weights(0)));
+  }
+  worker.leave();
+}
+
+// It depends on where each value lies.
+std::uint64_t checksum(std::span<const float> values) {
+  std::uint64_t sum = 0;
+  for (const float value : values) sum = sum * 1'000'003 + static_cast<std::uint64_t>(value);
+  return sum;
+}
+
+void keep(const Options& options, std::size_t floats, const std::string& file) {
+  blocking::Worker worker(options);
+  auto table = worker.dense("t", {{"a", {floats}}}, Add{}, bsp());
+  const auto gradient = table.gradient(0);
+  for (std::size_t at = 0; at < floats; ++at) gradient[at] = static_cast<float>(1 + at % 65521);
+  say(checksum(gradient));
+  table.push(1);
+  table.pull();
+  say(checksum(table.weights(0)));
+  write_checkpoint(file, worker.snapshot());
+  table.push_pull(1);
+  worker.load(read_checkpoint(file));
+  say(checksum(table.weights(0)));
+  worker.leave();
+}
+
 }  // namespace
 
 int main(int count, char** values) try {
   const std::vector<std::string> words(values + 1, values + count);
   const auto number = [&](std::size_t at) { return static_cast<std::uint32_t>(std::stoul(words.at(at))); };
   Options options;
-  options.timeouts.silence = std::chrono::minutes(1);  // Valgrind is slow.
+  if (const char* seconds = std::getenv("PROBE_SILENCE_S"))
+    options.timeouts.silence = std::chrono::seconds(std::stoi(seconds));
   for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
     if (words.at(0) == to_string(transport)) options.transport = transport;
   }
@@ -87,9 +177,13 @@ int main(int count, char** values) try {
     options.rank = number(3);
     options.workers = number(4);
     push_stamps(options, number(5), number(6));
-  } else {
-    make_traffic(options, number(3), number(4), number(5));
   }
+  if (words[1] == "traffic") make_traffic(options, number(3), number(4), number(5));
+  if (words[1] == "abandon") abandon(options);
+  if (words[1] == "blocked") block_in_a_pull(options);
+  if (words[1] == "fork") fork_in_each_step(options);
+  if (words[1] == "flood") flood(options);
+  if (words[1] == "keep") keep(options, number(3), words.at(4));
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "probe: %s\n", error.what());

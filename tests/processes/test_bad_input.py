@@ -3,7 +3,8 @@
 import os
 import socket
 
-from training import JOB, PACELINE, TrainingTest
+from rig import PACELINE
+from training import JOB, TrainingTest
 
 
 class BadInput(TrainingTest):
@@ -37,6 +38,19 @@ class BadInput(TrainingTest):
         self.train(f"cluster.address={address}")
         self.train(f"cluster.address={address}")
 
+    def test_each_bad_place_has_its_own_message(self):
+        self.assertRegex(
+            self.refusal("cluster.interface=eht0"), "cluster.interface: .* no interface called eht0; it has"
+        )
+        self.assertIn("no interface of this host has that address", self.refusal("cluster.address=192.0.2.77"))
+        self.assertIn("cluster.coordinator is 'node1'; write HOST:PORT", self.refusal("cluster.coordinator=node1"))
+        self.assertIn("cluster.min_workers is 3, but", self.refusal("cluster.min_workers=3"))
+
+    def test_a_launcher_with_the_wrong_number_of_tasks_is_named(self):
+        tasks = os.environ | {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
+        self.assertIn("srun started 2 tasks, but the job needs 3", self.refusal(env=tasks))
+        self.assertIn("SLURM_PROCID is 'x'", self.refusal(env=tasks | {"SLURM_PROCID": "x"}))
+
     def test_an_earlier_run_is_never_overwritten(self):
         (self.scratch / "summary.json").write_text("mine")
         launcher = self.start(PACELINE, "train", JOB, "--set", f"data.path={self.data}", "--out", self.scratch)
@@ -46,6 +60,12 @@ class BadInput(TrainingTest):
     def test_bad_arguments_are_named(self):
         for words, cause in (
             (["train"], "JOB is required"),
+            (["train", JOB, "--resume"], "--resume needs --out"),
+            (["train", JOB, "--set", f"data.path={self.data}", "--resume", "--out", "typo"], "there is no run in typo"),
+            (["join", "typo"], "there is no run in typo"),
+            (["status", "typo"], "there is no run in typo"),
+            (["serve", "--workers", "0"], "a job has 1 to"),
+            (["serve", "--shard", "1"], "requires --coordinator"),
             (["trian"], "trian"),
             (["train", "absent.toml"], "cannot read absent.toml"),
             (["train", self.data], "Is a directory"),

@@ -1,69 +1,153 @@
-"""Whatever happens to a job, it ends, says why, and leaves no process."""
+"""Whatever happens to a job, it goes on or it ends, says why, and leaves no process."""
 
-import json
 import os
+import shlex
 import signal
 import time
-from pathlib import Path
 
-from rig import PATIENCE_S, TRANSPORTS
-from training import TrainingTest
+from rig import TRANSPORTS, is_alive
+from training import TrainingTest, metrics_of, model_of, pids_of, summary_of
 
-VICTIMS = {("worker", 1): "worker 1", ("shard", 0): "shard 0", ("coordinator", 0): "the coordinator"}
 PROMISED_S = 15
+MODES = ("bsp", "ssp", "asp", "allreduce")
 
 
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+class FailureTest(TrainingTest):
+    def stop(self, launcher):
+        """Returns its standard error."""
+        launcher.terminate()
+        return self.finish(launcher, 143)[1]
 
 
-class Failures(TrainingTest):
-    def wait_for(self, condition, limit_s=PATIENCE_S):
-        deadline = time.monotonic() + limit_s
-        while not condition():
-            self.assertLess(time.monotonic(), deadline)
+class OnEveryTransport(FailureTest):
+    """The guest runs these too, so they keep few processes going at a time."""
+
+    def start_jobs(self, *settings):
+        return [self.start_under_way(f"cluster.transport={transport}", *settings) for transport in TRANSPORTS]
+
+    def test_the_rest_go_on_without_a_killed_worker(self):
+        for mode in MODES:
+            for launcher, out in self.start_jobs(f"consistency.mode={mode}", "cluster.workers=3"):
+                pids = pids_of(out)
+                os.kill(pids.pop(("worker", 1)), signal.SIGKILL)
+                self.assertRegex(self.read_until(launcher.stderr, "goes on"), "lost worker 1 .* with 2 of its workers")
+                self.wait_for_epochs(out)
+                self.assertEqual(pids_of(out), pids)
+                self.stop(launcher)
+                self.assert_gone(pids.values())
+
+    def test_a_frozen_worker_is_evicted_and_stays_out_when_it_is_continued(self):
+        jobs = self.start_jobs("cluster.workers=3") + self.start_jobs("cluster.workers=3", "consistency.mode=allreduce")
+        victims = [pids_of(out)["worker", 0] for _, out in jobs]
+        for victim in victims:
+            os.kill(victim, signal.SIGSTOP)
+        self.wait_for(lambda: not any(("worker", 0) in pids_of(out) for _, out in jobs), PROMISED_S)
+        for victim, (launcher, out) in zip(victims, jobs, strict=True):
+            self.wait_for_epochs(out)
+            os.kill(victim, signal.SIGCONT)
+            self.wait_for(lambda victim=victim: not is_alive(victim), PROMISED_S)
+            self.wait_for_epochs(out)
+            self.assertRegex(self.stop(launcher), "lost worker 0 .* silent for 10 s; the job goes on")
+            epochs = [line["epoch"] for line in metrics_of(out)]
+            self.assertEqual(epochs, list(range(1, len(epochs) + 1)))
+
+    def test_a_killed_or_frozen_shard_is_replaced_and_the_bits_are_the_same(self):
+        job = ("train.epochs=6", "cluster.shards=2", "optimizer.name=adam", "optimizer.lr=0.001")
+        expected = self.train(*job, "cluster.transport=tcp")[1]
+        for number, how in ((signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "stopped by a signal")):
+            jobs = []
+            for transport in TRANSPORTS:
+                settings = (f"cluster.transport={transport}", "straggler.base_ms=20", "checkpoint.every_seconds=0.1")
+                launcher, out = self.start_under_way(*job, *settings)
+                self.wait_for(lambda out=out: list(out.glob("checkpoints/*.ckpt")))
+                jobs.append((launcher, out, pids_of(out)))
+                os.kill(jobs[-1][2]["shard", 1], number)
+            for launcher, out, pids in jobs:
+                self.assertRegex(
+                    self.finish(launcher)[1],
+                    rf"shard 1 \(pid \d+\) was {how}.*again from the checkpoint at \d+ samples, so about \d+ samples",
+                )
+                self.assertTrue(model_of(out) == expected)
+                self.assertEqual([line["epoch"] for line in metrics_of(out)], [1, 2, 3, 4, 5, 6])
+                self.assert_gone(pids.values())
+
+    def test_a_killed_or_frozen_coordinator_ends_the_job_with_the_command_that_resumes(self):
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            jobs = self.start_jobs() + self.start_jobs("consistency.mode=allreduce")
+            jobs = [(launcher, out, pids_of(out)) for launcher, out in jobs]
+            for _, _, pids in jobs:
+                os.kill(pids["coordinator", 0], number)
+            deadline = time.monotonic() + PROMISED_S
+            for launcher, out, pids in jobs:
+                launcher.wait(max(0, deadline - time.monotonic()))
+                self.assertRegex(self.error_line(launcher, 1), "error: the coordinator .* was .* --resume$")
+                self.assert_gone(pids.values())
+                self.assertFalse((out / "summary.json").exists())
+
+
+class Failures(FailureTest):
+    def test_a_job_that_loses_its_chief_still_finishes_and_counts_the_loss(self):
+        for mode in MODES:
+            launcher, out = self.start_under_way(f"consistency.mode={mode}", "cluster.workers=4", "train.epochs=20")
+            os.kill(pids_of(out)["worker", 0], signal.SIGTERM if mode == "ssp" else signal.SIGKILL)
+            self.finish(launcher)
+            summary = summary_of(out)
+            self.assertEqual((summary["workers_lost"], summary["epoch"]), (1, 20), mode)
+            self.assertGreater(summary["test_accuracy"], 0.95)
+            self.assertEqual([line["epoch"] for line in metrics_of(out)], list(range(1, 21)))
+
+    def test_too_few_workers_end_the_job_and_its_command_resumes_it(self):
+        launcher, out = self.start_under_way("cluster.min_workers=2", "train.epochs=20")
+        os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
+        error = self.finish(launcher, 1)[1].splitlines()[-1]
+        self.assertRegex(error, "error: lost worker 1 .* that leaves 1 of the 2 needed")
+        self.finish(self.start(*shlex.split(error.partition("run: ")[2])))
+        self.assertEqual(summary_of(out)["epoch"], 20)
+
+    def test_a_shard_that_dies_before_any_checkpoint_has_the_job_start_again(self):
+        expected = self.train("train.epochs=8")[1]
+        for victim, layout in ((("shard", 0), "false"), (("worker", 0), "true")):
+            launcher, out = self.start_under_way("train.epochs=8", f"cluster.colocate={layout}")
+            os.kill(pids_of(out)[victim], signal.SIGKILL)
+            self.assertIn("starting again from the beginning", self.finish(launcher)[1])
+            self.assertTrue(model_of(out) == expected)
+
+    def test_a_shard_that_always_dies_is_given_up_on(self):
+        launcher, out = self.start_under_way()
+        victims = set()
+        while launcher.poll() is None:
+            if (victim := pids_of(out)["shard", 0]) not in victims:
+                victims.add(victim)
+                os.kill(victim, signal.SIGKILL)
             time.sleep(0.02)
+        self.assertRegex(self.finish(launcher, 1)[1], "error: shard 0 .* after 5 restarts .* --resume")
+        self.assertEqual(len(victims), 6)
 
-    def start_endless(self, *settings, **how):
-        """Returns the launcher and the pids by role and rank, once training is under way."""
-        launcher, out = self.start_training("train.epochs=1000", "straggler.base_ms=5", *settings, **how)
-        self.wait_for((out / "metrics.jsonl").exists)
-        processes = json.loads((out / "processes.json").read_text())
-        return launcher, {(process["role"], process["rank"]): process["pid"] for process in processes}
+    def test_a_stuck_worker_is_named_and_then_evicted_but_a_slow_one_is_not(self):
+        job = ("straggler.kind=fixed", "cluster.wait_seconds=4", "train.epochs=0.1")
+        stuck, stuck_out = self.start_training(*job, "straggler.delay_ms=3600000")
+        slow, slow_out = self.start_training(*job, "straggler.delay_ms=3000")
+        self.assertRegex(self.finish(stuck)[1], "(?s)worker 0 .* no progress .* will be evicted at 4 s.*goes on with 1")
+        self.finish(slow)
+        self.assertEqual([summary_of(out)["workers_lost"] for out in (stuck_out, slow_out)], [1, 0])
 
-    def strike_each_role(self, number):
-        struck = []
-        for transport in TRANSPORTS:
-            for victim, name in VICTIMS.items():
-                launcher, pids = self.start_endless(f"cluster.transport={transport}")
-                os.kill(pids[victim], number)
-                struck.append((launcher, pids, name, time.monotonic()))
-        for launcher, pids, name, when in struck:
-            launcher.wait(max(0, when + PROMISED_S - time.monotonic()))
-            self.assertRegex(self.error_line(launcher, 1), f"error: (lost )?{name} ")
-            self.assertFalse(any(map(is_alive, pids.values())))
+    def test_suspending_the_whole_job_evicts_nobody(self):
+        launcher, out = self.start_under_way("cluster.wait_seconds=5", start_new_session=True)
+        pids = pids_of(out)
+        os.killpg(launcher.pid, signal.SIGSTOP)
+        time.sleep(12)
+        os.killpg(launcher.pid, signal.SIGCONT)
+        self.wait_for_epochs(out, 10)
+        self.assertEqual(pids_of(out), pids)
+        self.assertEqual(len(self.stop(launcher).splitlines()), 1)
 
-    def test_a_killed_process_ends_the_job_by_name(self):
-        self.strike_each_role(signal.SIGKILL)
-
-    def test_a_frozen_process_ends_the_job_by_name(self):
-        self.strike_each_role(signal.SIGSTOP)
-
-    def test_ctrl_c_leaves_nothing(self):
-        launcher, pids = self.start_endless(start_new_session=True)
-        os.killpg(launcher.pid, signal.SIGINT)
-        self.assertIn("stopped by signal 2", self.error_line(launcher, 130))
-        self.assertFalse(any(map(is_alive, pids.values())))
-
-    def test_killing_the_launcher_leaves_nothing_even_of_a_frozen_process(self):
+    def test_stopping_the_launcher_leaves_nothing_even_of_a_frozen_process(self):
         for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
-            launcher, pids = self.start_endless()
+            launcher, out = self.start_under_way()
+            pids = pids_of(out)
             os.kill(pids["worker", 0], signal.SIGSTOP)
             launcher.send_signal(number)
-            self.finish(launcher, status)
+            self.assertEqual(launcher.wait(PROMISED_S), status)
             self.wait_for(lambda pids=pids: not any(map(is_alive, pids.values())), PROMISED_S)
 
     def test_divergence_ends_the_job_with_advice(self):

@@ -3,8 +3,8 @@
 import json
 import os
 
-from rig import BUILD, PROBE
-from training import PACELINE, TrainingTest
+from rig import BUILD, PACELINE, PROBE
+from training import TrainingTest
 
 SHORT = ("train.epochs=0.5", "cluster.shards=2")
 RNR_COUNTERS = ("rcvd_rnr_err", "send_rnr_err", "retry_rnr_exceeded_err")
@@ -69,6 +69,12 @@ class Rdma(TrainingTest):
             self.assertRegex(
                 errors, f"error: .* bytes would pass the locked-memory limit of {limit} bytes; .*ulimit -l"
             )
+
+        servers, address = self.serve("--transport=rdma")
+        wrapper = ("prlimit", f"--memlock={8 << 20}", *without_the_privilege)
+        errors = self.finish(self.start(*wrapper, PROBE, "rdma", "traffic", address, 1 << 18, 64, 1), 1)[1]
+        self.assertRegex(errors, f"{16 << 20} more bytes would pass the locked-memory limit of {8 << 20} bytes; ")
+        self.assertIn("locked-memory limit", self.finish(servers, 2)[1])
 
     def test_the_doctor_finds_the_device(self):
         self.assertRegex(self.finish(self.start(PACELINE, "doctor"))[0], "rdma +works +through rxe0 at ")

@@ -6,8 +6,8 @@ import pty
 import struct
 import tomllib
 
-from rig import TRANSPORTS
-from training import JOB, PACELINE, TRAIN_SAMPLES, TrainingTest
+from rig import PACELINE, TRANSPORTS
+from training import JOB, TRAIN_SAMPLES, TrainingTest
 
 
 def header_of(model):

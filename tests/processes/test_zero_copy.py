@@ -1,5 +1,6 @@
 """Valgrind's DHAT as an outside witness: what further steps add to a process's copies and allocations."""
 
+import os
 import re
 
 from rig import PROBE, TRANSPORTS, ProcessTest
@@ -11,6 +12,7 @@ STEPS = 20
 class ZeroCopy(ProcessTest):
     def totals(self, mode, transport, chunks, steps, chunk_bytes=CHUNK_BYTES):
         """Returns (bytes, blocks) for the shard's process and for the worker's."""
+        os.environ["PROBE_SILENCE_S"] = "60"  # Valgrind is slow.
         valgrind = ["valgrind", "--tool=dhat", f"--mode={mode}", "--dhat-out-file=dhat.%p", PROBE, transport]
         servers = self.start(*valgrind, "servers", 1, 1)
         worker = self.start(*valgrind, "traffic", servers.stdout.readline().strip(), chunk_bytes, chunks, steps)

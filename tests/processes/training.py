@@ -6,9 +6,8 @@ import json
 import random
 import struct
 
-from rig import BUILD, SOURCE, ProcessTest
+from rig import PACELINE, SOURCE, ProcessTest, is_alive
 
-PACELINE = BUILD / "bin/paceline"
 JOB = SOURCE / "conf/fashion-mlp.toml"
 TRAIN_SAMPLES = 640
 
@@ -25,6 +24,30 @@ def write_dataset(folder):
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, count) + bytes(labels))
 
 
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def model_of(out):
+    return (out / "model.safetensors").read_bytes()
+
+
+def metrics_of(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def processes_of(out):
+    """By role and rank; empty while there is no list."""
+    try:
+        return {(entry["role"], entry["rank"]): entry for entry in json.loads((out / "processes.json").read_text())}
+    except FileNotFoundError:
+        return {}
+
+
+def pids_of(out):
+    return {key: entry["pid"] for key, entry in processes_of(out).items()}
+
+
 class TrainingTest(ProcessTest):
     def setUp(self):
         super().setUp()
@@ -32,18 +55,40 @@ class TrainingTest(ProcessTest):
         write_dataset(self.data)
         self.run_numbers = itertools.count()
 
-    def start_training(self, *settings, wrapper=(), **how):
-        """Returns the launcher and the run's folder."""
-        out = self.scratch / f"run {next(self.run_numbers)}"
+    def command(self, *settings, out=None, resume=False):
+        """Returns the words of `paceline train`, and the run's folder."""
+        out = out or self.scratch / f"run {next(self.run_numbers)}"
         settings = (f"data.path={self.data}", "train.epochs=2", "train.batch=16", *settings)
         words = [word for setting in settings for word in ("--set", setting)]
-        return self.start(*wrapper, PACELINE, "train", JOB, *words, "--out", out, **how), out
+        return [PACELINE, "train", JOB, *words, "--out", out, *["--resume"] * resume], out
+
+    def start_training(self, *settings, wrapper=(), out=None, resume=False, **how):
+        """Returns the launcher and the run's folder."""
+        words, out = self.command(*settings, out=out, resume=resume)
+        return self.start(*wrapper, *words, **how), out
+
+    def start_under_way(self, *settings, **how):
+        """Returns the launcher and the run's folder once an epoch is done. Unless told, the job is endless."""
+        launcher, out = self.start_training("train.epochs=100000", "straggler.base_ms=5", *settings, **how)
+        self.wait_for(lambda: (out / "metrics.jsonl").exists() or launcher.poll() is not None)
+        if launcher.poll() is not None:
+            self.fail(launcher.stderr.read())
+        return launcher, out
+
+    def wait_for_epochs(self, out, count=2):
+        """Until so many more are done."""
+        path = out / "metrics.jsonl"
+        wanted = path.read_text().count("\n") + count
+        self.wait_for(lambda: path.read_text().count("\n") >= wanted)
+
+    def assert_gone(self, pids):
+        self.assertEqual([pid for pid in pids if is_alive(pid)], [])
 
     def train(self, *settings):
         """Returns the run's summary and its model's bytes."""
         launcher, out = self.start_training(*settings)
         self.assertEqual(self.finish(launcher)[1], "")
-        return json.loads((out / "summary.json").read_text()), (out / "model.safetensors").read_bytes()
+        return summary_of(out), model_of(out)
 
     def error_line(self, launcher, status):
         errors = self.finish(launcher, status)[1]

@@ -22,14 +22,16 @@ awaitable<void> train_briefly(Worker& worker) {
   co_await train_toy(table, worker.rank(), 3);
 }
 
-// `strike` hits each role in turn, in mid-run.
+// `strike` hits each role in turn, in mid-run, in a job that needs all its workers.
 void expect_all_name_the_victim(const std::function<void(Simulation&, const std::string&)>& strike, Duration within) {
   for (const std::string victim : {"worker 1", "shard 1", "the coordinator"}) {
     for (std::uint64_t seed = 0; seed < 3; ++seed) {
       SCOPED_TRACE(testing::Message() << victim << ", seed " << seed);
       Simulation world(seed);
       world.schedule("", 1s, [&] { strike(world, victim); });
-      auto errors = world.run(job_of(3, 2), [&](Worker& worker) -> awaitable<void> {
+      Options options = job_of(3, 2);
+      options.min_workers = 3;
+      auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
         const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, mode_preset(mode_names()[seed], 2));
         while (true) {
           co_await table.push_pull(1);
@@ -63,22 +65,6 @@ TEST(NothingHangs, AMissingCoordinatorIsNamed) {
   Simulation world(0);
   world.leave_out("the coordinator");
   EXPECT_THAT(world.run(job_of(1), train_briefly), all_say(2, "cannot reach the coordinator (head:1)"));
-}
-
-TEST(NothingHangs, ALiveWorkerThatIsStuckIsNamed) {
-  for (const bool at_cut : {false, true}) {
-    Simulation world(0);
-    Options options = job_of(3);
-    options.timeouts.wait = 20s;
-    const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
-      const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, ssp(1));
-      if (worker.rank() == 2) co_await world.sleep(1min);
-      if (at_cut) co_await worker.cut();
-      co_await train_toy(table, worker.rank(), 5);
-    });
-    EXPECT_THAT(errors,
-                all_say(5, at_cut ? "worker 2 (worker 2) kept the others waiting" : "worker 2 has kept worker"));
-  }
 }
 
 TEST(Patience, ASlowWorkerOrASleepingLaptopFailsNothing) {

@@ -104,19 +104,37 @@ TEST_P(Ring, MeanPassesBadNumbersOnAndAddSums) {
   EXPECT_THAT(errors, IsEmpty());
 }
 
-TEST_P(Ring, AMemberThatStopsEarlyOrDiesIsNamedAtOnce) {
-  const std::vector<std::string> causes{"worker 2 left while", "worker 2 went to a cut while", "lost worker 2"};
-  for (std::size_t way = 0; way < causes.size(); ++way) {
-    Simulation world(way);
-    auto errors = world.run(job(4), [&](Worker& worker) -> awaitable<void> {
-      const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, allreduce());
-      co_await train_toy(table, worker.rank(), worker.rank() == 2 ? 2 : 3);
-      if (way == 2) world.kill("worker 2");
-      if (way != 0) co_await worker.cut();
+TEST_P(Ring, AMemberThatGoesToACutEarlyIsNamedAtOnce) {
+  Simulation world(1);
+  const auto errors = world.run(job(4), [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, allreduce());
+    co_await train_toy(table, worker.rank(), worker.rank() == 2 ? 2 : 3);
+    co_await worker.cut();
+  });
+  EXPECT_THAT(errors, AllOf(testing::SizeIs(5), Each(Pair(testing::_, HasSubstr("worker 2 went to a cut while")))));
+  EXPECT_LT(world.ended_at["worker 0"], 3s);
+}
+
+TEST_P(Ring, IsFormedAgainWhenAMemberLeavesOrDies) {
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation world(seed);
+    const auto errors = world.run(job(4), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Add{}, allreduce());
+      fill_gradient(table, 1);
+      co_await table.push_pull(1);
+      co_await world.sleep(100ms);
+      if (worker.rank() == 2 && seed % 2 == 1) world.kill("worker 2");
+      if (worker.rank() == 2) co_return;
+      for (int step = 0; step < 3; ++step) {
+        fill_gradient(table, 1);
+        const StepResult result = co_await table.push_pull(1);
+        EXPECT_EQ(result.incomplete, step == 0);
+        EXPECT_THAT(weights_of(table), Each(Each(static_cast<float>(4 + 3 * step))));
+      }
     });
-    errors.erase("worker 2");
-    EXPECT_THAT(errors, AllOf(testing::SizeIs(4), Each(Pair(testing::_, HasSubstr(causes[way])))));
-    EXPECT_LT(world.ended_at["worker 0"], 3s);
+    EXPECT_THAT(errors, Each(Pair("worker 2", testing::_)));
+    EXPECT_LT(world.ended_at["worker 0"], 2s);
   }
 }
 

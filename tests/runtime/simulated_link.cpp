@@ -30,6 +30,7 @@ class SimulatedLink final : public CreditLink {
   }
 
   void carry_one() {
+    if (world_.is_cut(info().local_host, info().remote_host)) return;
     const Done* done = on_the_wire_.front();
     on_the_wire_.pop_front();
     Packet packet;

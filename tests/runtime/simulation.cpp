@@ -93,19 +93,19 @@ void Simulation::kill(const std::string& host) {
   }
 }
 
-void Simulation::start(const std::string& host, RoleKind kind, Options options, const Work& work) {
+void Simulation::start(const std::string& host, RoleKind kind, Options options, const Work& work, Duration delay) {
   if (left_out_.contains(host)) return;
   ++running_;
   options.coordinator = "head:1";
   options.log = [this](Severity severity, std::string_view line) {
     if (severity == Severity::warning) warnings.emplace_back(line);
   };
-  schedule(host, random_duration(host == "guest" ? 0s : 300ms) + (host == "guest" ? 1s : 0s), [=, this] {
+  schedule(host, delay, [=, this] {
     const auto place = std::make_shared<Host>(*this, host);
     const Environment environment{loop, place, place};
     auto role = kind == RoleKind::worker  ? run_worker(environment, options, work)
                 : kind == RoleKind::shard ? run_shard(environment, options, {})
-                                          : run_coordinator(environment, options, {});
+                                          : run_coordinator(environment, options, {}, {});
     boost::asio::co_spawn(loop, std::move(role), [this, host](const std::exception_ptr& failure) {
       --running_;
       ended_at[host] = elapsed();
@@ -119,14 +119,14 @@ void Simulation::start(const std::string& host, RoleKind kind, Options options, 
 }
 
 std::map<std::string, std::string> Simulation::run(Options options, const Work& work) {
-  start("the coordinator", RoleKind::coordinator, options, work);
+  start("the coordinator", RoleKind::coordinator, options, work, random_duration(300ms));
   for (const auto kind : {RoleKind::worker, RoleKind::shard}) {
     for (options.rank = 0; options.rank < (kind == RoleKind::worker ? options.workers : options.shards);
          ++options.rank) {
-      start(Identity{kind, options.rank}.name(), kind, options, work);
+      start(Identity{kind, options.rank}.name(), kind, options, work, random_duration(300ms));
     }
   }
-  if (guest_) start("guest", RoleKind::worker, *guest_, work);
+  for (const Guest& guest : guests_) start(guest.host, RoleKind::worker, guest.options, work, guest.delay);
   run_events();
   EXPECT_EQ(running_, 0U) << "the job hangs";
   EXPECT_TRUE(loop.stopped()) << "the job left work on the loop";

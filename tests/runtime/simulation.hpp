@@ -26,8 +26,10 @@ class Simulation {
   /// Starts all roles in a random order, and runs until they have ended. Each worker joins, does `work` and leaves.
   /// Returns the errors that roles ended with, by name.
   std::map<std::string, std::string> run(Options options, const Work& work);
-  /// A further worker for the next run, on a host called "guest".
-  void add_guest(Options options) { guest_ = std::move(options); }
+  /// A further worker for the next run.
+  void add_guest(Options options, std::string host = "guest", Duration delay = 1s) {
+    guests_.push_back({std::move(options), std::move(host), delay});
+  }
   /// This role does not start in the next run.
   void leave_out(const std::string& host) { left_out_.insert(host); }
 
@@ -36,9 +38,16 @@ class Simulation {
   [[nodiscard]] Duration elapsed() const { return now_ - Instant(); }
 
   /// Nothing reaches the host, and none of its alarms rings, for `duration`.
-  void freeze(const std::string& host, Duration duration) { frozen_until_[host] = now_ + duration; }
+  void freeze(const std::string& host, Duration duration) {
+    frozen_until_[host] = std::max(frozen_until_[host], now_ + duration);
+  }
   /// Cuts the host's links, as the death of its process does.
   void kill(const std::string& host);
+  /// Nothing passes between the two any more, and neither is told.
+  void cut(const std::string& one, const std::string& other) { cuts_.insert(std::minmax(one, other)); }
+  [[nodiscard]] bool is_cut(const std::string& one, const std::string& other) const {
+    return !cuts_.empty() && cuts_.contains(std::minmax(one, other));
+  }
 
   /// Runs `action` on `host` after `delay`, or when it thaws.
   void schedule(const std::string& host, Duration delay, std::function<void()> action);
@@ -58,8 +67,13 @@ class Simulation {
     std::string host;
     Network::OnLink on_link;
   };
+  struct Guest {
+    Options options;
+    std::string host;
+    Duration delay;
+  };
 
-  void start(const std::string& host, RoleKind kind, Options options, const Work& work);
+  void start(const std::string& host, RoleKind kind, Options options, const Work& work, Duration delay);
   void run_events();
 
   Instant now_;
@@ -68,7 +82,8 @@ class Simulation {
   std::map<std::string, Door> doors_;
   std::multimap<std::string, std::weak_ptr<Link>> links_;
   std::set<std::string> left_out_;
-  std::optional<Options> guest_;
+  std::vector<Guest> guests_;
+  std::set<std::pair<std::string, std::string>> cuts_;
   std::map<std::string, std::string> errors_;
   std::size_t running_ = 0;
 };

@@ -110,6 +110,7 @@ TEST(JobFile, EverySettingIsInTheManualAndEveryShippedFileLoads) {
     EXPECT_NE(manual.find(fmt::format("| `{}` |", setting.key)), std::string::npos) << setting.key;
   }
   for (const auto& entry : std::filesystem::directory_iterator(in_source("conf"))) {
+    if (entry.path().extension() != ".toml") continue;
     EXPECT_EQ(error_of([&] { return train::load_job(entry.path()); }), "(no error)");
   }
 }

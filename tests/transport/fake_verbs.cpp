@@ -45,7 +45,7 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
 
   void post_sends(std::span<const Request> chain) override {
     boost::asio::post(fabric_->loop_, [fabric = fabric_, index = index_] {
-      if (!fabric->runs_only_before_arming) fabric->run(index);
+      if (!fabric->runs_only_before_arming && !fabric->runs_nothing) fabric->run(index);
     });
     for (const Request& request : chain) {
       if (fabric_->posts_left == 0) throw Error("the card refused a request");
@@ -154,7 +154,7 @@ const char* FakeFabric::execute(std::size_t side, const Request& request) {
     if (!covers(request.remote_key - 1, 1 - side, {target, request.memory.size()}, Access::remote_write)) {
       return "remote access error";
     }
-    std::memcpy(target, request.memory.data(), request.memory.size());
+    if (!loses_writes) std::memcpy(target, request.memory.data(), request.memory.size());
     return nullptr;
   }
   if (peer.receives.empty() || peer.receives.front().memory.size() < request.memory.size()) {

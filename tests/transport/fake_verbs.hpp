@@ -40,6 +40,9 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
   std::size_t registrable_bytes = unlimited;
   /// Requests run just before their queue is armed: after its last poll, and so with no event.
   bool runs_only_before_arming = false;
+  bool runs_nothing = false;
+  /// Writes succeed, and change nothing.
+  bool loses_writes = false;
 
   std::size_t registrations = 0;
   std::size_t requests_posted = 0;

@@ -70,6 +70,28 @@ TEST_F(Opening, AnotherProtocolIsTurnedAway) {
   EXPECT_THAT(log, ElementsAre(HasSubstr("not a Paceline process")));
 }
 
+TEST_F(Opening, AnotherSecretIsRefusedOnEveryTransport) {
+  network_a = host_network(loop, Secret("what another end knows", "its own file"), {});
+  for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
+    log.clear();
+    EXPECT_THAT(dial(transport, transport), HasSubstr("its secret is not this process's, which comes from its own"));
+    EXPECT_THAT(log, ElementsAre(AllOf(HasSubstr("from 127.0.0.1 away"), HasSubstr("its secret"))));
+    EXPECT_EQ(b.link, nullptr);
+  }
+}
+
+TEST(Secret, AProofServesOneSideOfOneHandshake) {
+  const Secret secret("sixteen letters!", "");
+  const std::array challenges{Secret::random_word(), Secret::random_word()};
+  const auto proof = secret.proof(true, {challenges, "here"});
+  EXPECT_TRUE(Secret("\xEF\xBB\xBF sixteen letters!\r\n", "").accepts(proof, true, {challenges, "here"}));
+  EXPECT_FALSE(secret.accepts(proof, false, {challenges, "here"}));
+  EXPECT_FALSE(secret.accepts(proof, true, {challenges, "there"}));
+  EXPECT_FALSE(secret.accepts(proof, true, {{challenges[0], Secret::random_word()}, "here"}));
+  EXPECT_FALSE(secret.accepts(proof, true, {{Secret::random_word(), challenges[1]}, "here"}));
+  EXPECT_THAT(error_of([] { return Secret("short", "X"); }), HasSubstr("the secret in X must have 16"));
+}
+
 TEST_F(Opening, ABusyPortIsNamed) {
   const auto first = network_a->listen({"127.0.0.1"}, Transport::tcp, {});
   EXPECT_THAT(error_of([&] { return network_b->listen(first->address(), Transport::tcp, {}); }),

@@ -34,6 +34,10 @@ void complete(Job& job) {
   if (optimizer.name == "sgd" && optimizer.nesterov && single(optimizer.momentum) == 0) {
     throw input_error("optimizer.nesterov needs an optimizer.momentum above 0");
   }
+  if (job.cluster.min_workers > job.cluster.workers) {
+    throw input_error("cluster.min_workers is {}, but cluster.workers is only {}", job.cluster.min_workers,
+                      job.cluster.workers);
+  }
   if (auto& cluster = job.cluster; cluster.shard_threads == 0) {
     const auto spare_cores = std::int64_t{std::thread::hardware_concurrency()} - cluster.workers * job.model.threads;
     cluster.shard_threads = std::clamp<std::int64_t>(spare_cores / cluster.shards, 1, most_default_threads);
@@ -41,17 +45,27 @@ void complete(Job& job) {
   job.data.path = absolute_path(job.data.path);
 }
 
-Options options_of(const Job& job) {
-  Options options{.workers = static_cast<std::uint32_t>(job.cluster.workers),
-                  .shards = consistency_of(job).on_ring ? 0 : static_cast<std::uint32_t>(job.cluster.shards),
-                  .shard_threads = static_cast<std::uint32_t>(job.cluster.shard_threads),
-                  .chunk_bytes = static_cast<std::size_t>(job.cluster.chunk_bytes),
-                  .window = static_cast<std::uint32_t>(job.cluster.window)};
+Transport transport_called(std::string_view name) {
   for (const auto transport : {Transport::rdma, Transport::shm, Transport::tcp}) {
-    if (job.cluster.transport == to_string(transport)) options.transport = transport;
+    if (name == to_string(transport)) return transport;
   }
-  options.timeouts.wait = std::chrono::milliseconds(std::llround(job.cluster.wait_seconds * 1000));
-  return options;
+  return Transport::automatic;
+}
+
+std::chrono::milliseconds milliseconds_in(double seconds) {
+  return std::chrono::milliseconds(std::llround(seconds * 1000));
+}
+
+Options options_of(const Job& job) {
+  const auto& cluster = job.cluster;
+  return {.workers = static_cast<std::uint32_t>(cluster.workers),
+          .min_workers = static_cast<std::uint32_t>(cluster.min_workers),
+          .shards = consistency_of(job).on_ring ? 0 : static_cast<std::uint32_t>(cluster.shards),
+          .shard_threads = static_cast<std::uint32_t>(cluster.shard_threads),
+          .transport = transport_called(cluster.transport),
+          .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
+          .window = static_cast<std::uint32_t>(cluster.window),
+          .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)}};
 }
 
 Rule rule_of(const Job& job) {

@@ -14,13 +14,17 @@ namespace paceline::train {
 struct Job {
   struct Cluster {
     std::int64_t workers = 2;
+    std::int64_t min_workers = 1;
     std::int64_t shards = 1;
     std::int64_t shard_threads = 0;
     std::string transport = "auto";
     bool colocate = false;
-    std::string address = "127.0.0.1";
+    std::string address;
+    std::string interface;
+    std::string coordinator;
     std::int64_t chunk_bytes = static_cast<std::int64_t>(Options().chunk_bytes);
     std::int64_t window = 0;
+    double join_seconds = 60;
     double wait_seconds = 600;
   } cluster;
 
@@ -72,6 +76,8 @@ struct Job {
 
   struct Checkpoint {
     double every_seconds = 60;
+    std::int64_t keep = 3;
+    double grace_seconds = 4;
   } checkpoint;
 };
 
@@ -84,6 +90,10 @@ void complete(Job& job);
 [[nodiscard]] Rule rule_of(const Job& job);
 [[nodiscard]] Consistency consistency_of(const Job& job);
 [[nodiscard]] Schedule schedule_of(const Job& job, std::size_t epoch_samples);
+
+/// Any other name than a transport's stands for automatic.
+[[nodiscard]] Transport transport_called(std::string_view name);
+[[nodiscard]] std::chrono::milliseconds milliseconds_in(double seconds);
 
 /// Rounded up, so that no length above 0 comes to nothing.
 [[nodiscard]] std::uint64_t samples_in(double epochs, std::size_t epoch_samples);

@@ -204,7 +204,7 @@ class Loader {
 };
 
 struct ValueText {
-  std::string operator()(const std::string* text) const { return shown(toml::value(*text)); }
+  std::string operator()(const std::string* text) const { return text->empty() ? "" : shown(toml::value(*text)); }
   std::string operator()(const std::optional<double>* value) const { return *value ? fmt::format("{}", **value) : ""; }
   std::string operator()(const std::array<double, 2>* pair) const {
     return fmt::format("[{}]", fmt::join(*pair, ", "));

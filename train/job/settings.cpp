@@ -19,13 +19,17 @@ std::vector<Setting> settings_of(Job& job) {
   auto& optimizer = job.optimizer;
   return {
       {"cluster.workers", &job.cluster.workers, {1, 256}},
+      {"cluster.min_workers", &job.cluster.min_workers, {1, 256}},
       {"cluster.shards", &job.cluster.shards, {1, 256}},
       {"cluster.shard_threads", &job.cluster.shard_threads, {0, 16}},
       {"cluster.transport", &job.cluster.transport, {}, {"auto", "rdma", "shm", "tcp"}},
       {"cluster.colocate", &job.cluster.colocate},
       {"cluster.address", &job.cluster.address},
+      {"cluster.interface", &job.cluster.interface},
+      {"cluster.coordinator", &job.cluster.coordinator},
       {"cluster.chunk_bytes", &job.cluster.chunk_bytes, {4096, 64 << 20}},
       {"cluster.window", &job.cluster.window, {0, 32}},
+      {"cluster.join_seconds", &job.cluster.join_seconds, {1, 1e7}},
       {"cluster.wait_seconds", &job.cluster.wait_seconds, {1, 1e7}},
       {"model.name", &job.model.name, {}, all(models::model_names())},
       {"model.device", &job.model.device, {}, {"auto", "cpu", "cuda"}},
@@ -55,6 +59,8 @@ std::vector<Setting> settings_of(Job& job) {
       {"straggler.delay_ms", &job.straggler.delay_ms, delay_ms},
       {"straggler.base_ms", &job.straggler.base_ms, delay_ms},
       {"checkpoint.every_seconds", &job.checkpoint.every_seconds, {0, 1e7}},
+      {"checkpoint.keep", &job.checkpoint.keep, {1, 1e6}},
+      {"checkpoint.grace_seconds", &job.checkpoint.grace_seconds, {0, 1e7}},
   };
 }
 

@@ -14,13 +14,13 @@ class ShmUpgrade final : public Upgrade {
  public:
   explicit ShmUpgrade(boost::asio::io_context& loop) : loop_(loop) {}
 
-  awaitable<std::shared_ptr<Link>> connect(Offer offer, int /*socket*/, LinkInfo info) override {
-    File socket = local_socket::connect(offer.place);
-    auto rings = Arena::allocate(sizeof(RingPair), Sharing::write);
-    if (!local_socket::send(socket.get(), offer.token, rings->file().get())) {
+  awaitable<void> connect(Offer offer) override {
+    socket_ = local_socket::connect(offer.place);
+    rings_ = Arena::allocate(sizeof(RingPair), Sharing::write);
+    if (!local_socket::send(socket_.get(), offer.token, rings_->file().get())) {
       throw running_error("cannot share memory: {}", errno_text());
     }
-    co_return make_shm_link(loop_, std::move(socket), std::move(rings), true, std::move(info));
+    co_return;
   }
 
   std::string listen(const std::string& /*local_host*/, std::uint64_t token) override {
@@ -34,16 +34,26 @@ class ShmUpgrade final : public Upgrade {
   // A Unix socket connects without its listener's help.
   awaitable<void> meet(std::function<bool()> /*peer_gave_up*/) override { co_return; }
 
-  std::shared_ptr<Link> accept(int /*socket*/, LinkInfo info) override {
-    File socket = local_socket::accept(listener_);
-    const auto first = local_socket::receive(socket.get());
+  std::string prepare_trial() override { return {}; }
+
+  // Memory that could be passed loses nothing.
+  awaitable<void> run_trial(std::string /*peers_word*/) override {
+    if (!listener_) co_return;
+    socket_ = local_socket::accept(listener_);
+    const auto first = local_socket::receive(socket_.get());
     if (!first.file || first.word != token_) throw running_error("another process connected in the peer's place");
-    return make_shm_link(loop_, std::move(socket), Arena::map(first.file, Sharing::write), false, std::move(info));
+    rings_ = Arena::map(first.file, Sharing::write);
+  }
+
+  std::shared_ptr<Link> make_link(int /*socket*/, LinkInfo info) override {
+    return make_shm_link(loop_, std::move(socket_), std::move(rings_), !listener_, std::move(info));
   }
 
  private:
   boost::asio::io_context& loop_;
   File listener_;
+  File socket_;
+  std::shared_ptr<Arena> rings_;
   std::uint64_t token_ = 0;
 };
 

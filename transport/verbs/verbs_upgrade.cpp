@@ -5,6 +5,7 @@
 #include "base/module.hpp"
 #include "transport/address.hpp"
 #include "transport/loop/watched_file.hpp"
+#include "transport/verbs/trial.hpp"
 #include "transport/verbs/verbs_link.hpp"
 
 namespace paceline {
@@ -19,12 +20,11 @@ class VerbsUpgrade final : public Upgrade {
   VerbsUpgrade(boost::asio::io_context& loop, std::shared_ptr<verbs::Provider> provider)
       : loop_(loop), provider_(std::move(provider)), interfaces_(provider_->interfaces()) {}
 
-  awaitable<std::shared_ptr<Link>> connect(Offer offer, int socket, LinkInfo info) override {
+  awaitable<void> connect(Offer offer) override {
     const Address peer = Address::parse(offer.place);
     connector_ = provider_->connect(peer.host, peer.port, offer.token);
+    dialled_ = peer.host;
     co_await meet([] { return false; });
-    info.reason += fmt::format(" (through {})", peer.host);
-    co_return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), true, std::move(info));
   }
 
   // The handshake may have come over another card than the RDMA one, as on a cluster with a management network.
@@ -45,8 +45,19 @@ class VerbsUpgrade final : public Upgrade {
     }
   }
 
-  std::shared_ptr<Link> accept(int socket, LinkInfo info) override {
-    return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), false, std::move(info));
+  std::string prepare_trial() override {
+    trial_ = std::make_unique<verbs::Trial>(*queue_pair_);
+    return trial_->word();
+  }
+
+  awaitable<void> run_trial(std::string peers_word) override {
+    return trial_->run(loop_, std::move(peers_word), !dialled_.empty());
+  }
+
+  std::shared_ptr<Link> make_link(int socket, LinkInfo info) override {
+    trial_.reset();
+    if (!dialled_.empty()) info.reason += fmt::format(" (through {})", dialled_);
+    return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), !dialled_.empty(), std::move(info));
   }
 
  private:
@@ -54,6 +65,8 @@ class VerbsUpgrade final : public Upgrade {
   std::shared_ptr<verbs::Provider> provider_;
   std::vector<verbs::Interface> interfaces_;
   std::unique_ptr<verbs::Connector> connector_;
+  std::string dialled_;                  // Empty on the listening side.
+  std::unique_ptr<verbs::Trial> trial_;  // Its memory outlives the queue pair.
   std::unique_ptr<verbs::QueuePair> queue_pair_;
 };
 

@@ -6,7 +6,7 @@
 #include <paceline/worker.hpp>
 
 /// Worker, Table and Step for programs without coroutines: each call waits for its namesake, which runs on an event
-/// loop with a thread of its own.
+/// loop with a thread of its own. A forked child may drop these objects, but not use them.
 namespace paceline::blocking {
 
 class Loop;
@@ -52,10 +52,15 @@ class Worker {
 
   [[nodiscard]] std::uint32_t rank() const { return worker_.rank(); }
   [[nodiscard]] std::uint32_t workers() const { return worker_.workers(); }
-  [[nodiscard]] std::vector<Transport> transports() const { return worker_.transports(); }
+  [[nodiscard]] std::vector<std::uint32_t> members() const;
+  [[nodiscard]] std::uint32_t lost() const;
+  [[nodiscard]] bool asked_to_stop() const;
+  [[nodiscard]] std::vector<std::string> states() const { return worker_.states(); }
+  [[nodiscard]] std::vector<Transport> transports() const;
 
   [[nodiscard]] Table dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
                             Schedule schedule = {});
+  void call_cut();
   std::vector<std::string> cut(std::string state = {});
   [[nodiscard]] Snapshot snapshot(std::string state = {});
   void load(Snapshot snapshot);

@@ -11,29 +11,37 @@
 
 namespace paceline {
 
-/// Passing one ends the job, with an error that names the peer.
+/// A worker that passes one is evicted, and any other role ends the job. Either way the peer is named.
 struct Timeouts {
   /// For all roles to start and find each other.
   std::chrono::milliseconds join = std::chrono::seconds(60);
   /// For any sign of life from a peer. Its event loop gives these, however long its computation takes.
   std::chrono::milliseconds silence = std::chrono::seconds(10);
-  /// For a live worker that others wait for.
+  /// For a live worker that makes no progress in a step, or while others wait for it.
   std::chrono::milliseconds wait = std::chrono::minutes(10);
 };
 
 /// How a role finds its job. One value can serve all roles; each reads what concerns it.
 struct Options {
+  /// The `rank` of a late worker: one that joins a running job, and is given the next rank that was never used.
+  static constexpr std::uint32_t next_rank = ~std::uint32_t{0};
+
   /// "HOST:PORT" of the coordinator. The coordinator itself listens there: by default on a free port of loopback.
   std::string coordinator;
   /// Among the workers, or among the shards.
   std::uint32_t rank = 0;
   /// The job's size, which the coordinator tells the others.
   std::uint32_t workers = 1;
+  /// The job fails when an eviction leaves fewer workers than this.
+  std::uint32_t min_workers = 1;
   std::uint32_t shards = 1;  ///< May be 0 if every table is on a ring.
   /// The event loops of each shard, up to 16, each with a thread and its own share of the chunks.
   std::uint32_t shard_threads = 1;
   /// Roles with different names never join each other.
   std::string job;
+  /// What every peer must prove that it knows, of at least 16 bytes. By default $PACELINE_SECRET, or else the file
+  /// ~/.paceline/secret, which is made on first use.
+  std::string secret;
 
   Transport transport = Transport::automatic;
   /// Where a shard, or a worker of a ring, listens: by default a free port of its address on the route to the

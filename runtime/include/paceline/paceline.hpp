@@ -1,6 +1,7 @@
 #pragma once
 
 #include <paceline/blocking.hpp>
+#include <paceline/checkpoint.hpp>
 #include <paceline/error.hpp>
 #include <paceline/run_on.hpp>
 #include <paceline/servers.hpp>

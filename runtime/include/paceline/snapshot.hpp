@@ -26,7 +26,7 @@ struct TableState {
 /// A job's state at a cut. It is keyed by names, so it does not depend on chunks or on the number of shards.
 struct Snapshot {
   std::map<std::string, TableState> tables;
-  /// What each worker brought to the cut, by rank.
+  /// What each worker brought to the cut, by rank; empty for one that is gone or has only just entered.
   std::vector<std::string> workers;
 };
 

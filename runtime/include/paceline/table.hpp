@@ -28,6 +28,12 @@ struct StepResult {
   std::uint64_t bytes_pushed = 0;
   /// Chunks that a shard dropped, because they or their result were not finite.
   std::uint64_t chunks_refused = 0;
+  /// Some worker has called for a cut, or a late one waits for it: come to one before the next step. In rounds, all
+  /// workers are told in the same step, so such a cut changes no result.
+  bool cut_due = false;
+  /// The ring lost a worker in this step, and some chunks missed their update. All workers hold the same weights.
+  /// If no survivor was better placed, a chunk that the lost worker was writing may have only part of its update.
+  bool incomplete = false;
 };
 
 /// A push and pull that overlaps back-propagation. Dropping one unfinished fails the job.

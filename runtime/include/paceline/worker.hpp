@@ -14,11 +14,12 @@ namespace paceline {
 class WorkerRole;
 
 /// One worker of a job. It lives on the io_context that it joined from, which one thread must run and nothing may
-/// block: hand long computations to run_on(). Once the job has failed, every call throws the Error that ended it,
-/// and the weights are undefined.
+/// block: hand long computations to run_on(). Once the job has failed or has evicted this worker, every call throws
+/// the Error that says why, and the weights are undefined.
 class Worker {
  public:
-  /// Returns when every worker and shard is there.
+  /// Returns when every worker and shard is there. A late worker (see Options::next_rank) then declares the job's
+  /// tables in their order; the last of those calls waits for the others' next cut, and it enters there.
   [[nodiscard]] static boost::asio::awaitable<Worker> join(Options options);
 
   Worker(Worker&&) noexcept = default;
@@ -27,7 +28,16 @@ class Worker {
   ~Worker();
 
   [[nodiscard]] std::uint32_t rank() const;
+  /// How many ranks there are, including those that are gone.
   [[nodiscard]] std::uint32_t workers() const;
+  /// The ranks that were at the last cut and have not been evicted since, rising.
+  [[nodiscard]] std::vector<std::uint32_t> members() const;
+  /// How many workers the job has evicted.
+  [[nodiscard]] std::uint32_t lost() const;
+  /// What each worker brought to the last cut, by rank. This is how a late worker learns where the others stand.
+  [[nodiscard]] std::vector<std::string> states() const;
+  /// Whether the coordinator has asked the workers to save and leave, as on a signal. It calls for a cut when it does.
+  [[nodiscard]] bool asked_to_stop() const;
   /// The transport of each link that carries tensors.
   [[nodiscard]] std::vector<Transport> transports() const;
 
@@ -35,6 +45,8 @@ class Worker {
   [[nodiscard]] boost::asio::awaitable<Table> dense(std::string name, std::vector<TensorSpec> tensors, Rule rule,
                                                     Consistency consistency, Schedule schedule = {});
 
+  /// Has this worker's next push set StepResult::cut_due for all.
+  void call_cut();
   /// Waits between steps until every worker has come to a cut, by this call or one of the next two, and holds nobody
   /// back meanwhile. All then have the same weights and clocks. Returns each worker's `state` (up to 1 MiB), by rank.
   [[nodiscard]] boost::asio::awaitable<std::vector<std::string>> cut(std::string state = {});
@@ -46,6 +58,8 @@ class Worker {
 
   /// The others go on without this worker. The job ends when the last has left.
   [[nodiscard]] boost::asio::awaitable<void> leave();
+  /// Returns once this worker has left, or throws as soon as it has failed, even while its program computes.
+  [[nodiscard]] boost::asio::awaitable<void> ended() const;
   /// Fails the job, and every role reports `cause`.
   void abort(const std::string& cause);
 

@@ -26,7 +26,6 @@ TEST(Scheduler, ARoundWaitsForAllAndComesInRankOrder) {
   scheduler.on_push(Rank{0});
   EXPECT_THAT(scheduler.take_update(), IsEmpty());
   EXPECT_EQ(scheduler.judge_read(Rank{0}), Verdict::hold);
-  EXPECT_EQ(scheduler.laggard(), Rank{1});
   scheduler.on_rest(Rank{1});
   EXPECT_THAT(scheduler.take_update(), ElementsAre(Rank{0}, Rank{2}));
   EXPECT_EQ(scheduler.judge_read(Rank{0}), Verdict::answer);

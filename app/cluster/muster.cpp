@@ -1,0 +1,136 @@
+#include "app/cluster/muster.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include <nlohmann/json.hpp>
+
+#include "app/cluster/rendezvous.hpp"
+#include "runtime/visit.hpp"
+#include "train/learner.hpp"
+#include "transport/interfaces.hpp"
+
+namespace paceline::app {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TaskWord, host, network, error, folder, shard_threads)
+
+namespace {
+
+using Json = nlohmann::json;
+
+std::string address_on(const std::string& interface) {
+  return train::blaming("cluster.interface", [&] { return own_addresses(interface).front(); });
+}
+
+// Returns where it listens.
+awaitable<Address> start_coordinator(Roles& roles, Options options, std::string folder) {
+  struct Listening {
+    explicit Listening(boost::asio::io_context& loop) : signal(loop) {}
+    Signal signal;
+    std::string address;
+  };
+  const auto listening = std::make_shared<Listening>(roles.loop());
+  // The coordinator's own attempt would come too late to be this coroutine's error.
+  (void)host_network(roles.loop(), Secret::of_user(), {})
+      ->listen(Address::parse(options.coordinator), Transport::tcp, {});
+  const auto listed = folder.empty() ? std::nullopt : std::optional(train::RunFolder(folder));
+  roles.start_coordinator(options, listed, [listening](const std::string& address) {
+    listening->address = address;
+    listening->signal.notify();
+  });
+  while (listening->address.empty()) co_await listening->signal.wait();
+  co_return Address::parse(listening->address);
+}
+
+// Loopback is no address to give others. Tasks on the coordinator's host use one that a task elsewhere came by.
+std::string shared_route(const Muster& all, const Roll& roll, std::uint32_t task, const std::string& dialled) {
+  const auto& home = all.tasks.front().network;
+  const auto afar = std::ranges::find_if(all.tasks, [&](const TaskWord& word) { return word.network != home; });
+  if (all.tasks[task].network != home || afar == all.tasks.end()) return dialled;
+  return Address{roll.reached_at[afar - all.tasks.begin()], Address::parse(dialled).port}.text();
+}
+
+// Throws any task's error.
+awaitable<Roll> exchange(const Launch& launch, const Options& options, const TaskWord& word, Muster& all) {
+  const RollCall call{launch.task, launch.tasks, Json(word).dump(-1, ' ', false, Json::error_handler_t::replace)};
+  const Roll roll = co_await call_roll(options, call);
+  all.tasks.clear();
+  for (const auto& text : roll.words) {
+    const TaskWord& task = all.tasks.emplace_back(Json::parse(text).get<TaskWord>());
+    if (!task.error.empty()) throw Error(task.error, Error::Kind::input);
+  }
+  co_return roll;
+}
+
+}  // namespace
+
+Site site_of(const train::Job& job) { return {job.cluster.coordinator, job.cluster.address, job.cluster.interface}; }
+
+std::string listening_address(const Site& site, bool on_one_host) {
+  if (!site.coordinator.empty()) {
+    Address address = train::blaming("cluster.coordinator", [&] { return Address::parse(site.coordinator); });
+    if (address.port == 0) throw input_error("cluster.coordinator is '{}'; write HOST:PORT", site.coordinator);
+    // Many hosts resolve their own name to loopback.
+    if (!on_one_host && address.host != "localhost" && !address.is_numeric() && is_loopback(address.host)) {
+      address.host = every_address();
+    }
+    return address.text();
+  }
+  if (!site.address.empty()) return site.address;
+  if (!site.interface.empty()) return address_on(site.interface);
+  return on_one_host ? "127.0.0.1" : every_address();
+}
+
+std::vector<std::uint32_t> Muster::across_hosts() const {
+  std::map<std::string, std::uint32_t> counts;
+  std::vector<std::pair<std::uint32_t, std::uint32_t>> turns;  // Its place on its host, and the task.
+  turns.reserve(tasks.size());
+  for (std::uint32_t task = 0; task < tasks.size(); ++task) turns.emplace_back(counts[tasks[task].network]++, task);
+  std::ranges::sort(turns);
+  std::vector<std::uint32_t> order(turns.size());
+  std::ranges::transform(turns, order.begin(), [](const auto& turn) { return turn.second; });
+  return order;
+}
+
+awaitable<Muster> muster(Roles& roles, Launch launch, Site site, Options options, TaskWord word) {
+  word.host = host_name();
+  word.network = network_identity();
+  word.shard_threads = options.shard_threads;
+  options.job = launch.key;
+  try {
+    if (!site.interface.empty()) options.address = address_on(site.interface);
+  } catch (const Error& error) {
+    word.error = error.what();
+    site.interface.clear();
+  }
+
+  std::optional<Notice> notice;
+  if (launch.task == 0) {
+    options.coordinator = listening_address(site, launch.on_one_host);
+    Address address = co_await start_coordinator(roles, options, word.folder);
+    if (site.coordinator.empty()) notice.emplace(launch.key, address);
+    if (address.is_wildcard()) address.host = "127.0.0.1";
+    options.coordinator = address.text();
+  } else if (site.coordinator.empty()) {
+    options.coordinator = co_await find_coordinator(roles.loop(), options);
+  } else {
+    options.coordinator = site.coordinator;
+  }
+
+  Muster all;
+  const Roll roll = co_await exchange(launch, options, word, all);
+  if (const auto folder = all.tasks.front().folder; !folder.empty()) {
+    std::error_code counts_as_absent;
+    if (!std::filesystem::exists(train::RunFolder(folder).job_file(), counts_as_absent)) {
+      word.error =
+          fmt::format("{} does not see the run folder {}; give an --out that all hosts share", word.host, folder);
+    }
+    co_await exchange(launch, options, word, all);
+  }
+  options.shard_threads = all.tasks.front().shard_threads;
+  options.coordinator = shared_route(all, roll, launch.task, options.coordinator);
+  all.options = options;
+  co_return all;
+}
+
+}  // namespace paceline::app

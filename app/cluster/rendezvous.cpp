@@ -1,0 +1,103 @@
+#include "app/cluster/rendezvous.hpp"
+
+#include <algorithm>
+#include <fstream>
+#include <iterator>
+#include <set>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/use_awaitable.hpp>
+
+#include "runtime/launch.hpp"
+#include "runtime/visit.hpp"
+#include "transport/interfaces.hpp"
+
+namespace paceline::app {
+namespace {
+
+namespace asio = boost::asio;
+namespace fs = std::filesystem;
+
+constexpr std::chrono::milliseconds look_interval{50};
+// An address that swallows packets holds the next one up for only so many looks.
+constexpr int looks_per_address = 5;
+
+fs::path file_for(const std::string& key) { return private_folder() / ("coordinator-" + key); }
+
+// The file holds the identity of task 0's network, and then its addresses.
+std::vector<std::string> candidates_in(const fs::path& file) {
+  std::error_code only_a_nudge;
+  (void)fs::directory_iterator(file.parent_path(), only_a_nudge);  // NFS would go on remembering that it is absent.
+  std::ifstream text(file);
+  std::string network;
+  text >> network;
+  std::vector<std::string> addresses{std::istream_iterator<std::string>(text), {}};
+  // An address that this host has too, such as a Docker bridge's, would lead back here.
+  const auto own = network == network_identity() ? std::vector<std::string>() : own_addresses();
+  std::erase_if(addresses, [&](const auto& one) { return std::ranges::count(own, Address::parse(one).host) > 0; });
+  return addresses;
+}
+
+struct Search {
+  std::set<std::string> trying;
+  std::string found;
+  std::string trouble;
+};
+
+awaitable<void> try_address(std::shared_ptr<Search> search, Options options) {
+  try {
+    (void)co_await ask_status(options);
+    if (search->found.empty()) search->found = options.coordinator;
+  } catch (const Error& error) {
+    search->trouble = error.what();
+  }
+  search->trying.erase(options.coordinator);
+}
+
+}  // namespace
+
+Notice::Notice(const std::string& key, const Address& listening) : file_(file_for(key)) {
+  auto hosts = listening.is_wildcard() ? own_addresses() : std::vector{listening.host};
+  if (hosts.empty()) hosts = {"127.0.0.1"};
+  const auto draft = file_.string() + ".part";
+  std::ofstream text(draft);
+  text << network_identity() << '\n';
+  for (const auto& host : hosts) text << Address{host, listening.port}.text() << '\n';
+  text.close();
+  if (!text || std::rename(draft.c_str(), file_.c_str()) != 0) {
+    throw input_error("cannot write {}: {}; set cluster.coordinator instead", file_.string(), errno_text());
+  }
+}
+
+Notice::~Notice() {
+  std::error_code gone_already;
+  fs::remove(file_, gone_already);
+}
+
+awaitable<std::string> find_coordinator(asio::io_context& loop, Options options) {
+  const auto file = file_for(options.job);
+  const auto patience = std::exchange(options.timeouts.join, {});
+  const auto search = std::make_shared<Search>();
+  search->trouble = fmt::format("{} names no address to try; if the hosts share no home folder", file.string());
+  asio::steady_timer pause(loop);
+  std::size_t next = 0;
+  for (int look = 0; search->found.empty(); ++look) {
+    if (look * look_interval > patience) {
+      throw running_error("task 0 was not found in {:g} s: {}, set cluster.coordinator or cluster.interface",
+                          seconds(patience), search->trouble);
+    }
+    const auto candidates = candidates_in(file);
+    if (!candidates.empty() && (search->trying.empty() || look % looks_per_address == 0)) {
+      options.coordinator = candidates[next++ % candidates.size()];
+      if (search->trying.insert(options.coordinator).second) {
+        asio::co_spawn(loop, try_address(search, options), [](const std::exception_ptr&) {});
+      }
+    }
+    pause.expires_after(look_interval);
+    co_await pause.async_wait(asio::use_awaitable);
+  }
+  co_return search->found;
+}
+
+}  // namespace paceline::app

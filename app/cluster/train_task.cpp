@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include "app/cluster/cluster.hpp"
+#include "app/preflight.hpp"
+
+namespace paceline::app {
+namespace {
+
+void require_task_count(const Launch& launch, const train::Job& job) {
+  const Options options = train::options_of(job);
+  const auto shards = job.cluster.colocate ? 0 : options.shards;
+  if (launch.tasks == options.workers + shards) return;
+  throw input_error("{} started {} tasks, but the job needs {}: one for each of its {} workers{}", launch.launcher,
+                    launch.tasks, options.workers + shards, options.workers,
+                    shards == 0 ? "" : fmt::format(" and {} shards", shards));
+}
+
+class Task {
+ public:
+  Task(Launch launch, const TrainArguments& arguments, const train::Job& job)
+      : launch_(std::move(launch)), arguments_(arguments), job_(job) {}
+
+  int run() {
+    TaskWord word;
+    try {
+      if (launch_.task == 0) run_ = prepare_run(arguments_, job_, console_);
+      if (run_) word.folder = std::filesystem::absolute(run_->folder.path()).string();
+    } catch (const Error& error) {
+      word.error = error.what();
+    }
+    roles_.catch_signals({SIGINT, SIGTERM, SIGHUP}, [this](int number) { on_signal(number); });
+    roles_.spawn(take_part(word));
+    const auto failure = roles_.run();
+    const auto remedy = folder_ ? "; " + how_to_resume(arguments_.program, *folder_) : "";
+    if (signal_ != 0) {
+      if (launch_.task == 0)
+        console_.warning(fmt::format("stopped by signal {} ({}){}", signal_, ::strsignal(signal_), remedy));
+      return status_signal_base + signal_;
+    }
+    if (failure &&
+        (failure->kind() == Error::Kind::input || std::string_view(failure->what()).starts_with("evicted"))) {
+      throw Error(*failure);
+    }
+    if (failure) throw running_error("{}{}", failure->what(), remedy);
+    // A signal may have stopped the job through another task.
+    if (run_ && !run_->folder.is_finished()) {
+      throw running_error("the job ended before it was done{}", remedy);
+    }
+    return status_done;
+  }
+
+ private:
+  awaitable<void> take_part(TaskWord word) {
+    try {
+      const Site site = site_of(job_);
+      const Options options = train::options_of(job_);
+      const Muster all = co_await muster(roles_, launch_, site, options, word);
+      start_roles(all);
+    } catch (const std::exception&) {
+      roles_.give_up(std::current_exception());
+    }
+  }
+
+  // Shard 0 is task 0, beside the coordinator, since the job could outlive neither.
+  void start_roles(const Muster& all) {
+    const auto& folder = folder_.emplace(all.tasks.front().folder);
+    options_ = all.options;
+    Options options = all.options;
+    const auto order = all.across_hosts();
+    std::uint32_t worker = launch_.task;
+    bool works = true;
+    for (options.rank = 0; options.rank < options.shards; ++options.rank) {
+      const auto task = order[options.rank % order.size()];
+      if (task == launch_.task) announce("shard", options);
+      if (task == launch_.task) roles_.start_shard(options, folder);
+      if (job_.cluster.colocate) continue;
+      works &= task != launch_.task;
+      worker -= task < launch_.task ? 1 : 0;
+    }
+    if (!works) return;
+    options.rank = worker;
+    announce("worker", options);
+    roles_.start_worker(job_, options, folder);
+  }
+
+  void announce(std::string_view role, const Options& options) {
+    console_.line(fmt::format("task {} is {} {}, and reaches the coordinator at {}", launch_.task, role, options.rank,
+                              options.coordinator));
+  }
+
+  // The launcher sets the real deadline, with SIGKILL.
+  void on_signal(int number) {
+    if (signal_ != 0) return;
+    signal_ = number;
+    if (!folder_) return roles_.give_up();
+    roles_.stop_job(options_);
+    roles_.die_after(std::chrono::duration<double>(job_.checkpoint.grace_seconds) + save_time, number);
+  }
+
+  Launch launch_;
+  const TrainArguments& arguments_;
+  const train::Job& job_;
+  Console console_;
+  Roles roles_{console_.sink()};
+  std::optional<Run> run_;  // On task 0.
+  std::optional<train::RunFolder> folder_;
+  Options options_;
+  int signal_ = 0;
+};
+
+}  // namespace
+
+int train_as_task(const Launch& launch, const TrainArguments& arguments, const train::Job& job) {
+  require_task_count(launch, job);
+  return Task(launch, arguments, job).run();
+}
+
+}  // namespace paceline::app

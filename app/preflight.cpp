@@ -1,0 +1,80 @@
+#include "app/preflight.hpp"
+
+#include <sys/file.h>
+
+#include <algorithm>
+
+#include "train/checkpoints.hpp"
+#include "train/learner.hpp"
+#include "transport/network.hpp"
+
+namespace paceline::app {
+namespace {
+
+std::string counted(std::int64_t count, std::string_view thing) {
+  if (count == 0) return fmt::format("no {}", thing);
+  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+}
+
+std::string shell_word(std::string_view word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("/._-+:").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (std::ranges::all_of(word, is_plain)) return std::string(word);
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
+}
+
+// Where the file system has no locks, there is no protection.
+File lock(const train::RunFolder& folder) {
+  File file(::open(folder.path().c_str(), O_RDONLY | O_CLOEXEC));
+  if (file && ::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw input_error("the run in {} is still going; stop it first, or add to it with paceline join",
+                      folder.path().string());
+  }
+  return file;
+}
+
+// Nothing in the folder changes before the job is known to fit it.
+std::string reopen(const train::RunFolder& folder, const train::Job& job, const train::Learner& learner,
+                   Console& console) {
+  const auto saved = newest_checkpoint(folder, [&](Severity, std::string_view line) { console.warning(line); });
+  if (saved) require_same_model(*saved, job, learner.parameters());
+  if (!saved && (folder.is_finished() || std::filesystem::exists(folder.path() / "model.safetensors"))) {
+    throw input_error("{} has a model but no checkpoint to resume from; start a new run", folder.path().string());
+  }
+  folder.reopen(job);
+  if (!saved) return fmt::format("{} has no checkpoint yet, so the run starts again", folder.path().string());
+  return fmt::format("resuming at {} samples, from {}", saved->samples(), saved->file.string());
+}
+
+}  // namespace
+
+Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console& console) {
+  const Options options = train::options_of(job);
+  if (options.transport != Transport::automatic) {
+    train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
+                   [&] { return require_transport(options.transport); });
+  }
+  const train::Learner learner(job);
+  Run run{arguments.resume ? train::RunFolder::existing(arguments.out) : train::RunFolder::create(arguments.out, job)};
+  run.lock = lock(run.folder);
+  const auto whence = arguments.resume ? reopen(run.folder, job, learner, console) : "";
+
+  console.line(fmt::format("training {} on {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
+                           learner.device(), counted(job.cluster.workers, "worker"),
+                           counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
+                           job.consistency.mode, learner.dataset().train.size()));
+  console.line(fmt::format("results go to {}", run.folder.path().string()));
+  if (!whence.empty()) console.line(whence);
+  return run;
+}
+
+std::string how_to_resume(const std::string& program, const train::RunFolder& folder) {
+  return fmt::format("to go on from the last checkpoint, run: {} train {} --out {} --resume", shell_word(program),
+                     shell_word(folder.job_file().string()), shell_word(folder.path().string()));
+}
+
+}  // namespace paceline::app

@@ -1,0 +1,175 @@
+#include "app/roles.hpp"
+
+#include <csignal>
+
+#include <boost/asio/co_spawn.hpp>
+
+#include "runtime/visit.hpp"
+
+namespace paceline::app {
+namespace {
+
+namespace asio = boost::asio;
+
+// How long a worker that has failed is given to end its pass, and a checkpoint that it is writing.
+constexpr std::chrono::seconds last_pass_time{2};
+
+void list_processes(const train::RunFolder& folder, const Status& status) {
+  std::vector<train::ProcessEntry> entries;
+  entries.reserve(status.processes.size());
+  for (const auto& process : status.processes) {
+    entries.push_back({std::string(to_string(process.kind)), process.rank, process.host, process.pid, process.address});
+  }
+  // Nobody can dial "every address", but a role in the same process may have one that others reach.
+  auto listening = Address::parse(entries.front().address);
+  for (const auto& entry : std::span(entries).subspan(1)) {
+    const auto address = Address::parse(entry.address);
+    if (listening.is_wildcard() && entry.host == entries.front().host && entry.pid == entries.front().pid) {
+      listening.host = address.host;
+    }
+  }
+  entries.front().address = listening.text();
+  folder.write_processes(entries, status.job);
+}
+
+awaitable<void> coordinate(Options options, OnListening on_listening, OnChange on_change) {
+  const Environment environment = co_await host_environment(options);
+  co_await run_coordinator(environment, options, on_listening, on_change);
+}
+
+}  // namespace
+
+Roles::Roles(ReportSink sink) : sink_(std::move(sink)) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on a file's size is then an error like a full disk.
+}
+
+LogSink Roles::log() const {
+  return [sink = sink_](Severity severity, std::string_view text) {
+    sink(severity == Severity::warning ? Report::warning : Report::line, text);
+  };
+}
+
+void Roles::start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening) {
+  options.log = log();
+  const auto on_change = [this, folder = std::move(folder)](const Status& status) {
+    sink_(Report::started, "");
+    try {
+      if (folder) list_processes(*folder, status);
+    } catch (const Error& error) {
+      sink_(Report::warning, error.what());
+    }
+  };
+  spawn(coordinate(options, std::move(on_listening), on_change));
+}
+
+void Roles::start_shard(Options options, const std::optional<train::RunFolder>& folder) {
+  options.log = log();
+  if (folder) options.event_log = folder->new_event_log(fmt::format("shard-{}", options.rank));
+  spawn(run_shard(options));
+}
+
+void Roles::start_worker(const train::Job& job, Options options, const train::RunFolder& folder) {
+  options.log = log();
+  options.event_log =
+      folder.new_event_log(options.rank == Options::next_rank ? "worker-late" : fmt::format("worker-{}", options.rank));
+  epochs_ = job.train.epochs;
+  worker_runs_ = true;
+  ++running_;
+  asio::co_spawn(loop_, train::run_training_worker(job, options, folder, *this, requests_),
+                 [this](const std::exception_ptr& failure) {
+                   note(failure);
+                   // After a failure, its links are still telling the others why.
+                   if (!failure && std::exchange(worker_runs_, false)) count_down();
+                   if (failure) on_failure(failure);
+                 });
+}
+
+void Roles::stop_job(const Options& options) {
+  if (worker_runs_) return requests_.stop();
+  asio::co_spawn(loop_, ask_to_stop(options), [](const std::exception_ptr& /*it_has_ended_already*/) {});
+}
+
+void Roles::on_failure(const std::exception_ptr& failure) {
+  const bool both_ended = last_pass_.expiry() != asio::steady_timer::time_point();
+  note(failure);
+  last_pass_.expires_after(both_ended ? std::chrono::seconds(0) : last_pass_time);
+  last_pass_.async_wait([this](const boost::system::error_code& cancelled) {
+    if (!cancelled && std::exchange(worker_runs_, false)) count_down();
+  });
+}
+
+void Roles::spawn(awaitable<void> work) {
+  ++running_;
+  asio::co_spawn(loop_, std::move(work), [this](const std::exception_ptr& failure) {
+    note(failure);
+    count_down();
+  });
+}
+
+// At once, since another role on this loop may go on waiting for the one that failed.
+void Roles::note(const std::exception_ptr& failure) {
+  if (!failure || failure_) return;
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    failure_ = error;
+  } catch (const std::exception& error) {
+    failure_ = Error(error.what());
+  }
+  sink_(failure_->kind() == Error::Kind::input ? Report::bad_input : Report::failure, failure_->what());
+}
+
+void Roles::count_down() {
+  if (--running_ == 0) loop_.stop();
+}
+
+void Roles::catch_signals(std::initializer_list<int> numbers, std::function<void(int)> react) {
+  for (const int number : numbers) {
+    if (number != SIGHUP || std::signal(number, SIG_IGN) != SIG_IGN) signals_.add(number);
+  }
+  react_ = std::move(react);
+  await_signal();
+}
+
+void Roles::await_signal() {
+  signals_.async_wait([this](const boost::system::error_code& cancelled, int number) {
+    if (cancelled) return;
+    std::signal(SIGPIPE, SIG_IGN);  // The same signal may have ended whoever reads our output.
+    react_(number);
+    await_signal();
+  });
+}
+
+void Roles::die_after(std::chrono::duration<double> delay, int number) {
+  doom_.expires_after(std::chrono::duration_cast<asio::steady_timer::duration>(delay));
+  doom_.async_wait([number](const boost::system::error_code& spared) {
+    if (spared) return;
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  });
+}
+
+std::optional<Error> Roles::run() {
+  loop_.run();
+  return failure_;
+}
+
+void Roles::on_progress(const train::Metrics& now) {
+  const double seconds_left = std::max(0.0, now.train_seconds * (epochs_ / now.epoch - 1));
+  sink_(Report::progress,
+        fmt::format("{} {} epoch {:.2f}  loss {:.4f}  {:.0f} samples/s  {:.0f} s left", now.samples,
+                    now.epoch / epochs_, now.epoch, now.train_loss, now.samples_per_second(), seconds_left));
+}
+
+void Roles::on_evaluation(const train::Metrics& now) {
+  sink_(Report::line, fmt::format("epoch {:g}/{:g}: train loss {:.4f}, test accuracy {:.2f}%, {:.1f} s", now.epoch,
+                                  epochs_, now.train_loss, 100 * now.test_accuracy, now.train_seconds));
+}
+
+void Roles::on_summary(const train::Summary& summary) {
+  sink_(Report::line,
+        fmt::format("done: test accuracy {:.2f}%, {:.0f} samples/s, workers waited {:.0f}% of the time",
+                    100 * summary.last.test_accuracy, summary.last.samples_per_second(), 100 * summary.wait_fraction));
+}
+
+}  // namespace paceline::app

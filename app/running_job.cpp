@@ -1,0 +1,109 @@
+// The commands that reach a job from outside: join and status.
+
+#include <csignal>
+
+#include <fmt/format.h>
+
+#include "app/commands.hpp"
+#include "app/console.hpp"
+#include "app/roles.hpp"
+#include "runtime/visit.hpp"
+#include "train/job/job_file.hpp"
+#include "train/learner.hpp"
+#include "transport/interfaces.hpp"
+
+namespace paceline::app {
+namespace {
+
+// A job that is running answers at once, so there is nothing to wait for.
+Options aimed_at(const train::RunFolder& folder, Options options) {
+  if (folder.is_finished()) throw input_error("the run in {} has finished", folder.path().string());
+  const auto [coordinator, job] = folder.coordinator();
+  Address address = Address::parse(coordinator.address);
+  if (address.is_wildcard()) address.host = coordinator.host == host_name() ? "127.0.0.1" : coordinator.host;
+  if (coordinator.host != host_name() && address.is_numeric() && is_loopback(address.host)) {
+    throw input_error("that job runs on {} and listens on loopback; start it with cluster.interface to let others in",
+                      coordinator.host);
+  }
+  options.coordinator = address.text();
+  options.job = job;
+  options.timeouts.join = {};
+  return options;
+}
+
+std::string doing(const Status::Process& process) {
+  if (process.has_left) return "has left";
+  constexpr std::array<std::string_view, 4> names{"between steps", "computing", "waiting", "at a cut"};
+  const auto name = names.at(static_cast<std::size_t>(process.pulse.activity) % names.size());
+  return process.pulse.seconds < 1 ? std::string(name) : fmt::format("{} for {:.0f} s", name, process.pulse.seconds);
+}
+
+awaitable<void> show_status(Options options, Console& console) {
+  const Status status = co_await ask_status(options);
+  const auto row = [&](const auto&... cells) {
+    auto line = fmt::format(fmt::runtime("{:<12} {:<16} {:>8}  {:<22} {:>9} {:>11} {:>6}  {}"), cells...);
+    console.line(line.erase(line.find_last_not_of(' ') + 1));
+  };
+  row("role", "host", "pid", "address", "clock", "samples", "waits", "now");
+  for (const auto& process : status.processes) {
+    const auto role =
+        process.kind == RoleKind::coordinator ? "coordinator" : Identity{process.kind, process.rank}.name();
+    if (process.kind == RoleKind::worker) {
+      const Pulse& pulse = process.pulse;
+      row(role, process.host, process.pid, process.address, pulse.clock.value, pulse.samples,
+          fmt::format("{:.0f}%", 100 * pulse.wait_fraction), doing(process));
+    } else {
+      row(role, process.host, process.pid, process.address, "", "", "", "");
+    }
+  }
+  if (!status.absent.empty()) console.line(fmt::format("the job waits for {}", fmt::join(status.absent, ", ")));
+  if (status.lost > 0) console.line(fmt::format("workers lost: {}", status.lost));
+}
+
+// Before it has entered, there is nothing to leave.
+awaitable<void> join_if_running(Roles& roles, train::Job job, Options options, train::RunFolder folder) {
+  (void)co_await ask_status(options);
+  options.timeouts.join = train::options_of(job).timeouts.join;
+  roles.start_worker(job, options, folder);
+}
+
+}  // namespace
+
+int status_command(const std::string& place) {
+  Options options{.coordinator = place, .timeouts = {.join = {}}};
+  if (std::filesystem::is_directory(place) || place.find(':') == std::string::npos) {
+    options = aimed_at(train::RunFolder::existing(place), options);
+  }
+  Console console;
+  Roles roles(console.sink());
+  roles.spawn(show_status(options, console));
+  if (const auto failure = roles.run()) throw Error(*failure);
+  return status_done;
+}
+
+int join_command(const JoinArguments& arguments) {
+  const auto folder = train::RunFolder::existing(arguments.run);
+  const train::Job job = train::load_job(folder.job_file(), arguments.overrides);
+  Options options = aimed_at(folder, train::options_of(job));
+  options.rank = Options::next_rank;
+  if (!job.cluster.interface.empty()) {
+    options.address = train::blaming("cluster.interface", [&] { return own_addresses(job.cluster.interface).front(); });
+  }
+
+  Console console;
+  Roles roles(console.sink());
+  int signal = 0;
+  roles.catch_signals({SIGINT, SIGTERM, SIGHUP}, [&](int number) {
+    roles.leave_job();
+    if (std::exchange(signal, number) == 0) {
+      roles.die_after(std::chrono::duration<double>(job.checkpoint.grace_seconds), number);
+    }
+  });
+  console.line(fmt::format("joining the job at {}; Ctrl-C leaves it running", options.coordinator));
+  roles.spawn(join_if_running(roles, job, options, folder));
+  if (const auto failure = roles.run()) throw Error(*failure);
+  console.line(signal != 0 ? "left the job" : "the job has ended");
+  return signal != 0 ? status_signal_base + signal : status_done;
+}
+
+}  // namespace paceline::app

@@ -1,0 +1,161 @@
+#include "runtime/coordinator/agenda.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
+#include "runtime/link_probe.hpp"
+
+namespace paceline {
+
+Agenda::Agenda(std::uint32_t workers, std::vector<std::string> shards, std::uint32_t shard_threads)
+    : view_{.generation = {1}, .workers = workers, .shards = std::move(shards), .shard_threads = shard_threads} {
+  for (std::uint32_t rank = 0; rank < workers; ++rank) view_.members.push_back(Rank{rank});
+}
+
+bool Agenda::is_member(Rank rank) const { return std::ranges::binary_search(view_.members, rank); }
+
+bool Agenda::admits_at(const Arrivals& arrivals) const {
+  return view_.task == Task::resume &&
+         std::ranges::none_of(arrivals, [](const auto& entry) { return entry.second.mends || entry.second.new_table; });
+}
+
+void Agenda::admit(Rank rank) {
+  view_.members.insert(std::ranges::upper_bound(view_.members, rank), rank);
+  view_.workers = std::max(view_.workers, rank.value + 1);
+  must_open_ = true;
+  ring_grows_ = ring_ == Ring::whole;
+}
+
+void Agenda::remove(Rank rank, bool lost) {
+  std::erase(view_.members, rank);
+  view_.lost += lost ? 1 : 0;
+  if (ring_ == Ring::whole) ring_ = Ring::broken;
+}
+
+bool Agenda::break_ring() {
+  if (ring_ == Ring::none) return false;
+  ring_ = Ring::broken;
+  return !std::exchange(break_told_, true);
+}
+
+bool Agenda::ring_stands_since(Generation generation) const {
+  return ring_ != Ring::none && !break_told_ && generation >= ring_opened_;
+}
+
+void Agenda::advance(Arrivals arrivals) {
+  view_.generation = view_.generation + 1;
+  view_.new_table.reset();
+  view_.states.clear();
+  view_.addresses.clear();
+  if (view_.task == Task::resume) {
+    begin(arrivals);
+  } else {
+    tick_off();
+  }
+  view_.task = next_task();
+  view_.loader.reset();
+  prepare(arrivals);
+}
+
+void Agenda::begin(Arrivals& arrivals) {
+  const auto any = [&](bool Arrival::* flag) { return std::ranges::any_of(arrivals | std::views::values, flag); };
+  view_.mending = any(&Arrival::mends);
+  view_.cut_due = !std::ranges::all_of(arrivals | std::views::values, &Arrival::mends);
+  view_.copies_out = any(&Arrival::copies_out);
+  // On a broken ring, those who are a step ahead take that step again, so that all keep making the same calls.
+  view_.clocks = arrivals.begin()->second.clocks;
+  for (const auto& [rank, arrival] : arrivals) {
+    std::ranges::transform(view_.clocks, arrival.clocks, view_.clocks.begin(), [&](Clock ours, Clock theirs) {
+      return view_.mending ? std::min(ours, theirs) : std::max(ours, theirs);
+    });
+  }
+  if (view_.mending) return;
+
+  view_.states.resize(view_.workers);
+  for (auto& [rank, arrival] : arrivals) view_.states[rank.value] = std::move(arrival.state);
+  add_table(arrivals);
+  must_load_ = any(&Arrival::loads);
+  must_read_ = true;
+}
+
+void Agenda::add_table(const Arrivals& arrivals) {
+  const Rank first = arrivals.begin()->first;
+  std::optional<TableSpec> table = arrivals.begin()->second.new_table;
+  std::optional<LinkSpeed> speed;
+  for (const auto& [rank, arrival] : arrivals) {
+    if (arrival.new_table.has_value() != table.has_value()) {
+      throw input_error("of workers {} and {}, only one declares a table here; all must make the same calls",
+                        first.value, rank.value);
+    }
+    if (arrival.new_table && table) require_same(*table, first, *arrival.new_table, rank);
+    if (arrival.link_speed) speed = arrival.link_speed;
+  }
+  if (!table) return;
+  // The busiest link carries a flow for each worker, or for each shard.
+  if (speed) fit_to_link(*table, *speed, std::max(view_.members.size(), view_.shards.size()));
+  view_.new_table = table;
+  view_.clocks.emplace_back();
+  tables_.push_back(std::move(*table));
+  must_open_ = true;
+}
+
+void Agenda::tick_off() {
+  if (ring_ == Ring::broken) return;
+  if (view_.task == Task::restore) must_restore_ = false;
+  if (view_.task == Task::load && is_member(view_.loader.value_or(Rank{}))) must_load_ = false;
+  if (view_.task == Task::read) must_read_ = false;
+}
+
+Task Agenda::next_task() const {
+  if (ring_ == Ring::broken || view_.task == Task::keep) return Task::dismantle;
+  if (ring_grows_) return Task::keep;
+  if (must_open_) return Task::open;
+  if (must_restore_) return Task::restore;
+  if (must_load_) return Task::load;
+  return must_read_ ? Task::read : Task::resume;
+}
+
+void Agenda::prepare(const Arrivals& arrivals) {
+  if (view_.task == Task::dismantle) {
+    ring_ = Ring::none;
+    break_told_ = ring_grows_ = false;
+    must_open_ = must_restore_ = true;
+  } else if (view_.task == Task::open) {
+    must_open_ = false;
+    if (std::ranges::none_of(tables_, [](const TableSpec& table) { return table.plan.consistency.on_ring; })) return;
+    if (std::exchange(ring_, Ring::whole) == Ring::none) ring_opened_ = view_.generation;
+    view_.addresses.resize(view_.workers);
+    for (const auto& [rank, arrival] : arrivals) view_.addresses[rank.value] = arrival.address;
+  } else if (view_.task == Task::restore) {
+    choose_survivor(arrivals);
+  } else if (view_.task == Task::load) {
+    choose_loader(arrivals);
+  }
+}
+
+void Agenda::choose_survivor(const Arrivals& arrivals) {
+  std::tuple<bool, Clock, bool, std::uint64_t> best;
+  for (const auto& [rank, arrival] : arrivals) {
+    if (!arrival.standing) continue;
+    const Standing& standing = *arrival.standing;
+    const bool untorn = !standing.writer || is_member(*standing.writer);
+    const std::tuple merit{standing.has_rule_state, standing.clock, untorn, standing.chunks};
+    if (view_.loader && merit <= best) continue;
+    best = merit;
+    view_.loader = rank;
+    view_.furthest = standing.clock;
+  }
+  if (!view_.loader) throw running_error("every worker that held the ring's weights is lost; run the job again");
+}
+
+void Agenda::choose_loader(const Arrivals& arrivals) {
+  const auto found = std::ranges::find_if(arrivals, [](const auto& entry) { return entry.second.loads; });
+  if (found == arrivals.end()) {
+    throw running_error("the worker that was loading a snapshot is lost, and no other brought one; run the job again");
+  }
+  view_.loader = found->first;
+  if (found->second.loaded_clocks.size() == view_.clocks.size()) view_.clocks = found->second.loaded_clocks;
+}
+
+}  // namespace paceline

@@ -1,0 +1,314 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "runtime/coordinator/agenda.hpp"
+#include "runtime/coordinator/roster.hpp"
+#include "runtime/coordinator/visitors.hpp"
+#include "runtime/role.hpp"
+
+namespace paceline {
+namespace {
+
+// Leaves the roster, which can say more, the time to find a stuck worker first.
+constexpr std::chrono::seconds cut_leeway{2};
+
+// Knows who is in the job, brings the workers together at cuts, and decides when it ends. No tensor passes through it.
+class Coordinator final : public Role {
+ public:
+  Coordinator(Environment environment, Options wanted, OnChange on_change)
+      : Role(std::move(environment), std::move(wanted), {RoleKind::coordinator}),
+        on_change_(std::move(on_change)),
+        roster_(options().timeouts.wait) {}
+
+  awaitable<void> run(OnListening on_listening) { return start(serve(std::move(on_listening))); }
+
+ private:
+  struct Latecomer {
+    Status::Process process;
+    std::optional<Arrival> arrival;
+    bool welcomed = false;
+  };
+
+  awaitable<void> serve(OnListening on_listening) {
+    open_seats();
+    const auto address = listen(Address::parse(options().coordinator), Transport::tcp);
+    const Hello own = hello();
+    roster_.add({RoleKind::coordinator, 0, own.host, own.pid, address});
+    if (on_listening) on_listening(address);
+    co_await until([this] { return absent().empty(); }, options().timeouts.join,
+                   [this] {
+                     return fmt::format(
+                         "{} did not join within {:g} s; start every role with this coordinator's address",
+                         fmt::join(absent(), ", "), seconds(options().timeouts.join));
+                   });
+    agenda_ = std::make_unique<Agenda>(options().workers, shard_addresses_, options().shard_threads);
+    report_change();
+    while (!members().empty()) {
+      co_await publish();
+      co_await until([this] { return arrivals_.size() == members().size(); });
+      if (members().empty()) break;
+      if (agenda_->admits_at(arrivals_)) admit_latecomers();
+      agenda_->advance(std::exchange(arrivals_, {}));
+    }
+    while (!latecomers_.empty()) turn_latecomer_away(latecomers_.begin()->first, "the job has ended");
+    for (Peer* shard : shards_) shard->send(Farewell{});
+    co_await finish();
+  }
+
+  void open_seats() {
+    const auto workers = options().workers;
+    const auto shards = options().shards;
+    if (workers < 1 || workers > max_workers || shards > max_shards) {
+      throw input_error("a job has 1 to {} workers and up to {} shards", max_workers, max_shards);
+    }
+    if (options().min_workers < 1 || options().min_workers > workers) {
+      throw input_error("min_workers is {}, but must be from 1 to the job's {}", options().min_workers, workers);
+    }
+    workers_.resize(workers);
+    shards_.resize(std::size_t{shards} * options().shard_threads);
+    shard_addresses_.resize(shards_.size());
+    seen_.resize(shards_.size());
+  }
+
+  [[nodiscard]] const std::vector<Rank>& members() const { return agenda_->view().members; }
+
+  [[nodiscard]] std::vector<std::string> absent() const {
+    std::vector<std::string> names = visitors_.absent();
+    if (agenda_ || !names.empty()) return names;
+    for (const auto kind : {RoleKind::worker, RoleKind::shard}) {
+      const bool is_shard = kind == RoleKind::shard;
+      for (std::uint32_t rank = 0; rank < (is_shard ? shards_.size() : options().workers); ++rank) {
+        if ((is_shard ? shards_ : workers_)[rank] != nullptr) continue;
+        names.push_back(Identity{kind, rank, is_shard ? options().shard_threads : 1}.name());
+      }
+    }
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    return names;
+  }
+
+  [[nodiscard]] Status status() const {
+    return {options().job, roster_.processes(), absent(), agenda_ ? agenda_->view().lost : 0};
+  }
+
+  void report_change() const {
+    if (on_change_) on_change_(status());
+  }
+
+  void tell_members(const Control& message) {
+    for (const Rank rank : members()) workers_[rank.value]->send(message);
+  }
+
+  // Shards first, so that none meets a request from a generation that it has not heard of.
+  awaitable<void> publish() {
+    View for_shards = agenda_->view();
+    for_shards.states.clear();
+    for (Peer* shard : shards_) shard->send(for_shards);
+    const auto slowest = [this] { return std::ranges::min_element(seen_); };
+    co_await until([&] { return shards_.empty() || *slowest() == for_shards.generation; }, options().timeouts.wait,
+                   [&] {
+                     return fmt::format("{} did not take up a view; look at that process",
+                                        shards_[slowest() - seen_.begin()]->name());
+                   });
+    tell_members(agenda_->view());
+    if (stop_asked_) tell_members(Stop{});
+    published_ = for_shards.generation;
+    cut_waited_ = {};
+    attend_to_latecomers();
+  }
+
+  void attend_to_latecomers() {
+    if (!agenda_ || agenda_->tables().empty() || agenda_->view().task != Task::resume) return;
+    bool any_waits = false;
+    for (auto& [rank, latecomer] : latecomers_) {
+      if (!std::exchange(latecomer.welcomed, true)) workers_[rank.value]->send(Welcome{rank, agenda_->tables()});
+      any_waits |= latecomer.arrival.has_value();
+    }
+    if (any_waits) tell_members(Summons{});
+  }
+
+  void admit_latecomers() {
+    for (const auto& [rank, latecomer] : std::map(latecomers_)) {
+      if (!latecomer.arrival) continue;
+      if (latecomer.arrival->clocks.size() != agenda_->tables().size()) {
+        turn_latecomer_away(rank, "the job declared another table meanwhile; join again");
+        continue;
+      }
+      latecomers_.erase(rank);
+      agenda_->admit(rank);
+      arrivals_[rank] = *latecomer.arrival;
+      roster_.add(latecomer.process);
+      log(Severity::info,
+          fmt::format("{} joins; the job has {} workers", workers_[rank.value]->name(), members().size()));
+      report_change();
+    }
+  }
+
+  void turn_latecomer_away(Rank rank, std::string_view why) {
+    latecomers_.erase(rank);
+    turn_away(*std::exchange(workers_[rank.value], nullptr), {RoleKind::worker, rank.value}, why);
+  }
+
+  // `cause` names the worker.
+  void evict(Rank rank, const std::string& cause) {
+    if (ending() || !agenda_->is_member(rank)) return;
+    // Those that have just left would have been enough: the job is at its end.
+    if (const auto remaining = members().size() - 1; remaining + just_left_ < options().min_workers) {
+      return abort(running_error("{}; that leaves {} of the {} needed", cause, remaining, options().min_workers));
+    }
+    const Control eviction = Eviction{rank, cause};
+    for (Peer* shard : shards_) shard->send(eviction);
+    tell_members(eviction);
+    std::exchange(workers_[rank.value], nullptr)->dismiss();
+    agenda_->remove(rank, true);
+    arrivals_.erase(rank);
+    roster_.on_eviction(rank);
+    if (agenda_->break_ring()) tell_members(Break{});
+    log(Severity::warning, fmt::format("{}; the job goes on with {} of its workers", cause, members().size()));
+    report_change();
+    notify();
+  }
+
+  void on_hello(Peer& peer, Hello hello) {
+    const bool is_shard = hello.kind == RoleKind::shard;
+    const auto address = is_shard ? hello.address : peer.link().info().remote_host;
+    if (hello.kind == RoleKind::visitor) {
+      if (!hello.job.empty() && hello.job != options().job) {
+        return turn_away(peer, {hello.kind}, "it belongs to another job");
+      }
+      peer.identify({RoleKind::visitor}, address);
+      peer.send(status());
+    } else if (hello.kind == RoleKind::worker && hello.rank == Options::next_rank) {
+      hello.rank = static_cast<std::uint32_t>(workers_.size());
+      if (hello.rank < max_workers && hello.job == options().job) workers_.push_back(nullptr);
+      if (!admit(peer, hello, workers_)) return;
+      latecomers_[Rank{hello.rank}].process = {hello.kind, hello.rank, hello.host, hello.pid, address};
+      attend_to_latecomers();
+    } else if (!is_shard && hello.job == options().job && hello.rank < workers_.size() &&
+               workers_[hello.rank] == nullptr && (agenda_ || hello.rank >= options().workers)) {
+      turn_away(peer, {hello.kind, hello.rank}, "that rank was used; join as a late worker");
+    } else if (admit(peer, hello, is_shard ? shards_ : workers_)) {
+      if (is_shard) shard_addresses_[hello.rank] = hello.address;
+      if (hello.rank % hello.threads != 0) return;
+      roster_.add({hello.kind, hello.rank / hello.threads, hello.host, hello.pid, address});
+    }
+  }
+
+  void on_message(Peer& peer, Control message) override {
+    if (const auto* hello = std::get_if<Hello>(&message)) return on_hello(peer, *hello);
+    const Rank rank{peer.rank()};
+    auto* arrival = std::get_if<Arrival>(&message);
+    if (peer.kind() == RoleKind::visitor && std::holds_alternative<Stop>(message)) {
+      stop_asked_ = true;
+      if (agenda_) tell_members(message);
+    } else if (peer.kind() == RoleKind::visitor) {
+      if (!std::holds_alternative<RollCall>(message)) throw out_of_turn();
+      visitors_.on_roll_call(peer, std::get<RollCall>(std::move(message)));
+    } else if (peer.kind() == RoleKind::worker && latecomers_.contains(rank) && arrival != nullptr) {
+      latecomers_[rank].arrival = std::move(*arrival);
+      attend_to_latecomers();
+    } else if (!agenda_ || (peer.kind() == RoleKind::worker && !agenda_->is_member(rank))) {
+      if (!std::holds_alternative<Pulse>(message)) throw out_of_turn();
+    } else if (peer.kind() == RoleKind::worker) {
+      on_member_message(peer, std::move(message));
+    } else if (const auto* seen = std::get_if<ViewSeen>(&message)) {
+      seen_[rank.value] = seen->generation;
+    } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
+      evict(eviction->rank, eviction->cause);
+    } else {
+      throw out_of_turn();
+    }
+  }
+
+  void on_member_message(Peer& peer, Control message) {
+    const Rank rank{peer.rank()};
+    const View& view = agenda_->view();
+    const bool may_arrive = published_ == view.generation && !arrivals_.contains(rank);
+    if (const auto* pulse = std::get_if<Pulse>(&message)) {
+      if (const auto stall = roster_.on_pulse(rank, *pulse)) on_stall(peer, *stall, pulse->clock);
+    } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
+      if (agenda_->ring_stands_since(eviction->generation)) evict(eviction->rank, eviction->cause);
+    } else if (auto* arrival = std::get_if<Arrival>(&message); arrival != nullptr && may_arrive) {
+      if (arrival->generation != view.generation || arrival->clocks.size() != view.clocks.size()) throw out_of_turn();
+      if (view.task == Task::resume && arrival->mends && agenda_->break_ring()) tell_members(Break{});
+      arrivals_[rank] = std::move(*arrival);
+      if (arrivals_.size() == members().size()) just_left_ = 0;
+    } else if (std::holds_alternative<Farewell>(message) && may_arrive) {
+      peer.expect_end();
+      agenda_->remove(rank, false);
+      roster_.on_leave(rank);
+      ++just_left_;
+      since_leave_ = {};
+    } else {
+      throw out_of_turn();
+    }
+  }
+
+  void on_stall(const Peer& peer, const Roster::Stall& stall, Clock clock) {
+    const auto text = fmt::format("{} is alive, but has made no progress at clock {} for {:.0f} s", peer.name(),
+                                  clock.value, stall.seconds);
+    if (stall.is_fatal) return evict(Rank{peer.rank()}, text + ", which is past the wait timeout");
+    log(Severity::warning, fmt::format("{}; it will be evicted at {:g} s", text, seconds(options().timeouts.wait)));
+  }
+
+  [[nodiscard]] bool is_outsider(const Peer& peer) const override {
+    return peer.kind() == RoleKind::visitor ||
+           (peer.kind() == RoleKind::worker && latecomers_.contains(Rank{peer.rank()}));
+  }
+
+  void on_peer_lost(Peer& peer, const Error& error) override {
+    const Rank rank{peer.rank()};
+    if (is_outsider(peer)) {
+      visitors_.on_lost(peer);
+      if (peer.kind() == RoleKind::worker && latecomers_.erase(rank) > 0) workers_[rank.value] = nullptr;
+      peer.dismiss();
+    } else if (peer.kind() == RoleKind::worker && agenda_) {
+      evict(rank, error.what());
+    } else {
+      Role::on_peer_lost(peer, error);
+    }
+  }
+
+  void on_tick(Duration elapsed) override {
+    if ((since_leave_ += elapsed) > 2 * options().timeouts.silence) just_left_ = 0;
+    cut_waited_ = arrivals_.empty() ? Duration() : cut_waited_ + elapsed;
+    if (cut_waited_ <= options().timeouts.wait + cut_leeway) return;
+    for (const Rank rank : std::vector(members())) {
+      if (arrivals_.contains(rank)) continue;
+      evict(rank, fmt::format("{} kept the others waiting at a cut for {:g} s, which is the wait timeout",
+                              workers_[rank.value]->name(), seconds(options().timeouts.wait)));
+    }
+  }
+
+  OnChange on_change_;
+  Roster roster_;
+  Visitors visitors_;
+  std::unique_ptr<Agenda> agenda_;  // Null until the job starts.
+
+  std::vector<Peer*> workers_;  // By rank, which is never used twice.
+  std::vector<Peer*> shards_;
+  std::vector<std::string> shard_addresses_;
+  std::vector<Generation> seen_;
+  Generation published_;
+  Agenda::Arrivals arrivals_;
+  std::map<Rank, Latecomer> latecomers_;
+  std::size_t just_left_ = 0;  // Since the workers last met, and not long ago.
+  Duration since_leave_{};
+  Duration cut_waited_{};
+  bool stop_asked_ = false;
+};
+
+}  // namespace
+
+awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening,
+                                OnChange on_change) {
+  const auto role = std::make_shared<Coordinator>(std::move(environment), std::move(options), std::move(on_change));
+  co_await role->run(std::move(on_listening));
+}
+
+awaitable<void> run_coordinator(Options options, OnListening on_listening) {
+  const Environment environment = co_await host_environment(options);
+  co_await run_coordinator(environment, options, on_listening, nullptr);
+}
+
+}  // namespace paceline

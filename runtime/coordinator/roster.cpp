@@ -1,0 +1,59 @@
+#include "runtime/coordinator/roster.hpp"
+
+#include <algorithm>
+
+namespace paceline {
+namespace {
+
+constexpr double latest_warning_seconds = 30;
+
+bool waits(const Pulse& pulse) { return pulse.activity == Activity::waiting || pulse.activity == Activity::at_cut; }
+
+}  // namespace
+
+void Roster::add(Status::Process process) {
+  if (process.kind == RoleKind::worker) {
+    const Rank rank{process.rank};
+    workers_[rank].process = std::move(process);
+    return;
+  }
+  servers_.push_back(std::move(process));
+  std::ranges::sort(servers_, {},
+                    [](const Status::Process& one) { return std::pair(one.kind == RoleKind::shard, one.rank); });
+}
+
+void Roster::on_leave(Rank rank) { workers_.at(rank).process.has_left = true; }
+void Roster::on_eviction(Rank rank) { workers_.erase(rank); }
+
+std::optional<Roster::Stall> Roster::on_pulse(Rank rank, const Pulse& pulse) {
+  Entry& entry = workers_.at(rank);
+  entry.process.pulse = pulse;
+  // The threshold doubles, so that a worker whose every step is long is named once.
+  const double warning_seconds =
+      std::min(patience_seconds_,
+               std::max(std::min(patience_seconds_ / 2, latest_warning_seconds), 2 * entry.warned_at_seconds));
+  if (waits(pulse) || !(pulse.seconds > warning_seconds)) return std::nullopt;
+  // Between steps a program may do as it likes, for as long as nobody waits.
+  const double stalled =
+      pulse.activity == Activity::computing ? pulse.seconds : std::min(pulse.seconds, longest_wait_seconds());
+  if (stalled <= warning_seconds) return std::nullopt;
+  entry.warned_at_seconds = stalled;
+  return Stall{stalled > patience_seconds_, stalled};
+}
+
+double Roster::longest_wait_seconds() const {
+  double longest = 0;
+  for (const auto& [rank, entry] : workers_) {
+    const Status::Process& process = entry.process;
+    if (!process.has_left && waits(process.pulse)) longest = std::max(longest, process.pulse.seconds);
+  }
+  return longest;
+}
+
+std::vector<Status::Process> Roster::processes() const {
+  std::vector<Status::Process> all = servers_;
+  for (const auto& [rank, entry] : workers_) all.push_back(entry.process);
+  return all;
+}
+
+}  // namespace paceline

@@ -1,0 +1,73 @@
+#include "runtime/visit.hpp"
+
+namespace paceline {
+namespace {
+
+class Visitor final : public Role {
+ public:
+  Visitor(Environment environment, Options options)
+      : Role(std::move(environment), std::move(options), {RoleKind::visitor}) {}
+
+  awaitable<void> run(const Control* call) { return start(visit(call)); }
+
+  std::optional<Status> status;
+  std::optional<Roll> roll;
+
+ private:
+  awaitable<void> visit(const Control* call) {
+    const Timeouts& timeouts = options().timeouts;
+    const Identity identity{RoleKind::coordinator};
+    Peer* coordinator = co_await reach(identity, options().coordinator, Transport::tcp, timeouts.join);
+    coordinator->send(hello());
+    if (call != nullptr) coordinator->send(*call);
+    co_await until(
+        [&] {
+          return call != nullptr && std::holds_alternative<RollCall>(*call) ? roll.has_value() : status.has_value();
+        },
+        timeouts.join + timeouts.silence,
+        [&] { return fmt::format("{} did not answer in time; look at that process", coordinator->name()); });
+    co_await finish();
+  }
+
+  void on_message(Peer& peer, Control message) override {
+    if (auto* answer = std::get_if<Status>(&message)) {
+      status = std::move(*answer);
+    } else if (auto* words = std::get_if<Roll>(&message)) {
+      roll = std::move(*words);
+      peer.expect_end();
+    } else {
+      throw out_of_turn();
+    }
+  }
+
+  [[nodiscard]] bool is_in_job() const override { return false; }
+};
+
+awaitable<std::shared_ptr<Visitor>> visit(Options options, const Control* call) {
+  const Environment environment = co_await host_environment(options);
+  const auto visitor = std::make_shared<Visitor>(environment, options);
+  co_await visitor->run(call);
+  co_return visitor;
+}
+
+}  // namespace
+
+awaitable<Status> ask_status(Options options) {
+  const auto visitor = co_await visit(options, nullptr);
+  co_return visitor->status.value_or(Status{});
+}
+
+awaitable<void> ask_to_stop(Options options) {
+  const Control message = Stop{};
+  co_await visit(options, &message);
+}
+
+awaitable<Roll> call_roll(Options options, RollCall call) {
+  const Control message = call;
+  const auto visitor = co_await visit(options, &message);
+  Roll roll = visitor->roll.value_or(Roll{});
+  if (roll.words.size() != call.tasks || roll.reached_at.size() != call.tasks) throw out_of_turn();
+  co_return roll;
+}
+
+}  // namespace paceline

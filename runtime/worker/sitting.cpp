@@ -1,0 +1,150 @@
+// A worker's side of a cut, and of forming a ring again. The coordinator's Agenda says which task comes next.
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "runtime/worker/table_state.hpp"
+#include "runtime/worker/worker_role.hpp"
+
+namespace paceline {
+
+awaitable<void> WorkerRole::take_part(Errand& errand) {
+  const auto began = age();
+  do {  // Others may come out of a broken ring's step, which they must finish first.
+    for (Peer* shard : shards_) shard->send(Rest{view_.generation});
+    neighbours_.halt(false);
+    co_await sit(errand);
+  } while (view_.mending);
+  late_ = false;
+  events().record(EventLog::Cut{began, view_.generation, age() - began});
+}
+
+awaitable<void> WorkerRole::mend() {
+  if (tables_.size() > 1) {
+    abort(running_error("the ring lost a worker in mid-step, and only a job with one table can form it again"));
+  }
+  Errand errand{.arrival = {.mends = true}};
+  co_await or_abort(sit(errand));
+}
+
+// Every operation is answered before it returns, so once all workers have arrived, the owners of chunks are drained.
+// The meeting after each task keeps anyone from pushing while another still reads.
+awaitable<void> WorkerRole::sit(Errand& errand) {
+  at_cut_ = true;
+  vitals_.note_progress();
+  standing_ = standing();
+  co_await meet(errand, true);
+  if (!view_.mending) states_ = std::move(view_.states);
+  if (view_.new_table) {
+    // Ours, as the coordinator fitted it to the network.
+    if (view_.new_table->tensors.size() != errand.places.size()) {
+      throw running_error("the coordinator announced another table");
+    }
+    tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), *view_.new_table, errand.places));
+  }
+  while (view_.task != Task::resume) {
+    if (view_.task > Task::restore) {
+      kept_.clear();
+      holds_weights_ = true;
+    }
+    try {
+      co_await perform(errand);
+    } catch (const RingBroken&) {  // NOLINT(bugprone-empty-catch): the coordinator knows, and sets the task again.
+    }
+    co_await meet(errand, false);
+  }
+  kept_.clear();
+  vitals_.note_progress();
+  at_cut_ = false;
+}
+
+awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
+  Arrival arrival = first ? errand.arrival : Arrival{.loads = errand.arrival.loads};
+  arrival.generation = view_.generation;
+  arrival.address = address_;
+  if (!kept_.empty()) arrival.standing = standing_;
+  for (const auto& table : tables_) {
+    arrival.clocks.push_back(arrival.mends ? table->clock() + 1 : table->clock());
+    if (errand.load != nullptr) arrival.loaded_clocks.push_back({errand.load->tables.at(table->spec().name).clock});
+  }
+  awaits_view_ = true;
+  coordinator_->send(arrival);
+  const auto complaint = [this] {
+    if (late_)
+      return fmt::format("the job came to no cut within {:g} s, so {} cannot join", seconds(backstop()), name());
+    return fmt::format("{} did not end a cut in time; look at that process", coordinator_->name());
+  };
+  co_await until([this] { return !awaits_view_; }, backstop(), complaint);
+  vitals_.note_progress();
+  for (std::size_t index = 0; index < tables_.size(); ++index) tables_[index]->set_clock(view_.clocks[index]);
+}
+
+Standing WorkerRole::standing() const {
+  Standing result;
+  for (const auto& table : tables_) {
+    if (!table->on_ring()) continue;
+    result.clock = result.clock + table->clock().value;
+    result.chunks += table->chunks_done_before_break();
+    if (const auto writer = table->writer()) result.writer = writer;
+  }
+  return result;
+}
+
+awaitable<void> WorkerRole::perform(Errand& errand) {
+  if (view_.task == Task::dismantle) co_await dismantle();
+  if (view_.task == Task::open) co_await open();
+  if (view_.task == Task::load) co_await load(errand);
+  if (view_.task == Task::read) co_await read(errand);
+  for (const auto& table : tables_) {
+    if (!table->on_ring() || !table->is_open()) continue;
+    if (view_.task == Task::keep) kept_[table->index()] = co_await fetch_state(*table);
+    if (view_.task == Task::restore) co_await store_state(*table, loads() ? &kept_.at(table->index()) : nullptr);
+  }
+  if (view_.task == Task::keep) standing_.has_rule_state = true;
+}
+
+awaitable<void> WorkerRole::dismantle() {
+  break_ring();
+  co_await neighbours_.part();
+  for (const auto& table : tables_) {
+    if (!table->on_ring()) continue;
+    if (holds_weights_ && !kept_.contains(table->index())) kept_[table->index()] = co_await copy_weights(*table);
+    table->close();
+  }
+  ring_broken_ = false;
+}
+
+awaitable<void> WorkerRole::open() {
+  if (shards_.empty()) co_await reach_shards();
+  // Those on shards first, since a ring may break.
+  for (const bool on_ring : {false, true}) {
+    for (const auto& table : tables_) {
+      if (table->on_ring() == on_ring && !table->is_open()) co_await table->open();
+    }
+  }
+}
+
+awaitable<void> WorkerRole::load(const Errand& errand) {
+  if (errand.initial != nullptr) {
+    co_await store_initial(*tables_.back(), loads() ? errand.initial : nullptr);
+    co_return;
+  }
+  for (const auto& table : tables_) {
+    const TableState* state = loads() && errand.load != nullptr ? &errand.load->tables.at(table->spec().name) : nullptr;
+    co_await store_state(*table, state);
+  }
+}
+
+awaitable<void> WorkerRole::read(Errand& errand) {
+  for (const auto& table : tables_) {
+    // A ring moves nothing unless all its members take part.
+    if (errand.arrival.copies_out || (view_.copies_out && table->on_ring())) {
+      errand.result.tables[table->spec().name] = co_await fetch_state(*table);
+    } else {
+      co_await fetch_weights(*table);
+    }
+  }
+}
+
+}  // namespace paceline

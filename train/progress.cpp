@@ -1,0 +1,79 @@
+#include "train/progress.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "base/errors.hpp"
+
+namespace paceline::models {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Score, loss, correct, samples)
+
+}  // namespace paceline::models
+
+namespace paceline::train {
+
+using Json = nlohmann::json;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Metrics, epoch, samples, train_seconds, train_loss, test_loss, test_accuracy)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
+                                   staleness_max, workers_lost)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, model, optimizer, last, total)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, tested, stops, has_saved)
+
+namespace {
+
+// What all workers see alike is counted from one of them.
+void add(Tally& total, const Tally& one, bool keeps_time) {
+  total.train += one.train;
+  total.worker_seconds += one.train_seconds;
+  total.wait_seconds += one.wait_seconds;
+  total.bytes_pushed += one.bytes_pushed;
+  total.staleness_max = std::max(total.staleness_max, one.staleness_max);
+  if (!keeps_time) return;
+  total.train_seconds += one.train_seconds;
+  total.workers_lost += one.workers_lost;
+}
+
+}  // namespace
+
+std::string text_of(const Brief& brief) {
+  Json json = brief;
+  if (brief.progress) json["progress"] = *brief.progress;
+  return json.dump();
+}
+
+Meeting meeting_of(const std::vector<std::string>& briefs) {
+  Meeting meeting;
+  models::Score test;
+  std::vector<Share> shares;
+  for (const auto& text : briefs) {
+    if (text.empty()) continue;
+    const auto json = Json::parse(text);
+    const auto brief = json.get<Brief>();
+    const bool is_first = !meeting.progress && json.contains("progress");
+    if (is_first) meeting.progress = json["progress"].get<Progress>();
+    if (meeting.progress) add(meeting.progress->total, brief.since, is_first);
+    test += brief.test;
+    if (brief.tested.parts > 0) shares.push_back(brief.tested);
+    meeting.stops |= brief.stops;
+    meeting.has_saved |= brief.has_saved;
+  }
+  // A worker that was lost during the test leaves a gap, or has the others count the shares differently.
+  bool covered = !shares.empty();
+  for (std::size_t place = 0; place < shares.size(); ++place) covered &= shares[place] == Share{place, shares.size()};
+  if (covered) meeting.test = test;
+  return meeting;
+}
+
+std::string text_of(const Progress& progress) { return Json(progress).dump(); }
+
+Progress progress_of(const std::string& text) {
+  try {
+    return Json::parse(text).get<Progress>();
+  } catch (const Json::exception&) {
+    throw input_error("it was not written by paceline train");
+  }
+}
+
+}  // namespace paceline::train

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/backend.hpp"
+#include "train/run_folder.hpp"
+
+/// How a job stands. Every worker holds the same Progress, so any can take over the reporting and the saving, and all
+/// that they decide together follows from the briefs of one cut.
+namespace paceline::train {
+
+/// Sums over workers and time.
+struct Tally {
+  models::Score train;        ///< Since the last evaluation.
+  double train_seconds = 0;   ///< By one worker's watch.
+  double worker_seconds = 0;  ///< By everyone's.
+  double wait_seconds = 0;
+  std::uint64_t bytes_pushed = 0;
+  std::uint64_t staleness_max = 0;
+  std::uint64_t workers_lost = 0;
+};
+
+/// A checkpoint stores this, so a field may be added but never changed.
+struct Progress {
+  std::string model;
+  std::string optimizer;
+  Metrics last;  ///< Of the last evaluation; it has no samples before the first.
+  Tally total;
+};
+
+/// One of `parts` shares of the work.
+struct Share {
+  std::size_t place = 0;
+  std::size_t parts = 0;
+
+  friend bool operator==(Share, Share) = default;
+};
+
+/// What a worker brings to a cut.
+struct Brief {
+  std::optional<Progress> progress;  ///< As of the cut before; empty until it has been told.
+  Tally since;
+  models::Score test;
+  Share tested;
+  bool stops = false;
+  bool has_saved = false;  ///< The job's last files are written.
+};
+
+/// The briefs of one cut, made one.
+struct Meeting {
+  std::optional<Progress> progress;
+  std::optional<models::Score> test;  ///< If the shares cover the test set.
+  bool stops = false;
+  bool has_saved = false;
+};
+
+[[nodiscard]] std::string text_of(const Brief& brief);
+[[nodiscard]] Meeting meeting_of(const std::vector<std::string>& briefs);
+
+[[nodiscard]] std::string text_of(const Progress& progress);
+/// Throws Error if it is none.
+[[nodiscard]] Progress progress_of(const std::string& text);
+
+}  // namespace paceline::train

@@ -1,0 +1,47 @@
+#include "train/scribe.hpp"
+
+#include <fmt/core.h>
+
+namespace paceline::train {
+
+void Scribe::take_office(const Metrics& last) {
+  if (!std::exchange(in_office_, true)) folder_.rewind_metrics(last);
+}
+
+void Scribe::write_model(const Learner& learner, const Table& table) const {
+  std::vector<models::SavedTensor> tensors;
+  for (const auto& parameter : learner.parameters()) {
+    tensors.push_back({parameter.name, parameter.shape, table.weights(tensors.size())});
+  }
+  const data::Dataset& dataset = learner.dataset();
+  folder_.write_model(tensors,
+                      {{"model", job_.model.name},
+                       {"input_shape", fmt::format("[{}, {}, {}]", dataset.channels, dataset.height, dataset.width)},
+                       {"input_mean", fmt::format("{}", dataset.mean)},
+                       {"input_std", fmt::format("{}", dataset.deviation)}});
+}
+
+bool Scribe::checkpoint_is_due() {
+  if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  finish_checkpoint();
+  const std::chrono::duration<double> interval(job_.checkpoint.every_seconds);
+  return interval.count() > 0 && Time::now() - saved_at_ >= interval;
+}
+
+void Scribe::start_checkpoint(Snapshot snapshot, Progress progress) {
+  finish_checkpoint();
+  saved_at_ = Time::now();
+  writing_ = std::async(std::launch::async, save_checkpoint, folder_, std::move(snapshot), std::move(progress),
+                        static_cast<std::size_t>(job_.checkpoint.keep));
+}
+
+bool Scribe::finish_checkpoint() {
+  try {
+    return writing_.valid() && !writing_.get().empty();
+  } catch (const Error& error) {
+    log_(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", error.what()));
+    return false;
+  }
+}
+
+}  // namespace paceline::train

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <chrono>
+#include <future>
+
+#include <paceline/table.hpp>
+
+#include "train/checkpoints.hpp"
+#include "train/learner.hpp"
+
+namespace paceline::train {
+
+/// Writes a run's files, on the worker that is the chief: the lowest rank that is left. One thread at a time.
+class Scribe {
+ public:
+  Scribe(const Job& job, RunFolder folder, LogSink log) : job_(job), folder_(std::move(folder)), log_(std::move(log)) {}
+
+  /// Has the metrics end with `last`, whatever an earlier run or chief left there. Only the first call does anything.
+  void take_office(const Metrics& last);
+  [[nodiscard]] bool is_in_office() const { return in_office_; }
+  void write_metrics(const Metrics& metrics) { folder_.append_metrics(metrics); }
+  void write_model(const Learner& learner, const Table& table) const;
+  void write_summary(const Summary& summary) const { folder_.write_summary(summary); }
+
+  /// Never while the one before is being written. It does not block.
+  [[nodiscard]] bool checkpoint_is_due();
+  /// Waits for the one before, and writes in the background.
+  void start_checkpoint(Snapshot snapshot, Progress progress);
+  /// Waits for it. A failure is only a warning, since training can go on. Returns whether it is on disk.
+  bool finish_checkpoint();
+
+ private:
+  using Time = std::chrono::steady_clock;
+
+  const Job& job_;
+  RunFolder folder_;
+  LogSink log_;
+  bool in_office_ = false;
+  Time::time_point saved_at_ = Time::now();
+  std::future<std::filesystem::path> writing_;
+};
+
+}  // namespace paceline::train

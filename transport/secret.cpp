@@ -1,0 +1,113 @@
+#include "transport/secret.hpp"
+
+#include <pwd.h>
+#include <sodium.h>
+#include <sys/stat.h>
+
+#include <cstdlib>
+
+#include "transport/file.hpp"
+
+namespace paceline {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Whoever hears a handshake can try guesses on it at leisure.
+constexpr std::size_t least_secret_bytes = 16;
+constexpr std::size_t max_secret_bytes = 4096;
+
+static_assert(sizeof(Secret::Word) == crypto_auth_BYTES && sizeof(Secret::Word) == crypto_auth_KEYBYTES);
+
+unsigned char* data_of(auto& bytes) { return reinterpret_cast<unsigned char*>(bytes.data()); }
+const unsigned char* data_of(const auto& bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
+
+void start_sodium() { check(::sodium_init() >= 0, "libsodium starts"); }
+
+Error no_secret(const fs::path& path, std::string_view action) {
+  return input_error("cannot {} {}: {}; give every process of the job one {} instead", action, path.string(),
+                     errno_text(), secret_variable);
+}
+
+// Linking is atomic, on NFS too, so processes that start together agree on one secret and never see half of it.
+void make_secret_file(const fs::path& path) {
+  std::string draft = path.string() + ".XXXXXX";
+  const File file(::mkstemp(draft.data()));
+  const auto text = Secret::random_text() + "\n";
+  const bool made = file && ::write(file.get(), text.data(), text.size()) == std::ssize(text) &&
+                    ::fsync(file.get()) == 0 && (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+  const Error failure = no_secret(path, "make");
+  ::unlink(draft.c_str());
+  if (!made) throw Error(failure);
+}
+
+}  // namespace
+
+fs::path private_folder() {
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') {
+    const passwd* user = ::getpwuid(::getuid());
+    home = user != nullptr ? user->pw_dir : "/nonexistent";
+  }
+  auto folder = fs::path(home) / ".paceline";
+  if (::mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw no_secret(folder, "make");
+  return folder;
+}
+
+Secret::Secret(std::string_view text, std::string source) : source_(std::move(source)) {
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  constexpr std::string_view blanks = " \t\r\n";
+  if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(blanks)));
+  text = text.substr(0, text.find_last_not_of(blanks) + 1);
+  if (text.size() < least_secret_bytes || text.size() > max_secret_bytes) {
+    throw input_error("the secret in {} must have {} to {} bytes", source_, least_secret_bytes, max_secret_bytes);
+  }
+  start_sodium();
+  ::crypto_generichash(data_of(key_), key_.size(), reinterpret_cast<const unsigned char*>(text.data()), text.size(),
+                       nullptr, 0);
+}
+
+Secret Secret::of_user() {
+  if (const char* text = std::getenv(secret_variable); text != nullptr && *text != '\0') return {text, secret_variable};
+  const auto path = private_folder() / "secret";
+  if (::access(path.c_str(), F_OK) != 0) make_secret_file(path);
+  const File file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status{};
+  std::string text(2 * max_secret_bytes, '\0');
+  const auto count = file && ::fstat(file.get(), &status) == 0 ? ::read(file.get(), text.data(), text.size()) : -1;
+  if (count < 0) throw no_secret(path, "read");
+  if ((status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    throw input_error("other users may read or change {0}; run chmod 600 {0}", path.string());
+  }
+  return {std::string_view(text).substr(0, static_cast<std::size_t>(count)), path.string()};
+}
+
+Secret::Word Secret::random_word() {
+  start_sodium();
+  Word word{};
+  ::randombytes_buf(word.data(), word.size());
+  return word;
+}
+
+std::string Secret::random_text() {
+  const Word word = random_word();
+  std::array<char, 2 * sizeof word + 1> text{};
+  return ::sodium_bin2hex(text.data(), text.size(), data_of(word), word.size());
+}
+
+Secret::Word Secret::proof(bool of_connector, const Occasion& occasion) const {
+  std::string message = of_connector ? "connector" : "listener";
+  message.append(reinterpret_cast<const char*>(occasion.challenges.data()), sizeof occasion.challenges);
+  message += occasion.listener;
+  Word result{};
+  ::crypto_auth(data_of(result), data_of(message), message.size(), data_of(key_));
+  return result;
+}
+
+bool Secret::accepts(const Word& claimed, bool of_connector, const Occasion& occasion) const {
+  const Word expected = proof(of_connector, occasion);
+  return ::crypto_verify_32(data_of(claimed), data_of(expected)) == 0;
+}
+
+}  // namespace paceline
