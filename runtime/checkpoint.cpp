@@ -19,6 +19,9 @@ constexpr std::array<char, 8> magic{'P', 'A', 'C', 'E', 'C', 'K', 'P', 'T'};
 constexpr std::uint32_t format_version = 1;
 // Small enough to be still in cache when it is hashed.
 constexpr std::size_t piece_bytes = std::size_t{256} << 10;
+// The kernel then uses the same pages again, which costs far less than fresh ones, and pushes no data set out of
+// memory.
+constexpr std::size_t max_cached_bytes = std::size_t{8} << 20;
 
 // A file, and the hash of all that has passed through it. `Stream` says which way that goes.
 template <class Stream>
@@ -71,7 +74,17 @@ class Writer final : public Archive<Writer> {
   using Archive::Archive;
   using Archive::operator();
 
-  ssize_t move_some(std::span<char> bytes) const { return ::write(descriptor(), bytes.data(), bytes.size()); }
+  ssize_t move_some(std::span<char> bytes) {
+#ifdef POSIX_FADV_DONTNEED
+    if (cached_bytes_ >= max_cached_bytes) {
+      if (::fdatasync(descriptor()) != 0) return -1;
+      ::posix_fadvise(descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+      cached_bytes_ = 0;
+    }
+#endif
+    cached_bytes_ += bytes.size();
+    return ::write(descriptor(), bytes.data(), bytes.size());
+  }
 
   void operator()(Numbers auto& values) {
     count(values.size());
@@ -93,6 +106,8 @@ class Writer final : public Archive<Writer> {
 
  private:
   void count(std::uint64_t number) { (*this)(number); }
+
+  std::size_t cached_bytes_ = 0;
 };
 
 // It allocates only for what the file can hold.

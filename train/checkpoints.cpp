@@ -37,17 +37,16 @@ Checkpoint read(const fs::path& file) {
 
 }  // namespace
 
-fs::path save_checkpoint(const RunFolder& folder, Snapshot snapshot, const Progress& progress, std::size_t keep) {
+void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, std::size_t keep) {
   std::error_code shows_below;
   fs::create_directory(folder.checkpoints(), shows_below);
   for (const auto& draft : files_in(folder, ".part")) fs::remove(draft, shows_below);  // Of a save that was killed.
 
-  auto file = folder.checkpoints() / fmt::format("samples-{:016}.ckpt", snapshot.tables.at(table_name).samples);
+  const auto file = folder.checkpoints() / fmt::format("samples-{:016}.ckpt", snapshot.tables.at(table_name).samples);
   snapshot.workers = {text_of(progress)};
   write_checkpoint(file, snapshot);
   const auto files = files_in(folder, ".ckpt");
   for (auto older = keep; older < files.size(); ++older) fs::remove(files[older], shows_below);
-  return file;
 }
 
 std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSink& log) {

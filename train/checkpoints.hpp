@@ -19,9 +19,8 @@ struct Checkpoint {
   [[nodiscard]] std::uint64_t samples() const { return snapshot.tables.at(table_name).samples; }
 };
 
-/// Then removes all but the newest `keep`. Returns the file.
-std::filesystem::path save_checkpoint(const RunFolder& folder, Snapshot snapshot, const Progress& progress,
-                                      std::size_t keep);
+/// Puts `progress` in place of the workers' states. Then removes all but the newest `keep`.
+void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, std::size_t keep);
 
 /// The newest that is whole, or nothing if there never was one. Newer ones that are damaged are named and set aside.
 [[nodiscard]] std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSink& log);

@@ -31,13 +31,16 @@ bool Scribe::checkpoint_is_due() {
 void Scribe::start_checkpoint(Snapshot snapshot, Progress progress) {
   finish_checkpoint();
   saved_at_ = Time::now();
-  writing_ = std::async(std::launch::async, save_checkpoint, folder_, std::move(snapshot), std::move(progress),
+  snapshot_ = std::move(snapshot);
+  writing_ = std::async(std::launch::async, save_checkpoint, folder_, std::ref(snapshot_), std::move(progress),
                         static_cast<std::size_t>(job_.checkpoint.keep));
 }
 
 bool Scribe::finish_checkpoint() {
+  if (!writing_.valid()) return false;
   try {
-    return writing_.valid() && !writing_.get().empty();
+    writing_.get();
+    return true;
   } catch (const Error& error) {
     log_(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", error.what()));
     return false;

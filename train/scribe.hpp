@@ -28,6 +28,8 @@ class Scribe {
   void start_checkpoint(Snapshot snapshot, Progress progress);
   /// Waits for it. A failure is only a warning, since training can go on. Returns whether it is on disk.
   bool finish_checkpoint();
+  /// The last snapshot, for its memory; empty while it is being written.
+  [[nodiscard]] Snapshot take_spare() { return writing_.valid() ? Snapshot() : std::move(snapshot_); }
 
  private:
   using Time = std::chrono::steady_clock;
@@ -37,7 +39,8 @@ class Scribe {
   LogSink log_;
   bool in_office_ = false;
   Time::time_point saved_at_ = Time::now();
-  std::future<std::filesystem::path> writing_;
+  Snapshot snapshot_;  // The writer's while it runs.
+  std::future<void> writing_;
 };
 
 }  // namespace paceline::train

@@ -115,6 +115,8 @@ class Training {
 
   awaitable<void> cut() { co_await worker_.cut(take_brief()); }
 
+  awaitable<Snapshot> take_snapshot() { return worker_.snapshot(take_brief(), scribe_.take_spare()); }
+
   // The chief loads the checkpoint at one cut, and tells the others where it stands at the next.
   awaitable<void> begin() {
     std::optional<Checkpoint> saved;
@@ -139,7 +141,7 @@ class Training {
     const auto arrived = Time::now();
     brief_.since.train_seconds += seconds_since(start);
     if (saves && !must_stop()) {
-      Snapshot snapshot = co_await worker_.snapshot(take_brief());
+      Snapshot snapshot = co_await take_snapshot();
       auto progress = meeting_of(snapshot.workers).progress.value_or(progress_);
       scribe_.start_checkpoint(std::move(snapshot), std::move(progress));
     } else {
@@ -195,7 +197,7 @@ class Training {
   // The chief takes a snapshot at one cut, and says at the next that all is written.
   awaitable<void> conclude(Table table) {
     if (is_chief() && !last_snapshot_) {
-      last_snapshot_ = co_await worker_.snapshot(take_brief());
+      last_snapshot_ = co_await take_snapshot();
       co_return;
     }
     if (last_snapshot_) {

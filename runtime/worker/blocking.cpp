@@ -102,7 +102,9 @@ Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule
 }
 
 std::vector<std::string> Worker::cut(std::string state) { return loop_->wait(worker_.cut(std::move(state))); }
-Snapshot Worker::snapshot(std::string state) { return loop_->wait(worker_.snapshot(std::move(state))); }
+Snapshot Worker::snapshot(std::string state, Snapshot spare) {
+  return loop_->wait(worker_.snapshot(std::move(state), std::move(spare)));
+}
 void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapshot))); }
 void Worker::leave() { loop_->wait(worker_.leave()); }
 

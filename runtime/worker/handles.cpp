@@ -28,11 +28,15 @@ awaitable<StepResult> run(TablePointer table, Operation operation, std::uint64_t
 }
 
 awaitable<std::vector<std::string>> plain_cut(RolePointer role, std::string state) {
-  Snapshot result = co_await role->cut(std::move(state), false, nullptr);
+  Snapshot result = co_await role->cut(std::move(state), nullptr, nullptr);
   co_return std::move(result.workers);
 }
 
-awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) { co_await role->cut("", false, &snapshot); }
+awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) { co_await role->cut("", nullptr, &snapshot); }
+
+awaitable<Snapshot> copying_cut(RolePointer role, std::string state, Snapshot spare) {
+  co_return co_await role->cut(std::move(state), &spare, nullptr);
+}
 
 WorkerTable& unfinished(const TablePointer& table) {
   if (!table) throw input_error("this step is finished; begin another");
@@ -112,8 +116,9 @@ awaitable<Table> Worker::dense(std::string name, std::vector<TensorSpec> tensors
 }
 
 awaitable<std::vector<std::string>> Worker::cut(std::string state) { return plain_cut(role_, std::move(state)); }
-awaitable<Snapshot> Worker::snapshot(std::string state) {
-  return holding(role_, role_->cut(std::move(state), true, nullptr));
+awaitable<Snapshot> Worker::snapshot(std::string state) { return snapshot(std::move(state), Snapshot()); }
+awaitable<Snapshot> Worker::snapshot(std::string state, Snapshot&& spare) {
+  return copying_cut(role_, std::move(state), std::move(spare));
 }
 awaitable<void> Worker::load(Snapshot snapshot) { return loading_cut(role_, std::move(snapshot)); }
 awaitable<void> Worker::leave() { return holding(role_, role_->leave()); }

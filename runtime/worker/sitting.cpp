@@ -140,7 +140,9 @@ awaitable<void> WorkerRole::read(Errand& errand) {
   for (const auto& table : tables_) {
     // A ring moves nothing unless all its members take part.
     if (errand.arrival.copies_out || (view_.copies_out && table->on_ring())) {
-      errand.result.tables[table->spec().name] = co_await fetch_state(*table);
+      TableState spare;
+      if (errand.spare != nullptr) spare = std::move(errand.spare->tables[table->spec().name]);
+      errand.result.tables[table->spec().name] = co_await fetch_state(*table, &spare);
     } else {
       co_await fetch_weights(*table);
     }

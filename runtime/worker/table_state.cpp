@@ -26,6 +26,7 @@ std::vector<Slot> slots_of(const WorkerTable& table) {
 }
 
 awaitable<void> copy_out(Role& role, std::span<const float> from, std::vector<float>& to) {
+  to.clear();
   to.reserve(from.size());
   prefer_huge_pages(std::as_writable_bytes(std::span(to.data(), to.capacity())));
   while (true) {
@@ -66,7 +67,7 @@ awaitable<void> place_slot(WorkerTable& table, const TableState& state, const Sl
   }
 }
 
-awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state) {
+awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state, TableState* spare) {
   co_await table.move_array(Operation::fetch, steps_array);
   for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
     const auto values = table.weights(place);
@@ -77,7 +78,9 @@ awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state) {
     if (slots[slot].name.empty()) continue;
     co_await table.move_array(Operation::fetch, first_slot_array + slot);
     for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
-      co_await copy_out(table.role(), table.weights(place), tensor_at(table, state, place).slots[slots[slot].name]);
+      auto& values = tensor_at(table, state, place).slots[slots[slot].name];
+      if (spare != nullptr) values.swap(spare->tensors[table.spec().tensors[place].name].slots[slots[slot].name]);
+      co_await copy_out(table.role(), table.weights(place), values);
     }
   }
 }
@@ -87,23 +90,24 @@ awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state) {
 // On a ring the weights are always there, and this moves nothing.
 awaitable<void> fetch_weights(WorkerTable& table) { return table.move_array(Operation::fetch, weights_array); }
 
-awaitable<TableState> copy_weights(WorkerTable& table) {
+awaitable<TableState> copy_weights(WorkerTable& table, TableState* spare) {
   TableState state{.clock = table.clock().value, .samples = table.samples()};
   const auto& tensors = table.spec().tensors;
   for (std::uint32_t place = 0; place < tensors.size(); ++place) {
     TensorState& tensor = state.tensors[tensors[place].name];
     tensor.shape = tensors[place].shape;
+    if (spare != nullptr) tensor.weights.swap(spare->tensors[tensors[place].name].weights);
     co_await copy_out(table.role(), table.weights(place), tensor.weights);
   }
   co_return state;
 }
 
-awaitable<TableState> fetch_state(WorkerTable& table) {
+awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
   co_await fetch_weights(table);
-  TableState state = co_await copy_weights(table);
+  TableState state = co_await copy_weights(table, spare);
   bool broken = false;
   try {
-    co_await fetch_rule_state(table, state);
+    co_await fetch_rule_state(table, state, spare);
   } catch (const RingBroken&) {
     broken = true;
   }

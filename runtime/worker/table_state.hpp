@@ -9,10 +9,10 @@
 namespace paceline {
 
 awaitable<void> fetch_weights(WorkerTable& table);
-/// Fetches the weights too.
-awaitable<TableState> fetch_state(WorkerTable& table);
+/// Fetches the weights too. It takes what memory it can use from `spare`.
+awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare = nullptr);
 /// This worker's own copy, with no state of the rule.
-awaitable<TableState> copy_weights(WorkerTable& table);
+awaitable<TableState> copy_weights(WorkerTable& table, TableState* spare = nullptr);
 
 /// Throws Error, naming the tensor, unless `state` can be stored in `table`.
 void require_fit(const WorkerTable& table, const TableState& state);

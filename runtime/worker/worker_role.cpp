@@ -184,7 +184,7 @@ awaitable<void> WorkerRole::declare_late(TableSpec spec, std::vector<std::uint32
   if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
 }
 
-awaitable<Snapshot> WorkerRole::cut(std::string state, bool copy_out, const Snapshot* load) {
+awaitable<Snapshot> WorkerRole::cut(std::string state, Snapshot* spare, const Snapshot* load) {
   require_usable();
   require_between_steps();
   if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
@@ -193,7 +193,9 @@ awaitable<Snapshot> WorkerRole::cut(std::string state, bool copy_out, const Snap
     if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", tables_[index]->spec().name);
     require_fit(*tables_[index], found->second);
   }
-  Errand errand{.arrival = {.loads = load != nullptr, .state = std::move(state), .copies_out = copy_out}, .load = load};
+  Errand errand{.arrival = {.loads = load != nullptr, .state = std::move(state), .copies_out = spare != nullptr},
+                .load = load,
+                .spare = spare};
   co_await or_abort(take_part(errand));
   errand.result.workers = states_;
   co_return std::move(errand.result);

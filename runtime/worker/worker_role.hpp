@@ -52,8 +52,8 @@ class WorkerRole final : public Role {
   void keep(std::size_t table, TableState state) { kept_[table] = std::move(state); }
 
   awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan);
-  /// `load` may be null. The tables are in the result only if `copy_out`.
-  awaitable<Snapshot> cut(std::string state, bool copy_out, const Snapshot* load);
+  /// Either may be null. The tables are in the result only with a `spare`, whose memory they take.
+  awaitable<Snapshot> cut(std::string state, Snapshot* spare, const Snapshot* load);
   /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
   awaitable<void> mend();
   awaitable<void> leave();
@@ -65,6 +65,7 @@ class WorkerRole final : public Role {
     std::vector<std::uint32_t> places;  // Of a new table's tensors.
     const std::vector<TensorSpec>* initial = nullptr;
     const Snapshot* load = nullptr;
+    Snapshot* spare = nullptr;
     Snapshot result;
   };
 

@@ -159,7 +159,6 @@ class Chaos {
   void check_joiner(const Table& table) {
     ++totals_.joins;
     EXPECT_LE(table.clock(), highest_clock_);
-    entered_at_.push_back(table.clock());
   }
 
   // Nothing hangs (the simulation sees to that), no stranger gets in, and a fault costs at most one worker.
@@ -193,8 +192,7 @@ class Chaos {
       const bool is_own = writer == read.reader;
       const bool is_last =
           pushes_.upper_bound(push) == pushes_.end() || pushes_.upper_bound(push)->first.first != writer;
-      const bool is_sure =
-          (finishers_.contains(writer) || !is_last) && !(consistency_.on_ring && faults_ + entered_at_.size() > 0);
+      const bool is_sure = (finishers_.contains(writer) || !is_last) && !(consistency_.on_ring && lost_ > 0);
       const bool must = is_sure && stamp + (is_own || read.at_cut ? 0 : bound) < read.clock;
       // At a cut, a lost worker's updates may lie beyond the clock of all that are left.
       const bool may = stamp < read.clock + (is_own ? 0 : bound) || (!is_own && !finishers_.contains(writer));
@@ -233,7 +231,6 @@ class Chaos {
   std::map<std::pair<std::uint32_t, std::uint64_t>, bool> pushes_;  // By writer and stamp: whether it was finite.
   std::vector<Read> reads_;
   std::set<std::uint32_t> finishers_;
-  std::vector<std::uint64_t> entered_at_;
   std::uint64_t highest_clock_ = 0;
   std::uint32_t lost_ = 0;
 };

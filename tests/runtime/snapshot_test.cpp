@@ -47,6 +47,24 @@ TEST(Snapshots, AJobResumedOnAnotherShardCountEndsWithTheSameBits) {
   }
 }
 
+TEST(Snapshots, TakeASparesMemoryAndNothingElseOfIt) {
+  Simulation world(0);
+  const auto errors = world.run(job_of(1), [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Adam{}, bsp());
+    Snapshot spare = co_await worker.snapshot();
+    spare.tables["t"].tensors["b"].slots["stale"] = {1};
+    const float* memory = spare.tables["t"].tensors["b"].slots["exp_avg"].data();
+    co_await train_toy(table, 0, 2);
+    Snapshot fresh = co_await worker.snapshot();
+    auto taking = worker.snapshot("", std::move(spare));
+    Snapshot recycled = co_await std::move(taking);
+    EXPECT_EQ(recycled.tables["t"].tensors["b"].slots["exp_avg"].data(), memory);
+    EXPECT_TRUE(recycled.tables["t"].tensors["b"].slots == fresh.tables["t"].tensors["b"].slots);
+    EXPECT_TRUE(recycled.tables["t"].tensors["b"].weights == fresh.tables["t"].tensors["b"].weights);
+  });
+  EXPECT_THAT(errors, IsEmpty());
+}
+
 TEST(Snapshots, ACutLevelsTheClocksAndSharesEachWorkersState) {
   Simulation world(0);
   const auto errors = world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {

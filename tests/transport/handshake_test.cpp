@@ -114,6 +114,20 @@ TEST_F(Opening, EveryNumberInAFrameIsChecked) {
   EXPECT_THAT(verdict_on({{.type = put, .offset = ~std::uint64_t{0}, .bytes = 2}}), HasSubstr("outside"));
 }
 
+TEST(Arena, ThatIsRenewedIsBeyondTheReachOfAnOldMapping) {
+  if (PACELINE_SHM == 0) GTEST_SKIP() << "this build has no shared memory";
+  const auto arena = Arena::allocate(4096, Sharing::write);
+  const float* place = arena->floats();
+  const auto peers = Arena::map(arena->file(), Sharing::write);
+  peers->floats()[0] = 1;
+  ASSERT_EQ(*place, 1);
+  arena->renew();
+  peers->floats()[0] = 2;
+  EXPECT_EQ(*place, 0);
+  Arena::map(arena->file(), Sharing::write)->floats()[0] = 3;
+  EXPECT_EQ(*place, 3);
+}
+
 TEST(Address, IsReadInEveryForm) {
   EXPECT_EQ(Address::parse("node3:7102").text(), "node3:7102");
   EXPECT_EQ(Address::parse("node3").text(), "node3:0");

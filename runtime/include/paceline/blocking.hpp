@@ -62,7 +62,7 @@ class Worker {
                             Schedule schedule = {});
   void call_cut();
   std::vector<std::string> cut(std::string state = {});
-  [[nodiscard]] Snapshot snapshot(std::string state = {});
+  [[nodiscard]] Snapshot snapshot(std::string state = {}, Snapshot spare = {});
   void load(Snapshot snapshot);
   void leave();
 

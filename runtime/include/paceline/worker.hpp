@@ -52,6 +52,8 @@ class Worker {
   [[nodiscard]] boost::asio::awaitable<std::vector<std::string>> cut(std::string state = {});
   /// A cut at which this worker also copies out every table.
   [[nodiscard]] boost::asio::awaitable<Snapshot> snapshot(std::string state = {});
+  /// The same, but quicker, since it takes over the memory of an earlier snapshot.
+  [[nodiscard]] boost::asio::awaitable<Snapshot> snapshot(std::string state, Snapshot&& spare);
   /// A cut at which every table takes its state from `snapshot`; if several workers call it, from the lowest rank's.
   /// A slot of the rule that the snapshot lacks starts afresh.
   [[nodiscard]] boost::asio::awaitable<void> load(Snapshot snapshot);
