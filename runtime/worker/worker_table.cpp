@@ -170,29 +170,33 @@ void WorkerTable::count_down() {
   if (--unfinished_ == 0) role_.notify();
 }
 
-// Returns false if the ring broke first.
-awaitable<bool> WorkerTable::complete() {
+// Not a coroutine, since a further frame would be allocated in every step. The deadline starts afresh with each call.
+awaitable<void> WorkerTable::await_progress() {
   finishing_ = true;
   send_ready();
-  const auto complaint = [this] {
-    return fmt::format("{} has waited {:g} s for {}; look at that process, or raise the wait timeout", role_.name(),
-                       seconds(role_.backstop()), route_->awaited());
-  };
-  do {  // The deadline starts afresh whenever a tick finds progress.
-    progressed_ = false;
-    co_await role_.until([this] { return unfinished_ == 0 || progressed_ || is_cut_short(); }, role_.backstop(),
-                         complaint);
-  } while (unfinished_ > 0 && !is_cut_short());
+  progressed_ = false;
+  return role_.until([this] { return is_over() || progressed_; }, role_.backstop(),
+                     [this] {
+                       return fmt::format(
+                           "{} has waited {:g} s for {}; look at that process, or raise the wait timeout", role_.name(),
+                           seconds(role_.backstop()), route_->awaited());
+                     });
+}
+
+// Returns false if the ring broke first.
+bool WorkerTable::conclude() {
   busy_ = false;
-  if (is_cut_short()) co_return false;
+  if (is_cut_short()) return false;
   chunks_done_ = 0;
-  co_return true;
+  return true;
 }
 
 awaitable<void> WorkerTable::move_array(Operation operation, std::size_t array) {
   begin(operation, 0, static_cast<std::uint32_t>(array));
-  const bool completed = co_await complete();
-  if (!completed) throw RingBroken();
+  do {
+    co_await await_progress();
+  } while (!is_over());
+  if (!conclude()) throw RingBroken();
 }
 
 awaitable<StepResult> WorkerTable::finish() {
@@ -200,8 +204,9 @@ awaitable<StepResult> WorkerTable::finish() {
   const auto began = began_;
   const auto computed = role_.age();
   while (true) {
-    const bool completed = co_await complete();
-    if (completed) break;
+    co_await await_progress();
+    if (!is_over()) continue;
+    if (conclude()) break;
     co_await role_.mend();
     if (clock_ > step.clock) {
       result_ = {.cut_due = role_.view().cut_due, .incomplete = role_.view().furthest <= step.clock};

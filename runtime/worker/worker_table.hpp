@@ -99,7 +99,9 @@ class WorkerTable {
   [[nodiscard]] std::optional<std::uint64_t> used_segments(const Chunk& chunk) const;
   [[nodiscard]] bool is_cut_short() const;
   void send_ready();
-  awaitable<bool> complete();
+  [[nodiscard]] bool is_over() const { return unfinished_ == 0 || is_cut_short(); }
+  awaitable<void> await_progress();
+  [[nodiscard]] bool conclude();
   Done& count_up(Transfer& transfer, LocalSpan payload);
   void count_down();
 
