@@ -3,6 +3,7 @@ find_package(rapidcheck REQUIRED CONFIG)
 find_package(hwy REQUIRED CONFIG)
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
+string(COMPARE NOTEQUAL "${PACELINE_SANITIZE}" "" sanitized)
 
 function(paceline_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
@@ -10,7 +11,7 @@ function(paceline_test_program name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE
     PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SHM=$<BOOL:${PACELINE_SHM}>
-    PACELINE_SANITIZED=$<BOOL:${PACELINE_SANITIZE}>)
+    PACELINE_SANITIZED=$<BOOL:${sanitized}>)
   target_link_libraries(${name} PRIVATE fmt::fmt ${arg_USES})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()

@@ -166,6 +166,12 @@ class Chaos {
     EXPECT_THAT(errors["stranger"], testing::AnyOf(HasSubstr("another job"), HasSubstr("the coordinator")));
     std::erase_if(errors,
                   [](const auto& entry) { return entry.first == "stranger" || entry.first.starts_with("late"); });
+    // Once the others have finished and left, the loss of the last one does fail the job.
+    if (!finishers_.empty()) {
+      std::erase_if(errors, [](const auto& entry) {
+        return !entry.first.starts_with("worker") && entry.second.ends_with("leaves 0 of the 1 needed");
+      });
+    }
     EXPECT_LE(errors.size(), faults_) << testing::PrintToString(errors);
     EXPECT_THAT(errors, testing::Each(testing::Key(testing::StartsWith("worker"))));
     totals_.evictions += lost_;
