@@ -27,8 +27,6 @@ constexpr std::size_t max_cached_bytes = std::size_t{8} << 20;
 template <class Stream>
 class Archive {
  public:
-  explicit Archive(File file) : file_(std::move(file)) { ::XXH3_64bits_reset(hash_.get()); }
-
   void operator()(Snapshot& snapshot) { all(snapshot.workers, snapshot.tables); }
   void operator()(TableState& table) { all(table.clock, table.samples, table.tensors); }
   void operator()(TensorState& tensor) { all(tensor.shape, tensor.steps, tensor.weights, tensor.slots); }
@@ -54,6 +52,9 @@ class Archive {
   }
 
  private:
+  friend Stream;
+  explicit Archive(File file) : file_(std::move(file)) { ::XXH3_64bits_reset(hash_.get()); }
+
   Stream& stream() { return static_cast<Stream&>(*this); }
   void all(auto&... values) { (stream()(values), ...); }
 
@@ -71,7 +72,7 @@ std::span<char> bytes_of(Sequence& values) {
 
 class Writer final : public Archive<Writer> {
  public:
-  using Archive::Archive;
+  explicit Writer(File file) : Archive(std::move(file)) {}
   using Archive::operator();
 
   ssize_t move_some(std::span<char> bytes) {

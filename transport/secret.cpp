@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 constexpr std::size_t least_secret_bytes = 16;
 constexpr std::size_t max_secret_bytes = 4096;
 
-static_assert(sizeof(Secret::Word) == crypto_auth_BYTES && sizeof(Secret::Word) == crypto_auth_KEYBYTES);
+static_assert(sizeof(Secret::Word) == crypto_auth_BYTES);
+static_assert(sizeof(Secret::Word) == crypto_auth_KEYBYTES);
 
 unsigned char* data_of(auto& bytes) { return reinterpret_cast<unsigned char*>(bytes.data()); }
 const unsigned char* data_of(const auto& bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }

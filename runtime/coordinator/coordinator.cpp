@@ -270,7 +270,8 @@ class Coordinator final : public Role {
   }
 
   void on_tick(Duration elapsed) override {
-    if ((since_leave_ += elapsed) > 2 * options().timeouts.silence) just_left_ = 0;
+    since_leave_ += elapsed;
+    if (since_leave_ > 2 * options().timeouts.silence) just_left_ = 0;
     cut_waited_ = arrivals_.empty() ? Duration() : cut_waited_ + elapsed;
     if (cut_waited_ <= options().timeouts.wait + cut_leeway) return;
     for (const Rank rank : std::vector(members())) {

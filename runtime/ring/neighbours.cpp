@@ -49,13 +49,11 @@ void Neighbours::fence(Rank rank) {
 
 awaitable<void> Neighbours::part() {
   parted_in_ = role_.view().generation;
-  for (std::size_t rank = 0; rank < seats_.size(); ++rank) {
-    Peer* peer = seats_[rank];
+  for (Peer*& peer : seats_) {
     if (peer == nullptr) continue;
     peer->expect_end();
     co_await peer->close();
-    peer->dismiss();
-    seats_[rank] = nullptr;
+    std::exchange(peer, nullptr)->dismiss();
   }
   weights_.clear();
   halts_.clear();

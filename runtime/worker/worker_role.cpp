@@ -276,7 +276,8 @@ void WorkerRole::on_peer_lost(Peer& peer, const Error& error) {
 }
 
 void WorkerRole::on_tick(Duration elapsed) {
-  if (lost_shard_ && (lost_shard_for_ += elapsed) > 2 * options().timeouts.silence) return drop_out(*lost_shard_);
+  if (lost_shard_) lost_shard_for_ += elapsed;
+  if (lost_shard_ && lost_shard_for_ > 2 * options().timeouts.silence) return drop_out(*lost_shard_);
   Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
   for (const auto& table : tables_) activity = std::max(activity, table->activity());
   auto pulse = vitals_.on_tick(elapsed, activity);
