@@ -45,7 +45,7 @@ class Rdma(TrainingTest):
 
     def verbs_calls(self, chunk_bytes, chunks, steps):
         """Returns (work requests, registrations) for the shard's process and for the worker's."""
-        counted = os.environ | {"LD_PRELOAD": str(BUILD / "tests/libverbs_counter.so")}
+        counted = os.environ | {"LD_PRELOAD": str(BUILD / "tests/libverbs_counter.so"), "PROBE_SILENCE_S": "60"}
         servers = self.start(PROBE, "rdma", "servers", 1, 1, env=counted)
         address = servers.stdout.readline().strip()
         worker = self.start(PROBE, "rdma", "traffic", address, chunk_bytes, chunks, steps, env=counted)
