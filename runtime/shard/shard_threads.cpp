@@ -4,6 +4,7 @@
 #include <thread>
 
 #include <boost/asio/co_spawn.hpp>
+#include <boost/asio/detached.hpp>
 #include <boost/asio/post.hpp>
 
 #include "runtime/role.hpp"
@@ -36,9 +37,16 @@ struct Outcome {
   std::exception_ptr failure;
 };
 
-awaitable<void> run_here(Options options, OnListening on_listening) {
-  const Environment environment = co_await host_environment(options);
-  co_await run_shard(environment, options, on_listening);
+// As in run_on(), this thread keeps no share in the exception.
+awaitable<void> run_here(Options options, asio::io_context& first_loop, std::shared_ptr<Outcome> outcome) {
+  std::exception_ptr failure;
+  try {
+    const Environment environment = co_await host_environment(options);
+    co_await run_shard(environment, options, {});
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  asio::post(first_loop, [outcome = std::move(outcome), failure = std::move(failure)] { outcome->on_end(failure); });
 }
 
 class FurtherThread {
@@ -55,10 +63,7 @@ class FurtherThread {
       };
     }
     ++outcome->running;
-    asio::co_spawn(loop_, run_here(options, {}), [&first_loop, outcome](std::exception_ptr failure) mutable {
-      asio::post(first_loop,
-                 [outcome = std::move(outcome), failure = std::move(failure)] { outcome->on_end(failure); });
-    });
+    asio::co_spawn(loop_, run_here(options, first_loop, std::move(outcome)), asio::detached);
     thread_ = std::thread([this] { loop_.run(); });
   }
   FurtherThread(const FurtherThread&) = delete;

@@ -22,6 +22,15 @@ awaitable<void> keep(awaitable<Result> work, std::optional<Result>& result) {
   result.emplace(co_await std::move(work));
 }
 
+// As in run_on(), the thread that threw keeps no share in the exception.
+awaitable<void> catch_into(awaitable<void> work, std::exception_ptr& failure) {
+  try {
+    co_await std::move(work);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+}
+
 }  // namespace
 
 // Every handle holds the loop, and drops it last. The thread ends when the worker's links are closed.
@@ -36,11 +45,13 @@ class Loop {
   }
 
   void wait(awaitable<void> work) {
-    std::promise<std::exception_ptr> ended;
-    auto outcome = ended.get_future();
-    asio::co_spawn(context_, std::move(work),
-                   [ended = std::move(ended)](const std::exception_ptr& failure) mutable { ended.set_value(failure); });
-    if (const auto failure = outcome.get()) std::rethrow_exception(failure);
+    std::exception_ptr failure;
+    std::promise<void> ended;
+    const auto end = ended.get_future();
+    asio::co_spawn(context_, catch_into(std::move(work), failure),
+                   [ended = std::move(ended)](const std::exception_ptr& /*none*/) mutable { ended.set_value(); });
+    end.wait();
+    if (failure) std::rethrow_exception(failure);
   }
 
   template <class Result>
