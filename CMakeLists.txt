@@ -7,9 +7,11 @@ option(PACELINE_SHM "Build the shared-memory transport (Linux only)" ${on_linux}
 option(PACELINE_TRAINER "Build the models and the paceline command (needs oneDNN)" ON)
 option(PACELINE_BENCH "Build paceline-bench" ${PROJECT_IS_TOP_LEVEL})
 option(PACELINE_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+set(PACELINE_CUDA AUTO CACHE STRING "Build the GPU modules: ON, OFF, or AUTO for where the toolkit is found")
 set(PACELINE_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 include(cmake/settings.cmake)
+include(cmake/cuda.cmake)
 
 add_subdirectory(base)
 add_subdirectory(kernels)

@@ -3,7 +3,7 @@ BIN := build/$(PRESET)/bin
 UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
 FUZZ_SECONDS ?= 600
 
-.PHONY: run build test test-rdma test-cluster test-large soak fuzz lint format compare study-scaling study-recovery configure
+.PHONY: run build test test-rdma test-cluster test-large test-torch gpu-bundle soak fuzz lint format compare study-scaling study-recovery configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -20,7 +20,7 @@ test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
 	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
+		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
 
 test-cluster: build
 	scripts/install-packages cluster
@@ -29,6 +29,15 @@ test-cluster: build
 test-large: configure
 	cmake --build --preset $(PRESET)
 	$(UNITTEST) test_large
+
+test-torch: configure
+	cmake --build --preset $(PRESET) --target paceline passes
+	scripts/install-packages peers
+	PATH="$$(dirname "$$(realpath -s "$$(scripts/python-with peers torch numpy safetensors)")"):$$PATH" $(UNITTEST) test_torch
+
+gpu-bundle: configure
+	cmake --build --preset $(PRESET) --target paceline gpu_tests
+	scripts/gpu-bundle build/$(PRESET)
 
 soak: configure
 	cmake --build --preset $(PRESET)

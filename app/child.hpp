@@ -14,7 +14,7 @@ namespace paceline::app {
 /// process, however that ends. It ignores Ctrl-C and a hang-up, which are for its parent to act on.
 class Child {
  public:
-  /// `words` starts with the program's name. Only a process with one thread may call this.
+  /// `words` starts with the program's name. Call it on the main thread, since the child ends with its maker.
   explicit Child(std::vector<std::string> words);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;

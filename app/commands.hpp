@@ -66,5 +66,6 @@ struct DoctorArguments {
   std::string interface;
 };
 int doctor_command(const DoctorArguments& arguments);
+int gpu_doctor_command();
 
 }  // namespace paceline::app

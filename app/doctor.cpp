@@ -1,46 +1,23 @@
 #include <sys/resource.h>
 
-#include <boost/asio/co_spawn.hpp>
-#include <paceline/servers.hpp>
-#include <paceline/worker.hpp>
-
 #include "app/cluster/cluster.hpp"
 #include "app/console.hpp"
+#include "app/trial_job.hpp"
+#include "models/gpu_checks.hpp"
 #include "models/network.hpp"
+#include "models/seat.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::app {
 namespace {
 
-namespace asio = boost::asio;
-
 constexpr std::size_t trial_floats = std::size_t{1} << 18;
 
-awaitable<void> exchange_once(Options options) {
-  Worker worker = co_await Worker::join(options);
-  const std::vector<TensorSpec> tensors{{"trial", {trial_floats}}};
-  const Table table = co_await worker.dense("trial", tensors, Add{}, bsp());
+void exchange_once(blocking::Worker& worker) {
+  auto table = worker.dense("trial", {{"trial", {trial_floats}}}, Add{}, bsp());
   std::ranges::fill(table.gradient(0), 1.0F);
-  co_await table.push_pull(1);
-  const bool intact = std::ranges::equal(table.weights(0), table.gradient(0));
-  co_await worker.leave();
-  if (!intact) throw Error("a trial push came back changed");
-}
-
-// Runs a whole job in this process.
-void try_transport(Transport transport) {
-  asio::io_context loop;
-  std::exception_ptr failure;
-  const auto note = [&](const std::exception_ptr& error) { failure = failure ? failure : error; };
-  Options options{.secret = Secret::random_text(), .transport = transport};
-  const auto start_the_rest = [&](const std::string& address) {
-    options.coordinator = address;
-    asio::co_spawn(loop, run_shard(options), note);
-    asio::co_spawn(loop, exchange_once(options), note);
-  };
-  asio::co_spawn(loop, run_coordinator(options, start_the_rest), note);
-  loop.run();
-  if (failure) std::rethrow_exception(failure);
+  table.push_pull(1);
+  if (!std::ranges::equal(table.weights(0), table.gradient(0))) throw Error("a trial push came back changed");
 }
 
 std::string locked_memory_note() {
@@ -53,25 +30,25 @@ std::string locked_memory_note() {
 
 std::string check_transport(Transport transport) {
   const auto offer = require_transport(transport);
-  try_transport(transport);
+  run_trial_job(transport, exchange_once);
   return offer + (transport == Transport::rdma ? locked_memory_note() : "");
 }
 
 // With all weights zero, both classes are equally likely, so the last bias's gradient is known.
 std::string check_device(std::string_view device) {
-  const auto backend = models::open_backend(device, 1);
+  const models::Seat seat = models::take_seat({.device = std::string(device)});
   const auto architecture = models::reference_network("cnn", {1, 4, 4}, 2);
-  std::vector<std::vector<float>> memory;
+  models::Stock stock(*seat.backend);
   std::vector<models::Binding> bindings;
   for (const auto& parameter : models::parameters_of(architecture)) {
-    float* values = memory.emplace_back(2 * parameter.count()).data();
-    bindings.push_back({values, values + parameter.count()});
+    const std::vector<float> zeros(parameter.count());
+    bindings.push_back({stock.put(zeros).data(), stock.put(zeros).data()});
   }
-  models::Network network(architecture, *backend, 1, bindings);
-  (void)network.forward(std::array<float, 16>{}, std::array{0U});
+  models::Network network(architecture, *seat.backend, 1, bindings);
+  network.forward(1);
   network.backward([](std::size_t) {});
-  if (bindings.back().gradient[0] != -0.5F) throw Error("a trial step gave a wrong gradient");
-  return backend->description();
+  if (stock.get({bindings.back().gradient, 1})[0] != -0.5F) throw Error("a trial step gave a wrong gradient");
+  return seat.description + (seat.gpu ? "; paceline doctor --gpu checks it in full" : "");
 }
 
 template <class Check>

@@ -78,6 +78,8 @@ int run(int count, char** words) {
   doctor->add_option("--interface", checking.interface, "Under a launcher: as cluster.interface")->type_name("NAME");
   doctor->add_option("--coordinator", checking.coordinator, "Under a launcher: as cluster.coordinator")
       ->type_name("HOST:PORT");
+  bool checks_gpu = false;
+  doctor->add_flag("--gpu", checks_gpu, "Check a GPU against the CPU, train briefly on it, and time a step");
   doctor->footer("Under srun or mpirun it tests the links between the tasks:\n  srun -N 4 paceline doctor");
 
   RoleArguments process;
@@ -99,7 +101,7 @@ int run(int count, char** words) {
   if (*join) return join_command(joining);
   if (*serve) return serve_command(serving);
   if (*status) return status_command(place);
-  if (*doctor) return doctor_command(checking);
+  if (*doctor) return checks_gpu ? gpu_doctor_command() : doctor_command(checking);
   if (*role) return role_command(process);
   std::fputs(command.help().c_str(), stderr);
   return status_bad_input;

@@ -38,10 +38,10 @@ File lock(const train::RunFolder& folder) {
 }
 
 // Nothing in the folder changes before the job is known to fit it.
-std::string reopen(const train::RunFolder& folder, const train::Job& job, const train::Learner& learner,
+std::string reopen(const train::RunFolder& folder, const train::Job& job, const train::Lesson& lesson,
                    Console& console) {
   const auto saved = newest_checkpoint(folder, [&](Severity, std::string_view line) { console.warning(line); });
-  if (saved) require_same_model(*saved, job, learner.parameters());
+  if (saved) require_same_model(*saved, job, lesson.parameters);
   if (!saved && (folder.is_finished() || std::filesystem::exists(folder.path() / "model.safetensors"))) {
     throw input_error("{} has a model but no checkpoint to resume from; start a new run", folder.path().string());
   }
@@ -58,15 +58,15 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport); });
   }
-  const train::Learner learner(job);
+  const train::Lesson lesson(job);
   Run run{arguments.resume ? train::RunFolder::existing(arguments.out) : train::RunFolder::create(arguments.out, job)};
   run.lock = lock(run.folder);
-  const auto whence = arguments.resume ? reopen(run.folder, job, learner, console) : "";
+  const auto whence = arguments.resume ? reopen(run.folder, job, lesson, console) : "";
 
-  console.line(fmt::format("training {} on {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
-                           learner.device(), counted(job.cluster.workers, "worker"),
+  console.line(fmt::format("training {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
+                           counted(job.cluster.workers, "worker"),
                            counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
-                           job.consistency.mode, learner.dataset().train.size()));
+                           job.consistency.mode, lesson.dataset.train.size()));
   console.line(fmt::format("results go to {}", run.folder.path().string()));
   if (!whence.empty()) console.line(whence);
   return run;

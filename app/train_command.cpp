@@ -40,6 +40,8 @@ int train_here(const TrainArguments& arguments, const train::Job& job) {
   Console console;
   provide_a_secret(console);
   const auto address = try_to_listen(job);
+  // Under a launcher only the workers can tell, since a shard's host needs no GPU.
+  if (job.model.device == "cuda") train::blaming("model.device", models::require_gpu);
   const Run run = prepare_run(arguments, job, console);
   const auto remedy = how_to_resume(arguments.program, run.folder);
   std::uint64_t started_at = 0;

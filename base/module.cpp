@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <sstream>
 #include <vector>
 
 #include "base/errors.hpp"
@@ -12,7 +13,12 @@ namespace paceline {
 namespace {
 
 std::vector<std::filesystem::path> module_folders() {
-  if (const char* chosen = std::getenv("PACELINE_MODULE_DIR")) return {chosen};
+  if (const char* chosen = std::getenv("PACELINE_MODULE_DIR"); chosen != nullptr && *chosen != '\0') {
+    std::vector<std::filesystem::path> folders;
+    std::istringstream list(chosen);
+    for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
+    return folders;
+  }
   std::error_code unknown;
   const auto program = std::filesystem::read_symlink("/proc/self/exe", unknown);
   if (unknown) return {PACELINE_BUILT_MODULES};
@@ -26,7 +32,7 @@ void* load_module(const std::string& name, const char* entry) {
   const auto folders = module_folders();
   for (const auto& folder : folders) {
     std::error_code absent;
-    if (!std::filesystem::exists(folder / file, absent)) continue;
+    if (folder.empty() || !std::filesystem::exists(folder / file, absent)) continue;
     void* module = dlopen((folder / file).c_str(), RTLD_NOW | RTLD_LOCAL);
     void* symbol = module != nullptr ? dlsym(module, entry) : nullptr;
     if (symbol == nullptr) throw input_error("{} does not load: {}", file, dlerror());

@@ -5,8 +5,8 @@
 namespace paceline {
 
 /// Loads libpaceline_<name>.so and returns the address of its symbol `entry`, or throws with the loader's reason.
-/// Looks in $PACELINE_MODULE_DIR if that is set; otherwise in ../lib/paceline from the program, then in the build tree.
-/// A module is never unloaded, since the objects that it made point into it.
+/// Looks in the folders of $PACELINE_MODULE_DIR, a list like PATH, if that is set; otherwise in ../lib/paceline from
+/// the program, then in the build tree. A module is never unloaded, since the objects that it made point into it.
 [[nodiscard]] void* load_module(const std::string& name, const char* entry);
 
 }  // namespace paceline

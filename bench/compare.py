@@ -97,7 +97,7 @@ def measure_training(build: Path) -> Figures:
             if trained != model:
                 continue
             with tempfile.TemporaryDirectory() as out:
-                flags = [f"--set={setting}" for setting in (f"train.epochs={epochs}", *settings)]
+                flags = [f"--set={setting}" for setting in ("model.device=cpu", f"train.epochs={epochs}", *settings)]
                 output_of(
                     build / "bin/paceline", "train", BENCH.parent / f"conf/fashion-{model}.toml", *flags, "--out", out
                 )

@@ -15,15 +15,19 @@ if(PACELINE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${PACELINE_CCACHE})
 endif()
 
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition)
+function(add_cxx_options)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${ARGN}>")
+endfunction()
+
+add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC pairs Asio's recycled coroutine frames with the wrong delete, and remarks on each of Asio's fences under TSan.
-  add_compile_options(-Wno-mismatched-new-delete -Wno-tsan)
+  add_cxx_options(-Wno-mismatched-new-delete -Wno-tsan)
   # GCC 12 sees overlapping copies in std::string's operator+ (its bug 105329).
-  add_compile_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
+  add_cxx_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
 endif()
 if(PACELINE_SANITIZE)
-  add_compile_options(-fsanitize=${PACELINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_cxx_options(-fsanitize=${PACELINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PACELINE_SANITIZE})
 endif()
 
@@ -42,4 +46,13 @@ function(paceline_library name)
     target_include_directories(paceline_${name} PUBLIC include)
   endif()
   target_link_libraries(paceline_${name} PUBLIC ${arg_PUBLIC} PRIVATE fmt::fmt ${arg_PRIVATE})
+endfunction()
+
+# paceline_module(NAME [SOURCES ...] [PRIVATE ...]) makes the libpaceline_NAME.so that load_module() loads.
+function(paceline_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PRIVATE")
+  add_library(paceline_${name} MODULE ${arg_SOURCES})
+  target_include_directories(paceline_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(paceline_${name} PRIVATE paceline::base fmt::fmt ${arg_PRIVATE})
+  set_target_properties(paceline_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/paceline)
 endfunction()

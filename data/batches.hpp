@@ -5,13 +5,21 @@
 
 namespace paceline::data {
 
-/// Normalised samples, as a network takes them.
-struct Batch {
-  std::vector<float> inputs;
-  std::vector<std::uint32_t> labels;
-
-  void fill(const Dataset& dataset, const Samples& samples, std::span<const std::uint32_t> chosen);
+/// Random changes to training images.
+struct Augmentation {
+  std::size_t crop = 0;  ///< An image moves by up to so many pixels each way, and black fills the gap.
+  bool flip = false;     ///< Half are mirrored left to right.
 };
+
+/// The samples of one batch.
+struct Draw {
+  Part samples;
+  std::uint64_t seed = 0;  ///< Of their augmentation.
+};
+
+/// Copies the samples to the start of `pixels` and `labels`.
+void gather(const Dataset& dataset, const Samples& from, const Draw& draw, Augmentation augmentation,
+            std::span<std::uint8_t> pixels, std::span<std::uint32_t> labels);
 
 /// Goes round a worker's part without end, in a new order each time. A batch may straddle two rounds, so all are whole.
 class Sampler {
@@ -20,7 +28,8 @@ class Sampler {
   Sampler(Part part, std::uint64_t seed, std::uint32_t rank, std::uint64_t drawn = 0);
 
   /// Valid until the next call.
-  [[nodiscard]] std::span<const std::uint32_t> next(std::size_t count);
+  [[nodiscard]] const Draw& next(std::size_t count);
+  [[nodiscard]] const Draw& last() const { return draw_; }
 
  private:
   void shuffle();
@@ -31,7 +40,8 @@ class Sampler {
   std::uint64_t round_;
   std::size_t position_;
   Part order_;
-  Part chosen_;
+  std::uint64_t round_seed_ = 0;
+  Draw draw_;
 };
 
 }  // namespace paceline::data

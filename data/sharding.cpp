@@ -14,12 +14,15 @@ std::span<const std::string_view> sharding_names() {
   return names;
 }
 
+void require_enough(std::size_t samples, std::size_t workers) {
+  if (samples >= workers) return;
+  throw input_error("{} training samples are too few for {} workers; use fewer workers", samples, workers);
+}
+
 std::vector<Part> deal(std::span<const std::uint32_t> labels, std::string_view sharding, std::size_t workers,
                        std::uint64_t seed) {
   check(std::ranges::count(sharding_names(), sharding) == 1, "the sharding's name was checked");
-  if (labels.size() < workers) {
-    throw input_error("{} training samples are too few for {} workers; use fewer workers", labels.size(), workers);
-  }
+  require_enough(labels.size(), workers);
   Part deck(labels.size());
   std::iota(deck.begin(), deck.end(), 0U);
   std::ranges::shuffle(deck, std::mt19937_64(seed));

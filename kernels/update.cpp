@@ -28,7 +28,14 @@ template <class D>
 struct Place {
   using V = hn::Vec<D>;
 
-  [[nodiscard]] HWY_INLINE V all(float value) const { return hn::Set(D(), value); }
+  HWY_INLINE static V all(float value) { return hn::Set(D(), value); }
+  HWY_INLINE static V add(V a, V b) { return hn::Add(a, b); }
+  HWY_INLINE static V sub(V a, V b) { return hn::Sub(a, b); }
+  HWY_INLINE static V mul(V a, V b) { return hn::Mul(a, b); }
+  HWY_INLINE static V div(V a, V b) { return hn::Div(a, b); }
+  HWY_INLINE static V root(V a) { return hn::Sqrt(a); }
+  HWY_INLINE static V mul_add(V a, V b, V c) { return hn::MulAdd(a, b, c); }
+  HWY_INLINE static V mul_sub(V a, V b, V c) { return hn::MulSub(a, b, c); }
   [[nodiscard]] HWY_INLINE V load(const float* from) const { return hn::LoadU(D(), from + at); }
   HWY_INLINE void store(V values, float* to) const {
     hn::StoreU(values, D(), to + at);
@@ -39,48 +46,9 @@ struct Place {
   hn::Vec<hn::RebindToSigned<D>>& highest;
 };
 
-// Each rule returns the new weights.
-template <class P, class V>
-HWY_INLINE V apply(const SumStep& /*step*/, const Operands& /*operands*/, P /*place*/, V /*w*/, V g) {
-  return g;
-}
-
-template <class P, class V>
-HWY_INLINE V apply(const AddStep& /*step*/, const Operands& /*operands*/, P /*place*/, V w, V g) {
-  return hn::Add(w, g);
-}
-
-template <class P, class V>
-HWY_INLINE V apply(const SgdStep& step, const Operands& operands, P place, V w, V g) {
-  g = hn::MulAdd(place.all(step.weight_decay), w, g);
-  if (operands.state[0] != nullptr) {
-    const V m = hn::MulAdd(place.all(step.momentum), place.load(operands.state[0]), g);
-    place.store(m, operands.state[0]);
-    g = step.nesterov ? hn::MulAdd(place.all(step.momentum), m, g) : m;
-  }
-  return hn::NegMulAdd(place.all(step.rate), g, w);
-}
-
-template <class P, class V>
-HWY_INLINE V apply(const AdamStep& step, const Operands& operands, P place, V w, V g) {
-  g = hn::MulAdd(place.all(step.weight_decay), w, g);
-  V m = place.load(operands.state[0]);
-  V v = place.load(operands.state[1]);
-  m = hn::MulAdd(place.all(step.first_share), hn::Sub(g, m), m);
-  v = hn::MulAdd(place.all(step.second_share), hn::MulSub(g, g, v), v);
-  place.store(m, operands.state[0]);
-  place.store(v, operands.state[1]);
-  const V spread = hn::MulAdd(hn::Sqrt(v), place.all(step.root_correction), place.all(step.eps));
-  return hn::NegMulAdd(place.all(step.rate), hn::Div(m, spread), hn::Mul(place.all(step.shrink), w));
-}
-
-template <class P, class V>
-HWY_INLINE V apply(const AdaGradStep& step, const Operands& operands, P place, V w, V g) {
-  g = hn::MulAdd(place.all(step.weight_decay), w, g);
-  const V sum = hn::MulAdd(g, g, place.load(operands.state[0]));
-  place.store(sum, operands.state[0]);
-  return hn::NegMulAdd(place.all(step.rate), hn::Div(g, hn::Add(hn::Sqrt(sum), place.all(step.eps))), w);
-}
+#define PACELINE_RULE HWY_INLINE
+#include "kernels/rules_inl.hpp"
+#undef PACELINE_RULE
 
 // Takes its arguments by value, so that the compiler knows that no store changes them.
 template <class D, class Step>
@@ -93,7 +61,8 @@ std::int32_t update_range(D d, const Step step, const Operands operands, std::si
     auto g = hn::Mul(place.all(first.weight), place.load(first.values));
     for (const Term& term : operands.terms.subspan(1))
       g = hn::MulAdd(place.all(term.weight), place.load(term.values), g);
-    place.store(apply(step, operands, place, place.load(operands.weights), g), operands.new_weights);
+    const auto w = place.load(operands.weights);
+    place.store(apply(step, place, w, g, operands.state[0], operands.state[1]), operands.new_weights);
   }
   return hn::GetLane(hn::MaxOfLanes(bits, highest));
 }

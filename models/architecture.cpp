@@ -28,9 +28,40 @@ struct Builder {
     return add(Kind::max_pool, {channels, shape.height / 2, shape.width / 2}).relu();
   }
 
+  Builder& convolve(std::string name, std::size_t channels, std::size_t stride = 1, std::size_t window = 3) {
+    add(Kind::convolution, {channels, (shape.height - 1) / stride + 1, (shape.width - 1) / stride + 1},
+        std::move(name));
+    layers.back().has_bias = false;  // Normalising would take it out again.
+    layers.back().window = window;
+    layers.back().stride = stride;
+    return *this;
+  }
+  Builder& normalise(std::string name) { return add(Kind::batch_norm, shape, std::move(name)); }
+
+  void residual_block(const std::string& name, std::size_t channels) {
+    auto shortcut = layers.size() - 1;
+    const Shape entry = shape;
+    const std::size_t stride = channels == entry.channels ? 1 : 2;
+    convolve(name + ".conv1", channels, stride).normalise(name + ".bn1").relu();
+    convolve(name + ".conv2", channels).normalise(name + ".bn2");
+    if (stride != 1) {
+      const auto branch = layers.size() - 1;
+      shape = entry;
+      convolve(name + ".downsample.0", channels, stride, 1).layers.back().source = std::exchange(shortcut, branch);
+      normalise(name + ".downsample.1");
+    }
+    relu().layers.back().shortcut = shortcut;
+  }
+
   Shape shape;
   Architecture layers;
 };
+
+void require_side(std::string_view model, Shape input, std::size_t least) {
+  if (input.height >= least && input.width >= least) return;
+  throw input_error("the model {} needs images of at least {}x{}, and these are {}x{}; use mlp", model, least, least,
+                    input.height, input.width);
+}
 
 }  // namespace
 
@@ -39,7 +70,7 @@ std::size_t Parameter::count() const {
 }
 
 std::span<const std::string_view> model_names() {
-  static constexpr std::array<std::string_view, 2> names{"mlp", "cnn"};
+  static constexpr std::array<std::string_view, 3> names{"mlp", "cnn", "resnet20"};
   return names;
 }
 
@@ -48,13 +79,18 @@ Architecture reference_network(std::string_view name, Shape input, std::size_t c
   if (name == "mlp") {
     return builder.flatten().dense("fc1", 512).relu().dense("fc2", 256).relu().dense("fc3", classes).layers;
   }
-  check(name == "cnn", "the model's name was checked");
-  if (input.height < 4 || input.width < 4) {
-    throw input_error("the model cnn needs images of at least 4x4, and these are {}x{}; use mlp", input.height,
-                      input.width);
+  if (name == "cnn") {
+    require_side(name, input, 4);
+    builder.convolve_and_pool("conv1", 32).convolve_and_pool("conv2", 64);
+    return builder.flatten().dense("fc1", 128).relu().dense("fc2", classes).layers;
   }
-  builder.convolve_and_pool("conv1", 32).convolve_and_pool("conv2", 64);
-  return builder.flatten().dense("fc1", 128).relu().dense("fc2", classes).layers;
+  check(name == "resnet20", "the model's name was checked");
+  require_side(name, input, 5);  // So that even a batch of one has a variance in the last group.
+  builder.convolve("conv1", 16).normalise("bn1").relu();
+  for (std::size_t block = 0; block < 9; ++block) {
+    builder.residual_block(fmt::format("layer{}.{}", 1 + block / 3, block % 3), std::size_t{16} << block / 3);
+  }
+  return builder.add(Kind::average_pool, {64}).dense("fc", classes).layers;
 }
 
 std::vector<Parameter> parameters_of(const Architecture& architecture) {
@@ -63,22 +99,33 @@ std::vector<Parameter> parameters_of(const Architecture& architecture) {
     const LayerSpec& layer = architecture[index];
     if (layer.name.empty()) continue;
     const auto outputs = layer.output.channels;
-    Parameter weight{layer.name + ".weight", {outputs, layer.input.count()}, index};
-    if (layer.kind == Kind::convolution) weight.shape = {outputs, layer.input.channels, 3, 3};
-    weight.fan_in = weight.count() / outputs;
+    const auto fan_in = layer.weight_count() / outputs;
+    Parameter weight{layer.name + ".weight", {outputs, fan_in}, index, 1 / std::sqrt(static_cast<float>(fan_in))};
+    if (layer.kind == Kind::convolution) weight.shape = {outputs, layer.input.channels, layer.window, layer.window};
+    if (layer.kind == Kind::batch_norm) weight = {weight.name, {outputs}, index, 0, 1};
     parameters.push_back(weight);
-    parameters.push_back({layer.name + ".bias", {outputs}, index, weight.fan_in});
+    if (layer.has_bias) parameters.push_back({layer.name + ".bias", {outputs}, index, weight.spread});
   }
   return parameters;
+}
+
+std::vector<Parameter> statistics_of(const Architecture& architecture) {
+  std::vector<Parameter> statistics;
+  for (std::size_t index = 0; index < architecture.size(); ++index) {
+    const LayerSpec& layer = architecture[index];
+    if (layer.kind != Kind::batch_norm) continue;
+    statistics.push_back({layer.name + ".running_mean", {layer.output.channels}, index});
+    statistics.push_back({layer.name + ".running_var", {layer.output.channels}, index});
+  }
+  return statistics;
 }
 
 std::vector<std::vector<float>> initial_weights(std::span<const Parameter> parameters, std::uint64_t seed) {
   std::mt19937_64 random(seed);
   std::vector<std::vector<float>> tensors;
   for (const Parameter& parameter : parameters) {
-    const float limit = 1 / std::sqrt(static_cast<float>(parameter.fan_in));
-    std::uniform_real_distribution<float> uniform(-limit, limit);
-    for (float& value : tensors.emplace_back(parameter.count())) value = uniform(random);
+    std::uniform_real_distribution<float> uniform(-parameter.spread, parameter.spread);
+    for (float& value : tensors.emplace_back(parameter.count())) value = parameter.centre + uniform(random);
   }
   return tensors;
 }

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "kernels/device.hpp"
+#include "kernels/gpu.hpp"
 #include "models/architecture.hpp"
 
 namespace paceline::models {
@@ -21,30 +21,30 @@ struct LayerMemory {
   const float* output_gradient = nullptr;
   Binding weight;
   Binding bias;
+  /// Batch normalisation's statistics.
+  float* mean = nullptr;
+  float* variance = nullptr;
+  /// For a ReLU: what it adds to its input, and the gradient from its output's second reader.
+  const float* addend = nullptr;
+  const float* second_output_gradient = nullptr;
 };
 
-/// Its methods give work to the device's stream.
+/// What batch normalisation does in a forward pass.
+struct Pass {
+  /// It goes by its statistics, and not by the batch's own. No backward pass may follow.
+  bool evaluates = false;
+  /// Otherwise the statistics move by this share to the batch's mean and unbiased variance.
+  float share = 0;
+};
+
+/// Its methods give work to its back end's stream.
 class Layer {
  public:
   virtual ~Layer() = default;
 
-  virtual void forward() = 0;
+  virtual void forward(Pass pass) = 0;
   /// Overwrites the gradients, for the last forward pass.
   virtual void backward() = 0;
-};
-
-/// Sums over samples.
-struct Score {
-  double loss = 0;
-  std::uint64_t correct = 0;
-  std::uint64_t samples = 0;
-
-  Score& operator+=(const Score& other) {
-    loss += other.loss;
-    correct += other.correct;
-    samples += other.samples;
-    return *this;
-  }
 };
 
 /// A device with its layers. Use it only on the thread that made it.
@@ -53,19 +53,22 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual Device& device() = 0;
+  [[nodiscard]] virtual Stream& stream() = 0;
   [[nodiscard]] virtual std::string description() const = 0;
   /// How many of these layers, from the first, it would run as one. Only the first of them has parameters.
   [[nodiscard]] virtual std::size_t fusable(std::span<const LayerSpec> layers, bool needs_input_gradient) const = 0;
-  /// `layers` are one, or as many as fusable() said.
+  /// `layers` are one, or as many as fusable() said. The result must not outlive this.
   [[nodiscard]] virtual std::unique_ptr<Layer> make_layer(std::span<const LayerSpec> layers, std::size_t batch,
                                                           const LayerMemory& memory) = 0;
-  /// Softmax cross-entropy of the first `labels.size()` rows. It writes the gradient of the mean loss, and waits for
-  /// the stream. The labels are the host's.
-  [[nodiscard]] virtual Score cross_entropy(const float* logits, std::size_t classes,
-                                            std::span<const std::uint32_t> labels, float* gradient) = 0;
 };
 
-/// `device` is "auto", "cpu" or "cuda". Throws Error if that one cannot be had.
-[[nodiscard]] std::unique_ptr<Backend> open_backend(std::string_view device, int threads);
+[[nodiscard]] std::unique_ptr<Backend> cpu_backend(int threads);
+
+/// Whether a GPU may round the factors of its products to 10 bits, which is several times faster.
+enum class Precision : std::uint8_t { tf32, fp32 };
+
+/// The one symbol of the module that calls cuDNN and cuBLAS. Its number changes with this header.
+using GpuBackendEntry = Backend*(const std::shared_ptr<GpuDevice>& device, Precision precision);
+constexpr const char* gpu_backend_entry = "paceline_gpu_backend_1";
 
 }  // namespace paceline::models

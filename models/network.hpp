@@ -3,38 +3,61 @@
 #include <functional>
 
 #include "models/backend.hpp"
+#include "models/score.hpp"
 
 namespace paceline::models {
 
-/// An architecture, laid out on a device for one batch size.
+/// An architecture, laid out on a device for one batch size. Its passes only give work to the stream.
 class Network {
  public:
   /// `parameters` are in the order of parameters_of().
   Network(const Architecture& architecture, Backend& backend, std::size_t batch, std::span<const Binding> parameters);
 
-  /// Takes up to a batch of samples from the host.
-  [[nodiscard]] Score forward(std::span<const float> inputs, std::span<const std::uint32_t> labels);
-  /// After a forward pass on a whole batch. Calls `on_ready(parameter)` as soon as a gradient is written and the pass
-  /// reads that parameter no more, last layer first.
+  /// The device's memory for a batch, and for what the last forward pass made of it.
+  [[nodiscard]] std::span<float> inputs() const { return inputs_.span(); }
+  [[nodiscard]] std::span<std::uint32_t> labels() const { return labels_.span(); }
+  [[nodiscard]] std::span<const float> logits() const { return logits_; }
+  /// One after the other, in the order of statistics_of().
+  [[nodiscard]] std::span<float> statistics() const { return statistics_.span(); }
+
+  /// Scores the first `samples` of the batch.
+  void forward(std::size_t samples, Pass pass = {});
+  /// After a forward pass on a whole batch. Calls `on_ready(parameter)`, last layer first, as soon as the stream has
+  /// been given all work that writes the parameter's gradient or reads its weights.
   void backward(const std::function<void(std::size_t parameter)>& on_ready);
+  /// Waits for the last forward pass, and not for the backward one. The batch may then be overwritten.
+  [[nodiscard]] Score score();
+  /// Waits for all that the stream has been given.
+  void wait();
+  /// Waits for a copy of them on the host.
+  [[nodiscard]] std::span<const float> read_statistics();
 
  private:
   struct Stage {
-    std::unique_ptr<Layer> layer;
+    std::span<const LayerSpec> layers;  // Only while it is being made.
+    LayerMemory memory;
     std::size_t first_parameter = 0;
     std::size_t parameter_end = 0;
+    std::unique_ptr<Layer> layer;
   };
 
   float* allocate(std::size_t count);
+  void wait_for_results();
 
   Backend& backend_;
   std::size_t batch_;
-  std::size_t classes_;
-  std::vector<DeviceMemory> memory_;
+  Array<float> inputs_;
+  Array<std::uint32_t> labels_;
+  Array<kernels::SampleScore> scores_;
+  Array<kernels::SampleScore> host_scores_;
+  Array<float> statistics_;
+  Array<float> host_statistics_;
+  std::vector<Array<float>> memory_;
   std::vector<Stage> stages_;
-  float* input_ = nullptr;
-  float* logits_ = nullptr;
+  std::span<const float> logits_;
   float* logits_gradient_ = nullptr;
+  std::unique_ptr<Event> results_;
+  std::size_t samples_ = 0;
 };
 
 }  // namespace paceline::models

@@ -12,7 +12,7 @@ paceline_library(runtime
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
     update/updater.cpp
     wire/control.cpp
-    worker/blocking.cpp worker/handles.cpp worker/shard_route.cpp worker/sitting.cpp worker/table_state.cpp
-    worker/worker_role.cpp worker/worker_table.cpp
+    worker/blocking.cpp worker/gpu_copy.cpp worker/handles.cpp worker/shard_route.cpp worker/sitting.cpp
+    worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::telemetry PkgConfig::xxhash)

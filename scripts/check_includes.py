@@ -28,6 +28,7 @@ MAY_USE: dict[str, set[str]] = {
 }
 MAY_USE_PUBLIC_API = {"train", "examples"}
 WITHOUT_ASIO = {"base", "kernels", "runtime/consistency", "runtime/telemetry", "models", "data"}
+SUFFIXES = {".cpp", ".hpp", ".cu"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+)[>"]')
 
 
@@ -52,7 +53,14 @@ def objection(source: str, target: str) -> str | None:
 
 
 def violations(root: Path) -> Iterator[str]:
-    sources = sorted({path.relative_to(root).as_posix() for top in MAY_USE for path in (root / top).rglob("*.[ch]pp")})
+    sources = sorted(
+        {
+            path.relative_to(root).as_posix()
+            for top in MAY_USE
+            for path in (root / top).rglob("*.[ch]*")
+            if path.suffix in SUFFIXES
+        }
+    )
     public = {source.split("/include/")[1]: source for source in sources if is_public(source)}
     for source in sources:
         for number, line in enumerate((root / source).read_text().splitlines(), 1):

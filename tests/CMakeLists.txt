@@ -37,6 +37,7 @@ paceline_unit_tests(transport_tests
 
 paceline_unit_tests(runtime_tests
   SOURCES
+    kernels/elements_test.cpp
     runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
     runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/guarantees_test.cpp runtime/layout_test.cpp
     runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/public_api_test.cpp runtime/ring_test.cpp
@@ -65,12 +66,17 @@ endif()
 
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests
-    SOURCES data/dataset_test.cpp data/sharding_test.cpp models/gradient_test.cpp models/safetensors_test.cpp
-      train/job_file_test.cpp train/straggler_test.cpp
+    SOURCES data/batches_test.cpp data/dataset_test.cpp data/sharding_test.cpp models/gradient_test.cpp
+      models/safetensors_test.cpp train/job_file_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
-  foreach(name bad_input checkpoints failures includes joining library strangers train)
+  paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
+  foreach(name bad_input checkpoints failures gpu includes joining library strangers train)
     paceline_process_tests(${name})
   endforeach()
+endif()
+
+if(on_linux)
+  add_subdirectory(gpu)
 endif()
 
 if(PACELINE_BENCH)

@@ -3,59 +3,109 @@
 #include <numeric>
 #include <utility>
 
+#include "base/errors.hpp"
+
 namespace paceline::train {
 namespace {
 
-models::Architecture architecture_for(const Job& job, const data::Dataset& dataset) {
-  return blaming("model.name", [&] {
-    return models::reference_network(job.model.name, {dataset.channels, dataset.height, dataset.width},
-                                     dataset.classes);
-  });
+// So that the error of a mean is about 2% of the deviation between samples.
+constexpr std::size_t statistics_samples = 2048;
+
+models::Wish wish_of(const Job& job, std::uint32_t rank) {
+  return {job.model.device, static_cast<int>(job.model.threads),
+          job.model.precision == "fp32" ? models::Precision::fp32 : models::Precision::tf32, rank};
 }
 
 }  // namespace
 
-Learner::Learner(const Job& job)
+Lesson::Lesson(const Job& job)
+    : dataset(blaming("data.path", [&] { return data::load_dataset(job.data.path); })),
+      architecture(blaming("model.name",
+                           [&] {
+                             return models::reference_network(
+                                 job.model.name, {dataset.channels, dataset.height, dataset.width}, dataset.classes);
+                           })),
+      parameters(models::parameters_of(architecture)) {
+  blaming("cluster.workers",
+          [&] { data::require_enough(dataset.train.size(), static_cast<std::size_t>(job.cluster.workers)); });
+  if (static_cast<std::size_t>(job.data.crop) >= std::min(dataset.height, dataset.width)) {
+    throw input_error("data.crop is {}, which would move images of {}x{} out of sight", job.data.crop, dataset.height,
+                      dataset.width);
+  }
+}
+
+Learner::Learner(const Job& job, std::uint32_t rank)
     : sharding_(job.data.sharding),
       seed_(static_cast<std::uint64_t>(job.train.seed)),
       batch_size_(static_cast<std::size_t>(job.train.batch)),
-      backend_(blaming("model.device",
-                       [&] { return models::open_backend(job.model.device, static_cast<int>(job.model.threads)); })),
-      dataset_(blaming("data.path", [&] { return data::load_dataset(job.data.path); })),
-      architecture_(architecture_for(job, dataset_)),
-      parameters_(models::parameters_of(architecture_)) {
-  blaming("cluster.workers", [&] {
-    return data::deal(dataset_.train.labels, sharding_, static_cast<std::size_t>(job.cluster.workers), seed_);
-  });
+      augmentation_{static_cast<std::size_t>(job.data.crop), job.data.flip},
+      seat_(blaming("model.device", [&] { return models::take_seat(wish_of(job, rank)); })),
+      lesson_(job) {}
+
+std::optional<Gpu> Learner::gpu() const {
+  if (!seat_.gpu) return std::nullopt;
+  return Gpu{*seat_.gpu, seat_.backend->stream().handle()};
 }
 
 void Learner::take_share(Share share, std::uint64_t samples) {
   if (std::exchange(share_, share) == share) return;
+  const data::Samples& all = lesson_.dataset.train;
   // So many may join that some must have the same part.
-  auto parts = data::deal(dataset_.train.labels, sharding_, std::min(share.parts, dataset_.train.size()), seed_);
+  auto parts = data::deal(all.labels, sharding_, std::min(share.parts, all.size()), seed_);
   sampler_ = std::make_unique<data::Sampler>(std::move(parts[share.place % parts.size()]), seed_,
                                              static_cast<std::uint32_t>(share.place), samples / share.parts);
+  upload_next();
 }
 
 void Learner::bind(std::span<const models::Binding> bindings) {
-  network_ = std::make_unique<models::Network>(architecture_, *backend_, batch_size_, bindings);
+  const data::Dataset& dataset = lesson_.dataset;
+  network_ = std::make_unique<models::Network>(lesson_.architecture, *seat_.backend, batch_size_, bindings);
+  feed_ = std::make_unique<models::Feed>(*seat_.backend, *network_, static_cast<float>(1 / (255 * dataset.deviation)),
+                                         static_cast<float>(dataset.mean / dataset.deviation));
+}
+
+void Learner::upload(const data::Samples& from, const data::Draw& draw, data::Augmentation augmentation) {
+  data::gather(lesson_.dataset, from, draw, augmentation, feed_->pixels(), feed_->labels());
+  feed_->upload();
+}
+
+void Learner::upload_next() {
+  upload(lesson_.dataset.train, sampler_->next(batch_size_), augmentation_);
+  next_is_uploaded_ = true;
 }
 
 models::Score Learner::learn(const std::function<void(std::size_t)>& on_ready) {
-  batch_.fill(dataset_, dataset_.train, sampler_->next(batch_size_));
-  const auto score = network_->forward(batch_.inputs, batch_.labels);
-  network_->backward(on_ready);
-  return score;
+  if (!next_is_uploaded_) upload(lesson_.dataset.train, sampler_->last(), augmentation_);
+  return feed_->train(on_ready, [this] { upload_next(); });
+}
+
+models::Score Learner::look_at(const data::Samples& from, const data::Draw& draw, models::Pass pass) {
+  next_is_uploaded_ = false;
+  upload(from, draw);
+  return feed_->look(draw.samples.size(), pass);
+}
+
+std::span<const float> Learner::measure_statistics() {
+  if (models::statistics_of(lesson_.architecture).empty()) return {};
+  data::Part all(lesson_.dataset.train.size());
+  std::iota(all.begin(), all.end(), 0U);
+  const auto wanted = std::min(statistics_samples, all.size());
+  data::Sampler sampler(std::move(all), seed_, 0);
+  for (std::size_t batches = 0; batches * batch_size_ < wanted; ++batches) {
+    look_at(lesson_.dataset.train, sampler.next(batch_size_), {.share = 1 / static_cast<float>(batches + 1)});
+  }
+  return network_->read_statistics();
 }
 
 models::Score Learner::test(Share share) {
+  measure_statistics();
+  const data::Samples& all = lesson_.dataset.test;
   models::Score score;
-  data::Part chosen;
-  for (auto first = share.place * batch_size_; first < dataset_.test.size(); first += share.parts * batch_size_) {
-    chosen.resize(std::min(batch_size_, dataset_.test.size() - first));
-    std::iota(chosen.begin(), chosen.end(), static_cast<std::uint32_t>(first));
-    batch_.fill(dataset_, dataset_.test, chosen);
-    score += network_->forward(batch_.inputs, batch_.labels);
+  data::Draw draw;
+  for (auto first = share.place * batch_size_; first < all.size(); first += share.parts * batch_size_) {
+    draw.samples.resize(std::min(batch_size_, all.size() - first));
+    std::iota(draw.samples.begin(), draw.samples.end(), static_cast<std::uint32_t>(first));
+    score += look_at(all, draw, {.evaluates = true});
   }
   return score;
 }

@@ -1,20 +1,32 @@
 #pragma once
 
 #include <paceline/error.hpp>
+#include <paceline/table.hpp>
 
 #include "data/batches.hpp"
-#include "models/network.hpp"
+#include "models/feed.hpp"
+#include "models/seat.hpp"
 #include "train/job/job.hpp"
 #include "train/progress.hpp"
 
 namespace paceline::train {
 
-/// One worker's data and model: all that it computes, and nothing that it sends. One thread makes it and does its
-/// work; the constant members may be read from any.
+/// A job's data, and the model that suits it.
+struct Lesson {
+  /// Throws Error, naming the setting, if either cannot be had.
+  explicit Lesson(const Job& job);
+
+  data::Dataset dataset;
+  models::Architecture architecture;
+  std::vector<models::Parameter> parameters;
+};
+
+/// All that one worker computes, and nothing that it sends. One thread makes it and does its work; the constant
+/// members may be read from any.
 class Learner {
  public:
   /// Throws Error, naming the setting, if the data, the model or the device cannot be had.
-  explicit Learner(const Job& job);
+  Learner(const Job& job, std::uint32_t rank);
 
   /// Says where the parameters lie. Call it before the rest.
   void bind(std::span<const models::Binding> bindings);
@@ -25,23 +37,31 @@ class Learner {
   [[nodiscard]] models::Score learn(const std::function<void(std::size_t parameter)>& on_ready);
   /// Scores a share of the test set.
   [[nodiscard]] models::Score test(Share share);
+  /// Measures the statistics of batch normalisation, in the order of statistics_of(). They follow from the weights and
+  /// from batches that every worker draws alike, so all agree on them whatever their shares, with no message.
+  std::span<const float> measure_statistics();
 
-  [[nodiscard]] const data::Dataset& dataset() const { return dataset_; }
-  [[nodiscard]] const std::vector<models::Parameter>& parameters() const { return parameters_; }
-  [[nodiscard]] std::string_view device() const { return backend_->device().name(); }
+  [[nodiscard]] const Lesson& lesson() const { return lesson_; }
+  [[nodiscard]] const models::Seat& seat() const { return seat_; }
+  /// Where the table is to lie.
+  [[nodiscard]] std::optional<Gpu> gpu() const;
 
  private:
+  void upload(const data::Samples& from, const data::Draw& draw, data::Augmentation augmentation = {});
+  void upload_next();
+  models::Score look_at(const data::Samples& from, const data::Draw& draw, models::Pass pass);
+
   std::string sharding_;
   std::uint64_t seed_;
   std::size_t batch_size_;
-  std::unique_ptr<models::Backend> backend_;
-  data::Dataset dataset_;
-  models::Architecture architecture_;
-  std::vector<models::Parameter> parameters_;
+  data::Augmentation augmentation_;
+  models::Seat seat_;
+  Lesson lesson_;
   Share share_;
-  std::unique_ptr<data::Sampler> sampler_;
-  data::Batch batch_;
+  std::unique_ptr<data::Sampler> sampler_;  // Its last draw is the next step's.
+  bool next_is_uploaded_ = false;
   std::unique_ptr<models::Network> network_;
+  std::unique_ptr<models::Feed> feed_;
 };
 
 /// Calls `action`, and puts the setting's name before any Error.

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "models/backend.hpp"
+#include "models/score.hpp"
 #include "train/run_folder.hpp"
 
 /// How a job stands. Every worker holds the same Progress, so any can take over the reporting and the saving, and all

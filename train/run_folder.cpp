@@ -145,6 +145,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   json.update({{"samples_per_second", summary.last.samples_per_second()},
                {"transport", summary.transport},
                {"device", summary.device},
+               {"gpu_path", summary.gpu_path},
                {"staleness_max", summary.staleness_max},
                {"wait_fraction", summary.wait_fraction},
                {"bytes_pushed", summary.bytes_pushed},

@@ -25,6 +25,7 @@ struct Summary {
   Metrics last;
   std::string transport;
   std::string device;
+  std::string gpu_path;
   std::uint64_t staleness_max = 0;
   double wait_fraction = 0;
   std::uint64_t bytes_pushed = 0;

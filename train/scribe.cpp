@@ -8,12 +8,19 @@ void Scribe::take_office(const Metrics& last) {
   if (!std::exchange(in_office_, true)) folder_.rewind_metrics(last);
 }
 
-void Scribe::write_model(const Learner& learner, const Table& table) const {
+void Scribe::write_model(Learner& learner) const {
+  const Lesson& lesson = learner.lesson();
   std::vector<models::SavedTensor> tensors;
-  for (const auto& parameter : learner.parameters()) {
-    tensors.push_back({parameter.name, parameter.shape, table.weights(tensors.size())});
+  const auto& saved = snapshot_.tables.at(table_name).tensors;
+  for (const auto& parameter : lesson.parameters) {
+    tensors.push_back({parameter.name, parameter.shape, saved.at(parameter.name).weights});
   }
-  const data::Dataset& dataset = learner.dataset();
+  auto rest = learner.measure_statistics();
+  for (const auto& statistic : models::statistics_of(lesson.architecture)) {
+    tensors.push_back({statistic.name, statistic.shape, rest.first(statistic.count())});
+    rest = rest.subspan(statistic.count());
+  }
+  const data::Dataset& dataset = lesson.dataset;
   folder_.write_model(tensors,
                       {{"model", job_.model.name},
                        {"input_shape", fmt::format("[{}, {}, {}]", dataset.channels, dataset.height, dataset.width)},

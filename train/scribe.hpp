@@ -3,8 +3,6 @@
 #include <chrono>
 #include <future>
 
-#include <paceline/table.hpp>
-
 #include "train/checkpoints.hpp"
 #include "train/learner.hpp"
 
@@ -19,7 +17,8 @@ class Scribe {
   void take_office(const Metrics& last);
   [[nodiscard]] bool is_in_office() const { return in_office_; }
   void write_metrics(const Metrics& metrics) { folder_.append_metrics(metrics); }
-  void write_model(const Learner& learner, const Table& table) const;
+  /// From the last checkpoint, whose writing is over and whose weights the learner has.
+  void write_model(Learner& learner) const;
   void write_summary(const Summary& summary) const { folder_.write_summary(summary); }
 
   /// Never while the one before is being written. It does not block.

@@ -47,8 +47,9 @@ class Training {
   ~Training() { requests_.on_stop = nullptr; }
 
   awaitable<void> run() {
-    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job_); });
-    epoch_samples_ = learner_->dataset().train.size();
+    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job_, worker_.rank()); });
+    log_seat(learner_->seat());
+    epoch_samples_ = learner_->lesson().dataset.train.size();
     total_samples_ = samples_in(job_.train.epochs, epoch_samples_);
     const Table table = co_await declare_table();
     lost_before_ = worker_.lost();
@@ -84,8 +85,16 @@ class Training {
   [[nodiscard]] bool must_stop() const { return requests_.stops || worker_.asked_to_stop(); }
   [[nodiscard]] bool is_chief() const { return share().place == 0; }
 
+  void log_seat(const models::Seat& seat) const {
+    log_(Severity::info, fmt::format("worker {} computes on {}", worker_.rank(), seat.description));
+    if (!seat.is_shared) return;
+    log_(Severity::warning,
+         fmt::format("worker {} shares its GPU, since its host has more workers than GPUs", worker_.rank()));
+  }
+
   awaitable<Table> declare_table() {
-    const auto& parameters = learner_->parameters();
+    const auto& parameters = learner_->lesson().parameters;
+    const auto gpu = learner_->gpu();
     const auto initial = co_await run_on(
         compute_, [&] { return models::initial_weights(parameters, static_cast<std::uint64_t>(job_.train.seed)); });
     std::vector<TensorSpec> tensors;
@@ -95,7 +104,7 @@ class Training {
           {parameters[i].name, parameters[i].shape, initial[i], static_cast<std::int32_t>(parameters[i].layer)});
     }
     const Table table = co_await worker_.dense(table_name, tensors, rule_of(job_), consistency_of(job_),
-                                               schedule_of(job_, epoch_samples_));
+                                               schedule_of(job_, epoch_samples_), gpu);
 
     std::vector<models::Binding> bindings(parameters.size());
     for (std::size_t i = 0; i < parameters.size(); ++i)
@@ -202,12 +211,12 @@ class Training {
     }
     if (last_snapshot_) {
       const bool finished = progress_.last.samples >= total_samples_;
-      const Summary summary = summarise();
+      const Summary summary = summarise(table);
       if (stopping_) observer_.on_saving();
       const bool saved = co_await run_on(compute_, [&] {
         scribe_.start_checkpoint(std::move(*last_snapshot_), progress_);
         const bool is_written = scribe_.finish_checkpoint();
-        if (finished) scribe_.write_model(*learner_, table);
+        if (finished) scribe_.write_model(*learner_);
         if (finished) scribe_.write_summary(summary);
         return is_written;
       });
@@ -234,13 +243,15 @@ class Training {
         worker_.rank(), samples, job_.optimizer.lr.value_or(0));
   }
 
-  [[nodiscard]] Summary summarise() const {
+  [[nodiscard]] Summary summarise(const Table& table) const {
     std::set<std::string_view> transports;
     for (const auto transport : worker_.transports()) transports.insert(to_string(transport));
     const Tally& total = progress_.total;
+    const auto gpu_path = table.gpu_path();
     return {.last = progress_.last,
             .transport = transports.empty() ? "none" : fmt::format("{}", fmt::join(transports, "+")),
-            .device = std::string(learner_->device()),
+            .device = std::string(learner_->seat().backend->device().name()),
+            .gpu_path = gpu_path.empty() ? "none" : gpu_path,
             .staleness_max = total.staleness_max,
             .wait_fraction = std::min(1.0, total.wait_seconds / total.worker_seconds),
             .bytes_pushed = total.bytes_pushed,
@@ -284,6 +295,9 @@ awaitable<void> run_training_worker(Job job, Options options, RunFolder folder, 
     co_await training.run();
   } catch (const std::bad_alloc&) {
     worker.abort(fmt::format("worker {} ran out of memory; lower train.batch or cluster.workers", worker.rank()));
+  } catch (const Error& error) {
+    failure = std::current_exception();
+    worker.abort(error.what(), error.kind());
   } catch (const std::exception& error) {
     failure = std::current_exception();
     worker.abort(error.what());

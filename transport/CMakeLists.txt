@@ -20,10 +20,8 @@ endif()
 
 if(PACELINE_VERBS)
   pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
-  add_library(paceline_verbs MODULE
-    verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp)
-  target_include_directories(paceline_verbs PRIVATE ${PROJECT_SOURCE_DIR})
-  target_link_libraries(paceline_verbs PRIVATE paceline::base fmt::fmt PkgConfig::rdma)
-  set_target_properties(paceline_verbs PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/paceline)
+  paceline_module(verbs
+    SOURCES verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp
+    PRIVATE PkgConfig::rdma)
   add_dependencies(paceline_transport paceline_verbs)
 endif()

@@ -67,12 +67,20 @@ std::shared_ptr<Arena> Arena::map(const File& file, Sharing sharing) {
   return std::make_shared<Arena>(data, bytes, sharing, File());
 }
 
+std::shared_ptr<Arena> Arena::on_device(std::shared_ptr<void> owner, std::span<std::byte> pages, File dma_buf,
+                                        std::shared_ptr<Arena> host) {
+  auto arena = std::make_shared<Arena>(pages.data(), pages.size(), host->sharing(), std::move(dma_buf));
+  arena->device_memory_ = std::move(owner);
+  arena->host_ = std::move(host);
+  return arena;
+}
+
 Arena::Arena(void* data, std::size_t bytes, Sharing sharing, File file)
     : data_(static_cast<std::byte*>(data)), bytes_(bytes), sharing_(sharing), file_(std::move(file)) {}
 
 Arena::~Arena() {
   registrations_.clear();
-  ::munmap(data_, mapped_bytes(bytes_));
+  if (!device_memory_) ::munmap(data_, mapped_bytes(bytes_));
 }
 
 void Arena::renew() {

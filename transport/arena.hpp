@@ -51,6 +51,11 @@ class Arena : public std::enable_shared_from_this<Arena> {
   /// Maps the file of a peer's arena.
   [[nodiscard]] static std::shared_ptr<Arena> map(const File& file, Sharing sharing);
 
+  /// The twin of `host` in a GPU's `pages`, which `owner` keeps. Only a link that Link::reach() says can reach it may
+  /// be given it, and then only in payloads that are not small. A small put to it lands in `host` instead.
+  [[nodiscard]] static std::shared_ptr<Arena> on_device(std::shared_ptr<void> owner, std::span<std::byte> pages,
+                                                        File dma_buf, std::shared_ptr<Arena> host);
+
   Arena(void* data, std::size_t bytes, Sharing sharing, File file);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -59,8 +64,12 @@ class Arena : public std::enable_shared_from_this<Arena> {
   [[nodiscard]] LocalSpan span() { return {data_, bytes_, this}; }
   [[nodiscard]] float* floats() { return reinterpret_cast<float*>(data_); }
   [[nodiscard]] Sharing sharing() const { return sharing_; }
-  /// What another process maps to see this memory. Closed where there is none.
+  /// What another process or a card maps to see this memory. Closed where there is none.
   [[nodiscard]] const File& file() const { return file_; }
+  /// `part` of this arena, or the same part of its twin if the host cannot touch this one.
+  [[nodiscard]] LocalSpan on_host(LocalSpan part) const {
+    return host_ ? host_->span().subspan(static_cast<std::size_t>(part.data - data_), part.bytes) : part;
+  }
 
   /// Puts fresh, zeroed memory at the same address, which no peer has mapped. No link that used the arena may be open.
   void renew();
@@ -74,6 +83,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::size_t bytes_;
   Sharing sharing_;
   File file_;
+  std::shared_ptr<void> device_memory_;
+  std::shared_ptr<Arena> host_;
   std::vector<std::pair<const void*, std::shared_ptr<void>>> registrations_;
 };
 

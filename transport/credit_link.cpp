@@ -30,12 +30,16 @@ RemoteSpan CreditLink::expose(LocalSpan span) {
   RemoteSpan remote = failed() || ended_ ? RemoteSpan{} : publish(span);
   remote.region = static_cast<std::uint32_t>(exposures_.size());
   remote.bytes = span.bytes;
-  exposures_.emplace_back(span, span.arena->shared_from_this());
+  exposures_.emplace_back(span.arena->on_host(span), span.arena->shared_from_this());
   return remote;
 }
 
 void CreditLink::prepare(Arena& source) {
   if (landing_ == Landing::written_into_inbox && !failed() && !ended_) (void)publish(source.span());
+}
+
+Reach CreditLink::reach(Arena& /*on_device*/) {
+  return {DevicePath::staging, fmt::format("{} carries only the host's memory", to_string(info_.transport))};
 }
 
 void CreditLink::lend(const Header& header, LocalSpan payload, Done& done) {

@@ -24,6 +24,7 @@ class CreditLink : public Link, public Pollable {
   void open_inbox(Lane lane, Window window) final;
   [[nodiscard]] RemoteSpan expose(LocalSpan span) final;
   void prepare(Arena& source) final;
+  [[nodiscard]] Reach reach(Arena& on_device) override;
   void lend(const Header& header, LocalSpan payload, Done& done) final;
   void put(const Header& header, LocalSpan payload, RemoteSpan target, Done& done) final;
   void fail(const Error& error) final;

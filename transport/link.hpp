@@ -59,6 +59,15 @@ struct LinkInfo {
   std::uint16_t remote_port = 0;
 };
 
+/// How the bytes of a GPU's memory get to a link, best first.
+enum class DevicePath : std::uint8_t { dma_buf, peermem, staging };
+[[nodiscard]] std::string_view to_string(DevicePath path);
+
+struct Reach {
+  DevicePath path = DevicePath::staging;
+  std::string why;  ///< No better one.
+};
+
 /// A reliable connection to one peer, ordered within each lane. Use it on one executor only.
 /// Receiver and Done are called from the loop, never from inside these methods.
 class Link {
@@ -75,6 +84,8 @@ class Link {
   [[nodiscard]] virtual RemoteSpan expose(LocalSpan span) = 0;
   /// Readies an arena to be sent from. The first send would too, but only this throws to the side that is at fault.
   virtual void prepare(Arena& source) = 0;
+  /// Tries to register an arena that lies on a GPU. With `staging`, the caller must copy through the host itself.
+  [[nodiscard]] virtual Reach reach(Arena& on_device) = 0;
 
   /// The receiver gets a Lease on the bytes. Waits for a credit of the header's lane.
   virtual void lend(const Header& header, LocalSpan payload, Done& done) = 0;

@@ -1,4 +1,8 @@
+#include <array>
+
 #include <paceline/transport.hpp>
+
+#include "transport/link.hpp"
 
 namespace paceline {
 
@@ -14,6 +18,11 @@ std::string_view to_string(Transport transport) {
       return "tcp";
   }
   return "unknown";
+}
+
+std::string_view to_string(DevicePath path) {
+  constexpr std::array<std::string_view, 3> names{"dma-buf", "nvidia-peermem", "staging"};
+  return names.at(static_cast<std::size_t>(path));
 }
 
 }  // namespace paceline

@@ -1,7 +1,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include <oneapi/dnnl/dnnl.h>
 
@@ -10,6 +9,7 @@
 #include "kernels/update.hpp"
 #include "models/cpu/image_layers.hpp"
 #include "models/cpu/pooled_convolution.hpp"
+#include "models/relu.hpp"
 
 namespace paceline::models {
 namespace {
@@ -39,7 +39,7 @@ class Dense final : public Layer {
   Dense(const LayerSpec& spec, std::size_t batch, const LayerMemory& memory)
       : batch_(batch), inputs_(spec.input.count()), outputs_(spec.output.count()), at_(memory) {}
 
-  void forward() override {
+  void forward(Pass /*pass*/) override {
     for (std::size_t row = 0; row < batch_; ++row) std::copy_n(at_.bias.weights, outputs_, at_.output + row * outputs_);
     multiply({at_.input, inputs_}, {at_.weight.weights, inputs_, 'T'}, 1, at_.output, batch_, outputs_, inputs_);
   }
@@ -64,31 +64,12 @@ class Dense final : public Layer {
   LayerMemory at_;
 };
 
-class Relu final : public Layer {
- public:
-  Relu(std::size_t count, const LayerMemory& memory) : count_(count), at_(memory) {}
-
-  // NaN passes through, so that the loss shows it.
-  void forward() override {
-    std::transform(at_.input, at_.input + count_, at_.output, [](float value) { return value < 0 ? 0 : value; });
-  }
-
-  void backward() override {
-    if (at_.input_gradient == nullptr) return;
-    std::transform(at_.output, at_.output + count_, at_.output_gradient, at_.input_gradient,
-                   [](float output, float gradient) { return output > 0 ? gradient : 0; });
-  }
-
- private:
-  std::size_t count_;
-  LayerMemory at_;
-};
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) { omp_set_num_threads(threads); }
 
   Device& device() override { return *device_; }
+  Stream& stream() override { return *stream_; }
 
   [[nodiscard]] std::string description() const override {
     const auto* version = dnnl_version();
@@ -109,43 +90,26 @@ class CpuBackend final : public Backend {
       case LayerSpec::Kind::convolution:
         return cpu::convolution(spec, batch, memory);
       case LayerSpec::Kind::max_pool:
-        return cpu::max_pool(spec, batch, memory);
+      case LayerSpec::Kind::average_pool:
+        return cpu::pooling(spec, batch, memory);
+      case LayerSpec::Kind::batch_norm:
+        return cpu::batch_norm(spec, batch, memory);
       case LayerSpec::Kind::flatten:
         return cpu::flatten(spec, batch, memory);
       case LayerSpec::Kind::relu:
         break;
     }
-    return std::make_unique<Relu>(batch * spec.output.count(), memory);
-  }
-
-  Score cross_entropy(const float* logits, std::size_t classes, std::span<const std::uint32_t> labels,
-                      float* gradient) override {
-    Score score{.samples = labels.size()};
-    const float share = 1 / static_cast<float>(labels.size());
-    for (std::size_t row = 0; row < labels.size(); ++row) {
-      const std::span values(logits + row * classes, classes);
-      const std::span slopes(gradient + row * classes, classes);
-      const auto best = std::ranges::max_element(values);
-      float sum = 0;
-      for (std::size_t i = 0; i < classes; ++i) sum += slopes[i] = std::exp(values[i] - *best);
-      for (float& slope : slopes) slope *= share / sum;
-      slopes[labels[row]] -= share;
-      score.loss += std::log(sum) + (*best - values[labels[row]]);
-      score.correct += best - values.begin() == labels[row] ? 1 : 0;
-    }
-    return score;
+    return std::make_unique<Relu>(*stream_, batch * spec.output.count(), memory);
   }
 
  private:
   int threads_;
   std::unique_ptr<Device> device_ = cpu_device();
+  std::unique_ptr<Stream> stream_ = device_->make_stream();
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open_backend(std::string_view device, int threads) {
-  if (device == "cuda") throw input_error("this version of Paceline has no CUDA back end; use the device cpu or auto");
-  return std::make_unique<CpuBackend>(threads);
-}
+std::unique_ptr<Backend> cpu_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
 
 }  // namespace paceline::models

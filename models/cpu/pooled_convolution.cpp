@@ -44,11 +44,11 @@ class PooledConvolution final : public Layer {
         convolution_(
             convolution(spec, slice_, {slice_input_.data(), slice_output_.data(), {}, {}, at_.weight, at_.bias})) {}
 
-  void forward() override {
+  void forward(Pass pass) override {
     for (std::size_t first = 0; first < batch_; first += slice_) {
       const auto count = std::min(slice_, batch_ - first);
       std::copy_n(at_.input + first * in_.count(), count * in_.count(), slice_input_.data());
-      convolution_->forward();
+      convolution_->forward(pass);
       for (std::size_t sample = 0; sample < count; ++sample) {
         for_each_pooled_row(first + sample, [&](std::size_t full, std::size_t pooled) {
           kernels::pool(pooling_, &slice_output_[sample * full_floats_ + full], at_.output + pooled, &winners_[pooled]);
@@ -81,10 +81,7 @@ class PooledConvolution final : public Layer {
 
  private:
   std::span<float> floats(Device& device, std::size_t count) {
-    const std::span all(reinterpret_cast<float*>(memory_.emplace_back(device.allocate(count * sizeof(float))).get()),
-                        count);
-    std::ranges::fill(all, 0.0F);
-    return all;
+    return memory_.emplace_back(device.allocate<float>(count)).span();
   }
 
   [[nodiscard]] std::size_t line() const { return in_.width * in_.channels; }
@@ -166,7 +163,7 @@ class PooledConvolution final : public Layer {
   kernels::PoolingRow pooling_;
   std::size_t slice_;
 
-  std::vector<DeviceMemory> memory_;
+  std::vector<Array<float>> memory_;
   std::span<float> slice_input_;
   std::span<float> slice_output_;
   std::span<float> full_slopes_;  // An odd last row or column is never pooled, and stays zero.
@@ -190,8 +187,10 @@ std::size_t pooled_convolution_layers(std::span<const LayerSpec> layers, bool ne
   if (layers.size() < pattern.size() ||
       !std::ranges::equal(layers.first(pattern.size()), pattern, {}, &LayerSpec::kind))
     return 0;
-  const auto inputs = layers.front().input.channels;
-  const bool fits = layers.front().output.channels % kernels::channel_block == 0 &&
+  const LayerSpec& first = layers.front();
+  const auto inputs = first.input.channels;
+  const bool fits = first.has_bias && first.window == 3 && first.stride == 1 &&
+                    first.output.channels % kernels::channel_block == 0 &&
                     (inputs % kernels::channel_block == 0 || (inputs <= 4 && !needs_input_gradient));
   return fits ? pattern.size() : 0;
 }

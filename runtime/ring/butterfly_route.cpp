@@ -104,6 +104,7 @@ class ButterflyRoute final : public Route {
       swap.lease.drop();
     }
     const bool applied = reduction_.conclude(0, std::array{sum_});
+    table_.chunk_changed(0);
     reduction_.chunk_done(sum_.counted, refused_ || !applied, sum_.cut_due);
   }
 

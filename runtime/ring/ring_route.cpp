@@ -156,6 +156,7 @@ class RingRoute final : public Route {
       table_.put(*next_, result, payload, next_weights_.subspan(chunks_[chunk].offset_bytes(), payload.bytes),
                  state.result);
     }
+    table_.chunk_changed(chunk);
     reduction_.chunk_done(result.counted, state.refused || result.refused != 0, result.cut_due != 0);
   }
 

@@ -23,6 +23,7 @@ enum class Operation : std::uint8_t {
 };
 
 [[nodiscard]] constexpr bool pushes(Operation operation) { return operation <= Operation::push_pull; }
+[[nodiscard]] constexpr bool is_for_a_cut(Operation operation) { return operation >= Operation::fetch; }
 
 // The arrays that fetch and store can name.
 constexpr std::uint32_t weights_array = 0;

@@ -108,8 +108,8 @@ void Worker::call_cut() {
 }
 
 Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
-                    Schedule schedule) {
-  return {loop_, loop_->wait(worker_.dense(std::move(name), std::move(tensors), rule, consistency, schedule))};
+                    Schedule schedule, std::optional<Gpu> gpu) {
+  return {loop_, loop_->wait(worker_.dense(std::move(name), std::move(tensors), rule, consistency, schedule, gpu))};
 }
 
 std::vector<std::string> Worker::cut(std::string state) { return loop_->wait(worker_.cut(std::move(state))); }

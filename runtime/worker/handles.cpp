@@ -64,8 +64,11 @@ awaitable<StepResult> Step::finish() {
   return holding(std::move(table_), table.finish());
 }
 
-std::span<const float> Table::weights(std::size_t tensor) const { return table_->weights(table_->place_of(tensor)); }
-std::span<float> Table::gradient(std::size_t tensor) const { return table_->gradient(table_->place_of(tensor)); }
+std::span<const float> Table::weights(std::size_t tensor) const {
+  return table_->users_weights(table_->place_of(tensor));
+}
+std::span<float> Table::gradient(std::size_t tensor) const { return table_->users_gradient(table_->place_of(tensor)); }
+std::string Table::gpu_path() const { return table_->gpu_path(); }
 std::uint64_t Table::clock() const { return table_->clock().value; }
 std::uint64_t Table::samples() const { return table_->samples(); }
 
@@ -111,8 +114,8 @@ std::vector<Transport> Worker::transports() const {
 }
 
 awaitable<Table> Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
-                               Schedule schedule) {
-  return holding(role_, role_->declare(std::move(name), std::move(tensors), {rule, consistency, schedule}));
+                               Schedule schedule, std::optional<Gpu> gpu) {
+  return holding(role_, role_->declare(std::move(name), std::move(tensors), {rule, consistency, schedule}, gpu));
 }
 
 awaitable<std::vector<std::string>> Worker::cut(std::string state) { return plain_cut(role_, std::move(state)); }
@@ -122,6 +125,6 @@ awaitable<Snapshot> Worker::snapshot(std::string state, Snapshot&& spare) {
 }
 awaitable<void> Worker::load(Snapshot snapshot) { return loading_cut(role_, std::move(snapshot)); }
 awaitable<void> Worker::leave() { return holding(role_, role_->leave()); }
-void Worker::abort(const std::string& cause) { role_->abort(Error(cause)); }
+void Worker::abort(const std::string& cause, Error::Kind kind) { role_->abort(Error(cause, kind)); }
 
 }  // namespace paceline

@@ -41,6 +41,7 @@ class ShardRoute final : public Route {
         !std::exchange(requests_[chunk].unanswered, false)) {
       throw out_of_turn();
     }
+    if (bytes != 0) table_.chunk_changed(chunk);
     table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0});
   }
 

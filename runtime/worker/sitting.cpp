@@ -41,7 +41,8 @@ awaitable<void> WorkerRole::sit(Errand& errand) {
     if (view_.new_table->tensors.size() != errand.places.size()) {
       throw running_error("the coordinator announced another table");
     }
-    tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), *view_.new_table, errand.places));
+    tables_.push_back(
+        std::make_unique<WorkerTable>(*this, tables_.size(), *view_.new_table, errand.places, errand.gpu));
   }
   while (view_.task != Task::resume) {
     if (view_.task > Task::restore) {
@@ -55,6 +56,7 @@ awaitable<void> WorkerRole::sit(Errand& errand) {
     co_await meet(errand, false);
   }
   kept_.clear();
+  for (const auto& table : tables_) co_await table->show_weights();
   vitals_.note_progress();
   at_cut_ = false;
 }
@@ -110,7 +112,7 @@ awaitable<void> WorkerRole::dismantle() {
   for (const auto& table : tables_) {
     if (!table->on_ring()) continue;
     if (holds_weights_ && !kept_.contains(table->index())) kept_[table->index()] = co_await copy_weights(*table);
-    table->close();
+    co_await table->close();
   }
   ring_broken_ = false;
 }

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "runtime/worker/gpu_copy.hpp"
 #include "runtime/worker/table_state.hpp"
 
 namespace paceline {
@@ -150,7 +151,10 @@ void WorkerRole::require_between_steps() const {
   for (const auto& table : tables_) table->require_idle();
 }
 
-awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> tensors, Plan plan) {
+awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> tensors, Plan plan,
+                                     std::optional<Gpu> gpu) {
+  GpuAccess access;
+  if (gpu) access = co_await open_gpu(*gpu);
   require_between_steps();
   if (tables_.size() == max_tables) throw input_error("a job has at most {} tables", max_tables);
   if (std::ranges::any_of(tables_, [&](const auto& table) { return table->spec().name == name; })) {
@@ -163,23 +167,26 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   if (!plan.consistency.on_ring && shards_.empty() && !late_) {
     throw input_error("table '{}' needs a shard, and the job has none; give it one, or use allreduce()", name);
   }
-  Errand errand{.arrival = {.new_table = spec, .loads = true}, .places = places_in(spec, tensors), .initial = &tensors};
+  Errand errand{.arrival = {.new_table = spec, .loads = true},
+                .places = places_in(spec, tensors),
+                .gpu = access,
+                .initial = &tensors};
   if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
   if (!plan.consistency.on_ring) errand.arrival.link_speed = link_speed_;
 
-  auto declaring = late_ ? declare_late(spec, errand.places) : or_abort(take_part(errand));
+  auto declaring = late_ ? declare_late(spec, errand) : or_abort(take_part(errand));
   co_await std::move(declaring);
   co_return Table({shared_from_this(), tables_.back().get()});
 }
 
 // With the last of the job's tables, it waits for the others' next cut, and enters there.
-awaitable<void> WorkerRole::declare_late(TableSpec spec, std::vector<std::uint32_t> places) {
+awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declaration) {
   const auto tables = welcome_.value_or(Welcome{}).tables;
   const TableSpec& theirs = tables.at(tables_.size());
   spec.chunk_bytes = theirs.chunk_bytes;
   spec.window = theirs.window;
   require_same(theirs, Rank{0}, spec, Rank{options().rank});
-  tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, places));
+  tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, declaration.places, declaration.gpu));
   Errand errand;
   if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
 }

@@ -51,7 +51,7 @@ class WorkerRole final : public Role {
   /// What to restore a table from, in place of its weights' memory.
   void keep(std::size_t table, TableState state) { kept_[table] = std::move(state); }
 
-  awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan);
+  awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan, std::optional<Gpu> gpu);
   /// Either may be null. The tables are in the result only with a `spare`, whose memory they take.
   awaitable<Snapshot> cut(std::string state, Snapshot* spare, const Snapshot* load);
   /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
@@ -63,6 +63,7 @@ class WorkerRole final : public Role {
   struct Errand {
     Arrival arrival;
     std::vector<std::uint32_t> places;  // Of a new table's tensors.
+    GpuAccess gpu;
     const std::vector<TensorSpec>* initial = nullptr;
     const Snapshot* load = nullptr;
     Snapshot* spare = nullptr;
@@ -74,7 +75,7 @@ class WorkerRole final : public Role {
   awaitable<void> time_a_link();
   void log_transports(const std::vector<const Peer*>& peers) const;
   void require_between_steps() const;
-  awaitable<void> declare_late(TableSpec spec, std::vector<std::uint32_t> places);
+  awaitable<void> declare_late(TableSpec spec, const Errand& declaration);
 
   awaitable<void> take_part(Errand& errand);
   awaitable<void> sit(Errand& errand);

@@ -5,6 +5,7 @@
 #include <boost/asio/post.hpp>
 
 #include "runtime/ring/routes.hpp"
+#include "runtime/worker/gpu_copy.hpp"
 #include "runtime/worker/worker_role.hpp"
 
 namespace paceline {
@@ -17,7 +18,8 @@ std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
 
 }  // namespace
 
-WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared)
+WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared,
+                         GpuAccess gpu)
     : role_(role),
       index_(index),
       spec_(std::move(spec)),
@@ -25,24 +27,46 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
       layout_(spec_, 1),
       weights_(Arena::allocate(layout_.bytes, Sharing::write)),
       gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
-      marks_(spec_.tensors.size()) {}
+      marks_(spec_.tensors.size()),
+      gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {}
+
+WorkerTable::~WorkerTable() = default;
 
 // The tensors lie where they did: only the chunks depend on the owners.
 awaitable<void> WorkerTable::open() {
   layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
+  if (gpu_) co_await gpu_->open();
   if (on_ring()) {
     route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
   } else {
     route_ = make_shard_route(*this);
   }
-  return route_->open();
+  co_await route_->open();
+  if (gpu_) gpu_->log_paths();
 }
 
 // An evicted neighbour that was only frozen may yet write to the memory that it mapped.
-void WorkerTable::close() {
+awaitable<void> WorkerTable::close() {
   route_.reset();
+  if (gpu_) co_await gpu_->close();
   weights_->renew();
 }
+
+awaitable<void> WorkerTable::show_weights() {
+  if (gpu_) co_await gpu_->refresh();
+}
+
+std::span<float> WorkerTable::users_weights(std::uint32_t place) const {
+  return part(gpu_ ? gpu_->weights() : *weights_, place);
+}
+
+std::span<float> WorkerTable::users_gradient(std::uint32_t place) const {
+  return part(gpu_ ? gpu_->gradients() : *gradients_, place);
+}
+
+std::string WorkerTable::gpu_path() const { return gpu_ ? gpu_->paths() : ""; }
+
+bool WorkerTable::waits_for_gpu() const { return gpu_ && !gpu_->is_idle(); }
 
 void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
   if (on_ring() && role_.ring_is_broken()) return;
@@ -60,7 +84,7 @@ bool WorkerTable::is_cut_short() const {
 
 Activity WorkerTable::activity() const {
   if (!busy_) return Activity::between_steps;
-  return finishing_ ? Activity::waiting : Activity::computing;
+  return finishing_ && !waits_for_gpu() ? Activity::waiting : Activity::computing;
 }
 
 std::uint32_t WorkerTable::place_of(std::size_t tensor) const {
@@ -78,8 +102,13 @@ LocalSpan WorkerTable::chunk_of(Arena& arena, std::size_t chunk) const {
   return arena.span().subspan(layout_.chunks[chunk].offset_bytes(), layout_.chunks[chunk].bytes());
 }
 
+LocalSpan WorkerTable::chunk_gradient(std::size_t chunk) const {
+  return chunk_of(gpu_ && gpu_->is_direct(chunk) ? gpu_->gradients() : *gradients_, chunk);
+}
+
 void WorkerTable::expose_weights(Peer& peer) {
-  peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(weights_->span())});
+  Arena& arena = gpu_ && !on_ring() ? gpu_->reach(peer) : *weights_;
+  peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(arena.span().subspan(0, layout_.bytes))});
 }
 
 void WorkerTable::prepare_to_send(Peer& peer) {
@@ -102,17 +131,19 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_
               .clock = clock_,
               .samples = samples,
               .position = samples_};
-  ready_chunks_ = 0;
+  marked_chunks_ = ready_chunks_ = 0;
   unfinished_ = layout_.chunks.size();
   chunks_done_ = 0;
   result_ = {};
   role_.vitals().note_progress();
   began_ = role_.age();
   for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
+  if (gpu_) gpu_->begin();
   route_->begin();
 }
 
 void WorkerTable::mark(std::uint32_t place, Mark mark) {
+  if (gpu_) gpu_->mark(place);
   auto before = Mark::none;
   if (!marks_[place].compare_exchange_strong(before, mark)) {
     throw input_error("tensor '{}' was marked twice in one step", spec_.tensors[place].name);
@@ -125,13 +156,15 @@ void WorkerTable::mark(std::uint32_t place, Mark mark) {
                     }));
 }
 
-// Empty while a tensor of the chunk is not ready.
-std::optional<std::uint64_t> WorkerTable::used_segments(const Chunk& chunk) const {
+bool WorkerTable::is_marked(const Chunk& chunk) const {
+  return finishing_ ||
+         std::ranges::all_of(chunk.segments, [this](const Segment& segment) { return is_marked(segment.tensor); });
+}
+
+std::uint64_t WorkerTable::used_segments(const Chunk& chunk) const {
   std::uint64_t used = 0;
-  for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
-    const Mark mark = marks_[chunk.segments[i].tensor].load();
-    if (mark == Mark::none && !finishing_) return std::nullopt;
-    if (mark != Mark::unused && request_.samples > 0) used |= std::uint64_t{1} << i;
+  for (std::size_t i = 0; i < chunk.segments.size() && request_.samples > 0; ++i) {
+    if (marks_[chunk.segments[i].tensor].load() != Mark::unused) used |= std::uint64_t{1} << i;
   }
   return used;
 }
@@ -140,12 +173,17 @@ std::optional<std::uint64_t> WorkerTable::used_segments(const Chunk& chunk) cons
 // for ever for a push that has no credit.
 void WorkerTable::send_ready() {
   if (role_.calls_cut() && pushes(request_.operation)) request_.calls_cut = 1;
-  for (; busy_ && !is_cut_short() && ready_chunks_ < layout_.chunks.size(); ++ready_chunks_) {
-    const auto used = used_segments(layout_.chunks[ready_chunks_]);
-    if (!used) return;
+  if (!busy_ || is_cut_short()) return;
+  while (marked_chunks_ < layout_.chunks.size() && is_marked(layout_.chunks[marked_chunks_])) ++marked_chunks_;
+  const auto end = gpu_ ? gpu_->release(marked_chunks_) : marked_chunks_;
+  for (; !is_cut_short() && ready_chunks_ < end; ++ready_chunks_) {
     role_.vitals().note_progress();
-    route_->on_ready(ready_chunks_, *used);
+    route_->on_ready(ready_chunks_, used_segments(layout_.chunks[ready_chunks_]));
   }
+}
+
+void WorkerTable::chunk_changed(std::uint32_t chunk) {
+  if (gpu_) gpu_->on_arrival(chunk);
 }
 
 void WorkerTable::chunk_done(const Outcome& outcome) {
@@ -179,7 +217,7 @@ awaitable<void> WorkerTable::await_progress() {
                      [this] {
                        return fmt::format(
                            "{} has waited {:g} s for {}; look at that process, or raise the wait timeout", role_.name(),
-                           seconds(role_.backstop()), route_->awaited());
+                           seconds(role_.backstop()), waits_for_gpu() ? "its GPU" : route_->awaited());
                      });
 }
 

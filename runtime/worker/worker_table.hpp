@@ -11,7 +11,16 @@
 
 namespace paceline {
 
+class GpuCopy;
+class GpuDevice;
+class Stream;
 class WorkerRole;
+
+/// The GPU that a table lies on, and the program's stream there. Both are null for a table on the host.
+struct GpuAccess {
+  std::shared_ptr<GpuDevice> device;
+  std::shared_ptr<Stream> stream;
+};
 
 /// A worker's copy of a table, and the one operation that it has under way, whose chunks it hands to its route in order
 /// as they become ready. Its role owns it. Worker's executor only, except where said.
@@ -20,9 +29,10 @@ class WorkerTable {
   enum class Mark : std::uint8_t { none, ready, unused };
 
   /// `declared` gives, for each tensor as the user numbered them, its place in the spec.
-  WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared);
+  WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared, GpuAccess gpu);
   WorkerTable(const WorkerTable&) = delete;
   WorkerTable& operator=(const WorkerTable&) = delete;
+  ~WorkerTable();
 
   [[nodiscard]] WorkerRole& role() const { return role_; }
   [[nodiscard]] std::size_t index() const { return index_; }
@@ -31,14 +41,19 @@ class WorkerTable {
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// A user's number for a tensor, as a place in the spec. Any thread.
   [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
+  /// On the host. For a table on a GPU, they are current only at a cut.
   [[nodiscard]] std::span<float> weights(std::uint32_t place) const { return part(*weights_, place); }
-  [[nodiscard]] std::span<float> gradient(std::uint32_t place) const { return part(*gradients_, place); }
+  [[nodiscard]] std::span<float> users_weights(std::uint32_t place) const;
+  [[nodiscard]] std::span<float> users_gradient(std::uint32_t place) const;
+  [[nodiscard]] std::string gpu_path() const;
 
   /// Makes its route, for the members of the view.
   awaitable<void> open();
   [[nodiscard]] bool is_open() const { return route_ != nullptr; }
   /// Drops its route, whose links have ended, and with it the weights.
-  void close();
+  awaitable<void> close();
+  /// At the end of a cut, brings the weights to where the program reads them.
+  awaitable<void> show_weights();
   void on_message(Peer& peer, const Header& header, Lease lease);
   void on_ring_broken();
 
@@ -74,7 +89,7 @@ class WorkerTable {
 
   [[nodiscard]] const ChunkRequest& request() const { return request_; }
   [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }
-  [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const { return chunk_of(*gradients_, chunk); }
+  [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const;
   /// Lets `peer` put into the weights, and tells it where.
   void expose_weights(Peer& peer);
   void prepare_to_send(Peer& peer);
@@ -91,15 +106,22 @@ class WorkerTable {
     bool refused = false;
     bool cut_due = false;
   };
+  /// The chunk's weights have been overwritten, by a put or by this worker.
+  void chunk_changed(std::uint32_t chunk);
   void chunk_done(const Outcome& outcome);
 
  private:
+  friend class GpuCopy;
+
+  [[nodiscard]] bool is_marked(std::uint32_t place) const { return marks_[place].load() != Mark::none; }
+  [[nodiscard]] bool waits_for_gpu() const;
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
   [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
-  [[nodiscard]] std::optional<std::uint64_t> used_segments(const Chunk& chunk) const;
+  [[nodiscard]] bool is_marked(const Chunk& chunk) const;
+  [[nodiscard]] std::uint64_t used_segments(const Chunk& chunk) const;
   [[nodiscard]] bool is_cut_short() const;
   void send_ready();
-  [[nodiscard]] bool is_over() const { return unfinished_ == 0 || is_cut_short(); }
+  [[nodiscard]] bool is_over() const { return (unfinished_ == 0 || is_cut_short()) && !waits_for_gpu(); }
   awaitable<void> await_progress();
   [[nodiscard]] bool conclude();
   Done& count_up(Transfer& transfer, LocalSpan payload);
@@ -120,6 +142,7 @@ class WorkerTable {
   bool finishing_ = false;
   bool progressed_ = false;
   ChunkRequest request_;
+  std::uint32_t marked_chunks_ = 0;
   std::uint32_t ready_chunks_ = 0;
   std::size_t unfinished_ = 0;  // Chunks and transfers.
   std::size_t chunks_done_ = 0;
@@ -129,6 +152,7 @@ class WorkerTable {
   std::vector<std::atomic<Mark>> marks_;
   std::atomic<bool> doorbell_rung_ = false;
   HandlerMemory doorbell_{};
+  std::unique_ptr<GpuCopy> gpu_;  // Null for a table on the host.
 };
 
 }  // namespace paceline

@@ -11,7 +11,6 @@ namespace {
 
 using namespace std::string_literals;
 using testing::ElementsAre;
-using testing::FloatNear;
 
 std::string idx(std::initializer_list<std::uint32_t> shape, const std::string& values) {
   auto bytes = "\0\0\x08"s + static_cast<char>(shape.size());
@@ -47,16 +46,17 @@ class DataFolder : public testing::Test {
   const std::string images = idx({2, 1, 2}, "\0\xFF\xFF\0"s);
 };
 
-TEST_F(DataFolder, IsReadAndNormalised) {
+TEST_F(DataFolder, IsReadAndMeasured) {
   const auto dataset = data::load_dataset(scratch.path());
   EXPECT_EQ(dataset.width, 2U);
   EXPECT_EQ(dataset.classes, 4U);
   EXPECT_DOUBLE_EQ(dataset.mean, 0.5);
   EXPECT_DOUBLE_EQ(dataset.deviation, 0.5);
-  data::Batch batch;
-  batch.fill(dataset, dataset.train, std::array{1U});
-  EXPECT_THAT(batch.inputs, ElementsAre(FloatNear(1, 1e-6F), FloatNear(-1, 1e-6F)));
-  EXPECT_THAT(batch.labels, ElementsAre(3));
+  std::array<std::uint8_t, 2> pixels{};
+  std::array<std::uint32_t, 1> label{};
+  data::gather(dataset, dataset.train, {{1}}, {}, pixels, label);
+  EXPECT_THAT(pixels, ElementsAre(255, 0));
+  EXPECT_THAT(label, ElementsAre(3));
 }
 
 TEST_F(DataFolder, MayBeSavedAsPeopleDo) {

@@ -44,7 +44,7 @@ TEST(Sampler, GoesRoundItsPartAgainInANewOrder) {
   const data::Part part{1, 2, 3, 5, 8, 13, 21, 34, 55};
   data::Sampler sampler(part, 0, 0);
   data::Part drawn;
-  while (drawn.size() < 18) std::ranges::copy(sampler.next(2), std::back_inserter(drawn));
+  while (drawn.size() < 18) std::ranges::copy(sampler.next(2).samples, std::back_inserter(drawn));
   const data::Part first(drawn.begin(), drawn.begin() + 9);
   const data::Part second(drawn.begin() + 9, drawn.end());
   EXPECT_THAT(first, testing::UnorderedElementsAreArray(part));
@@ -57,7 +57,8 @@ TEST(Sampler, GoesOnFromACount) {
   data::Sampler whole(part, 3, 1);
   for (std::uint64_t drawn = 0; drawn < 30; drawn += 3) {
     data::Sampler resumed(part, 3, 1, drawn);
-    EXPECT_TRUE(std::ranges::equal(resumed.next(3), whole.next(3))) << drawn;
+    EXPECT_EQ(resumed.next(3).samples, whole.next(3).samples) << drawn;
+    EXPECT_EQ(resumed.last().seed, whole.last().seed) << drawn;
   }
 }
 

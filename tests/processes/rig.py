@@ -28,11 +28,10 @@ class ProcessTest(unittest.TestCase):
         self.scratch = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="paceline-test-")))
         self.home = self.scratch / "home"
         self.home.mkdir()
-        # The tests may themselves run under a launcher, or with the user's secret.
+        # The tests may themselves run under a launcher, with the user's secret, or beside a GPU.
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_"))}
-        self.enterContext(
-            mock.patch.dict(os.environ, kept | {"HOME": str(self.home), "PACELINE_SECRET": ""}, clear=True)
-        )
+        ours = {"HOME": str(self.home), "PACELINE_SECRET": "", "CUDA_VISIBLE_DEVICES": ""}
+        self.enterContext(mock.patch.dict(os.environ, kept | ours, clear=True))
 
     def wait_for(self, condition, limit_s=PATIENCE_S):
         """Returns its first true value."""

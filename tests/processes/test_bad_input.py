@@ -18,6 +18,7 @@ class BadInput(TrainingTest):
         self.assertIn("did you mean cluster.workers?", self.refusal("cluster.wrokers=2"))
         self.assertIn("train.batch must be a whole number", self.refusal("train.batch=0"))
         self.assertIn("model.device: ", self.refusal("model.device=cuda"))
+        self.assertIn("data.crop is 8, which would move", self.refusal("data.crop=8"))
         self.assertNotIn("\033", self.refusal("model.name=\033[2J\nmlp"))
 
     def test_rdma_never_falls_back(self):

@@ -40,7 +40,14 @@ class Train(TrainingTest):
         self.assertLess(metrics[-1]["train_loss"], metrics[0]["train_loss"])
 
         summary = json.loads((out / "summary.json").read_text())
-        expected = {"version": 1, "transport": "tcp", "device": "cpu", "staleness_max": 0, "workers_lost": 0}
+        expected = {
+            "version": 1,
+            "transport": "tcp",
+            "device": "cpu",
+            "gpu_path": "none",
+            "staleness_max": 0,
+            "workers_lost": 0,
+        }
         self.assertEqual(summary, summary | expected | metrics[-1])
         self.assertAlmostEqual(summary["samples_per_second"] * summary["train_seconds"], 1600)
         self.assertTrue(0 < summary["wait_fraction"] < 1)
@@ -105,6 +112,15 @@ class Train(TrainingTest):
         self.assertGreaterEqual(bsp["train_seconds"], 10 * 0.1)
         self.assertEqual((bsp["staleness_max"], ssp["staleness_max"]), (0, 2))
         self.assertGreater(asp["staleness_max"], 2)
+
+    def test_batch_norm_statistics_follow_from_the_weights_alone(self):
+        frozen = ("model.name=resnet20", "optimizer.lr=0", "train.epochs=0.1")
+        summary, model = self.train(*frozen, "cluster.workers=1")
+        self.assertEqual(header_of(model)["layer3.0.downsample.1.running_var"]["shape"], [64])
+        other, same = self.train(*frozen, "cluster.workers=3", "consistency.mode=asp", "data.flip=true")
+        self.assertTrue(same == model)
+        self.assertAlmostEqual(other["test_loss"], summary["test_loss"])
+        self.assertGreater(self.train("model.name=resnet20", "data.crop=1")[0]["test_accuracy"], 0.95)
 
     def test_a_terminal_gets_a_bar(self):
         screen, terminal = pty.openpty()

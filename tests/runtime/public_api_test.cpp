@@ -2,12 +2,12 @@
 
 #include <future>
 #include <limits>
-#include <thread>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <paceline/paceline.hpp>
 
+#include "tests/runtime/servers.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"
 #include "tests/support/scratch.hpp"
@@ -16,40 +16,6 @@ namespace paceline::test {
 namespace {
 
 namespace asio = boost::asio;
-
-// A coordinator and its shards, on a thread of their own.
-class Servers {
- public:
-  explicit Servers(Options wanted) : options(std::move(wanted)) {
-    std::promise<void> listening;
-    const auto note_failure = [this](const std::exception_ptr& failure) {
-      if (failure) failure_ = error_of([&] { std::rethrow_exception(failure); });
-    };
-    const auto start_shards = [&, note_failure](const std::string& address) {
-      options.coordinator = address;
-      for (Options shard = options; shard.rank < options.shards; ++shard.rank) {
-        asio::co_spawn(loop_, run_shard(shard), note_failure);
-      }
-      listening.set_value();
-    };
-    auto ready = listening.get_future();
-    asio::co_spawn(loop_, run_coordinator(options, start_shards), note_failure);
-    thread_ = std::jthread([this] { loop_.run(); });
-    ready.wait();
-  }
-
-  std::string failure() {
-    thread_.join();
-    return failure_;
-  }
-
-  Options options;
-
- private:
-  asio::io_context loop_;
-  std::string failure_;
-  std::jthread thread_;
-};
 
 void mark_all(auto& step) {
   for (std::size_t tensor = toy_tensors.size(); tensor-- > 0;) step.ready(tensor);

@@ -104,6 +104,11 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
     return region;
   }
 
+  std::shared_ptr<verbs::Region> register_dma_buf(int /*descriptor*/, std::span<std::byte> memory,
+                                                  Access access) override {
+    return register_memory(memory, access);
+  }
+
   std::shared_ptr<FakeFabric> fabric_;
   std::size_t index_;
   Side& side_;

@@ -31,12 +31,15 @@ struct Job {
   struct Model {
     std::string name = "mlp";
     std::string device = "auto";
+    std::string precision = "tf32";
     std::int64_t threads = 1;
   } model;
 
   struct Data {
     std::string path = "/usr/share/datasets/fashion-mnist";
     std::string sharding = "stratified";
+    std::int64_t crop = 0;
+    bool flip = false;
   } data;
 
   struct Train {

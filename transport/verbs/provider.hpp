@@ -21,6 +21,7 @@ struct Region {
 
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
+  bool is_dma_buf = false;
 };
 
 /// A device's protection domain, shared by a role's links so that an arena is registered once.
@@ -30,6 +31,9 @@ class Domain {
 
   enum class Access : std::uint8_t { source, local_write, remote_write };
   [[nodiscard]] virtual std::shared_ptr<Region> register_memory(std::span<std::byte> memory, Access access) = 0;
+  /// `descriptor` starts at `memory`, by whose addresses requests then name it.
+  [[nodiscard]] virtual std::shared_ptr<Region> register_dma_buf(int descriptor, std::span<std::byte> memory,
+                                                                 Access access) = 0;
 };
 
 struct Request {
@@ -105,6 +109,6 @@ class Provider {
 
 /// The module's one symbol. Its number changes with this header, so that a stale module is refused.
 using ProviderFactory = Provider*();
-constexpr const char* provider_entry = "paceline_verbs_provider_1";
+constexpr const char* provider_entry = "paceline_verbs_provider_2";
 
 }  // namespace paceline::verbs

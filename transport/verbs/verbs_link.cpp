@@ -28,6 +28,12 @@ struct Cells {
   std::array<Cell, receive_depth> receives;
 };
 
+std::span<std::byte> bytes_of(Arena& arena) { return {arena.span().data, arena.span().bytes}; }
+
+Access access_to(const Arena& arena) {
+  return arena.sharing() == Sharing::write ? Access::remote_write : Access::source;
+}
+
 class VerbsLink final : public CreditLink {
  public:
   VerbsLink(boost::asio::io_context& loop, std::unique_ptr<verbs::QueuePair> queue_pair, File socket,
@@ -45,14 +51,34 @@ class VerbsLink final : public CreditLink {
     for (std::uint32_t cell = 0; cell < receive_depth; ++cell) post_receive(cell);
   }
 
+  // With nvidia-peermem loaded, a GPU's address registers as any other does.
+  Reach reach(Arena& on_device) override {
+    if (!queue_pair_) return {DevicePath::staging, "the link has ended"};
+    auto& domain = queue_pair_->domain();
+    auto& registration = on_device.registration(&domain);
+    std::string why;
+    try {
+      if (!registration && on_device.file()) {
+        const auto region = domain.register_dma_buf(on_device.file().get(), bytes_of(on_device), access_to(on_device));
+        region->is_dma_buf = true;
+        registration = region;
+      }
+    } catch (const Error& error) {
+      why = fmt::format("dma-buf: {}", error.what());
+    }
+    try {
+      return {region_of(on_device).is_dma_buf ? DevicePath::dma_buf : DevicePath::peermem, why};
+    } catch (const Error& error) {
+      return {DevicePath::staging, fmt::format("{}{}nvidia-peermem: {}, so see whether that kernel module is loaded",
+                                               why, why.empty() ? "" : "; ", error.what())};
+    }
+  }
+
  private:
   // The link holds every arena that it has used, so none is deregistered under a request.
   const verbs::Region& region_of(Arena& arena) {
     auto& registration = arena.registration(&queue_pair_->domain());
-    if (!registration) {
-      const auto access = arena.sharing() == Sharing::write ? Access::remote_write : Access::source;
-      registration = queue_pair_->domain().register_memory({arena.span().data, arena.span().bytes}, access);
-    }
+    if (!registration) registration = queue_pair_->domain().register_memory(bytes_of(arena), access_to(arena));
     if (std::ranges::find(used_, &arena, &std::shared_ptr<Arena>::get) == used_.end()) {
       used_.push_back(arena.shared_from_this());
     }

@@ -29,6 +29,7 @@ class Table {
  public:
   [[nodiscard]] std::span<const float> weights(std::size_t tensor) const { return table_.weights(tensor); }
   [[nodiscard]] std::span<float> gradient(std::size_t tensor) const { return table_.gradient(tensor); }
+  [[nodiscard]] std::string gpu_path() const { return table_.gpu_path(); }
   [[nodiscard]] std::uint64_t clock() const { return table_.clock(); }
   [[nodiscard]] std::uint64_t samples() const { return table_.samples(); }
 
@@ -59,7 +60,7 @@ class Worker {
   [[nodiscard]] std::vector<Transport> transports() const;
 
   [[nodiscard]] Table dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
-                            Schedule schedule = {});
+                            Schedule schedule = {}, std::optional<Gpu> gpu = {});
   void call_cut();
   std::vector<std::string> cut(std::string state = {});
   [[nodiscard]] Snapshot snapshot(std::string state = {}, Snapshot spare = {});

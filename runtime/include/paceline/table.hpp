@@ -22,6 +22,15 @@ struct TensorSpec {
   std::int32_t depth = 0;
 };
 
+/// Puts a table in the memory of an NVIDIA GPU. Its weights() and gradient() are then device pointers, and wherever
+/// this API says that a tensor is written or read no more, it is enough that `stream` has been given the work. When an
+/// operation returns, the weights are there for any stream. Step::ready() makes the GPU its thread's current one.
+struct Gpu {
+  int index = 0;
+  /// A cudaStream_t that lives as long as the table is used; null for the default stream.
+  void* stream = nullptr;
+};
+
 struct StepResult {
   /// How many clocks the slowest worker's updates lag in the weights that were read.
   std::uint64_t staleness = 0;
@@ -66,6 +75,9 @@ class Table {
  public:
   [[nodiscard]] std::span<const float> weights(std::size_t tensor) const;
   [[nodiscard]] std::span<float> gradient(std::size_t tensor) const;
+  /// How a table on a GPU reaches its links: "dma-buf", "nvidia-peermem" or "staging", or several joined with '+'.
+  /// Empty for a table on the host.
+  [[nodiscard]] std::string gpu_path() const;
 
   /// The steps that this worker has finished. A cut moves it up to the job's highest.
   [[nodiscard]] std::uint64_t clock() const;

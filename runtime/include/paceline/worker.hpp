@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include <paceline/error.hpp>
 #include <paceline/options.hpp>
 #include <paceline/plan.hpp>
 #include <paceline/snapshot.hpp>
@@ -41,9 +43,11 @@ class Worker {
   /// The transport of each link that carries tensors.
   [[nodiscard]] std::vector<Transport> transports() const;
 
-  /// Declares a table. Every worker makes this call, with the same plan and the same tensors in any order.
+  /// Declares a table. Every worker makes this call, with the same plan and the same tensors in any order. Each
+  /// chooses for itself whether its copy lies on a GPU.
   [[nodiscard]] boost::asio::awaitable<Table> dense(std::string name, std::vector<TensorSpec> tensors, Rule rule,
-                                                    Consistency consistency, Schedule schedule = {});
+                                                    Consistency consistency, Schedule schedule = {},
+                                                    std::optional<Gpu> gpu = {});
 
   /// Has this worker's next push set StepResult::cut_due for all.
   void call_cut();
@@ -63,7 +67,7 @@ class Worker {
   /// Returns once this worker has left, or throws as soon as it has failed, even while its program computes.
   [[nodiscard]] boost::asio::awaitable<void> ended() const;
   /// Fails the job, and every role reports `cause`.
-  void abort(const std::string& cause);
+  void abort(const std::string& cause, Error::Kind kind = Error::Kind::running);
 
  private:
   friend class WorkerRole;

@@ -33,10 +33,20 @@ Error pinning_error(const char* action, std::size_t bytes) {
 DeviceDomain::DeviceDomain(ibv_context* device) : domain_(created(ibv_alloc_pd(device), "open an RDMA device")) {}
 
 std::shared_ptr<Region> DeviceDomain::register_memory(std::span<std::byte> memory, Access access) {
+  return own(ibv_reg_mr(get(), memory.data(), memory.size(), access_flags(access)), memory.size());
+}
+
+std::shared_ptr<Region> DeviceDomain::register_dma_buf(int descriptor, std::span<std::byte> memory, Access access) {
+  const auto address = reinterpret_cast<std::uintptr_t>(memory.data());
+  return own(ibv_reg_dmabuf_mr(get(), 0, memory.size(), address, descriptor, static_cast<int>(access_flags(access))),
+             memory.size());
+}
+
+std::shared_ptr<Region> DeviceDomain::own(ibv_mr* region, std::size_t bytes) {
+  if (region == nullptr) throw pinning_error("register memory for RDMA", bytes);
   auto result = std::make_shared<DeviceRegion>();
   result->domain = shared_from_this();
-  result->region.reset(ibv_reg_mr(get(), memory.data(), memory.size(), access_flags(access)));
-  if (!result->region) throw pinning_error("register memory for RDMA", memory.size());
+  result->region.reset(region);
   result->local_key = result->region->lkey;
   result->remote_key = result->region->rkey;
   return result;

@@ -13,8 +13,12 @@ class DeviceDomain final : public Domain, public std::enable_shared_from_this<De
 
   [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
   [[nodiscard]] std::shared_ptr<Region> register_memory(std::span<std::byte> memory, Access access) override;
+  [[nodiscard]] std::shared_ptr<Region> register_dma_buf(int descriptor, std::span<std::byte> memory,
+                                                         Access access) override;
 
  private:
+  [[nodiscard]] std::shared_ptr<Region> own(ibv_mr* region, std::size_t bytes);
+
   Handle<ibv_pd, ibv_dealloc_pd> domain_;
 };
 

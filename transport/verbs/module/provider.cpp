@@ -70,4 +70,4 @@ class CmProvider final : public Provider {
 }  // namespace
 }  // namespace paceline::verbs
 
-extern "C" paceline::verbs::Provider* paceline_verbs_provider_1() { return new paceline::verbs::CmProvider(); }
+extern "C" paceline::verbs::Provider* paceline_verbs_provider_2() { return new paceline::verbs::CmProvider(); }

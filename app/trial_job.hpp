@@ -1,0 +1,12 @@
+#pragma once
+
+#include <functional>
+
+#include <paceline/blocking.hpp>
+
+namespace paceline::app {
+
+/// Runs a whole job in this process: a coordinator, a shard, and one worker that does `work` and leaves.
+void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log = {});
+
+}  // namespace paceline::app

@@ -1,0 +1,35 @@
+# Finds the CUDA toolkit and cuDNN. Sets with_cuda for the device module, and with_cudnn for the layers too.
+set(with_cuda OFF)
+set(with_cudnn OFF)
+if(NOT PACELINE_CUDA)
+  return()
+endif()
+set(required "")
+if(NOT PACELINE_CUDA STREQUAL AUTO)
+  set(required REQUIRED)
+endif()
+
+find_package(CUDAToolkit 12.5 ${required})
+if(NOT CUDAToolkit_FOUND)
+  message(STATUS "No CUDA toolkit of 12.5 or later: this build runs on the CPU only")
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Later GPUs compile the PTX of the last.
+endif()
+set(CMAKE_CUDA_STANDARD 17)  # CMake 3.25 knows no later one for nvcc 13.
+enable_language(CUDA)
+set(with_cuda ON)
+
+if(PACELINE_TRAINER)
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${required})  # New in cuDNN 9.
+  find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} ${required})
+  if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
+    set(with_cudnn ON)
+  else()
+    message(STATUS "No cuDNN of 9 or later: tables may lie on a GPU, but the models run on the CPU only")
+  endif()
+endif()

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/elements.hpp"
+
+namespace paceline::cuda {
+
+/// Gives the kernel to `stream`, for indices up to `count`.
+[[nodiscard]] cudaError_t launch(cudaStream_t stream, std::size_t count, const kernels::Kernel& kernel);
+
+}  // namespace paceline::cuda

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "models/backend.hpp"
+#include "models/cuda/status.hpp"
+
+/// How each layer is described to cuDNN. None of this needs a GPU, and each throws Error unless cuDNN works out the
+/// same output as the layer's spec has.
+namespace paceline::models::cuda {
+
+using Tensor = Handle<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor>;
+
+struct ConvolutionDescriptors {
+  ConvolutionDescriptors(const LayerSpec& spec, std::size_t batch, Precision precision);
+
+  Tensor input;
+  Tensor output;
+  Handle<cudnnFilterDescriptor_t, cudnnDestroyFilterDescriptor> filters;  ///< [output][y][x][input]
+  Handle<cudnnConvolutionDescriptor_t, cudnnDestroyConvolutionDescriptor> convolution;
+};
+
+struct PoolingDescriptors {
+  PoolingDescriptors(const LayerSpec& spec, std::size_t batch);
+
+  Tensor input;
+  Tensor output;
+  Handle<cudnnPoolingDescriptor_t, cudnnDestroyPoolingDescriptor> pooling;
+};
+
+/// The persistent mode is faster, but may overflow.
+constexpr auto batch_norm_mode = CUDNN_BATCHNORM_SPATIAL;
+
+struct BatchNormDescriptors {
+  BatchNormDescriptors(const LayerSpec& spec, std::size_t batch);
+
+  Tensor images;
+  Tensor channels;  ///< Of the weight, the bias and the statistics.
+};
+
+}  // namespace paceline::models::cuda

@@ -1,0 +1,76 @@
+#include "models/seat.hpp"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/errors.hpp"
+#include "models/nvidia_libraries.hpp"
+
+namespace paceline::models {
+namespace {
+
+// More than a host has workers.
+constexpr std::size_t most_turns = 1024;
+
+// A claim is a socket's name in Linux's abstract namespace, so it leaves no file and ends with its process, however
+// that ends. It never listens. Returns null if another process has it.
+std::shared_ptr<void> claim(const GpuInfo& gpu, std::size_t turn) {
+  const int descriptor = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (descriptor < 0) throw running_error("cannot claim a GPU: {}", errno_text());
+  const std::shared_ptr<void> held(new int(descriptor), [](const int* owned) {
+    ::close(*owned);
+    delete owned;
+  });
+  sockaddr_un name{.sun_family = AF_UNIX};
+  fmt::format_to_n(name.sun_path + 1, sizeof name.sun_path - 1, "paceline/gpu/{}/{}", gpu.id, turn);
+  if (::bind(descriptor, reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0) return held;
+  if (errno != EADDRINUSE) throw running_error("cannot claim a GPU: {}", errno_text());
+  return nullptr;
+}
+
+// Starting at the rank gives worker r GPU r on an idle host.
+Seat gpu_seat(const Wish& wish) {
+  const auto all = gpus().list();
+  for (std::size_t attempt = 0; attempt < most_turns * all.size(); ++attempt) {
+    const auto index = (wish.rank + attempt) % all.size();
+    Seat seat{.claim = claim(all[index], attempt / all.size()), .is_shared = attempt >= all.size()};
+    if (!seat.claim) continue;
+    seat.backend = gpu_backend(static_cast<int>(index), wish.precision);
+    seat.gpu = static_cast<int>(index);
+    seat.description = fmt::format("GPU {} ({}; {})", index, all[index].model, seat.backend->description());
+    return seat;
+  }
+  throw input_error("each GPU of this host has {} workers already", most_turns);
+}
+
+}  // namespace
+
+Seat take_seat(const Wish& wish) {
+  std::string why;
+  try {
+    if (wish.device != "cpu") return gpu_seat(wish);
+  } catch (const Error& error) {
+    if (wish.device == "cuda") throw;
+    why = fmt::format(", since {}", error.what());
+  }
+  Seat seat{.backend = cpu_backend(wish.threads)};
+  seat.description = fmt::format("the CPU ({}){}", seat.backend->description(), why);
+  return seat;
+}
+
+void require_gpu() {
+  try {
+    (void)gpus().list();
+    (void)load_gpu_layers();
+  } catch (const Error& error) {
+    throw input_error("{}; to train without a GPU, use the device auto or cpu", error.what());
+  }
+}
+
+std::unique_ptr<Backend> gpu_backend(int index, Precision precision) {
+  auto* make = load_gpu_layers();
+  return std::unique_ptr<Backend>(make(gpus().open(index), precision));
+}
+
+}  // namespace paceline::models

@@ -1,0 +1,31 @@
+#include "models/gpu_checks.hpp"
+#include "models/seat.hpp"
+#include "tests/gpu/gpu_test.hpp"
+
+namespace paceline::test {
+namespace {
+
+using models::Precision;
+using GpuLayers = GpuTest;
+
+void expect_passed(const std::vector<models::Check>& checks, std::size_t count) {
+  EXPECT_EQ(checks.size(), count);
+  for (const auto& check : checks) EXPECT_LE(check.error, check.tolerance) << check.name;
+}
+
+TEST_F(GpuLayers, OurKernelsAgreeWithTheHost) {
+  expect_passed(models::check_kernels(*models::gpu_backend(0, Precision::fp32)), 5);
+}
+
+TEST_F(GpuLayers, EachAgreesWithTheCpusInBothPrecisions) {
+  for (const auto precision : {Precision::fp32, Precision::tf32}) {
+    expect_passed(models::check_layers(*models::gpu_backend(0, precision), precision), 38);
+  }
+}
+
+TEST_F(GpuLayers, EachNetworkAgreesWithTheCpus) {
+  expect_passed(models::check_networks(*models::gpu_backend(0, Precision::fp32)), 3);
+}
+
+}  // namespace
+}  // namespace paceline::test

@@ -1,0 +1,168 @@
+// Tables in a GPU's memory, through the public API.
+
+#include <paceline/blocking.hpp>
+
+#include "tests/gpu/gpu_test.hpp"
+#include "tests/runtime/servers.hpp"
+#include "tests/runtime/toy_model.hpp"
+#include "transport/network.hpp"
+
+namespace paceline::test {
+namespace {
+
+// Its one chunk is small enough to travel within a message.
+const std::vector<TensorSpec> tiny_tensors{{"a", {5}}};
+
+// A program's side of a table, the same on any device.
+class Program {
+ public:
+  Program(Device& device, blocking::Worker& worker, const char* name, const std::vector<TensorSpec>& tensors,
+          Consistency consistency)
+      : stream_(device.make_stream()),
+        table_(worker.dense(name, tensors, Sgd{.lr = 0.1F, .momentum = 0.5F}, consistency, {},
+                            device.name() == "cuda" ? std::optional(Gpu{0, stream_->handle()}) : std::nullopt)),
+        tensors_(tensors.size()),
+        ramp_(device.allocate<float>(4000)),
+        host_(device.allocate<float>(ramp_.count, Device::Side::host)) {
+    for (std::size_t at = 0; at < host_.count; ++at) host_.data()[at] = toy_gradient(0, worker.rank(), 0, at);
+    copy(*stream_, ramp_.span(), host_.span());
+  }
+
+  // The gradient depends on the weights, so a wrong read shows in the end.
+  void write(std::size_t tensor) {
+    const auto gradient = table_.gradient(tensor);
+    stream_->run(gradient.size(), kernels::Relu{table_.weights(tensor).data(), ramp_.data(), gradient.data()});
+  }
+
+  void take_each_kind_of_step() {
+    auto step = table_.begin(3);
+    for (std::size_t tensor = tensors_; tensor-- > 0;) {
+      write(tensor);
+      if (tensor == 1) step.unused(tensor);
+      if (tensor > 1) step.ready(tensor);
+    }
+    step.finish();
+    for (const bool reads : {true, false}) {
+      for (std::size_t tensor = 0; tensor < tensors_; ++tensor) write(tensor);
+      reads ? table_.push_pull(2) : table_.push(2);
+    }
+    table_.pull();
+  }
+
+  std::vector<float> read(std::size_t tensor) {
+    const auto values = host_.span().first(table_.weights(tensor).size());
+    copy(*stream_, values, table_.weights(tensor));
+    stream_->wait("a test's copy");
+    return {values.begin(), values.end()};
+  }
+
+  void read_into(Weights& all) {
+    for (std::size_t tensor = 0; tensor < tensors_; ++tensor) all.push_back(read(tensor));
+  }
+
+  blocking::Table& table() { return table_; }
+
+ private:
+  std::unique_ptr<Stream> stream_;
+  blocking::Table table_;
+  std::size_t tensors_;
+  Array<float> ramp_;
+  Array<float> host_;
+};
+
+struct Outcome {
+  Weights seen;
+  std::string path;
+};
+
+Outcome work(Device& device, Options options, std::uint32_t rank, Consistency consistency) {
+  options.rank = rank;
+  blocking::Worker worker(options);
+  std::array programs{Program(device, worker, "toy", toy_tensors, consistency),
+                      Program(device, worker, "tiny", tiny_tensors, consistency)};
+  Outcome outcome{.path = programs[0].table().gpu_path()};
+  const auto train = [&] {
+    for (Program& program : programs) {
+      program.take_each_kind_of_step();
+      program.read_into(outcome.seen);
+    }
+  };
+  train();
+  const Snapshot snapshot = worker.snapshot();
+  for (const auto& [name, tensor] : snapshot.tables.at("toy").tensors) {
+    outcome.seen.insert(outcome.seen.end(), {tensor.weights, tensor.slots.at("momentum_buffer")});
+  }
+  train();
+  worker.load(snapshot);
+  train();
+  worker.leave();
+  return outcome;
+}
+
+// Returns what rank 0 saw.
+Outcome run_job(Device& first, Device& second, Transport transport, Consistency consistency) {
+  Options options = job_of(2, 2);
+  options.transport = transport;
+  Servers servers(options);
+  auto other = std::async(std::launch::async, work, std::ref(second), servers.options, 1, consistency);
+  Outcome outcome = work(first, servers.options, 0, consistency);
+  EXPECT_TRUE(other.get().seen == outcome.seen);
+  EXPECT_EQ(servers.failure(), "");
+  return outcome;
+}
+
+class GpuTable : public GpuTest, public testing::WithParamInterface<Transport> {
+ protected:
+  void SetUp() override {
+    GpuTest::SetUp();
+    const auto absence = error_of([] { return require_transport(GetParam()); });
+    if (device && absence != "(no error)") GTEST_SKIP() << absence;
+  }
+};
+
+TEST_P(GpuTable, GetsTheBitsOfOneOnTheHostThroughStepsSnapshotsAndLoads) {
+  const auto cpu = cpu_device();
+  for (const auto& consistency : {bsp(), allreduce()}) {
+    const Outcome expected = run_job(*cpu, *cpu, Transport::tcp, consistency);
+    EXPECT_NE(expected.seen[4], std::vector<float>(2501));
+    EXPECT_EQ(expected.path, "");
+    const Outcome outcome = run_job(*device, consistency.on_ring ? *cpu : *device, GetParam(), consistency);
+    EXPECT_TRUE(outcome.seen == expected.seen);
+    if (consistency.on_ring || GetParam() != Transport::rdma) {
+      EXPECT_EQ(outcome.path, "staging");
+    } else {
+      RecordProperty("path", outcome.path);
+    }
+  }
+}
+
+TEST_P(GpuTable, ALayerGoesAndComesBackWhileThePassGoesOn) {
+  Options options = job_of(1);
+  options.transport = GetParam();
+  Servers servers(options);
+  blocking::Worker worker(servers.options);
+  Program program(*device, worker, "t", {{"first", {2048}, {}, 0}, {"last", {2048}, {}, 1}}, bsp());
+  auto step = program.table().begin(1);
+  program.write(1);
+  step.ready(1);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (program.read(1) == std::vector<float>(2048)) ASSERT_LT(std::chrono::steady_clock::now(), deadline);
+  step.finish();
+  worker.leave();
+}
+
+INSTANTIATE_TEST_SUITE_P(On, GpuTable, testing::Values(Transport::tcp, Transport::shm, Transport::rdma),
+                         [](const auto& named) { return std::string(to_string(named.param)); });
+
+TEST_F(GpuTest, AGpuThatIsNotThereIsAMistakeThatSpoilsNothing) {
+  Servers servers(job_of(1));
+  blocking::Worker worker(servers.options);
+  const auto declare = [&](int index) { return worker.dense("t", {{"empty", {0}}}, Add{}, bsp(), {}, Gpu{index}); };
+  EXPECT_THAT(error_of([&] { return declare(999); }), HasSubstr("there is no GPU 999"));
+  declare(0).push_pull(1);
+  worker.leave();
+  EXPECT_EQ(servers.failure(), "");
+}
+
+}  // namespace
+}  // namespace paceline::test

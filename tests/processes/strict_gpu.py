@@ -1,0 +1,41 @@
+"""Runs jobs on the strict GPU of tests/gpu/strict_gpu.hpp."""
+
+import os
+
+from rig import BUILD
+from training import TrainingTest, model_of, summary_of
+
+MODULES = f"{BUILD}/tests/strict:{BUILD}/lib/paceline"
+RDMA_WAIT = "the writes of an RDMA card"
+
+
+class StrictGpuTest(TrainingTest):
+    def setUp(self):
+        super().setUp()
+        self.log = self.scratch / "strict.log"
+
+    def strict(self, **variables):
+        """The environment of a process, with a fresh log."""
+        self.log.write_text("")
+        ours = {"PACELINE_MODULE_DIR": MODULES, "STRICT_GPU_LOG": self.log, "STRICT_GPU_COUNT": 2} | variables
+        return os.environ | {name: str(value) for name, value in ours.items()}
+
+    def train_on_gpu(self, *settings, **variables):
+        """Returns the run's summary, its model's bytes and its output."""
+        launcher, out = self.start_training("model.device=cuda", *settings, env=self.strict(**variables))
+        output, errors = self.finish(launcher)
+        return summary_of(out), model_of(out), output + errors
+
+    def assert_spoilt_without(self, wait, expected, *settings, **variables):
+        environment = self.strict(STRICT_GPU_IGNORES=wait, **variables)
+        launcher, out = self.start_training("model.device=cuda", *settings, env=environment)
+        launcher.communicate()
+        self.assertIn(wait, self.waits())
+        self.assertTrue(launcher.returncode != 0 or result_of(summary_of(out), model_of(out)) != expected, wait)
+
+    def waits(self):
+        return {line.removeprefix("waits for ") for line in self.log.read_text().splitlines() if "waits for" in line}
+
+
+def result_of(summary, model, *_):
+    return summary["train_loss"], summary["test_loss"], model

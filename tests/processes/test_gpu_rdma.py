@@ -1,0 +1,40 @@
+"""GPUDirect between the strict GPU and Soft-RoCE. `make test-rdma` runs this in the guest."""
+
+import json
+import os
+
+from rig import BUILD
+from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
+
+CNN = ("model.name=cnn", "train.epochs=0.25")
+CARD = {"LD_PRELOAD": BUILD / "tests/strict/libpaceline_cuda.so"}
+
+
+class GpuDirect(StrictGpuTest):
+    def test_cnn_gets_the_bits_of_the_cpu_by_each_path(self):
+        expected = result_of(*self.train(*CNN))
+        job = (*CNN, "cluster.transport=rdma", f"cluster.address={os.environ['RDMA_ADDR']}")
+        for card_has, path, why in (
+            ("dma-buf peermem", "dma-buf", "\n"),
+            ("peermem", "nvidia-peermem", r" \(dma-buf: cannot register"),
+            ("", "staging", r" \(dma-buf: cannot register.*; nvidia-peermem: cannot register"),
+        ):
+            summary, model, output = self.train_on_gpu(*job, STRICT_CARD_HAS=card_has, **CARD)
+            self.assertEqual(summary["gpu_path"], path)
+            self.assertRegex(output, f"worker 1 moves table 'model' to and from its GPU by {path}{why}")
+            self.assertTrue(result_of(summary, model) == expected, path)
+            self.assertEqual(RDMA_WAIT in self.waits(), path != "staging")
+        for wait in (RDMA_WAIT, "a layer's backward pass"):
+            self.assert_spoilt_without(wait, expected, *job, STRICT_CARD_HAS="dma-buf", **CARD)
+
+    def test_a_table_takes_the_next_path_when_the_gpu_refuses_one(self):
+        for refused, path in (("", "dma-buf"), ("export", "nvidia-peermem"), ("rdma", "staging")):
+            environment = self.strict(STRICT_GPU_REFUSES=refused, STRICT_CARD_HAS="dma-buf peermem", **CARD)
+            words = (BUILD / "tests/gpu_tests", "--gtest_filter=*/rdma", "--gtest_output=json:suite.json")
+            suite = self.start(*words, env=environment)
+            output = suite.communicate()[0]
+            self.assertEqual(suite.returncode, 0, output)
+            tests = json.loads((self.scratch / "suite.json").read_text())["testsuites"][0]["testsuite"]
+            self.assertEqual(
+                [(test["result"], test.get("path")) for test in tests], [("COMPLETED", path), ("COMPLETED", None)]
+            )

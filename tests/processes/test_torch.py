@@ -1,0 +1,96 @@
+"""A saved resnet20 in PyTorch. `make test-torch` runs this; PACELINE_RUN may name a finished run to use."""
+
+import gzip
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from rig import BUILD, PACELINE, SOURCE, ProcessTest
+from safetensors import safe_open
+from torch import nn
+from training import summary_of
+
+DATA = Path("/usr/share/datasets/fashion-mnist")
+BATCH = 64
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        narrowing = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*narrowing if stride > 1 else [])
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+class ResNet20(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1 = nn.Conv2d(1, 16, 3, 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1, self.layer2, self.layer3 = (
+            nn.Sequential(Block(before, width), Block(width, width), Block(width, width))
+            for before, width in ((16, 16), (16, 32), (32, 64))
+        )
+        self.fc = nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.fc(self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu()))).mean((2, 3)))
+
+
+def read_test_set(name, header_bytes):
+    return torch.tensor(
+        np.frombuffer(gzip.decompress((DATA / f"t10k-{name}-ubyte.gz").read_bytes())[header_bytes:], "u1")
+    )
+
+
+class InPyTorch(ProcessTest):
+    def finished_run(self):
+        if given := os.environ.get("PACELINE_RUN"):
+            return SOURCE / given
+        job = SOURCE / "conf/fashion-resnet20.toml"
+        self.finish(self.start(PACELINE, "train", job, "--set", "train.epochs=0.4", "--out", "run"))
+        return self.scratch / "run"
+
+    def test_the_saved_model_gives_the_same_logits_gradients_and_score(self):
+        out = self.finished_run()
+        model = ResNet20()
+        with safe_open(out / "model.safetensors", "pt") as file:
+            model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            mean, deviation = (float(file.metadata()[name]) for name in ("input_mean", "input_std"))
+        images = (read_test_set("images-idx3", 16).reshape(-1, 1, 28, 28) / 255 - mean) / deviation
+        labels = read_test_set("labels-idx1", 8).long()
+        with torch.no_grad():
+            logits = torch.cat([model.eval()(part) for part in images.split(500)])
+        summary = summary_of(out)
+        self.assertAlmostEqual(nn.functional.cross_entropy(logits, labels).item(), summary["test_loss"], delta=1e-5)
+        self.assertAlmostEqual(
+            (logits.argmax(1) == labels).double().mean().item(), summary["test_accuracy"], delta=1.5e-4
+        )
+
+        statistics = [buffer for name, buffer in model.named_buffers() if "running" in name]
+        arrays = [*model.parameters(), *statistics, images[:BATCH], labels[:BATCH].int()]
+        given = b"".join(array.detach().numpy().tobytes() for array in arrays)
+        output = subprocess.run(
+            [BUILD / "tests/passes", "resnet20", str(BATCH)], input=given, capture_output=True, check=True
+        )
+        sizes = [BATCH * 10, *(parameter.numel() for parameter in model.parameters())]
+        our_logits, *our_gradients = torch.tensor(np.frombuffer(output.stdout, "f4")).split(sizes)
+        difference = (our_logits - logits[:BATCH].flatten()).abs().max().item()
+        self.assertLess(difference, 1e-4)
+
+        nn.functional.cross_entropy(model.double().train()(images[:BATCH].double()), labels[:BATCH]).backward()
+        errors = [
+            ((ours - theirs.grad.flatten()).norm() / theirs.grad.norm()).item()
+            for ours, theirs in zip(our_gradients, model.parameters(), strict=True)
+        ]
+        print(f"logits differ by at most {difference:.1e}, and gradients by a relative {max(errors):.1e}")
+        self.assertTrue(all(error < 1e-2 for error in errors))  # Rounding tips a few of 10 million ReLUs.
