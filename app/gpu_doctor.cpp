@@ -22,7 +22,9 @@ constexpr std::size_t side = 28;
 constexpr std::uint32_t classes = 10;
 constexpr std::size_t steps = 15;
 constexpr Sgd rule{.lr = 0.02F, .momentum = 0.9F};
-// Between what two runs changed in the weights. It is 0 unless cuDNN has no algorithm that adds in a fixed order.
+// Two runs are compared by what these first steps changed in the weights. Later, one bit of rounding would have grown
+// to several percent.
+constexpr std::size_t compared_steps = 2;
 constexpr double drift_tolerance = 0.05;
 
 // A short training run on made-up pictures, in which the class is the spacing of some bright lines.
@@ -66,6 +68,8 @@ class Lap {
     path = table.gpu_path();
   }
 
+  [[nodiscard]] bool has_learnt() const { return losses.back() < 0.8 * losses.front(); }
+
   std::vector<double> losses;
   double step_ms = 0;  // The median.
   std::vector<float> change;
@@ -93,9 +97,13 @@ class Lap {
       take_step(
           [&](const OnReady& on_ready) { losses.push_back(feed.train(on_ready, [&] { draw(feed); }).loss / batch); });
       times_ms.push_back(std::chrono::duration<double, std::milli>(Time::now() - start).count());
+      if (times_ms.size() == compared_steps) note_change(bindings);
     }
     std::ranges::sort(times_ms);
     step_ms = times_ms[steps / 2];
+  }
+
+  void note_change(std::span<const models::Binding> bindings) {
     for (std::size_t i = 0; i < initial_.size(); ++i) {
       const auto weights = stock_.get({bindings[i].weights, initial_[i].size()});
       std::ranges::transform(weights, initial_[i], std::back_inserter(change), std::minus());
@@ -144,7 +152,10 @@ class GpuDoctor {
   void show(std::string_view title, const std::function<std::vector<models::Check>()>& checks) {
     console_.line(fmt::format("{}, and their relative error against the CPU", title));
     attempt([&] {
-      for (const auto& check : checks()) verdict(check.passed(), fmt::format("{:<44} {:.1e}", check.name, check.error));
+      for (const auto& check : checks()) {
+        const auto finding = check.failure.empty() ? fmt::format("{:.1e}", check.error) : check.failure;
+        verdict(check.passed(), fmt::format("{:<44} {}", check.name, finding));
+      }
     });
   }
 
@@ -152,7 +163,7 @@ class GpuDoctor {
     console_.line(fmt::format("{} for {} steps of {} samples", model, steps, batch));
     Lap alone(seat, model);
     alone.run_alone();
-    verdict(alone.losses.back() < 0.8 * alone.losses.front(),
+    verdict(alone.has_learnt(),
             fmt::format("with no communication: {:.2f} ms a step, and the loss goes from {:.2f} to {:.2f}",
                         alone.step_ms, alone.losses.front(), alone.losses.back()));
     for (const auto transport : {Transport::shm, Transport::rdma, Transport::tcp}) {
@@ -171,7 +182,7 @@ class GpuDoctor {
         run_trial_job(transport, [&](blocking::Worker& worker) { lap.run_on(worker); }, log);
         const double drift = models::relative_error(lap.change, alone.change);
         verdict(
-            drift <= drift_tolerance,
+            lap.has_learnt() && drift <= drift_tolerance,
             fmt::format("with a shard over {} by {}: {:.2f} ms a step ({:.2f} times), and the weights differ by {:.1e}",
                         to_string(transport), lap.path, lap.step_ms, lap.step_ms / alone.step_ms, drift));
       });

@@ -4,12 +4,12 @@
 
 #include <fmt/format.h>
 
+#include "app/cluster/muster.hpp"
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "app/roles.hpp"
 #include "runtime/visit.hpp"
 #include "train/job/job_file.hpp"
-#include "train/learner.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline::app {
@@ -86,9 +86,7 @@ int join_command(const JoinArguments& arguments) {
   const train::Job job = train::load_job(folder.job_file(), arguments.overrides);
   Options options = aimed_at(folder, train::options_of(job));
   options.rank = Options::next_rank;
-  if (!job.cluster.interface.empty()) {
-    options.address = train::blaming("cluster.interface", [&] { return own_addresses(job.cluster.interface).front(); });
-  }
+  if (!job.cluster.interface.empty()) options.address = address_on(job.cluster.interface);
 
   Console console;
   Roles roles(console.sink());

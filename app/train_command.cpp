@@ -6,7 +6,6 @@
 #include "train/checkpoints.hpp"
 #include "train/job/job_file.hpp"
 #include "train/learner.hpp"
-#include "transport/network.hpp"
 
 namespace paceline::app {
 namespace {
@@ -14,13 +13,10 @@ namespace {
 // From one checkpoint. Beyond it, whatever kills the process will surely do so again.
 constexpr int max_restarts = 5;
 
-std::string try_to_listen(const train::Job& job) {
+std::string free_address(const train::Job& job) {
   const Site site = site_of(job);
   auto address = listening_address(site, true);
-  train::blaming(site.coordinator.empty() ? "cluster.address" : "cluster.coordinator", [&] {
-    boost::asio::io_context loop;
-    (void)host_network(loop, Secret::of_user(), {})->listen(Address::parse(address), Transport::tcp, {});
-  });
+  train::blaming(site.coordinator.empty() ? "cluster.address" : "cluster.coordinator", [&] { try_to_listen(address); });
   return address;
 }
 
@@ -39,7 +35,7 @@ void provide_a_secret(Console& console) {
 int train_here(const TrainArguments& arguments, const train::Job& job) {
   Console console;
   provide_a_secret(console);
-  const auto address = try_to_listen(job);
+  const auto address = free_address(job);
   // Under a launcher only the workers can tell, since a shard's host needs no GPU.
   if (job.model.device == "cuda") train::blaming("model.device", models::require_gpu);
   const Run run = prepare_run(arguments, job, console);

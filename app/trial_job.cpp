@@ -4,7 +4,6 @@
 #include <thread>
 
 #include <boost/asio/co_spawn.hpp>
-#include <boost/asio/detached.hpp>
 #include <boost/asio/io_context.hpp>
 #include <paceline/servers.hpp>
 
@@ -14,28 +13,35 @@ namespace paceline::app {
 
 namespace asio = boost::asio;
 
-// The worker hears of every failure but the coordinator's to listen.
 void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log) {
   asio::io_context loop;
   Options options{
       .secret = Secret::random_text(), .transport = transport, .timeouts = {.join = std::chrono::seconds(10)}};
+  std::exception_ptr shards_failure;
   std::promise<void> listening;
   auto listens = listening.get_future();
   const auto start_shard = [&](const std::string& address) {
     options.coordinator = address;
-    asio::co_spawn(loop, run_shard(options), asio::detached);
+    asio::co_spawn(loop, run_shard(options), [&](const std::exception_ptr& failure) { shards_failure = failure; });
     listening.set_value();
   };
   asio::co_spawn(loop, run_coordinator(options, start_shard), [&](const std::exception_ptr& failure) {
     if (options.coordinator.empty()) listening.set_exception(failure);
   });
-  const std::jthread servers([&] { loop.run(); });
+  std::jthread servers([&] { loop.run(); });
   listens.get();
   Options own = options;
   own.log = std::move(log);
-  blocking::Worker worker(own);
-  work(worker);
-  worker.leave();
+  std::optional<blocking::Worker> worker;
+  try {
+    worker.emplace(own);
+  } catch (const Error&) {  // A shard that fails before it has joined cannot tell the worker why.
+    servers.join();
+    if (shards_failure) std::rethrow_exception(shards_failure);
+    throw;
+  }
+  work(*worker);
+  worker->leave();
 }
 
 }  // namespace paceline::app

@@ -18,8 +18,8 @@ constexpr std::size_t batch = 3;
 // Sums in another order differ by this much. TF32 rounds each factor by up to 2^-11.
 constexpr double exact_tolerance = 1e-4;
 constexpr double tf32_tolerance = 5e-3;
-// In a whole network, rounding can tip a ReLU or a pooling, and with it a few whole terms of a gradient.
-constexpr double network_tolerance = 2e-2;
+// Rounding that tips a ReLU in a whole network costs up to 4e-2. These seeds leave none that near.
+constexpr double network_tolerance = 1e-3;
 
 // One run of a check, on one back end. Every run draws the same numbers.
 struct Trial : Stock {
@@ -47,8 +47,13 @@ Check compare(std::string name, Backend& backend, double tolerance, const std::f
   Trial wanted(*cpu);
   Trial got(backend);
   run(wanted);
-  run(got);
   Check check{std::move(name), 0, tolerance};
+  try {
+    run(got);
+  } catch (const Error& error) {
+    check.failure = error.what();
+    return check;
+  }
   for (std::size_t i = 0; i < wanted.results.size() && !std::isnan(check.error); ++i) {
     const double error = relative_error(got.results[i], wanted.results[i]);
     if (!(error <= check.error)) check.error = error;

@@ -2,15 +2,16 @@
 
 #include "models/backend.hpp"
 
-/// Compares a back end with the CPU's. Each throws Error if the device fails.
+/// Compares a back end with the CPU's.
 namespace paceline::models {
 
 struct Check {
   std::string name;
   double error = 0;  ///< The worst of its results, by relative_error().
   double tolerance = 0;
+  std::string failure;  ///< Why it could not be run.
 
-  [[nodiscard]] bool passed() const { return error <= tolerance; }
+  [[nodiscard]] bool passed() const { return failure.empty() && error <= tolerance; }
 };
 
 /// The length of the difference over that of `wanted`; NaN if either holds one.

@@ -4,6 +4,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "base/errors.hpp"
 #include "models/nvidia_libraries.hpp"
 
@@ -29,18 +31,28 @@ std::shared_ptr<void> claim(const GpuInfo& gpu, std::size_t turn) {
   return nullptr;
 }
 
-// Starting at the rank gives worker r GPU r on an idle host.
+// Starting at the rank gives worker r GPU r on an idle host. One that will not open, as when another program fills it,
+// is passed over.
 Seat gpu_seat(const Wish& wish) {
   const auto all = gpus().list();
-  for (std::size_t attempt = 0; attempt < most_turns * all.size(); ++attempt) {
+  std::map<std::size_t, Error> refusals;
+  for (std::size_t attempt = 0; attempt < most_turns * all.size() && refusals.size() < all.size(); ++attempt) {
     const auto index = (wish.rank + attempt) % all.size();
+    if (refusals.contains(index)) continue;
     Seat seat{.claim = claim(all[index], attempt / all.size()), .is_shared = attempt >= all.size()};
     if (!seat.claim) continue;
-    seat.backend = gpu_backend(static_cast<int>(index), wish.precision);
+    try {
+      seat.backend = gpu_backend(static_cast<int>(index), wish.precision);
+    } catch (const Error& error) {
+      refusals.emplace(index, error);
+      continue;
+    }
     seat.gpu = static_cast<int>(index);
     seat.description = fmt::format("GPU {} ({}; {})", index, all[index].model, seat.backend->description());
+    if (!refusals.empty()) seat.description += fmt::format(", since {}", refusals.begin()->second.what());
     return seat;
   }
+  if (!refusals.empty()) throw Error(refusals.begin()->second);
   throw input_error("each GPU of this host has {} workers already", most_turns);
 }
 

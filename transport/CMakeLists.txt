@@ -21,7 +21,8 @@ endif()
 if(PACELINE_VERBS)
   pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
   paceline_module(verbs
-    SOURCES verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp
+    SOURCES interfaces.cpp verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp
+      verbs/module/queue_pair.cpp
     PRIVATE PkgConfig::rdma)
   add_dependencies(paceline_transport paceline_verbs)
 endif()

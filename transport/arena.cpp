@@ -67,9 +67,9 @@ std::shared_ptr<Arena> Arena::map(const File& file, Sharing sharing) {
   return std::make_shared<Arena>(data, bytes, sharing, File());
 }
 
-std::shared_ptr<Arena> Arena::on_device(std::shared_ptr<void> owner, std::span<std::byte> pages, File dma_buf,
+std::shared_ptr<Arena> Arena::on_device(std::shared_ptr<void> owner, std::span<std::byte> pages,
                                         std::shared_ptr<Arena> host) {
-  auto arena = std::make_shared<Arena>(pages.data(), pages.size(), host->sharing(), std::move(dma_buf));
+  auto arena = std::make_shared<Arena>(pages.data(), pages.size(), host->sharing(), File());
   arena->device_memory_ = std::move(owner);
   arena->host_ = std::move(host);
   return arena;

@@ -31,6 +31,7 @@ struct LocalSpan {
   std::size_t bytes = 0;
   Arena* arena = nullptr;
 
+  [[nodiscard]] std::span<std::byte> view() const { return {data, bytes}; }
   [[nodiscard]] LocalSpan subspan(std::size_t offset, std::size_t size) const {
     check(fits(offset, size, bytes), "a part lies within its span");
     return {data + offset, size, arena};
@@ -54,7 +55,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   /// The twin of `host` in a GPU's `pages`, which `owner` keeps. Only a link that Link::reach() says can reach it may
   /// be given it, and then only in payloads that are not small. A small put to it lands in `host` instead.
   [[nodiscard]] static std::shared_ptr<Arena> on_device(std::shared_ptr<void> owner, std::span<std::byte> pages,
-                                                        File dma_buf, std::shared_ptr<Arena> host);
+                                                        std::shared_ptr<Arena> host);
 
   Arena(void* data, std::size_t bytes, Sharing sharing, File file);
   Arena(const Arena&) = delete;
@@ -66,6 +67,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   [[nodiscard]] Sharing sharing() const { return sharing_; }
   /// What another process or a card maps to see this memory. Closed where there is none.
   [[nodiscard]] const File& file() const { return file_; }
+  void take_dma_buf(File file) { file_ = std::move(file); }
   /// `part` of this arena, or the same part of its twin if the host cannot touch this one.
   [[nodiscard]] LocalSpan on_host(LocalSpan part) const {
     return host_ ? host_->span().subspan(static_cast<std::size_t>(part.data - data_), part.bytes) : part;

@@ -18,10 +18,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-std::string address_on(const std::string& interface) {
-  return train::blaming("cluster.interface", [&] { return own_addresses(interface).front(); });
-}
-
 // Returns where it listens.
 awaitable<Address> start_coordinator(Roles& roles, Options options, std::string folder) {
   struct Listening {
@@ -30,9 +26,7 @@ awaitable<Address> start_coordinator(Roles& roles, Options options, std::string 
     std::string address;
   };
   const auto listening = std::make_shared<Listening>(roles.loop());
-  // The coordinator's own attempt would come too late to be this coroutine's error.
-  (void)host_network(roles.loop(), Secret::of_user(), {})
-      ->listen(Address::parse(options.coordinator), Transport::tcp, {});
+  try_to_listen(options.coordinator);  // The coordinator's own attempt would come too late to be this one's error.
   const auto listed = folder.empty() ? std::nullopt : std::optional(train::RunFolder(folder));
   roles.start_coordinator(options, listed, [listening](const std::string& address) {
     listening->address = address;
@@ -63,6 +57,15 @@ awaitable<Roll> exchange(const Launch& launch, const Options& options, const Tas
 }
 
 }  // namespace
+
+std::string address_on(const std::string& interface) {
+  return train::blaming("cluster.interface", [&] { return own_addresses(interface).front(); });
+}
+
+void try_to_listen(const std::string& address) {
+  boost::asio::io_context loop;
+  (void)host_network(loop, Secret::of_user(), {})->listen(Address::parse(address), Transport::tcp, {});
+}
 
 Site site_of(const train::Job& job) { return {job.cluster.coordinator, job.cluster.address, job.cluster.interface}; }
 

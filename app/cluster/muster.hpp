@@ -13,6 +13,10 @@ struct Site {
 };
 [[nodiscard]] Site site_of(const train::Job& job);
 
+/// Both throw Error.
+[[nodiscard]] std::string address_on(const std::string& interface);
+void try_to_listen(const std::string& address);
+
 /// Where the coordinator is to listen. Throws Error.
 [[nodiscard]] std::string listening_address(const Site& site, bool on_one_host);
 

@@ -21,14 +21,13 @@ auto choose(Context& context, List list, Size size, Descriptors... descriptors) 
   require(list(context.cudnn(), descriptors..., most_candidates, &count, all.data()),
           "list a convolution's algorithms");
   std::vector<Candidate> usable;
+  auto status = CUDNN_STATUS_NOT_SUPPORTED;
   for (Candidate candidate : std::span(all).first(static_cast<std::size_t>(count))) {
     if (candidate.status != CUDNN_STATUS_SUCCESS) continue;
-    const auto status = size(context.cudnn(), descriptors..., candidate.algo, &candidate.memory);
-    if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) continue;
-    require(status, "size a convolution's workspace");
-    usable.push_back(candidate);
+    status = size(context.cudnn(), descriptors..., candidate.algo, &candidate.memory);
+    if (status == CUDNN_STATUS_SUCCESS) usable.push_back(candidate);
   }
-  if (usable.empty()) throw running_error("cuDNN has no algorithm for one of the model's convolutions");
+  if (usable.empty()) require(status, "find an algorithm for a convolution");
   const Candidate best = std::ranges::min(usable, {}, [](const Candidate& candidate) {
     return std::pair(candidate.memory > modest_workspace_bytes, candidate.determinism != CUDNN_DETERMINISTIC);
   });

@@ -69,7 +69,9 @@ PoolingDescriptors::PoolingDescriptors(const LayerSpec& spec, std::size_t batch)
   const bool is_max = spec.kind == LayerSpec::Kind::max_pool;
   const int height = is_max ? 2 : narrow(spec.input.height);
   const int width = is_max ? 2 : narrow(spec.input.width);
-  const auto mode = is_max ? CUDNN_POOLING_MAX_DETERMINISTIC : CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING;
+  // The windows do not overlap, so even the plain maximum repeats its bits. It gives a tie to the first, as PyTorch
+  // does.
+  const auto mode = is_max ? CUDNN_POOLING_MAX : CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING;
   require(cudnnSetPooling2dDescriptor(pooling.get(), mode, CUDNN_PROPAGATE_NAN, height, width, 0, 0, height, width),
           "describe pooling");
   Extents size;

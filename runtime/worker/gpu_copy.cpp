@@ -12,8 +12,6 @@ namespace {
 // What is downloaded at a time. It repays the wait for it, and the next is downloaded while a link sends it.
 constexpr std::size_t download_bytes = std::size_t{1} << 20;
 
-std::span<std::byte> bytes_of(LocalSpan span) { return {span.data, span.bytes}; }
-
 // Returns why it failed, or nothing.
 std::string refusal_of(const auto& action) {
   try {
@@ -52,6 +50,18 @@ awaitable<void> GpuCopy::run(std::function<void()> errand) {
                     [&role] { return fmt::format("the GPU of {} hangs; look at it with nvidia-smi", role.name()); });
 }
 
+awaitable<void> GpuCopy::allocate() {
+  return run([this] {
+    if (closing_) return;
+    allocate(weights_);
+    allocate(gradients_);
+    outward_stream_ = gpu_.device->make_stream();
+    inward_stream_ = gpu_.device->make_stream();
+    while (events_.size() < table_.spec().tensors.size()) events_.push_back(gpu_.device->make_event());
+    closing_ = gpu_.device->make_event();
+  });
+}
+
 awaitable<void> GpuCopy::open() {
   direct_.assign(chunks_.size(), false);
   arrivals_.reserve(chunks_.size());
@@ -61,15 +71,10 @@ awaitable<void> GpuCopy::open() {
     return shard->link().info().transport == Transport::rdma;
   });
   return run([this, for_rdma] {
-    pin(weights_);
-    if (weights_.gpu) return;
-    pin(gradients_);
-    allocate(weights_, for_rdma);
-    allocate(gradients_, for_rdma);
-    outward_stream_ = gpu_.device->make_stream();
-    inward_stream_ = gpu_.device->make_stream();
-    closing_ = gpu_.device->make_event();
-    while (events_.size() < table_.spec().tensors.size()) events_.push_back(gpu_.device->make_event());
+    for (Twins* twins : {&weights_, &gradients_}) {
+      if (!twins->pin) pin(*twins);
+      if (for_rdma) open_to_rdma(*twins);
+    }
   });
 }
 
@@ -79,22 +84,24 @@ awaitable<void> GpuCopy::close() {
 
 // Without it, copies are only slower.
 void GpuCopy::pin(Twins& twins) {
-  const auto why = refusal_of([&] { twins.pin = gpu_.device->pin(bytes_of(twins.host->span())); });
+  const auto why = refusal_of([&] { twins.pin = gpu_.device->pin(twins.host->span().view()); });
   if (!why.empty()) why_not_pinned_ = why;
 }
 
 // In whole pages that hold nothing else, since a card's key opens whole pages.
-void GpuCopy::allocate(Twins& twins, bool for_rdma) {
+void GpuCopy::allocate(Twins& twins) const {
   const auto bytes = round_up(std::max<std::size_t>(table_.layout().bytes, 1), gpu_page_bytes);
   const auto all = gpu_.device->allocate<std::byte>(bytes + gpu_page_bytes);
   const auto address = reinterpret_cast<std::uintptr_t>(all.data());
   const auto pages = all.span().subspan(round_up(address, gpu_page_bytes) - address, bytes);
-  File dma_buf;
-  if (for_rdma && why_no_rdma_.empty()) why_no_rdma_ = refusal_of([&] { gpu_.device->open_to_rdma(pages); });
-  if (for_rdma && why_no_rdma_.empty() && why_no_dma_buf_.empty()) {
-    why_no_dma_buf_ = refusal_of([&] { dma_buf = File(gpu_.device->export_dma_buf(pages)); });
-  }
-  twins.gpu = Arena::on_device(all.memory, pages, std::move(dma_buf), twins.host);
+  twins.gpu = Arena::on_device(all.memory, pages, twins.host);
+}
+
+void GpuCopy::open_to_rdma(Twins& twins) {
+  const auto pages = twins.gpu->span().view();
+  if (why_no_rdma_.empty()) why_no_rdma_ = refusal_of([&] { gpu_.device->open_to_rdma(pages); });
+  if (!why_no_rdma_.empty() || !why_no_dma_buf_.empty()) return;
+  why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
 }
 
 Arena& GpuCopy::reach(Peer& shard) {
@@ -135,11 +142,16 @@ std::string GpuCopy::paths() const {
 
 void GpuCopy::begin() {
   released_ = 0;
-  closing_recorded_ = false;
   host_is_newer_ |= is_for_a_cut(table_.request().operation);
 }
 
 void GpuCopy::mark(std::uint32_t place) { gpu_.stream->record(*events_[place]); }
+
+void GpuCopy::mark_the_rest() {
+  std::uint32_t place = 0;
+  while (place < events_.size() && table_.is_marked(place)) ++place;
+  if (place < events_.size()) gpu_.stream->record(*closing_);
+}
 
 std::uint32_t GpuCopy::release(std::uint32_t marked) {
   if (released_ < marked && !outward_.is_busy()) {
@@ -153,11 +165,8 @@ std::uint32_t GpuCopy::release(std::uint32_t marked) {
   return released_;
 }
 
-// A tensor that is not marked by now never will be, since the operation is being finished.
-Event& GpuCopy::event_of(const Segment& segment) {
-  if (table_.is_marked(segment.tensor)) return *events_[segment.tensor];
-  if (!std::exchange(closing_recorded_, true)) gpu_.stream->record(*closing_);
-  return *closing_;
+Event& GpuCopy::event_of(const Segment& segment) const {
+  return table_.is_marked(segment.tensor) ? *events_[segment.tensor] : *closing_;
 }
 
 // Even a request with no payload waits, since its answer overwrites weights that the GPU may still be reading.
@@ -207,15 +216,15 @@ void GpuCopy::bring_in(bool fetches) {
 awaitable<void> GpuCopy::refresh() {
   if (!std::exchange(host_is_newer_, false)) co_return;
   std::function<void()> upload = [this] {
-    const auto from = bytes_of(weights_.host->span());
-    inward_stream_->copy(bytes_of(weights_.gpu->span()).first(from.size()), from);
+    const auto from = weights_.host->span().view();
+    inward_stream_->copy(weights_.gpu->span().view().first(from.size()), from);
     finish_inward_copies();
   };
   co_await run(std::move(upload));
 }
 
 void GpuCopy::copy_chunk(Stream& stream, Arena& to, Arena& from, std::size_t chunk) const {
-  stream.copy(bytes_of(table_.chunk_of(to, chunk)), bytes_of(table_.chunk_of(from, chunk)));
+  stream.copy(table_.chunk_of(to, chunk).view(), table_.chunk_of(from, chunk).view());
 }
 
 void GpuCopy::finish_inward_copies() { inward_stream_->wait("a copy of the weights"); }

@@ -16,7 +16,9 @@ class GpuCopy {
  public:
   GpuCopy(WorkerTable& table, GpuAccess gpu, std::shared_ptr<Arena> weights, std::shared_ptr<Arena> gradients);
 
-  /// Before the table's route opens. Allocates the first time, and pins the host's arenas.
+  /// Only the first call does anything.
+  awaitable<void> allocate();
+  /// Before the table's route opens. Pins the host's arenas, and readies the GPU's for RDMA if a link has that.
   awaitable<void> open();
   /// Makes the chunks of `shard` direct, if its link can reach the GPU. Returns the arena that it is to put into.
   [[nodiscard]] Arena& reach(Peer& shard);
@@ -35,6 +37,8 @@ class GpuCopy {
   void begin();
   /// The work that the program's stream has been given writes this tensor. Any thread.
   void mark(std::uint32_t place);
+  /// The same for all that are not marked. A courier could come too late to find the program's stream still there.
+  void mark_the_rest();
   /// Of the first `marked` chunks, how many may leave: the GPU is done with them, and their gradients lie where a link
   /// reads them. It sets about the rest, and calls WorkerTable::send_ready as they come.
   [[nodiscard]] std::uint32_t release(std::uint32_t marked);
@@ -54,9 +58,10 @@ class GpuCopy {
   void take_arrivals();
 
   // These run on a courier.
-  void allocate(Twins& twins, bool for_rdma);
+  void allocate(Twins& twins) const;
+  void open_to_rdma(Twins& twins);
   void pin(Twins& twins);
-  [[nodiscard]] Event& event_of(const Segment& segment);
+  [[nodiscard]] Event& event_of(const Segment& segment) const;
   [[nodiscard]] std::uint32_t bring_out(std::uint32_t first, std::uint32_t end, bool sends);
   void bring_in(bool fetches);
   void copy_chunk(Stream& stream, Arena& to, Arena& from, std::size_t chunk) const;
@@ -79,7 +84,6 @@ class GpuCopy {
   std::map<DevicePath, std::string> paths_;  // With why no better one was taken.
   bool has_logged_ = false;
 
-  bool closing_recorded_ = false;
   bool host_is_newer_ = false;
   std::uint32_t released_ = 0;
   std::uint32_t brought_out_ = 0;

@@ -187,6 +187,7 @@ awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declarati
   spec.window = theirs.window;
   require_same(theirs, Rank{0}, spec, Rank{options().rank});
   tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, declaration.places, declaration.gpu));
+  co_await or_abort(tables_.back()->allocate());
   Errand errand;
   if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
 }
@@ -287,6 +288,8 @@ void WorkerRole::on_tick(Duration elapsed) {
   if (lost_shard_ && lost_shard_for_ > 2 * options().timeouts.silence) return drop_out(*lost_shard_);
   Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
   for (const auto& table : tables_) activity = std::max(activity, table->activity());
+  // Even at a cut, so that the coordinator knows whose GPU hangs.
+  if (std::ranges::any_of(tables_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
   auto pulse = vitals_.on_tick(elapsed, activity);
   if (!pulse || survivors_.empty() || !coordinator_->is_flushed()) return;
   if (!tables_.empty()) {

@@ -42,6 +42,8 @@ class WorkerRole final : public Role {
   /// Throws Error unless the user may start something now.
   void require_usable() const;
 
+  using Role::ending;
+
   void call_cut() { calls_cut_ = true; }
   [[nodiscard]] bool calls_cut() const { return calls_cut_; }
   [[nodiscard]] bool asked_to_stop() const { return asked_to_stop_; }

@@ -32,9 +32,14 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
 
 WorkerTable::~WorkerTable() = default;
 
+awaitable<void> WorkerTable::allocate() {
+  if (gpu_) co_await gpu_->allocate();
+}
+
 // The tensors lie where they did: only the chunks depend on the owners.
 awaitable<void> WorkerTable::open() {
   layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
+  co_await allocate();
   if (gpu_) co_await gpu_->open();
   if (on_ring()) {
     route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
@@ -84,7 +89,7 @@ bool WorkerTable::is_cut_short() const {
 
 Activity WorkerTable::activity() const {
   if (!busy_) return Activity::between_steps;
-  return finishing_ && !waits_for_gpu() ? Activity::waiting : Activity::computing;
+  return finishing_ ? Activity::waiting : Activity::computing;
 }
 
 std::uint32_t WorkerTable::place_of(std::size_t tensor) const {
@@ -173,7 +178,8 @@ std::uint64_t WorkerTable::used_segments(const Chunk& chunk) const {
 // for ever for a push that has no credit.
 void WorkerTable::send_ready() {
   if (role_.calls_cut() && pushes(request_.operation)) request_.calls_cut = 1;
-  if (!busy_ || is_cut_short()) return;
+  // A courier may come back when the role is about to go, and a link must not be left holding its transfers.
+  if (!busy_ || is_cut_short() || role_.ending()) return;
   while (marked_chunks_ < layout_.chunks.size() && is_marked(layout_.chunks[marked_chunks_])) ++marked_chunks_;
   const auto end = gpu_ ? gpu_->release(marked_chunks_) : marked_chunks_;
   for (; !is_cut_short() && ready_chunks_ < end; ++ready_chunks_) {
@@ -210,7 +216,7 @@ void WorkerTable::count_down() {
 
 // Not a coroutine, since a further frame would be allocated in every step. The deadline starts afresh with each call.
 awaitable<void> WorkerTable::await_progress() {
-  finishing_ = true;
+  if (!std::exchange(finishing_, true) && gpu_) gpu_->mark_the_rest();
   send_ready();
   progressed_ = false;
   return role_.until([this] { return is_over() || progressed_; }, role_.backstop(),

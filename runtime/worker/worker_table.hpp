@@ -47,7 +47,9 @@ class WorkerTable {
   [[nodiscard]] std::span<float> users_gradient(std::uint32_t place) const;
   [[nodiscard]] std::string gpu_path() const;
 
-  /// Makes its route, for the members of the view.
+  /// Gives the program its tensors, if it has none yet.
+  awaitable<void> allocate();
+  /// Does that, and makes its route, for the members of the view.
   awaitable<void> open();
   [[nodiscard]] bool is_open() const { return route_ != nullptr; }
   /// Drops its route, whose links have ended, and with it the weights.
@@ -58,6 +60,7 @@ class WorkerTable {
   void on_ring_broken();
 
   [[nodiscard]] Activity activity() const;
+  [[nodiscard]] bool waits_for_gpu() const;
   /// These two describe a step that a broken ring cut short.
   [[nodiscard]] std::size_t chunks_done_before_break() const { return chunks_done_; }
   [[nodiscard]] std::optional<Rank> writer() const { return route_ ? route_->writer() : std::nullopt; }
@@ -114,7 +117,6 @@ class WorkerTable {
   friend class GpuCopy;
 
   [[nodiscard]] bool is_marked(std::uint32_t place) const { return marks_[place].load() != Mark::none; }
-  [[nodiscard]] bool waits_for_gpu() const;
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
   [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
   [[nodiscard]] bool is_marked(const Chunk& chunk) const;

@@ -10,7 +10,7 @@ using GpuLayers = GpuTest;
 
 void expect_passed(const std::vector<models::Check>& checks, std::size_t count) {
   EXPECT_EQ(checks.size(), count);
-  for (const auto& check : checks) EXPECT_LE(check.error, check.tolerance) << check.name;
+  for (const auto& check : checks) EXPECT_TRUE(check.passed()) << check.name << ": " << check.error << check.failure;
 }
 
 TEST_F(GpuLayers, OurKernelsAgreeWithTheHost) {

@@ -145,9 +145,9 @@ auto pooled_pairs(cudnnPoolingDescriptor_t pooling, View x, View y) {
       int best = 0;
       for (int tap = 0; tap < by[0] * by[1]; ++tap) {
         if (x.values[place(tap)] > x.values[place(best)]) best = tap;
-        if (mode != CUDNN_POOLING_MAX_DETERMINISTIC) visit(place(tap), output, 1 / static_cast<float>(by[0] * by[1]));
+        if (mode != CUDNN_POOLING_MAX) visit(place(tap), output, 1 / static_cast<float>(by[0] * by[1]));
       }
-      if (mode == CUDNN_POOLING_MAX_DETERMINISTIC) visit(place(best), output, 1.0F);
+      if (mode == CUDNN_POOLING_MAX) visit(place(best), output, 1.0F);
     });
   };
 }

@@ -336,6 +336,7 @@ class StrictGpus final : public Gpus {
 
   std::shared_ptr<GpuDevice> open(int index) override {
     if (index < 0 || index >= std::ssize(list())) throw input_error("there is no GPU {}", index);
+    refuse_if_told(fmt::format("open {}", index).c_str());
     return std::make_shared<StrictDevice>(index);
   }
 };

@@ -13,7 +13,7 @@
 /// It is set up through the environment:
 ///   STRICT_GPU_COUNT    how many there are (1)
 ///   STRICT_GPU_MIB      the memory of each
-///   STRICT_GPU_REFUSES  any of: rdma, export, pin
+///   STRICT_GPU_REFUSES  any of: "open 0" and so on, "rdma", "export", "pin"
 ///   STRICT_GPU_IGNORES  the name of a wait, which then returns at once
 ///   STRICT_GPU_LOG      a file, which gets a line for each kind of wait, and for what a good worker never does
 namespace paceline::test {

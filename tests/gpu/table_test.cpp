@@ -3,6 +3,7 @@
 #include <paceline/blocking.hpp>
 
 #include "tests/gpu/gpu_test.hpp"
+#include "tests/gpu/strict_gpu.hpp"
 #include "tests/runtime/servers.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "transport/network.hpp"
@@ -162,6 +163,56 @@ TEST_F(GpuTest, AGpuThatIsNotThereIsAMistakeThatSpoilsNothing) {
   declare(0).push_pull(1);
   worker.leave();
   EXPECT_EQ(servers.failure(), "");
+}
+
+TEST_F(GpuTest, ALateWorkerMayUseEachTablesMemoryAsSoonAsItIsDeclared) {
+  Servers servers(job_of(1));
+  blocking::Worker first(servers.options);
+  const std::vector<float> initial{1, 2, 3};
+  const std::vector<TensorSpec> tensors{{"a", {3}, initial}};
+  auto table = first.dense("one", tensors, Add{}, asp());
+  (void)first.dense("two", tensors, Add{}, asp());
+  auto late = std::async(std::launch::async, [&, options = servers.options]() mutable {
+    options.rank = Options::next_rank;
+    blocking::Worker worker(options);
+    const auto weights = worker.dense("one", tensors, Add{}, asp(), {}, Gpu{}).weights(0);
+    (void)worker.dense("two", tensors, Add{}, asp(), {}, Gpu{});
+    std::vector<float> values(3);
+    const auto stream = device->make_stream();
+    copy(*stream, std::span(values), weights);
+    stream->wait("a test's copy");
+    worker.leave();
+    return values;
+  });
+  while (!table.push_pull(1).cut_due) continue;
+  first.cut();
+  EXPECT_EQ(late.get(), initial);
+  first.leave();
+}
+
+// Only the strict GPU can be held up.
+TEST_F(GpuTest, AJobMayFailWhileAStepWaitsForTheGpu) {
+  if (gpus().list().front().model != "strict") GTEST_SKIP() << "it needs the strict GPU";
+  Servers servers(job_of(2));
+  std::promise<void> waits;
+  std::promise<void> has_thrown;
+  auto other = std::async(std::launch::async, [&, own = servers.options]() mutable {
+    own.rank = 1;
+    blocking::Worker worker(own);
+    (void)worker.dense("t", toy_tensors, Add{}, bsp());
+    waits.get_future().wait();
+  });
+  blocking::Worker worker(servers.options);
+  auto stream = device->make_stream();
+  auto table = worker.dense("t", toy_tensors, Add{}, bsp(), {}, Gpu{0, stream->handle()});
+  static_cast<StrictQueue*>(stream->handle())->give([&waits, thrown = has_thrown.get_future().share()] {
+    waits.set_value();
+    thrown.wait();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));  // The handles are more likely to be gone by then.
+  });
+  EXPECT_THAT(error_of([&] { return table.push_pull(1); }), HasSubstr("worker 1 ended without leaving"));
+  stream.reset();
+  has_thrown.set_value();
 }
 
 }  // namespace

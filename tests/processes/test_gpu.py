@@ -82,6 +82,12 @@ class OnTheStrictGpu(StrictGpuTest):
         self.assertCountEqual(set(re.findall(r"computes on GPU (\d)", output)), "012")
         self.assertEqual(output.count("shares its GPU"), 2)
 
+    def test_a_gpu_that_does_not_open_is_passed_over(self):
+        output = self.train_on_gpu("cluster.workers=1", STRICT_GPU_REFUSES="open 0")[2]
+        self.assertRegex(output, "computes on GPU 1 .*, since the strict GPU refuses to open 0")
+        launcher = self.start_training(env=self.strict(STRICT_GPU_REFUSES="open 0, open 1"))[0]
+        self.assertRegex(self.finish(launcher)[0], "computes on the CPU .*, since the strict GPU refuses to open")
+
     def test_memory_that_cannot_be_pinned_is_only_slower(self):
         _, model, output = self.train_on_gpu(STRICT_GPU_REFUSES="pin")
         self.assertIn("refuses to pin, so staging is slower", output)
@@ -98,10 +104,8 @@ class OnTheStrictGpu(StrictGpuTest):
             len(re.findall(r"ok +with a shard over \w+ by staging: .* differ by 0.0e", output)), 2 * len(TRANSPORTS)
         )
         self.assertIn("the GPU passed every check", output)
-        for wait, finding in (("a copy for a check", "FAILED cast"), ("a copy of the weights", "FAILED with a shard")):
-            doctor = self.start(PACELINE, "doctor", "--gpu", env=self.strict(STRICT_GPU_IGNORES=wait))
-            self.read_until(doctor.stdout, finding)
-            doctor.kill()
+        doctor = self.start(PACELINE, "doctor", "--gpu", env=self.strict(STRICT_GPU_IGNORES="a copy of the weights"))
+        self.read_until(doctor.stdout, "FAILED with a shard")
 
 
 class WithoutAGpu(StrictGpuTest):

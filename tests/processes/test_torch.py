@@ -1,5 +1,6 @@
 """A saved resnet20 in PyTorch. `make test-torch` runs this; PACELINE_RUN may name a finished run to use."""
 
+import copy
 import gzip
 import os
 import subprocess
@@ -13,7 +14,7 @@ from torch import nn
 from training import summary_of
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
-BATCH = 64
+BATCH = 2
 
 
 class Block(nn.Module):
@@ -52,6 +53,26 @@ def read_test_set(name, header_bytes):
     )
 
 
+def compare_passes(model, images, labels):
+    """Returns the largest difference in the logits, and the largest relative error in a parameter's gradient."""
+    statistics = [buffer for name, buffer in model.named_buffers() if "running" in name]
+    given = b"".join(
+        array.detach().numpy().tobytes() for array in (*model.parameters(), *statistics, images, labels.int())
+    )
+    output = subprocess.run(
+        [BUILD / "tests/passes", "resnet20", str(BATCH)], input=given, capture_output=True, check=True
+    )
+    sizes = [BATCH * 10, *(parameter.numel() for parameter in model.parameters())]
+    logits, *gradients = torch.tensor(np.frombuffer(output.stdout, "f4")).split(sizes)
+
+    exact = copy.deepcopy(model).double()
+    difference = (logits - exact.eval()(images.double()).flatten()).abs().max()
+    nn.functional.cross_entropy(exact.train()(images.double()), labels).backward()
+    pairs = zip(gradients, exact.parameters(), strict=True)
+    errors = torch.stack([(ours - theirs.grad.flatten()).norm() / theirs.grad.norm() for ours, theirs in pairs])
+    return difference.item(), errors.max().item()
+
+
 class InPyTorch(ProcessTest):
     def finished_run(self):
         if given := os.environ.get("PACELINE_RUN"):
@@ -76,21 +97,8 @@ class InPyTorch(ProcessTest):
             (logits.argmax(1) == labels).double().mean().item(), summary["test_accuracy"], delta=1.5e-4
         )
 
-        statistics = [buffer for name, buffer in model.named_buffers() if "running" in name]
-        arrays = [*model.parameters(), *statistics, images[:BATCH], labels[:BATCH].int()]
-        given = b"".join(array.detach().numpy().tobytes() for array in arrays)
-        output = subprocess.run(
-            [BUILD / "tests/passes", "resnet20", str(BATCH)], input=given, capture_output=True, check=True
-        )
-        sizes = [BATCH * 10, *(parameter.numel() for parameter in model.parameters())]
-        our_logits, *our_gradients = torch.tensor(np.frombuffer(output.stdout, "f4")).split(sizes)
-        difference = (our_logits - logits[:BATCH].flatten()).abs().max().item()
-        self.assertLess(difference, 1e-4)
-
-        nn.functional.cross_entropy(model.double().train()(images[:BATCH].double()), labels[:BATCH]).backward()
-        errors = [
-            ((ours - theirs.grad.flatten()).norm() / theirs.grad.norm()).item()
-            for ours, theirs in zip(our_gradients, model.parameters(), strict=True)
-        ]
-        print(f"logits differ by at most {difference:.1e}, and gradients by a relative {max(errors):.1e}")
-        self.assertTrue(all(error < 1e-2 for error in errors))  # Rounding tips a few of 10 million ReLUs.
+        batches = list(zip(images.split(BATCH), labels.split(BATCH), strict=True))[:21]
+        differences, errors = torch.tensor([compare_passes(model, *batch) for batch in batches]).T
+        print(f"logits differ by at most {differences.max():.1e}, and gradients by a median of {errors.median():.1e}")
+        self.assertLess(differences.max(), 1e-4)
+        self.assertLess(errors.median(), 1e-4)  # In a few batches rounding tips a ReLU, which costs about 1e-2.

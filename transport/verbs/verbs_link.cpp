@@ -28,8 +28,6 @@ struct Cells {
   std::array<Cell, receive_depth> receives;
 };
 
-std::span<std::byte> bytes_of(Arena& arena) { return {arena.span().data, arena.span().bytes}; }
-
 Access access_to(const Arena& arena) {
   return arena.sharing() == Sharing::write ? Access::remote_write : Access::source;
 }
@@ -59,7 +57,8 @@ class VerbsLink final : public CreditLink {
     std::string why;
     try {
       if (!registration && on_device.file()) {
-        const auto region = domain.register_dma_buf(on_device.file().get(), bytes_of(on_device), access_to(on_device));
+        const auto region =
+            domain.register_dma_buf(on_device.file().get(), on_device.span().view(), access_to(on_device));
         region->is_dma_buf = true;
         registration = region;
       }
@@ -78,7 +77,7 @@ class VerbsLink final : public CreditLink {
   // The link holds every arena that it has used, so none is deregistered under a request.
   const verbs::Region& region_of(Arena& arena) {
     auto& registration = arena.registration(&queue_pair_->domain());
-    if (!registration) registration = queue_pair_->domain().register_memory(bytes_of(arena), access_to(arena));
+    if (!registration) registration = queue_pair_->domain().register_memory(arena.span().view(), access_to(arena));
     if (std::ranges::find(used_, &arena, &std::shared_ptr<Arena>::get) == used_.end()) {
       used_.push_back(arena.shared_from_this());
     }

@@ -24,7 +24,8 @@ struct TensorSpec {
 
 /// Puts a table in the memory of an NVIDIA GPU. Its weights() and gradient() are then device pointers, and wherever
 /// this API says that a tensor is written or read no more, it is enough that `stream` has been given the work. When an
-/// operation returns, the weights are there for any stream. Step::ready() makes the GPU its thread's current one.
+/// operation returns, the weights are there for any stream. Calls make the GPU their thread's current one. Run the
+/// worker's loop until it has no work, since a thread that waits for the GPU comes back to it.
 struct Gpu {
   int index = 0;
   /// A cudaStream_t that lives as long as the table is used; null for the default stream.

@@ -11,6 +11,8 @@ constexpr int resolve_timeout_ms = 2000;
 // A send is at most one cell, and is never split.
 constexpr std::size_t least_message_bytes = 1024;
 
+}  // namespace
+
 Handle<addrinfo, freeaddrinfo> socket_address(const std::string& address, std::uint16_t port) {
   const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -19,8 +21,6 @@ Handle<addrinfo, freeaddrinfo> socket_address(const std::string& address, std::u
   }
   return Handle<addrinfo, freeaddrinfo>(found);
 }
-
-}  // namespace
 
 CmConnector::CmConnector(std::shared_ptr<Domains> domains, std::uint64_t token)
     : domains_(std::move(domains)), token_(token), channel_(open_event_channel()), id_(create_id(channel_)) {}

@@ -6,6 +6,8 @@
 
 namespace paceline::verbs {
 
+[[nodiscard]] Handle<addrinfo, freeaddrinfo> socket_address(const std::string& address, std::uint16_t port);
+
 /// Leads one side of one connection through rdma_cm, which picks the device and the GID from the IP route.
 class CmConnector final : public Connector {
  public:
