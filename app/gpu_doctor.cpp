@@ -53,6 +53,7 @@ class Lap {
 
   void run_on(blocking::Worker& worker) {
     std::vector<TensorSpec> tensors;
+    tensors.reserve(parameters_.size());
     for (const auto& parameter : parameters_) {
       tensors.push_back(
           {parameter.name, parameter.shape, initial_[tensors.size()], static_cast<std::int32_t>(parameter.layer)});

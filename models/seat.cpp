@@ -20,7 +20,7 @@ constexpr std::size_t most_turns = 1024;
 std::shared_ptr<void> claim(const GpuInfo& gpu, std::size_t turn) {
   const int descriptor = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (descriptor < 0) throw running_error("cannot claim a GPU: {}", errno_text());
-  const std::shared_ptr<void> held(new int(descriptor), [](const int* owned) {
+  std::shared_ptr<void> held(new int(descriptor), [](const int* owned) {
     ::close(*owned);
     delete owned;
   });

@@ -11,6 +11,7 @@ void Scribe::take_office(const Metrics& last) {
 void Scribe::write_model(Learner& learner) const {
   const Lesson& lesson = learner.lesson();
   std::vector<models::SavedTensor> tensors;
+  tensors.reserve(lesson.parameters.size());
   const auto& saved = snapshot_.tables.at(table_name).tensors;
   for (const auto& parameter : lesson.parameters) {
     tensors.push_back({parameter.name, parameter.shape, saved.at(parameter.name).weights});

@@ -213,6 +213,7 @@ TEST_F(GpuTest, AJobMayFailWhileAStepWaitsForTheGpu) {
   EXPECT_THAT(error_of([&] { return table.push_pull(1); }), HasSubstr("worker 1 ended without leaving"));
   stream.reset();
   has_thrown.set_value();
+  other.get();
 }
 
 }  // namespace
