@@ -3,7 +3,7 @@ BIN := build/$(PRESET)/bin
 UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
 FUZZ_SECONDS ?= 600
 
-.PHONY: run build test test-rdma test-cluster test-large test-torch gpu-bundle soak fuzz lint format compare study-scaling study-recovery configure
+.PHONY: run build test test-rdma test-cluster test-large test-torch gpu-bundle soak fuzz lint format compare study-scaling study-recovery study-staleness configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -20,7 +20,8 @@ test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
 	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
+		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport \
+		test_modes.OnEveryTransport test_library.OnEveryTransport
 
 test-cluster: build
 	scripts/install-packages cluster
@@ -64,6 +65,11 @@ study-scaling: build
 
 study-recovery: build
 	python3 -B bench/study_recovery.py build/$(PRESET)
+
+study-staleness: build
+	scripts/install-packages studies
+	python3 -B bench/study_staleness.py build/$(PRESET) docs/studies/staleness.csv
+	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/staleness.csv
 
 configure:
 	scripts/install-packages build

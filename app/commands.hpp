@@ -55,8 +55,28 @@ struct ServeArguments {
   std::string transport = "auto";
   double join_seconds = 600;
   double wait_seconds = 600;
+  std::vector<std::string> plugins;
 };
 int serve_command(const ServeArguments& arguments);
+
+struct SimulateArguments {
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::string run;
+  std::optional<std::uint32_t> workers;
+  std::vector<std::string> modes;
+  std::vector<std::uint32_t> shards;
+  double step_ms = 100;
+  std::string distribution = "lognormal";
+  double spread = 0.1;
+  std::optional<double> model_mb;
+  double link_gbit = 100;
+  double latency_us = 5;
+  std::uint64_t clocks = 1000;
+  bool cancels_late = false;
+  bool json = false;
+};
+int simulate_command(const SimulateArguments& arguments);
 
 /// `place` is a run folder, or the coordinator's address.
 int status_command(const std::string& place);

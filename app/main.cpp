@@ -1,10 +1,12 @@
 #include <iostream>
 
 #include <CLI/CLI.hpp>
+#include <fmt/core.h>
 #include <paceline/error.hpp>
 
 #include "app/commands.hpp"
 #include "app/console.hpp"
+#include "train/job/stages.hpp"
 
 namespace paceline::app {
 namespace {
@@ -46,6 +48,9 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   const CLI::Range seconds(1.0, 1e7);
   serve->add_option("--join-seconds", arguments.join_seconds, "How long to wait for all roles")->check(seconds);
   serve->add_option("--wait-seconds", arguments.wait_seconds, "When to evict a stuck worker")->check(seconds);
+  serve->add_option("--plugin", arguments.plugins, "A scheduler's library that tables may name; may be repeated")
+      ->check(CLI::ExistingFile)
+      ->default_str("");
   auto* shard = serve->add_option("--shard", arguments.shard, "Run only this shard, for a coordinator elsewhere");
   auto* coordinator =
       serve->add_option("--coordinator", arguments.coordinator, "Where that is")->type_name("HOST:PORT");
@@ -53,6 +58,55 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   coordinator->needs(shard);
   serve->footer("Example:\n  paceline serve --workers 4 --shards 2 --address node1:7100");
   return serve;
+}
+
+// CLI11's own would let NaN pass.
+CLI::Validator within(double least, double most) {
+  return {[=](const std::string& text) {
+            const double value = std::strtod(text.c_str(), nullptr);
+            return value >= least && value <= most ? "" : fmt::format("{} is not from {:g} to {:g}", text, least, most);
+          },
+          ""};
+}
+
+CLI::App* add_simulate(CLI::App& command, SimulateArguments& arguments) {
+  auto* simulate =
+      command.add_subcommand("simulate", "Forecast the throughput, waiting and staleness of modes and shard counts");
+  simulate->add_option("JOB", arguments.job_file, "A job file, for its cluster, consistency and straggler")
+      ->type_name("");
+  add_overrides(simulate, arguments.overrides, "Change a setting of the job");
+  simulate->add_option("--workers", arguments.workers, "Up to 4096")->check(within(1, 4096));
+  const auto names = train::job_mode_names();
+  simulate->add_option("--mode", arguments.modes, "Modes to compare, with commas between")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(CLI::IsMember(std::vector<std::string>(names.begin(), names.end()), CLI::ignore_case));
+  simulate->add_option("--shards", arguments.shards, "Shard counts to compare")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(within(1, 1024));
+  auto* run =
+      simulate
+          ->add_option("--from", arguments.run, "Replay a run's step times; its job and model size are the defaults")
+          ->type_name("RUN");
+  simulate->add_option("--model-mb", arguments.model_mb, "In millions of bytes; by default 100")->check(within(0, 1e6));
+  simulate->option_defaults()->always_capture_default();
+  simulate->add_option("--step-ms", arguments.step_ms, "The mean time of a pass")
+      ->check(within(1e-3, 1e7))
+      ->excludes(run);
+  simulate->add_option("--distribution", arguments.distribution, "Of that time")
+      ->check(CLI::IsMember({"constant", "exponential", "lognormal"}))
+      ->excludes(run);
+  simulate->add_option("--spread", arguments.spread, "For lognormal: the deviation over the mean")
+      ->check(within(1e-6, 100))
+      ->excludes(run);
+  simulate->add_option("--link-gbit", arguments.link_gbit, "Of each host")->check(within(1e-6, 1e6));
+  simulate->add_option("--latency-us", arguments.latency_us, "One way")->check(within(0, 1e7));
+  simulate->add_option("--clocks", arguments.clocks, "Steps for each worker")->check(within(1, 1e9));
+  simulate->add_flag("--cancel-late", arguments.cancels_late, "Workers give up a step that could only be dropped");
+  simulate->add_flag("--json", arguments.json, "Print a line of JSON for each row");
+  simulate->footer("Example:\n  paceline simulate --workers 64 --mode bsp,ssp,allreduce --shards 8,32 --link-gbit 25");
+  return simulate;
 }
 
 int run(int count, char** words) {
@@ -66,6 +120,9 @@ int run(int count, char** words) {
   auto* join = add_join(command, joining);
   ServeArguments serving;
   auto* serve = add_serve(command, serving);
+
+  SimulateArguments simulating;
+  auto* simulate = add_simulate(command, simulating);
 
   std::string place;
   auto* status = command.add_subcommand("status", "Show a running job's members, clocks and waits");
@@ -100,6 +157,7 @@ int run(int count, char** words) {
   if (*train) return train_command(training);
   if (*join) return join_command(joining);
   if (*serve) return serve_command(serving);
+  if (*simulate) return simulate_command(simulating);
   if (*status) return status_command(place);
   if (*doctor) return checks_gpu ? gpu_doctor_command() : doctor_command(checking);
   if (*role) return role_command(process);

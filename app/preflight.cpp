@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "runtime/consistency/plan.hpp"
+#include "runtime/consistency/plugin.hpp"
 #include "train/checkpoints.hpp"
+#include "train/job/stages.hpp"
 #include "train/learner.hpp"
 #include "transport/network.hpp"
 
@@ -52,7 +55,21 @@ std::string reopen(const train::RunFolder& folder, const train::Job& job, const 
 
 }  // namespace
 
+void require_sound_plans(const train::Job& job) {
+  const auto plugins = train::options_of(job).plugins;
+  for (const train::Stage& stage : train::stages_of(job)) {
+    train::blaming("mode " + stage.mode, [&] { validate(Plan{stage.rule, stage.consistency}); });
+    train::blaming("consistency.plugin", [&] { return make_policy(stage.consistency, plugins); });
+    const auto is_namesake = [&](const auto& file) {
+      return file.filename() == stage.plugin_file.filename() && file != stage.plugin_file;
+    };
+    if (std::ranges::any_of(plugins, is_namesake))
+      throw input_error("two plugins are called {}; rename one", stage.mode);
+  }
+}
+
 Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console& console) {
+  require_sound_plans(job);
   const Options options = train::options_of(job);
   if (options.transport != Transport::automatic) {
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
@@ -66,7 +83,7 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
   console.line(fmt::format("training {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
                            counted(job.cluster.workers, "worker"),
                            counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
-                           job.consistency.mode, lesson.dataset.train.size()));
+                           describe(train::stages_of(job)), lesson.dataset.train.size()));
   console.line(fmt::format("results go to {}", run.folder.path().string()));
   if (!whence.empty()) console.line(whence);
   return run;

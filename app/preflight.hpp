@@ -13,6 +13,9 @@ struct Run {
   File lock;
 };
 
+/// Throws Error unless the runtime would take each stage's plan, and its plugin starts.
+void require_sound_plans(const train::Job& job);
+
 /// Finds what is wrong with the input before there is a folder or a process to clean up. Then it makes the folder, or
 /// readies it to be resumed, and says what is about to happen.
 [[nodiscard]] Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console& console);

@@ -12,7 +12,8 @@ int serve_command(const ServeArguments& arguments) {
                   .job = arguments.job,
                   .transport = train::transport_called(arguments.transport),
                   .timeouts = {.join = train::milliseconds_in(arguments.join_seconds),
-                               .wait = train::milliseconds_in(arguments.wait_seconds)}};
+                               .wait = train::milliseconds_in(arguments.wait_seconds)},
+                  .plugins = {arguments.plugins.begin(), arguments.plugins.end()}};
   const auto local_shards = arguments.local_shards.value_or(arguments.shards);
   if (local_shards > arguments.shards) {
     throw input_error("--local-shards is {}, but the job has {} shards", local_shards, arguments.shards);

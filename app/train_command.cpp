@@ -71,6 +71,7 @@ int train_here(const TrainArguments& arguments, const train::Job& job) {
 
 int train_command(const TrainArguments& arguments) {
   if (arguments.resume && arguments.out.empty()) throw input_error("--resume needs --out, the folder of the run");
+  if (arguments.job_file.empty()) throw input_error("JOB is empty; give the path of a job file");
   const train::Job job = train::load_job(arguments.job_file, arguments.overrides);
   const auto launch = detect_launch();
   return launch ? train_as_task(*launch, arguments, job) : train_here(arguments, job);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
+#include <filesystem>
 #include <numeric>
 #include <vector>
 
@@ -16,6 +17,8 @@ namespace paceline::bench {
 void register_round_cases(const Site& site, Transport transport);
 void register_link_cases(const Site& site, Transport transport);
 void register_kernel_cases();
+/// `plugin` may be empty.
+void register_staleness_cases(const std::filesystem::path& plugin, const std::string& plugin_settings);
 
 // The other ends of those cases.
 void play_roles(const Order& order);

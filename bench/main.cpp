@@ -1,3 +1,5 @@
+#include <map>
+
 #include "bench/cases.hpp"
 #include "transport/network.hpp"
 
@@ -9,6 +11,7 @@ void print_help() {
       "paceline-bench                      runs every case, between processes of this host\n"
       "paceline-bench --listen=HOST:PORT   is the far side for another host; anyone who reaches it may start cases\n"
       "paceline-bench --connect=HOST:PORT  runs the network cases against that side\n"
+      "paceline-bench --plugin=FILE        adds your scheduler to scheduler/ and staleness/; also --plugin-settings\n"
       "\nGoogle Benchmark's flags choose cases and output:");
   benchmark::PrintDefaultHelp();
 }
@@ -31,11 +34,13 @@ void register_all(const Site& site) {
 int run(int count, char** words) {
   benchmark::Initialize(&count, words, print_help);
   Site site{words[0]};
+  std::map<std::string, std::string> flags{
+      {"--order", ""}, {"--listen", ""}, {"--connect", ""}, {"--plugin", ""}, {"--plugin-settings", ""}};
   for (int at = 1; at < count; ++at) {
     const std::string word = words[at];
     const auto flag = word.substr(0, word.find('='));
     const auto value = flag != word ? word.substr(flag.size() + 1) : at + 1 < count ? words[++at] : "";
-    if (value.empty() || (flag != "--order" && flag != "--listen" && flag != "--connect")) {
+    if (value.empty() || !flags.contains(flag)) {
       throw input_error("cannot make sense of {}; see --help", word);
     }
     if (flag == "--listen") serve_orders(site.program, value);
@@ -44,9 +49,11 @@ int run(int count, char** words) {
       (order.task == "echo" ? echo : play_roles)(order);
       return 0;
     }
-    site.remote = value;
+    flags[flag] = value;
   }
+  site.remote = flags["--connect"];
   register_all(site);
+  if (site.remote.empty()) register_staleness_cases(flags["--plugin"], flags["--plugin-settings"]);
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
 }
 

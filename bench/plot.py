@@ -6,11 +6,13 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 Rows = list[dict[str, str]]
 
 
-def plot_scaling(axes: Axes, rows: Rows) -> None:
+def plot_scaling(figure: Figure, rows: Rows) -> None:
+    axes = figure.subplots()
     for route, marker in zip(dict.fromkeys(row["route"] for row in rows), "os^D", strict=False):
         workers, seconds, formula = (
             [float(row[column]) for row in rows if row["route"] == route]
@@ -24,17 +26,50 @@ def plot_scaling(axes: Axes, rows: Rows) -> None:
     axes.set_xlabel("workers (P)")
     axes.set_ylabel("seconds a round")
     axes.set_title(f"A model of {int(rows[0]['bytes']) >> 20} MiB on 100 Mbit/s links")
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
-STUDIES = {"scaling": plot_scaling}
+def plot_modes(curves: Axes, split: Axes, histogram: Axes, rows: Rows) -> None:
+    """The last bar of the histogram takes all that lags further."""
+    most_lag = 8
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    for place, case in enumerate(cases):
+        accuracy, (times,), lags = (
+            [(float(row["x"]), float(row["y"])) for row in rows if (row["case"], row["measure"]) == (case, measure)]
+            for measure in ("accuracy", "computing and waiting", "staleness")
+        )
+        (line,) = curves.plot([x for x, _ in accuracy], [100 * y for _, y in accuracy], marker=".", label=case)
+        split.barh(case, times[0], color="dimgrey", label="computing" if place == 0 else None)
+        split.barh(case, times[1], left=times[0], color="lightgrey", label="waiting" if place == 0 else None)
+        shares = [sum(y for x, y in lags if min(x, most_lag) == lag) for lag in range(most_lag + 1)]
+        width = 0.8 / len(cases)
+        places = [lag - 0.4 + (place + 0.5) * width for lag in range(most_lag + 1)]
+        histogram.bar(places, shares, width, color=line.get_color(), label=case)
+    curves.set(xlabel="seconds", ylabel="test accuracy, %", xlim=(0, None))
+    split.set(xlabel="seconds of a mean worker")
+    split.invert_yaxis()
+    histogram.set(xlabel="clocks by which a read lagged", ylabel="share of reads")
+    histogram.set_xticks(range(most_lag + 1), [*map(str, range(most_lag)), f"{most_lag}+"])
+    for axes in (curves, split, histogram):
+        axes.legend()
+
+
+def plot_staleness(figure: Figure, rows: Rows) -> None:
+    parts = list(dict.fromkeys(row["part"] for row in rows))
+    figure.set_size_inches(12, 3.2 * len(parts))
+    figure.suptitle("4 workers and a rotating straggler of 50 ms")
+    for part, (curves, split, histogram) in zip(parts, figure.subplots(len(parts), 3, squeeze=False), strict=True):
+        plot_modes(curves, split, histogram, [row for row in rows if row["part"] == part])
+
+
+STUDIES = {"scaling": plot_scaling, "staleness": plot_staleness}
 
 
 def main(path: Path) -> None:
-    figure, axes = plt.subplots(figsize=(6.4, 4), layout="constrained")
+    figure = plt.figure(figsize=(6.4, 4), layout="constrained")
     with path.open(newline="") as file:
-        STUDIES[path.stem](axes, list(csv.DictReader(file)))
-    axes.grid(alpha=0.3)
-    axes.legend()
+        STUDIES[path.stem](figure, list(csv.DictReader(file)))
     figure.savefig(path.with_suffix(".png"), dpi=110)
 
 

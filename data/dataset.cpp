@@ -7,6 +7,7 @@
 
 #include "base/errors.hpp"
 #include "data/idx.hpp"
+#include "data/sharding.hpp"
 
 namespace paceline::data {
 namespace {
@@ -80,6 +81,24 @@ Samples read_samples(const fs::path& image_file, const fs::path& label_file, Ima
   return {std::move(images.values), {labels.values.begin(), labels.values.end()}};
 }
 
+// Takes samples at even steps through a deck that is sorted by class.
+void hold_out(Dataset& dataset, double share) {
+  const Samples all = std::exchange(dataset.train, {});
+  const auto count = static_cast<std::size_t>(std::llround(share * static_cast<double>(all.size())));
+  if (count == 0 || count == all.size()) {
+    throw input_error("a validation share of {} of {} samples leaves one side with none", share, all.size());
+  }
+  const Part deck = deal(all.labels, "stratified", 1, 0).front();
+  std::vector<bool> is_held(all.size());
+  for (std::size_t card = 0; card < count; ++card) is_held[deck[(2 * card + 1) * all.size() / (2 * count)]] = true;
+  for (std::size_t sample = 0; sample < all.size(); ++sample) {
+    Samples& to = is_held[sample] ? dataset.validation : dataset.train;
+    const auto image = std::span(all.pixels).subspan(sample * dataset.sample_values(), dataset.sample_values());
+    to.pixels.insert(to.pixels.end(), image.begin(), image.end());
+    to.labels.push_back(all.labels[sample]);
+  }
+}
+
 void measure_pixels(Dataset& dataset) {
   std::uint64_t sum = 0;
   std::uint64_t squares = 0;
@@ -96,7 +115,7 @@ void measure_pixels(Dataset& dataset) {
 
 }  // namespace
 
-Dataset load_dataset(const fs::path& folder) {
+Dataset load_dataset(const fs::path& folder, double validation) {
   const Listing files = list_files(folder);
   const std::array paths{find_file(folder, files, true, "images"), find_file(folder, files, true, "labels"),
                          find_file(folder, files, false, "images"), find_file(folder, files, false, "labels")};
@@ -109,6 +128,7 @@ Dataset load_dataset(const fs::path& folder) {
                       test_shape[1], test_shape[2], paths[0].string(), shape[0], shape[1], shape[2]);
   }
   dataset.classes = 1 + std::max(std::ranges::max(dataset.train.labels), std::ranges::max(dataset.test.labels));
+  if (validation > 0) hold_out(dataset, validation);
   measure_pixels(dataset);
   return dataset;
 }

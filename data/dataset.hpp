@@ -24,11 +24,13 @@ struct Dataset {
   /// Of the training pixels, scaled to 0..1.
   double mean = 0;
   double deviation = 1;
+  Samples validation;
 
   [[nodiscard]] std::size_t sample_values() const { return height * width * channels; }
 };
 
 /// Reads a folder that holds the four IDX files of an MNIST-like set. Throws Error, naming the file at fault.
-[[nodiscard]] Dataset load_dataset(const std::filesystem::path& folder);
+/// The share `validation` of each class is moved out of the training set: the same samples every time.
+[[nodiscard]] Dataset load_dataset(const std::filesystem::path& folder, double validation = 0);
 
 }  // namespace paceline::data

@@ -4,3 +4,6 @@ set_target_properties(fit_line PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BIN
 
 add_test(NAME examples.fit_line COMMAND fit_line)
 set_tests_properties(examples.fit_line PROPERTIES PASS_REGULAR_EXPRESSION "^y = 3.00 x \\+ 1.00\n$")
+
+add_library(forgetful MODULE forgetful.cpp)
+target_include_directories(forgetful PRIVATE ${PROJECT_SOURCE_DIR}/runtime/consistency/include)

@@ -3,6 +3,7 @@
 
 #include "base/errors.hpp"
 #include "kernels/device.hpp"
+#include "kernels/update.hpp"
 
 namespace paceline {
 namespace {
@@ -22,7 +23,19 @@ class CpuStream final : public Stream {
     std::ranges::copy(from, to.begin());
   }
 
-  void run(std::size_t count, const kernels::Kernel& kernel) override { kernels::run_on_host(count, kernel); }
+  // An update has vector code, from the same rules.
+  void run(std::size_t count, const kernels::Kernel& kernel) override {
+    const auto run_one = [&](const auto& one) {
+      if constexpr (requires { one.step; }) {
+        const std::array terms{kernels::Term{one.gradient}};
+        kernels::update(one.step, {terms, one.weights, one.weights, {one.first, one.second}, count});
+      } else {
+        kernels::run_on_host(count, kernel);
+      }
+    };
+    std::visit(run_one, kernel);
+  }
+
   void record(Event& /*event*/) override {}
   void follow(Event& /*event*/, const char* /*what*/) override {}
   void wait(const char* /*what*/) override {}

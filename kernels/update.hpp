@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -13,6 +14,33 @@
 namespace paceline::kernels {
 
 using UpdateStep = std::variant<SumStep, AddStep, SgdStep, AdamStep, AdaGradStep>;
+
+struct StepFactors {
+  double rate = 1;         ///< On lr, for the gradient.
+  double decay = 1;        ///< On lr, for a decay that is decoupled.
+  double step = 1;         ///< The number of the update, from 1.
+  bool decouples = false;  ///< Adam's weight decay is AdamW's.
+  bool nesterov = false;   ///< Whatever the optimizer says.
+};
+
+/// The kernel's settings for an optimizer whose fields are named as in torch.optim.
+template <class Optimizer>
+[[nodiscard]] UpdateStep step_of(const Optimizer& rule, const StepFactors& by) {
+  const double rate = rule.lr * by.rate;
+  if constexpr (requires { rule.momentum; }) {
+    return SgdStep{static_cast<float>(rate), rule.momentum, rule.weight_decay, rule.nesterov || by.nesterov};
+  } else if constexpr (requires { rule.lr_decay; }) {
+    return AdaGradStep{static_cast<float>(rate / (1 + (by.step - 1) * rule.lr_decay)), rule.eps, rule.weight_decay};
+  } else {
+    return AdamStep{.rate = static_cast<float>(rate / (1 - std::pow(rule.beta1, by.step))),
+                    .first_share = static_cast<float>(1 - rule.beta1),
+                    .second_share = static_cast<float>(1 - rule.beta2),
+                    .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, by.step))),
+                    .eps = rule.eps,
+                    .weight_decay = by.decouples ? 0 : rule.weight_decay,
+                    .shrink = by.decouples ? static_cast<float>(1 - rule.lr * by.decay * rule.weight_decay) : 1};
+  }
+}
 
 struct Term {
   const float* values = nullptr;

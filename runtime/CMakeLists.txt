@@ -10,7 +10,7 @@ paceline_library(runtime
     coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
-    update/updater.cpp
+    update/corrector.cpp update/updater.cpp
     wire/control.cpp
     worker/blocking.cpp worker/gpu_copy.cpp worker/handles.cpp worker/shard_route.cpp worker/sitting.cpp
     worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp

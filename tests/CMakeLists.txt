@@ -37,7 +37,8 @@ paceline_unit_tests(transport_tests
 
 paceline_unit_tests(runtime_tests
   SOURCES
-    kernels/elements_test.cpp
+    kernels/elements_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
+    runtime/corrections_test.cpp runtime/replan_test.cpp
     runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
     runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/guarantees_test.cpp runtime/layout_test.cpp
     runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/public_api_test.cpp runtime/ring_test.cpp
@@ -70,7 +71,7 @@ if(PACELINE_TRAINER)
       models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name bad_input checkpoints failures gpu includes joining library strangers train)
+  foreach(name bad_input checkpoints failures gpu includes joining library modes simulate strangers train)
     paceline_process_tests(${name})
   endforeach()
 endif()

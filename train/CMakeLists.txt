@@ -2,7 +2,7 @@ find_package(tomlplusplus REQUIRED CONFIG)
 find_package(nlohmann_json REQUIRED CONFIG)
 
 paceline_library(train
-  SOURCES job/job.cpp job/job_file.cpp job/nearest.cpp job/settings.cpp job/text_file.cpp
-    checkpoints.cpp learner.cpp progress.cpp run_folder.cpp scribe.cpp straggler.cpp training.cpp
+  SOURCES job/job.cpp job/job_file.cpp job/nearest.cpp job/settings.cpp job/stages.cpp job/text_file.cpp
+    checkpoints.cpp course.cpp learner.cpp progress.cpp run_folder.cpp scribe.cpp straggler.cpp training.cpp
   PUBLIC paceline::runtime paceline::models paceline::data
   PRIVATE tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)

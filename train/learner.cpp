@@ -19,7 +19,7 @@ models::Wish wish_of(const Job& job, std::uint32_t rank) {
 }  // namespace
 
 Lesson::Lesson(const Job& job)
-    : dataset(blaming("data.path", [&] { return data::load_dataset(job.data.path); })),
+    : dataset(blaming("data.path", [&] { return data::load_dataset(job.data.path, job.data.validation.value_or(0)); })),
       architecture(blaming("model.name",
                            [&] {
                              return models::reference_network(
@@ -38,6 +38,8 @@ Learner::Learner(const Job& job, std::uint32_t rank)
     : sharding_(job.data.sharding),
       seed_(static_cast<std::uint64_t>(job.train.seed)),
       batch_size_(static_cast<std::size_t>(job.train.batch)),
+      own_batch_size_(batch_of(job, rank)),
+      rule_(rule_of(job)),
       augmentation_{static_cast<std::size_t>(job.data.crop), job.data.flip},
       seat_(blaming("model.device", [&] { return models::take_seat(wish_of(job, rank)); })),
       lesson_(job) {}
@@ -47,42 +49,78 @@ std::optional<Gpu> Learner::gpu() const {
   return Gpu{*seat_.gpu, seat_.backend->stream().handle()};
 }
 
-void Learner::take_share(Share share, std::uint64_t samples) {
+void Learner::take_share(Share share, std::uint64_t drawn) {
   if (std::exchange(share_, share) == share) return;
   const data::Samples& all = lesson_.dataset.train;
   // So many may join that some must have the same part.
   auto parts = data::deal(all.labels, sharding_, std::min(share.parts, all.size()), seed_);
   sampler_ = std::make_unique<data::Sampler>(std::move(parts[share.place % parts.size()]), seed_,
-                                             static_cast<std::uint32_t>(share.place), samples / share.parts);
+                                             static_cast<std::uint32_t>(share.place), drawn);
   upload_next();
 }
 
-void Learner::bind(std::span<const models::Binding> bindings) {
-  const data::Dataset& dataset = lesson_.dataset;
-  network_ = std::make_unique<models::Network>(lesson_.architecture, *seat_.backend, batch_size_, bindings);
-  feed_ = std::make_unique<models::Feed>(*seat_.backend, *network_, static_cast<float>(1 / (255 * dataset.deviation)),
-                                         static_cast<float>(dataset.mean / dataset.deviation));
+Learner::Runner::Runner(const Lesson& lesson, models::Backend& backend, std::size_t batch,
+                        std::span<const models::Binding> bindings)
+    : dataset(lesson.dataset),
+      network(lesson.architecture, backend, batch, bindings),
+      feed(backend, network, static_cast<float>(1 / (255 * dataset.deviation)),
+           static_cast<float>(dataset.mean / dataset.deviation)) {}
+
+void Learner::Runner::upload(const data::Samples& from, const data::Draw& draw, data::Augmentation augmentation) {
+  data::gather(dataset, from, draw, augmentation, feed.pixels(), feed.labels());
+  feed.upload();
 }
 
-void Learner::upload(const data::Samples& from, const data::Draw& draw, data::Augmentation augmentation) {
-  data::gather(lesson_.dataset, from, draw, augmentation, feed_->pixels(), feed_->labels());
-  feed_->upload();
+void Learner::bind(std::span<const models::Binding> bindings, bool local_steps) {
+  models::Backend& backend = *seat_.backend;
+  if (!evaluator_) evaluator_ = std::make_shared<Runner>(lesson_, backend, batch_size_, bindings);
+  trainer_ = evaluator_;
+  local_.reset();
+  local_steps_taken_ = 0;
+  next_is_uploaded_ = false;
+  if (local_steps) {
+    const auto* adagrad = std::get_if<AdaGrad>(&rule_);
+    local_ = std::make_unique<models::LocalOptimizer>(backend, lesson_.parameters, bindings,
+                                                      adagrad != nullptr ? adagrad->initial_accumulator_value : 0);
+    bindings = local_->bindings();
+  }
+  if (local_steps || own_batch_size_ != batch_size_) {
+    trainer_ = std::make_shared<Runner>(lesson_, backend, own_batch_size_, bindings);
+  }
 }
 
 void Learner::upload_next() {
-  upload(lesson_.dataset.train, sampler_->next(batch_size_), augmentation_);
+  trainer_->upload(lesson_.dataset.train, sampler_->next(own_batch_size_), augmentation_);
   next_is_uploaded_ = true;
 }
 
 models::Score Learner::learn(const std::function<void(std::size_t)>& on_ready) {
-  if (!next_is_uploaded_) upload(lesson_.dataset.train, sampler_->last(), augmentation_);
-  return feed_->train(on_ready, [this] { upload_next(); });
+  if (!next_is_uploaded_) trainer_->upload(lesson_.dataset.train, sampler_->last(), augmentation_);
+  return trainer_->feed.train(on_ready, [this] { upload_next(); });
+}
+
+models::Score Learner::learn_locally(bool is_first, double rate_factor,
+                                     const std::function<void(std::size_t)>& on_ready) {
+  if (is_first) local_->begin();
+  const kernels::StepFactors by{rate_factor, rate_factor, ++local_steps_taken_, std::holds_alternative<AdamW>(rule_)};
+  kernels::UpdateStep step;
+  std::visit(
+      [&](const auto& rule) {
+        if constexpr (requires { rule.lr; }) step = kernels::step_of(rule, by);
+      },
+      rule_);
+  return learn([&](std::size_t parameter) {
+    local_->update(parameter, step);
+    if (!on_ready) return;
+    local_->write_change(parameter);
+    on_ready(parameter);
+  });
 }
 
 models::Score Learner::look_at(const data::Samples& from, const data::Draw& draw, models::Pass pass) {
   next_is_uploaded_ = false;
-  upload(from, draw);
-  return feed_->look(draw.samples.size(), pass);
+  evaluator_->upload(from, draw);
+  return evaluator_->feed.look(draw.samples.size(), pass);
 }
 
 std::span<const float> Learner::measure_statistics() {
@@ -94,12 +132,10 @@ std::span<const float> Learner::measure_statistics() {
   for (std::size_t batches = 0; batches * batch_size_ < wanted; ++batches) {
     look_at(lesson_.dataset.train, sampler.next(batch_size_), {.share = 1 / static_cast<float>(batches + 1)});
   }
-  return network_->read_statistics();
+  return evaluator_->network.read_statistics();
 }
 
-models::Score Learner::test(Share share) {
-  measure_statistics();
-  const data::Samples& all = lesson_.dataset.test;
+models::Score Learner::score(const data::Samples& all, Share share) {
   models::Score score;
   data::Draw draw;
   for (auto first = share.place * batch_size_; first < all.size(); first += share.parts * batch_size_) {

@@ -14,12 +14,15 @@ namespace paceline::train {
 
 using Json = nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Metrics, epoch, samples, train_seconds, train_loss, test_loss, test_accuracy)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
-                                   staleness_max, workers_lost)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, model, optimizer, last, total)
+// With defaults, since an older checkpoint lacks the later fields.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_seconds, train_loss, test_loss,
+                                                test_accuracy, validation_loss)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
+                                                staleness_max, workers_lost, pushes_dropped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, tested, stops, has_saved)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, stops, has_saved)
 
 namespace {
 
@@ -29,6 +32,7 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.worker_seconds += one.train_seconds;
   total.wait_seconds += one.wait_seconds;
   total.bytes_pushed += one.bytes_pushed;
+  total.pushes_dropped += one.pushes_dropped;
   total.staleness_max = std::max(total.staleness_max, one.staleness_max);
   if (!keeps_time) return;
   total.train_seconds += one.train_seconds;
@@ -46,6 +50,7 @@ std::string text_of(const Brief& brief) {
 Meeting meeting_of(const std::vector<std::string>& briefs) {
   Meeting meeting;
   models::Score test;
+  models::Score validation;
   std::vector<Share> shares;
   for (const auto& text : briefs) {
     if (text.empty()) continue;
@@ -55,6 +60,8 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
     if (is_first) meeting.progress = json["progress"].get<Progress>();
     if (meeting.progress) add(meeting.progress->total, brief.since, is_first);
     test += brief.test;
+    validation += brief.validation;
+    meeting.planned = std::max(meeting.planned, brief.planned);
     if (brief.tested.parts > 0) shares.push_back(brief.tested);
     meeting.stops |= brief.stops;
     meeting.has_saved |= brief.has_saved;
@@ -62,7 +69,8 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
   // A worker that was lost during the test leaves a gap, or has the others count the shares differently.
   bool covered = !shares.empty();
   for (std::size_t place = 0; place < shares.size(); ++place) covered &= shares[place] == Share{place, shares.size()};
-  if (covered) meeting.test = test;
+  if (covered && test.samples > 0) meeting.test = test;
+  if (covered && validation.samples > 0) meeting.validation = validation;
   return meeting;
 }
 
@@ -70,7 +78,9 @@ std::string text_of(const Progress& progress) { return Json(progress).dump(); }
 
 Progress progress_of(const std::string& text) {
   try {
-    return Json::parse(text).get<Progress>();
+    const auto json = Json::parse(text);
+    (void)json.at("model");
+    return json.get<Progress>();
   } catch (const Json::exception&) {
     throw input_error("it was not written by paceline train");
   }

@@ -20,6 +20,7 @@ struct Tally {
   std::uint64_t bytes_pushed = 0;
   std::uint64_t staleness_max = 0;
   std::uint64_t workers_lost = 0;
+  std::uint64_t pushes_dropped = 0;
 };
 
 /// A checkpoint stores this, so a field may be added but never changed.
@@ -28,6 +29,9 @@ struct Progress {
   std::string optimizer;
   Metrics last;  ///< Of the last evaluation; it has no samples before the first.
   Tally total;
+  std::vector<Switch> switches;
+  std::vector<double> losses;  ///< On the validation set, in this stage.
+  std::uint64_t validated_at = 0;
 };
 
 /// One of `parts` shares of the work.
@@ -43,7 +47,9 @@ struct Brief {
   std::optional<Progress> progress;  ///< As of the cut before; empty until it has been told.
   Tally since;
   models::Score test;
+  models::Score validation;
   Share tested;
+  std::size_t planned = 0;  ///< The stage whose plan the table has after this cut.
   bool stops = false;
   bool has_saved = false;  ///< The job's last files are written.
 };
@@ -52,6 +58,8 @@ struct Brief {
 struct Meeting {
   std::optional<Progress> progress;
   std::optional<models::Score> test;  ///< If the shares cover the test set.
+  std::optional<models::Score> validation;
+  std::size_t planned = 0;
   bool stops = false;
   bool has_saved = false;
 };

@@ -21,9 +21,11 @@ constexpr std::array run_files{"job.toml",     "processes.json",    "metrics.jso
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
 Json json_of(const Metrics& metrics) {
-  return {
+  Json json{
       {"epoch", metrics.epoch},           {"samples", metrics.samples},     {"train_seconds", metrics.train_seconds},
       {"train_loss", metrics.train_loss}, {"test_loss", metrics.test_loss}, {"test_accuracy", metrics.test_accuracy}};
+  if (metrics.validation_loss >= 0) json["validation_loss"] = metrics.validation_loss;
+  return json;
 }
 
 }  // namespace
@@ -42,7 +44,7 @@ bool RunFolder::claim() const {
 
 RunFolder RunFolder::create(const fs::path& wanted, const Job& job) {
   const auto name = fmt::format("runs/{:%Y%m%d-%H%M%S}-{}-{}", fmt::localtime(std::time(nullptr)), job.model.name,
-                                job.consistency.mode);
+                                job.stages.empty() ? job.consistency.mode : "stages");
   RunFolder folder(wanted.empty() ? fs::path(name) : wanted);
   for (int attempt = 2; !folder.claim(); ++attempt) {
     if (!wanted.empty()) {
@@ -149,7 +151,14 @@ void RunFolder::write_summary(const Summary& summary) const {
                {"staleness_max", summary.staleness_max},
                {"wait_fraction", summary.wait_fraction},
                {"bytes_pushed", summary.bytes_pushed},
-               {"workers_lost", summary.workers_lost}});
+               {"workers_lost", summary.workers_lost},
+               {"pushes_dropped", summary.pushes_dropped},
+               {"switched_at_epoch", summary.switches.empty() ? Json() : Json(summary.switches.front().epoch)},
+               {"switch_reason", summary.switches.empty() ? Json() : Json(summary.switches.front().reason)},
+               {"switches", Json::array()}});
+  for (const auto& [epoch, mode, reason] : summary.switches) {
+    json["switches"].push_back({{"epoch", epoch}, {"mode", mode}, {"reason", reason}});
+  }
   replace("summary.json", [&](std::ostream& file) { file << json.dump(2) << '\n'; });
 }
 

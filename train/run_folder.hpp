@@ -17,8 +17,16 @@ struct Metrics {
   double train_loss = 0;  ///< The mean since the line before.
   double test_loss = 0;
   double test_accuracy = 0;
+  double validation_loss = -1;  ///< Negative if nothing is held out.
 
   [[nodiscard]] double samples_per_second() const { return static_cast<double>(samples) / train_seconds; }
+};
+
+/// The start of a further stage.
+struct Switch {
+  double epoch = 0;
+  std::string mode;
+  std::string reason;
 };
 
 struct Summary {
@@ -30,6 +38,8 @@ struct Summary {
   double wait_fraction = 0;
   std::uint64_t bytes_pushed = 0;
   std::uint64_t workers_lost = 0;
+  std::uint64_t pushes_dropped = 0;
+  std::vector<Switch> switches;
 };
 
 struct ProcessEntry {

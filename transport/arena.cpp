@@ -84,6 +84,7 @@ Arena::~Arena() {
 }
 
 void Arena::renew() {
+  ++renewals_;
   registrations_.clear();
   if (file_) file_ = shareable_file(bytes_);
   map_or_throw(bytes_, PROT_READ | PROT_WRITE, file_, data_);

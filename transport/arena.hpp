@@ -73,8 +73,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
     return host_ ? host_->span().subspan(static_cast<std::size_t>(part.data - data_), part.bytes) : part;
   }
 
-  /// Puts fresh, zeroed memory at the same address, which no peer has mapped. No link that used the arena may be open.
+  /// Puts fresh, zeroed memory at the same address, which no peer has mapped. No transfer may be using the arena, and
+  /// what was exposed of it must be exposed again.
   void renew();
+  [[nodiscard]] std::size_t renewals() const { return renewals_; }
 
   /// The arena's registration with `device`: empty until the first link on that device fills it in, so that all links
   /// share one. It ends before the memory does.
@@ -85,6 +87,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::size_t bytes_;
   Sharing sharing_;
   File file_;
+  std::size_t renewals_ = 0;
   std::shared_ptr<void> device_memory_;
   std::shared_ptr<Arena> host_;
   std::vector<std::pair<const void*, std::shared_ptr<void>>> registrations_;

@@ -55,12 +55,51 @@ void validate(const Schedule& schedule) {
   }
 }
 
+void validate_scheduler(const Consistency& consistency) {
+  constexpr std::uint32_t most_stretch = 1000;
+  if (consistency.in_rounds && (consistency.stretch > 0 || consistency.quorum || consistency.plugin)) {
+    throw input_error(
+        "a round takes every worker's push, so it can have no stretch, quorum or plugin; start from asp()");
+  }
+  if (consistency.stretch > (consistency.staleness ? most_stretch : 0)) {
+    throw input_error("a stretch needs a staleness bound, and is at most {}", most_stretch);
+  }
+  if (consistency.quorum && (consistency.quorum->pushes == 0 || consistency.staleness || consistency.plugin)) {
+    throw input_error("a quorum needs at least one push, and goes with neither a staleness bound nor a plugin");
+  }
+}
+
+// Null if it suits.
+const char* objection_to_correction(const Plan& plan) {
+  const Consistency& consistency = plan.consistency;
+  const auto correction = consistency.correction;
+  const auto* sgd = std::get_if<Sgd>(&plan.rule);
+  if (correction == Correction::automatic || correction == Correction::none) return nullptr;
+  if (consistency.in_rounds) return "no push is stale in a round";
+  if (consistency.quorum) return "it is for single pushes, and a quorum applies their mean";
+  if (std::holds_alternative<Add>(plan.rule)) return "it is for gradients, and the rule Add takes pushes as they are";
+  if (correction == Correction::dana)
+    return sgd != nullptr && sgd->momentum > 0 ? nullptr : "it needs SGD with momentum";
+  if (consistency.plugin) return "a plugin weights its updates itself";
+  if (correction == Correction::dynsgd && sgd == nullptr) {
+    return "it takes back parts of earlier steps, which needs SGD, whose steps are in proportion to their gradients";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 void validate(const Plan& plan) {
   std::visit([](const auto& rule) { validate_rule(rule); }, plan.rule);
   validate(plan.schedule);
   if (plan.consistency.push_scale) require_positive(*plan.consistency.push_scale, "push_scale");
+  if (const auto strength = plan.consistency.correction_strength) require_positive(*strength, "correction_strength");
+  validate_scheduler(plan.consistency);
+  const auto correction = static_cast<std::size_t>(plan.consistency.correction);
+  if (correction >= correction_names().size()) throw input_error("the correction is of no known kind");
+  if (const char* why = objection_to_correction(plan)) {
+    throw input_error("the correction {} makes no sense here: {}", correction_names()[correction], why);
+  }
   if (plan.consistency.in_rounds && plan.consistency.staleness != 0U) {
     throw input_error("updates in rounds have a staleness of 0; use bsp(), ssp() or asp()");
   }
@@ -84,17 +123,26 @@ double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64
   return 1;
 }
 
-double push_scale(const Plan& plan, std::size_t workers) {
+// Where late pushes are dropped, an update is all that comes of a round.
+double round_share(const Plan& plan, std::size_t workers, std::size_t pushes) {
+  const auto& quorum = plan.consistency.quorum;
+  if (plan.consistency.in_rounds || (quorum && quorum->drops_late)) return 1;
+  return std::min(1.0, static_cast<double>(pushes) / static_cast<double>(workers));
+}
+
+double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes) {
   if (plan.consistency.in_rounds) return 1;
-  if (plan.consistency.push_scale) return *plan.consistency.push_scale;
+  if (plan.consistency.push_scale) return *plan.consistency.push_scale * static_cast<double>(pushes);
   // An adaptive rule divides by the gradient's own size, which is larger by up to √P for a P-th of the batch.
-  const auto count = static_cast<double>(workers);
-  return std::holds_alternative<Sgd>(plan.rule) ? 1 / count : 1 / std::sqrt(count);
+  const double share = round_share(plan, workers, pushes);
+  return std::holds_alternative<Sgd>(plan.rule) ? share : std::sqrt(share);
 }
 
 bool has_slot_per_worker(const Plan& plan) {
+  const Consistency& consistency = plan.consistency;
   const auto* sgd = std::get_if<Sgd>(&plan.rule);
-  return sgd != nullptr && sgd->momentum > 0 && !plan.consistency.in_rounds;
+  return sgd != nullptr && sgd->momentum > 0 && !consistency.in_rounds && !consistency.quorum &&
+         (consistency.correction == Correction::automatic || consistency.correction == Correction::dana);
 }
 
 std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers) {

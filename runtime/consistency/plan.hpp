@@ -17,11 +17,10 @@ struct Plan {
 /// Throws Error, naming the setting, if one is out of range.
 void validate(const Plan& plan);
 
-/// The schedule's factor for an update on `samples` that begins once the job has seen `position`.
-[[nodiscard]] double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples);
-
-/// The factor that makes `workers` single pushes stand for one round.
-[[nodiscard]] double push_scale(const Plan& plan, std::size_t workers);
+/// The part of a round that an update of so many `pushes` stands for.
+[[nodiscard]] double round_share(const Plan& plan, std::size_t workers, std::size_t pushes);
+/// The factor on the rate of such an update.
+[[nodiscard]] double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes);
 
 /// Whether each worker has its own slot of momentum.
 [[nodiscard]] bool has_slot_per_worker(const Plan& plan);

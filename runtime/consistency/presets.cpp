@@ -12,16 +12,36 @@ Consistency ssp(std::uint32_t staleness) { return {.in_rounds = false, .stalenes
 Consistency asp() { return {.in_rounds = false, .staleness = std::nullopt}; }
 Consistency allreduce() { return {.in_rounds = true, .staleness = 0, .on_ring = true}; }
 
+std::span<const std::string_view> correction_names() {
+  static constexpr std::array<std::string_view, 7> names{"auto",  "none",   "dana",   "scaled",
+                                                         "dutta", "dynsgd", "dc-asgd"};
+  return names;
+}
+
 std::span<const std::string_view> mode_names() {
-  static constexpr std::array<std::string_view, 4> names{"bsp", "ssp", "asp", "allreduce"};
+  static constexpr std::array<std::string_view, 9> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",
+                                                         "k-sync", "k-batch-sync", "k-async", "k-batch-async"};
   return names;
 }
 
 Consistency mode_preset(std::string_view mode, std::uint32_t staleness) {
+  return mode_preset(mode, ModeSettings{.staleness = staleness});
+}
+
+Consistency mode_preset(std::string_view mode, const ModeSettings& settings) {
+  const auto quorum = [&](bool distinct, bool drops_late) {
+    return Consistency{
+        .in_rounds = false, .staleness = std::nullopt, .quorum = Quorum{settings.quorum, distinct, drops_late}};
+  };
   if (mode == "bsp") return bsp();
-  if (mode == "ssp") return ssp(staleness);
+  if (mode == "ssp") return ssp(settings.staleness);
   if (mode == "asp") return asp();
   if (mode == "allreduce") return allreduce();
+  if (mode == "dssp") return {.in_rounds = false, .staleness = settings.staleness, .stretch = settings.stretch};
+  if (mode == "k-sync") return quorum(true, true);
+  if (mode == "k-batch-sync") return quorum(false, true);
+  if (mode == "k-async") return quorum(true, false);
+  if (mode == "k-batch-async") return quorum(false, false);
   throw input_error("there is no mode '{}'; choose from {}", mode, fmt::join(mode_names(), ", "));
 }
 

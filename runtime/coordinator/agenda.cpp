@@ -75,6 +75,10 @@ void Agenda::begin(Arrivals& arrivals) {
   view_.states.resize(view_.workers);
   for (auto& [rank, arrival] : arrivals) view_.states[rank.value] = std::move(arrival.state);
   add_table(arrivals);
+  for (auto& [rank, arrival] : arrivals) {
+    if (!replan_) replan_ = std::move(arrival.replan);
+  }
+  if (replan_) view_.replanned = replan_->table;
   must_load_ = any(&Arrival::loads);
   must_read_ = true;
 }
@@ -100,14 +104,27 @@ void Agenda::add_table(const Arrivals& arrivals) {
   must_open_ = true;
 }
 
+bool Agenda::needs_ring() const {
+  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
+    const auto replan = std::ranges::find(view_.replans, table, &Replan::table);
+    if ((replan != view_.replans.end() ? replan->plan : tables_[table].plan).consistency.on_ring) return true;
+  }
+  return false;
+}
+
 void Agenda::tick_off() {
   if (ring_ == Ring::broken) return;
-  if (view_.task == Task::restore) must_restore_ = false;
-  if (view_.task == Task::load && is_member(view_.loader.value_or(Rank{}))) must_load_ = false;
+  const bool has_loader = is_member(view_.loader.value_or(Rank{}));
+  if (view_.task == Task::restore && has_loader) {
+    must_restore_ = false;
+    view_.replanned.reset();
+  }
+  if (view_.task == Task::load && has_loader) must_load_ = false;
   if (view_.task == Task::read) must_read_ = false;
 }
 
 Task Agenda::next_task() const {
+  if (replan_ && view_.task == Task::resume) return Task::keep;
   if (ring_ == Ring::broken || view_.task == Task::keep) return Task::dismantle;
   if (ring_grows_) return Task::keep;
   if (must_open_) return Task::open;
@@ -121,9 +138,14 @@ void Agenda::prepare(const Arrivals& arrivals) {
     ring_ = Ring::none;
     break_told_ = ring_grows_ = false;
     must_open_ = must_restore_ = true;
+    if (auto replan = std::exchange(replan_, std::nullopt)) {
+      replan->since = view_.generation;
+      std::erase_if(view_.replans, [&](const Replan& older) { return older.table == replan->table; });
+      view_.replans.push_back(std::move(*replan));
+    }
   } else if (view_.task == Task::open) {
     must_open_ = false;
-    if (std::ranges::none_of(tables_, [](const TableSpec& table) { return table.plan.consistency.on_ring; })) return;
+    if (!needs_ring()) return;
     if (std::exchange(ring_, Ring::whole) == Ring::none) ring_opened_ = view_.generation;
     view_.addresses.resize(view_.workers);
     for (const auto& [rank, arrival] : arrivals) view_.addresses[rank.value] = arrival.address;
@@ -146,7 +168,7 @@ void Agenda::choose_survivor(const Arrivals& arrivals) {
     view_.loader = rank;
     view_.furthest = standing.clock;
   }
-  if (!view_.loader) throw running_error("every worker that held the ring's weights is lost; run the job again");
+  if (!view_.loader) throw running_error("every worker that held a table's weights is lost; run the job again");
 }
 
 void Agenda::choose_loader(const Arrivals& arrivals) {

@@ -16,6 +16,7 @@ class Agenda {
   Agenda(std::uint32_t workers, std::vector<std::string> shards, std::uint32_t shard_threads);
 
   [[nodiscard]] const View& view() const { return view_; }
+  /// As they were declared.
   [[nodiscard]] const std::vector<TableSpec>& tables() const { return tables_; }
   [[nodiscard]] bool is_member(Rank rank) const;
 
@@ -37,6 +38,7 @@ class Agenda {
 
   void begin(Arrivals& arrivals);
   void add_table(const Arrivals& arrivals);
+  [[nodiscard]] bool needs_ring() const;
   void tick_off();
   [[nodiscard]] Task next_task() const;
   void prepare(const Arrivals& arrivals);
@@ -45,6 +47,7 @@ class Agenda {
 
   View view_;
   std::vector<TableSpec> tables_;
+  std::optional<Replan> replan_;  // Until the view has it.
   Ring ring_ = Ring::none;
   Generation ring_opened_;
   bool break_told_ = false;

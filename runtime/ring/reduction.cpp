@@ -71,23 +71,8 @@ Partial Reduction::own_part(std::uint32_t chunk, std::uint64_t used, bool& refus
 Partial Reduction::combine(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const {
   const Partial result{to, first.used | second.used, first.samples + second.samples, first.counted + second.counted,
                        first.cut_due || second.cut_due};
-  const bool adds = std::holds_alternative<Add>(table_.spec().plan.rule);
-  const auto& segments = chunks_[chunk].segments;
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    std::array<kernels::Term, 2> terms;
-    std::size_t count = 0;
-    for (const Partial* part : {&first, &second}) {
-      if (!has_bit(part->used, i)) continue;
-      const double share = adds ? 1 : static_cast<double>(part->samples) / static_cast<double>(result.samples);
-      terms[count++] = {floats_of(part->values) + segments[i].offset, static_cast<float>(share)};
-    }
-    float* sum = floats_of(to) + segments[i].offset;
-    if (count == 1 && terms[0].weight == 1) {  // Bit for bit, as a store needs.
-      if (terms[0].values != sum) std::copy_n(terms[0].values, segments[i].count, sum);
-    } else if (count > 0) {
-      kernels::update(kernels::SumStep{}, {std::span(terms).first(count), sum, sum, {}, segments[i].count});
-    }
-  }
+  merge(chunks_[chunk], table_.spec().plan.rule, {{}, floats_of(first.values), first.used, first.samples},
+        {{}, floats_of(second.values), second.used, second.samples}, floats_of(to));
   return result;
 }
 
@@ -105,7 +90,7 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
     finite = finite && std::isfinite(peak);
     contributions.at(i) = {{}, values, parts[i].used, parts[i].samples, request.position, peak};
   }
-  if (!pushes(request.operation) || (finite && updater_.apply(own, std::span(contributions).first(parts.size()), 1))) {
+  if (!pushes(request.operation) || (finite && updater_.apply(own, std::span(contributions).first(parts.size()), {}))) {
     return true;
   }
   report_refusal(chunk, false);

@@ -39,7 +39,7 @@ class Shard final : public Role {
   }
 
   void on_view(View view) {
-    if (view.workers < workers_.size() || view.clocks.size() != table_count_ + (view.new_table ? 1 : 0)) {
+    if (view.workers < workers_.size() || view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
       throw out_of_turn();
     }
     workers_.resize(view.workers);
@@ -47,15 +47,28 @@ class Shard final : public Role {
     std::erase_if(view.members, [this](Rank rank) { return fenced_.contains(rank); });
     generation_ = view.generation;
     own_fault([&] {
-      if (view.new_table && !view.new_table->plan.consistency.on_ring) {
-        tables_.try_emplace(table_count_, *this, table_count_, *view.new_table, view);
+      // A worker's word that it rests may come after this view.
+      for (auto& [index, table] : tables_) table.drain();
+      if (view.new_table) specs_.push_back(*view.new_table);
+      if (view.new_table) take_up(specs_.size() - 1, view);
+      for (const Replan& replan : view.replans) {
+        if (replan.since != view.generation) continue;
+        specs_[replan.table].plan = replan.plan;
+        take_up(replan.table, view);
       }
       for (auto& [index, table] : tables_) table.on_view(view);
     });
-    table_count_ = view.clocks.size();
     if (ending()) return;
     record_traffic();
     coordinator_->send(ViewSeen{generation_});
+  }
+
+  // A table that moves to a ring stays here unused, since its lanes cannot be opened twice.
+  void take_up(std::size_t index, const View& view) {
+    const TableSpec& spec = specs_[index];
+    if (spec.plan.consistency.on_ring) return;
+    const auto [table, is_new] = tables_.try_emplace(index, *this, index, spec, view);
+    if (!is_new) table->second.take_plan(spec.plan);
   }
 
   // From here on, nothing that the worker has sent or will send is read.
@@ -132,10 +145,10 @@ class Shard final : public Role {
 
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> workers_;
-  std::map<std::size_t, ShardTable> tables_;  // Those on a ring are counted, but not here.
+  std::vector<TableSpec> specs_;
+  std::map<std::size_t, ShardTable> tables_;  // Those that have ever been on shards.
   std::map<Rank, ProbeTarget> probes_;
   std::set<Rank> fenced_;
-  std::size_t table_count_ = 0;
   Generation generation_;
   bool dismissed_ = false;
 };

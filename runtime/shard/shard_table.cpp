@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/consistency/plugin.hpp"
+
 namespace paceline {
 namespace {
 
@@ -32,12 +34,32 @@ ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, con
       spec_(spec),
       chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
                          table_bytes_)),
-      store_(chunks_.size(), largest_bytes(chunks_), view.members.size() * std::min(reply_window, chunks_.size())),
-      updater_(spec.plan, chunks_, view.workers, store_) {
+      store_(chunks_.size(), largest_bytes(chunks_), view.members.size() * std::min(reply_window, chunks_.size())) {
   for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
-    if (own_index_[id] != not_ours) states_.push_back({ChunkId{id}, Scheduler(spec.plan.consistency, view.workers)});
+    if (own_index_[id] != not_ours) states_.push_back({ChunkId{id}, Scheduler({}, 0)});
   }
   unsettled_.reserve(chunks_.size());
+  take_plan(spec.plan);
+}
+
+void ShardTable::take_plan(const Plan& plan) {
+  spec_.plan = plan;
+  updater_ = std::make_unique<Updater>(plan, chunks_, 0, store_);
+  std::size_t floats = 0;
+  for (const auto& tensor : spec_.tensors) floats += tensor.count();
+  corrector_ = std::make_unique<Corrector>(plan, chunks_, floats);
+  for (ChunkState& state : states_) {
+    state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
+  }
+}
+
+void ShardTable::drain() {
+  if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
+  for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
+    for (const Rank worker : members_) states_[chunk].scheduler.on_rest(worker);
+    unsettle(chunk);
+  }
+  settle();
 }
 
 void ShardTable::grow(const View& view) {
@@ -66,23 +88,27 @@ void ShardTable::grow(const View& view) {
 }
 
 void ShardTable::on_view(const View& view) {
-  if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
   if (view.workers != readers_.size() || view.members != members_) grow(view);
   generation_ = view.generation;
   members_ = view.members;
-  updater_.set_members(view.workers, view.members);
+  updater_->set_members(view.workers, view.members);
+  corrector_->restart(view.workers, view.members);
   for (ChunkState& state : states_) {
     state.scheduler.restart(view.members, view.clocks[index_]);
     state.cut_due = false;
+  }
+  // The workers have these weights, whichever view they read them in.
+  for (std::size_t chunk = 0; view.task == Task::resume && chunk < chunks_.size(); ++chunk) {
+    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_.weights(chunk), view.clocks[index_]);
   }
 }
 
 void ShardTable::attach(Peer& worker, RemoteSpan weights) {
   Reader& reader = readers_[worker.rank()];
-  if (reader.peer != nullptr || weights.bytes != table_bytes_) throw out_of_turn();
-  reader.peer = &worker;
+  if (reader.unanswered > 0 || weights.bytes != table_bytes_) throw out_of_turn();
   reader.weights = weights;
-  if (chunks_.empty()) return;
+  // It attaches again when the table comes back from a ring.
+  if (std::exchange(reader.peer, &worker) != nullptr || chunks_.empty()) return;
   for (const auto& arena : store_.arenas()) worker.link().prepare(*arena);
   worker.link().open_inbox(lane_of_table(index_),
                            inbox_window(spec_, worker.link().info().transport, chunks_, members_.size()));
@@ -90,7 +116,8 @@ void ShardTable::attach(Peer& worker, RemoteSpan weights) {
 
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
   const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
-  if (chunk == not_ours || request.operation > Operation::store || !updater_.has_array(request.array)) {
+  if (chunk == not_ours || request.operation > Operation::store ||
+      (is_for_a_cut(request.operation) && !updater_->has_array(request.array))) {
     throw running_error("it asked for a chunk that this shard does not have");
   }
   const ChunkState& state = states_[chunk];
@@ -112,7 +139,7 @@ void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payl
   const auto chunk = checked_chunk(worker, request, payload);
   bytes_in_ += payload.bytes().size();
   if (request.operation == Operation::store) {
-    updater_.write(chunk, request.array, floats_of(payload));
+    updater_->write(chunk, request.array, floats_of(payload));
     states_[chunk].samples = request.position;
   }
   states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
@@ -127,10 +154,10 @@ void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payl
 
 void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
   Request& request = states_[chunk].requests[worker.value];
-  request.peak = updater_.inspect(chunks_[chunk], floats_of(request.payload), request.message.used);
+  request.peak = updater_->inspect(chunks_[chunk], floats_of(request.payload), request.message.used);
   if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
   // A refused push still ends its worker's clock, so that nobody waits for it.
-  states_[chunk].scheduler.on_push(worker);
+  states_[chunk].scheduler.on_push(worker, request.message.array, seconds(role_.age()));
 }
 
 void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) {
@@ -174,45 +201,62 @@ void ShardTable::unsettle(std::uint32_t chunk) {
 
 // An update can free reads, and a read can free updates; this goes on until nothing more may happen.
 void ShardTable::settle() {
-  while (!unsettled_.empty()) {
-    const auto chunk = unsettled_.back();
-    unsettled_.pop_back();
-    ChunkState& state = states_[chunk];
-    state.unsettled = false;
-    for (auto update = state.scheduler.take_update(); !update.empty(); update = state.scheduler.take_update()) {
-      apply(chunk, update);
+  try {
+    while (!unsettled_.empty()) {
+      const auto chunk = unsettled_.back();
+      unsettled_.pop_back();
+      settle(chunk);
     }
-    for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
-      Request& request = state.requests[rank];
-      if (request.stage != Request::Stage::waiting || !request.applied) continue;
-      const auto operation = request.message.operation;
-      const bool reads = operation == Operation::push_pull || operation == Operation::pull;
-      if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) {
-        request.payload.drop();  // Otherwise the credit waits, to ride on the reply.
-        continue;
-      }
-      request.stage = Request::Stage::due;
-      readers_[rank].due.push_back(chunk);
-      send_due(Rank{rank});
-    }
+  } catch (const Error& error) {  // A plugin's, which is no worker's fault.
+    role_.abort(running_error("{}: {}", role_.name(), error.what()));
   }
 }
 
-void ShardTable::apply(std::uint32_t chunk, std::span<const Rank> workers) {
+void ShardTable::settle(std::uint32_t chunk) {
   ChunkState& state = states_[chunk];
+  state.unsettled = false;
+  while (const auto ruling = state.scheduler.take_ruling()) carry_out(chunk, *ruling);
+  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+    Request& request = state.requests[rank];
+    if (request.stage != Request::Stage::waiting || !request.applied) continue;
+    const auto operation = request.message.operation;
+    const bool reads = operation == Operation::push_pull || operation == Operation::pull;
+    if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) {
+      request.payload.drop();  // Otherwise the credit waits, to ride on the reply.
+      continue;
+    }
+    request.stage = Request::Stage::due;
+    readers_[rank].due.push_back(chunk);
+    send_due(Rank{rank});
+  }
+}
+
+void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
+  ChunkState& state = states_[chunk];
+  Occasion occasion{std::max<std::size_t>(members_.size(), 1), ruling.count, ruling.weight};
   parts_.clear();
-  for (const Rank worker : workers) {
-    const Request& request = state.requests[worker.value];
+  for (const Rank worker : ruling.pushes) {
+    Request& request = state.requests[worker.value];
     const ChunkRequest& push = request.message;
     state.samples += push.samples;
     state.cut_due |= push.calls_cut != 0;
-    if (request.refused) continue;
-    parts_.push_back({worker, floats_of(request.payload), push.used, push.samples, push.position, request.peak});
+    request.applied = true;
+    request.dropped = ruling.action == Ruling::Action::drop;
+    if (request.refused || request.dropped) continue;
+    Contribution part{worker, floats_of(request.payload), push.used, push.samples, push.position, request.peak};
+    occasion.weight *= corrector_->correct(chunk, part, store_.weights(chunk), ruling.staleness);
+    if (part.gradient != floats_of(request.payload))
+      part.peak = updater_->inspect(chunks_[chunk], part.gradient, part.used);
+    const bool is_merged = ruling.action == Ruling::Action::gather || ruling.count > ruling.pushes.size();
+    if (is_merged && !updater_->fits_alone(chunk, part, occasion)) {
+      refuse(chunk, worker, "its result would overflow");  // Later, nobody could tell whose fault that was.
+    } else {
+      parts_.push_back(part);
+    }
   }
-  if (!updater_.apply(chunk, parts_, members_.size())) {
-    for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
-  }
-  for (const Rank worker : workers) state.requests[worker.value].applied = true;
+  if (ruling.action == Ruling::Action::gather && !parts_.empty()) updater_->gather(chunk, parts_.front());
+  if (ruling.action != Ruling::Action::apply || updater_->apply(chunk, parts_, occasion)) return;
+  for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
 }
 
 void ShardTable::send_due(Rank worker) {
@@ -228,15 +272,23 @@ void ShardTable::send_due(Rank worker) {
 void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
   ChunkState& state = states_[chunk];
   Request& request = state.requests[reply.worker.value];
-  ChunkReply message{generation_, state.id, state.samples, 0, request.refused ? 1U : 0U, state.cut_due ? 1U : 0U};
+  ChunkReply message{generation_,
+                     state.id,
+                     state.samples,
+                     0,
+                     request.refused ? 1U : 0U,
+                     state.cut_due ? 1U : 0U,
+                     request.dropped ? 1U : 0U,
+                     state.scheduler.version()};
   const auto operation = request.message.operation;
   if (operation == Operation::fetch) {
     const auto spare = store_.pin_spare();
-    updater_.read(chunk, request.message.array, store_.floats(spare));
+    updater_->read(chunk, request.message.array, store_.floats(spare));
     reply.pinned = spare;
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
-             state.scheduler.judge_read(reply.worker) == Verdict::answer) {
+             !state.scheduler.is_too_new_for(reply.worker)) {
     message.staleness = state.scheduler.on_read(reply.worker);
+    corrector_->on_read(chunk, reply.worker, store_.weights(chunk), state.scheduler.highest_clock());
     reply.pinned = store_.pin(chunk);
     unsettle(chunk);
   }

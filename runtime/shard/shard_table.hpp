@@ -7,7 +7,7 @@
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/role.hpp"
 #include "runtime/shard/chunk_store.hpp"
-#include "runtime/update/updater.hpp"
+#include "runtime/update/corrector.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -20,6 +20,9 @@ class ShardTable {
   ShardTable(const ShardTable&) = delete;
   ShardTable& operator=(const ShardTable&) = delete;
 
+  /// These three come at a view, in this order. A new plan starts with no state of its rule.
+  void drain();
+  void take_plan(const Plan& plan);
   void on_view(const View& view);
   void attach(Peer& worker, RemoteSpan weights);
   void on_request(Rank worker, const ChunkRequest& request, Lease payload);
@@ -41,6 +44,7 @@ class ShardTable {
     float peak = 0;
     bool applied = false;
     bool refused = false;
+    bool dropped = false;
   };
   struct ChunkState {
     ChunkId id;
@@ -74,7 +78,8 @@ class ShardTable {
   void refuse(std::uint32_t chunk, Rank worker, std::string_view why);
   void unsettle(std::uint32_t chunk);
   void settle();
-  void apply(std::uint32_t chunk, std::span<const Rank> workers);
+  void settle(std::uint32_t chunk);
+  void carry_out(std::uint32_t chunk, const Ruling& ruling);
   void send_due(Rank worker);
   void answer(std::uint32_t chunk, Reply& reply);
 
@@ -85,7 +90,8 @@ class ShardTable {
   std::vector<std::uint32_t> own_index_;  // By ChunkId.
   std::vector<Chunk> chunks_;
   ChunkStore store_;
-  Updater updater_;
+  std::unique_ptr<Updater> updater_;
+  std::unique_ptr<Corrector> corrector_;
 
   std::vector<ChunkState> states_;
   std::deque<Reader> readers_;  // By rank. A reply must stay where it is.

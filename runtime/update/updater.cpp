@@ -16,53 +16,13 @@ constexpr double tame_setting = 1e3;
 constexpr double tame_eps = 1e-12;
 constexpr double tame_first_share = 1e-7;
 
-// Turns a rule's settings into those of its kernel, for a tensor's update number `step` (from 1).
-struct KernelSettings {
-  kernels::UpdateStep operator()(const Add& /*rule*/) const { return kernels::AddStep{}; }
-  kernels::UpdateStep operator()(const Mean& /*rule*/) const { return kernels::SumStep{}; }
-
-  kernels::UpdateStep operator()(const Sgd& rule) const {
-    return kernels::SgdStep{.rate = static_cast<float>(rule.lr * rate_factor),
-                            .momentum = rule.momentum,
-                            .weight_decay = rule.weight_decay,
-                            .nesterov = rule.nesterov || dana};
-  }
-
-  kernels::UpdateStep operator()(const Adam& rule) const {
-    auto settings = adam(rule);
-    settings.weight_decay = rule.weight_decay;
-    return settings;
-  }
-
-  kernels::UpdateStep operator()(const AdamW& rule) const {
-    auto settings = adam(rule);
-    settings.shrink = static_cast<float>(1 - rule.lr * decay_factor * rule.weight_decay);
-    return settings;
-  }
-
-  kernels::UpdateStep operator()(const AdaGrad& rule) const {
-    return kernels::AdaGradStep{.rate = static_cast<float>(rule.lr * rate_factor / (1 + (step - 1) * rule.lr_decay)),
-                                .eps = rule.eps,
-                                .weight_decay = rule.weight_decay};
-  }
-
-  [[nodiscard]] kernels::AdamStep adam(const auto& rule) const {
-    return {.rate = static_cast<float>(rule.lr * rate_factor / (1 - std::pow(rule.beta1, step))),
-            .first_share = static_cast<float>(1 - rule.beta1),
-            .second_share = static_cast<float>(1 - rule.beta2),
-            .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, step))),
-            .eps = rule.eps};
-  }
-
-  double rate_factor;
-  double decay_factor;
-  double step;
-  bool dana;
-};
+kernels::UpdateStep kernel_step(const Add& /*rule*/, const kernels::StepFactors& /*by*/) { return kernels::AddStep{}; }
+kernels::UpdateStep kernel_step(const Mean& /*rule*/, const kernels::StepFactors& /*by*/) { return kernels::SumStep{}; }
+kernels::UpdateStep kernel_step(const auto& rule, const kernels::StepFactors& by) { return kernels::step_of(rule, by); }
 
 template <class Optimizer>
 bool is_tame(const Optimizer& rule, [[maybe_unused]] double factor) {
-  bool tame = true;
+  bool tame = factor <= tame_value;
   if constexpr (requires { rule.lr; }) tame = rule.lr * factor <= tame_setting && rule.weight_decay <= tame_setting;
   if constexpr (requires { rule.eps; }) tame = tame && rule.eps >= tame_eps;
   if constexpr (requires { rule.beta1; }) tame = tame && 1 - rule.beta1 >= tame_first_share;
@@ -84,6 +44,27 @@ float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) 
 
 }  // namespace
 
+void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, const Contribution& second, float* to) {
+  const bool adds = std::holds_alternative<Add>(rule);
+  const auto samples = static_cast<double>(first.samples + second.samples);
+  for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
+    const Segment& segment = chunk.segments[i];
+    std::array<kernels::Term, 2> terms;
+    std::size_t count = 0;
+    for (const Contribution* part : {&first, &second}) {
+      if (!has_bit(part->used, i)) continue;
+      const double share = adds ? 1 : static_cast<double>(part->samples) / samples;
+      terms[count++] = {part->gradient + segment.offset, static_cast<float>(share)};
+    }
+    float* sum = to + segment.offset;
+    if (count == 1 && terms[0].weight == 1) {  // Bit for bit, as a store needs.
+      if (terms[0].values != sum) std::copy_n(terms[0].values, segment.count, sum);
+    } else if (count > 0) {
+      kernels::update(kernels::SumStep{}, {std::span(terms).first(count), sum, sum, {}, segment.count});
+    }
+  }
+}
+
 Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, WeightStore& store)
     : plan_(plan), chunks_(chunks), store_(store), slot_kinds_(state_slots(plan, workers)) {
   for (const Chunk& chunk : chunks) {
@@ -97,6 +78,9 @@ Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t 
     for (auto& state : states_) state.peak = kind.initial;
   }
   terms_.reserve(workers);
+  if (plan.consistency.quorum || plan.consistency.plugin) {
+    gathered_ = Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+  }
 }
 
 void Updater::set_members(std::uint32_t workers, std::span<const Rank> members) {
@@ -115,8 +99,8 @@ float* Updater::slot(std::size_t index, std::size_t chunk) const {
   return index < slots_.size() && slots_[index] ? slots_[index]->floats() + states_[chunk].offset : nullptr;
 }
 
-Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const {
-  Update update{.parts = parts, .state = {slot(0, chunk), slot(1, chunk)}};
+Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const {
+  Update update{.parts = parts, .weight = occasion.weight, .state = {slot(0, chunk), slot(1, chunk)}};
   if (has_slot_per_worker(plan_)) update.state = {slot(parts.front().worker.value, chunk), nullptr};
   std::uint64_t position = 0;
   for (const auto& part : parts) {
@@ -124,10 +108,11 @@ Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution
     position = std::max(position, part.position);
   }
   // A single push stands for its share of a round: in the warm-up, and in AdamW's decay, which is no part of the push.
-  const auto pushes_per_round = plan_.consistency.in_rounds ? 1 : members;
-  const double factor = rate_factor(plan_.schedule, position, update.samples * pushes_per_round);
-  update.rate_factor = factor * push_scale(plan_, members);
-  update.decay_factor = factor / static_cast<double>(pushes_per_round);
+  const double share = round_share(plan_, occasion.members, occasion.pushes);
+  const auto round_samples = static_cast<std::uint64_t>(std::round(static_cast<double>(update.samples) / share));
+  const double factor = rate_factor(plan_.schedule, position, round_samples);
+  update.rate_factor = factor * push_scale(plan_, occasion.members, occasion.pushes) * occasion.weight;
+  update.decay_factor = factor * share;
   return update;
 }
 
@@ -135,11 +120,30 @@ float Updater::inspect(const Chunk& chunk, const float* gradient, std::uint64_t 
   return stores() ? peak_of_used(chunk, gradient, used) : 0;
 }
 
-bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) {
+bool Updater::fits_alone(std::size_t chunk, const Contribution& part, Occasion occasion) {
+  return part.peak <= tame_value || rehearse(chunk, prepare(chunk, {&part, 1}, occasion));
+}
+
+void Updater::gather(std::size_t chunk, const Contribution& part) {
+  Contribution& all = states_[chunk].gathered;
+  float* values = gathered_->floats() + states_[chunk].offset;
+  merge(chunks_[chunk], plan_.rule, all, part, values);
+  all = {part.worker, values, all.used | part.used, all.samples + part.samples, std::max(all.position, part.position)};
+}
+
+bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) {
+  Contribution all;
+  if (states_[chunk].gathered.samples > 0) {
+    for (const auto& part : parts) gather(chunk, part);
+    all = std::exchange(states_[chunk].gathered, {});
+    all.peak = inspect(chunks_[chunk], all.gradient, all.used);
+    if (!std::isfinite(all.peak)) return false;
+    parts = {&all, 1};
+  }
   std::uint64_t used = 0;
   for (const auto& part : parts) used |= part.used;
   if (used == 0) return true;
-  const Update update = prepare(chunk, parts, members);
+  const Update update = prepare(chunk, parts, occasion);
   if (stores() && !cannot_overflow(chunk, update) && !rehearse(chunk, update)) return false;
 
   ChunkState& state = states_[chunk];
@@ -151,7 +155,7 @@ bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, std:
 }
 
 bool Updater::cannot_overflow(std::size_t chunk, const Update& update) const {
-  const double factor = std::max(update.rate_factor, update.decay_factor);
+  const double factor = std::max({update.rate_factor, update.decay_factor, update.weight});
   return states_[chunk].peak <= tame_value &&
          std::ranges::all_of(update.parts, [](const Contribution& part) { return part.peak <= tame_value; }) &&
          std::visit([&](const auto& rule) { return is_tame(rule, factor); }, plan_.rule);
@@ -177,18 +181,20 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
     const auto at = segments[i].offset;
     terms_.clear();
     for (const auto& part : update.parts) {
-      const double share = takes_mean ? static_cast<double>(part.samples) / static_cast<double>(update.samples) : 1;
+      const double share =
+          takes_mean ? static_cast<double>(part.samples) / static_cast<double>(update.samples) : update.weight;
       if (has_bit(part.used, i)) terms_.push_back({part.gradient + at, static_cast<float>(share)});
     }
     if (terms_.empty()) {
       if (new_weights != weights) std::copy_n(weights + at, segments[i].count, new_weights + at);
       continue;
     }
-    const KernelSettings settings{update.rate_factor, update.decay_factor, states_[chunk].steps[i] + 1.0,
-                                  has_slot_per_worker(plan_)};
+    const kernels::StepFactors by{update.rate_factor, update.decay_factor, states_[chunk].steps[i] + 1.0,
+                                  std::holds_alternative<AdamW>(plan_.rule), has_slot_per_worker(plan_)};
+    const auto step = std::visit([&](const auto& rule) { return kernel_step(rule, by); }, plan_.rule);
     kernels::Operands operands{terms_, weights + at, new_weights + at, update.state, segments[i].count};
     for (float*& state : operands.state) state = state != nullptr ? state + at : nullptr;
-    peak = higher(peak, kernels::update(std::visit(settings, plan_.rule), operands));
+    peak = higher(peak, kernels::update(step, operands));
   }
   return peak;
 }

@@ -20,6 +20,16 @@ struct Contribution {
   float peak = 0;  ///< Of the used segments; finite.
 };
 
+/// Makes two pushes one, in `to`, which may be either's memory: their mean by samples, or for the rule Add their sum.
+void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, const Contribution& second, float* to);
+
+/// What an update stands for.
+struct Occasion {
+  std::size_t members = 1;  ///< The workers that the job has now.
+  std::size_t pushes = 1;
+  double weight = 1;  ///< A factor on its rate.
+};
+
 /// Runs a table's rule on the chunks of one owner, and owns the rule's state. Chunks are numbered within the owner.
 class Updater {
  public:
@@ -32,9 +42,13 @@ class Updater {
   /// refused. It is 0 for a rule that stores nothing.
   [[nodiscard]] float inspect(const Chunk& chunk, const float* gradient, std::uint64_t used) const;
 
-  /// Makes one update from `parts`, which are in rank order. If that would store a number that is not finite, it
-  /// changes nothing and returns false. `members` is how many workers the job has now.
-  [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, std::size_t members);
+  /// Whether an update from this push alone would be finite.
+  [[nodiscard]] bool fits_alone(std::size_t chunk, const Contribution& part, Occasion occasion);
+  /// Keeps a push for the next update. Only under a quorum or a plugin.
+  void gather(std::size_t chunk, const Contribution& part);
+  /// Makes one update from `parts`, which are in rank order, and what was gathered. If that would store a number that
+  /// is not finite, it changes no weight or state and returns false.
+  [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion);
 
   /// Arrays are numbered as on the wire, and as long as the chunk.
   [[nodiscard]] bool has_array(std::uint32_t array) const;
@@ -47,17 +61,19 @@ class Updater {
     std::size_t offset = 0;            // In each slot.
     std::vector<std::uint32_t> steps;  // By segment, as PyTorch counts them by parameter.
     float peak = 0;                    // No weight or state has ever been larger.
+    Contribution gathered;
   };
   struct Update {
     std::span<const Contribution> parts;
     std::uint64_t samples = 0;
     double rate_factor = 1;   // On lr, for the gradient.
     double decay_factor = 1;  // On lr, for AdamW's decay.
+    double weight = 1;        // For the rule Add, which has no rate.
     std::array<float*, 2> state{};
   };
 
   [[nodiscard]] float* slot(std::size_t index, std::size_t chunk) const;
-  [[nodiscard]] Update prepare(std::size_t chunk, std::span<const Contribution> parts, std::size_t members) const;
+  [[nodiscard]] Update prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const;
   [[nodiscard]] bool cannot_overflow(std::size_t chunk, const Update& update) const;
   [[nodiscard]] bool rehearse(std::size_t chunk, Update update);
   float run(std::size_t chunk, const Update& update, const float* weights, float* new_weights);
@@ -71,6 +87,7 @@ class Updater {
   std::vector<Slot> slot_kinds_;
   std::size_t slot_floats_ = 0;
   std::vector<std::shared_ptr<Arena>> slots_;  // Null for a rank that is gone.
+  std::shared_ptr<Arena> gathered_;
   std::vector<kernels::Term> terms_;
   std::vector<float> rehearsal_;
 };

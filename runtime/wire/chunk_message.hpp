@@ -39,7 +39,7 @@ struct ChunkRequest {
   std::array<std::uint8_t, 2> padding{};
   Generation generation;
   ChunkId chunk;
-  std::uint32_t array = 0;
+  std::uint32_t array = 0;  ///< Of a fetch or a store. For a push, the lowest version that it read of any chunk.
   Clock clock;
   std::uint64_t samples = 0;   ///< Of this push.
   std::uint64_t position = 0;  ///< The samples of all workers before it: its place in the schedule.
@@ -53,6 +53,8 @@ struct ChunkReply {
   std::uint64_t staleness = 0;
   std::uint32_t refused = 0;
   std::uint32_t cut_due = 0;  ///< A push that the chunk has taken called for a cut.
+  std::uint32_t dropped = 0;  ///< The scheduler had no use for the push.
+  std::uint32_t version = 0;
 };
 
 /// Between workers, for a table on a ring. A partial sum is lent, and a result is put.

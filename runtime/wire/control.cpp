@@ -16,8 +16,20 @@ void fields(auto& io, Adam& v)        { io(v.lr, v.beta1, v.beta2, v.eps, v.weig
 void fields(auto& io, AdamW& v)       { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
 void fields(auto& io, AdaGrad& v)     { io(v.lr, v.lr_decay, v.weight_decay, v.initial_accumulator_value, v.eps); }
 void fields(auto& io, Schedule& v)    { io(v.kind, v.warmup_samples, v.total_samples, v.step_samples, v.gamma); }
-void fields(auto& io, Consistency& v) { io(v.in_rounds, v.staleness, v.push_scale, v.on_ring); }
+void fields(auto& io, Quorum& v)      { io(v.pushes, v.distinct, v.drops_late); }
+void fields(wire::Writer& io, const Plugin& v) { io(std::string(v.file_name()), std::string(v.settings())); }
+void fields(wire::Reader& io, Plugin& v) {
+  std::string file_name;
+  std::string settings;
+  io(file_name, settings);
+  v = Plugin(file_name, settings);
+}
+void fields(auto& io, Consistency& v) {
+  io(v.in_rounds, v.staleness, v.push_scale, v.on_ring, v.stretch, v.quorum, v.correction, v.correction_strength,
+     v.plugin);
+}
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
+void fields(auto& io, Replan& v)      { io(v.table, v.plan, v.since); }
 void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
 void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
@@ -37,11 +49,11 @@ void fields(auto& io, Roll& v)        { io(v.words, v.reached_at); }
 void fields(auto& io, Status::Process& v) { io(v.kind, v.rank, v.host, v.pid, v.address, v.pulse, v.has_left); }
 void fields(auto& io, Arrival& v) {
   io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed, v.address, v.mends, v.standing,
-     v.loaded_clocks);
+     v.loaded_clocks, v.replan);
 }
 void fields(auto& io, View& v) {
   io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
-     v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest);
+     v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest, v.replans, v.replanned);
 }
 // clang-format on
 
@@ -63,10 +75,16 @@ void validate(const View& view) {
       view.clocks.size() > max_tables) {
     throw running_error("it sent an impossible view");
   }
+  const auto require_possible = [&](const Plan& plan, std::size_t table) {
+    validate(plan);
+    if (table >= view.clocks.size() || (view.shards.empty() && !plan.consistency.on_ring)) {
+      throw running_error("it sent an impossible view");
+    }
+  };
+  for (const Replan& replan : view.replans) require_possible(replan.plan, replan.table);
   if (!view.new_table) return;
   validate(*view.new_table);
-  if (view.shards.empty() && !view.new_table->plan.consistency.on_ring)
-    throw running_error("it sent an impossible view");
+  require_possible(view.new_table->plan, 0);
 }
 
 }  // namespace
@@ -88,6 +106,10 @@ Control decode_control(std::string_view bytes) {
   if (const auto* view = std::get_if<View>(&message)) validate(*view);
   const auto* arrival = std::get_if<Arrival>(&message);
   if (arrival != nullptr && arrival->new_table) validate(*arrival->new_table);
+  if (arrival != nullptr && arrival->replan) {
+    validate(arrival->replan->plan);
+    if (arrival->replan->table >= arrival->clocks.size()) throw running_error("it has no such table");
+  }
   if (const auto* welcome = std::get_if<Welcome>(&message)) {
     for (const TableSpec& table : welcome->tables) validate(table);
   }

@@ -34,13 +34,20 @@ struct Hello {
 
 /// What a view asks of the workers. After each but the last, they arrive again.
 enum class Task : std::uint8_t {
-  keep,       ///< Copy out the tables of a whole ring that is to grow.
-  dismantle,  ///< Close the ring's links. Whoever has kept nothing keeps the weights.
+  keep,       ///< Copy out the tables of a whole ring that is to grow, and one whose plan is to change.
+  dismantle,  ///< Close the ring's links, and take up a new plan. Whoever has kept nothing keeps the weights.
   open,       ///< Make the links and lanes that are lacking.
-  restore,    ///< The loader stores what it kept in the new ring.
+  restore,    ///< The loader stores what it kept in the new ring, and under the new plan.
   load,       ///< The loader stores its snapshot, or a new table's first values.
   read,
   resume,
+};
+
+/// A table's plan in place of the one that it was declared with.
+struct Replan {
+  std::uint32_t table = 0;
+  Plan plan;
+  Generation since;
 };
 
 /// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
@@ -63,6 +70,9 @@ struct View {
   bool mending = false;  ///< The workers met to form a ring again in mid-step, and this is no cut.
   bool cut_due = false;  ///< Some of them came for a cut, and wait for the rest.
   Clock furthest;        ///< The clock of the survivor that the ring was restored from.
+
+  std::vector<Replan> replans;             ///< The latest of each table that has had one.
+  std::optional<std::uint32_t> replanned;  ///< The table whose plan changes, until it is restored.
 };
 
 /// Shard to coordinator.
@@ -99,6 +109,7 @@ struct Arrival {
   bool mends = false;                   ///< It comes out of a step, on a broken ring.
   std::optional<Standing> standing;     ///< If it can restore the ring.
   std::vector<Clock> loaded_clocks;     ///< Those of its snapshot.
+  std::optional<Replan> replan;
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.

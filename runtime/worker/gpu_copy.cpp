@@ -63,6 +63,7 @@ awaitable<void> GpuCopy::allocate() {
 }
 
 awaitable<void> GpuCopy::open() {
+  paths_.clear();
   direct_.assign(chunks_.size(), false);
   arrivals_.reserve(chunks_.size());
   arrivals_taken_.reserve(chunks_.size());
@@ -123,7 +124,7 @@ Arena& GpuCopy::reach(Peer& shard) {
 }
 
 void GpuCopy::log_paths() {
-  if (std::exchange(has_logged_, true)) return;
+  if (std::exchange(logged_paths_, paths_) == paths_) return;
   const WorkerRole& role = table_.role();
   for (const auto& [path, why] : paths_) {
     role.log(Severity::info,

@@ -82,7 +82,7 @@ class GpuCopy {
   std::string why_not_pinned_;
   std::vector<bool> direct_;
   std::map<DevicePath, std::string> paths_;  // With why no better one was taken.
-  bool has_logged_ = false;
+  std::map<DevicePath, std::string> logged_paths_;
 
   bool host_is_newer_ = false;
   std::uint32_t released_ = 0;

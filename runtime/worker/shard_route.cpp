@@ -42,7 +42,8 @@ class ShardRoute final : public Route {
       throw out_of_turn();
     }
     if (bytes != 0) table_.chunk_changed(chunk);
-    table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0});
+    table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
+                       bytes != 0 ? std::optional(reply.version) : std::nullopt});
   }
 
   [[nodiscard]] std::string awaited() const override {

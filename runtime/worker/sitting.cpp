@@ -95,15 +95,32 @@ Standing WorkerRole::standing() const {
 
 awaitable<void> WorkerRole::perform(Errand& errand) {
   if (view_.task == Task::dismantle) co_await dismantle();
+  co_await take_up_plans();
   if (view_.task == Task::open) co_await open();
   if (view_.task == Task::load) co_await load(errand);
   if (view_.task == Task::read) co_await read(errand);
-  for (const auto& table : tables_) {
-    if (!table->on_ring() || !table->is_open()) continue;
-    if (view_.task == Task::keep) kept_[table->index()] = co_await fetch_state(*table);
-    if (view_.task == Task::restore) co_await store_state(*table, loads() ? &kept_.at(table->index()) : nullptr);
+  // One on shards first, since a ring may break.
+  for (const bool on_ring : {false, true}) {
+    for (const auto& table : tables_) {
+      if (table->on_ring() != on_ring || !table->is_open() || (!on_ring && view_.replanned != table->index())) continue;
+      if (view_.task == Task::keep) kept_[table->index()] = co_await fetch_state(*table);
+      const TableState* state = view_.task == Task::restore && loads() ? &kept_.at(table->index()) : nullptr;
+      if (view_.task == Task::restore) co_await store_state(*table, state);
+    }
   }
   if (view_.task == Task::keep) standing_.has_rule_state = true;
+}
+
+// A plan is new in a view that dismantles, or else to a late worker. Either way no ring is open.
+awaitable<void> WorkerRole::take_up_plans() {
+  for (const Replan& replan : view_.replans) {
+    WorkerTable& table = *tables_[replan.table];
+    if (table.planned_in() == replan.since) continue;
+    if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan, view_);
+    if (replan.plan.consistency.on_ring && table.is_open()) co_await table.close();
+    if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
+    table.take_plan(replan);
+  }
 }
 
 awaitable<void> WorkerRole::dismantle() {

@@ -120,6 +120,22 @@ awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
   co_return state;
 }
 
+void carry_over(TableState& state, const Plan& from, const Plan& to, const View& view) {
+  const bool has_same_rule = encode(TableSpec{.plan = {from.rule}}) == encode(TableSpec{.plan = {to.rule}});
+  const auto wanted = state_slots(to, view.workers);
+  for (auto& [name, tensor] : state.tensors) {
+    if (!has_same_rule) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+    if (tensor.slots.empty() || has_slot_per_worker(from) == has_slot_per_worker(to)) continue;
+    std::vector<kernels::Term> terms;
+    for (const auto& slot : tensor.slots)
+      terms.push_back({slot.second.data(), 1 / static_cast<float>(tensor.slots.size())});
+    std::vector<float> mean(tensor.weights.size());
+    kernels::update(kernels::SumStep{}, {terms, mean.data(), mean.data(), {}, mean.size()});
+    tensor.slots.clear();
+    for (const Slot& slot : wanted) tensor.slots[slot.name] = mean;
+  }
+}
+
 void require_values(std::span<const float> values, std::size_t count, const std::string& what) {
   if (values.size() != count)
     throw input_error("{} has {} values where its shape needs {}", what, values.size(), count);

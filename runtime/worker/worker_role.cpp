@@ -151,6 +151,17 @@ void WorkerRole::require_between_steps() const {
   for (const auto& table : tables_) table->require_idle();
 }
 
+void WorkerRole::require_route(const std::string& table, const Plan& plan) const {
+  if (plan.consistency.on_ring || !shards_.empty() || late_) return;
+  throw input_error("table '{}' needs a shard, and the job has none; give it one, or use allreduce()", table);
+}
+
+void WorkerRole::require_ready_for_cut(const std::string& state) const {
+  require_usable();
+  require_between_steps();
+  if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
+}
+
 awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> tensors, Plan plan,
                                      std::optional<Gpu> gpu) {
   GpuAccess access;
@@ -164,9 +175,7 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth});
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
-  if (!plan.consistency.on_ring && shards_.empty() && !late_) {
-    throw input_error("table '{}' needs a shard, and the job has none; give it one, or use allreduce()", name);
-  }
+  require_route(name, plan);
   Errand errand{.arrival = {.new_table = spec, .loads = true},
                 .places = places_in(spec, tensors),
                 .gpu = access,
@@ -193,9 +202,7 @@ awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declarati
 }
 
 awaitable<Snapshot> WorkerRole::cut(std::string state, Snapshot* spare, const Snapshot* load) {
-  require_usable();
-  require_between_steps();
-  if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
+  require_ready_for_cut(state);
   for (std::size_t index = 0; load != nullptr && index < tables_.size(); ++index) {
     const auto found = load->tables.find(tables_[index]->spec().name);
     if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", tables_[index]->spec().name);
@@ -207,6 +214,17 @@ awaitable<Snapshot> WorkerRole::cut(std::string state, Snapshot* spare, const Sn
   co_await or_abort(take_part(errand));
   errand.result.workers = states_;
   co_return std::move(errand.result);
+}
+
+awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan, std::string state) {
+  require_ready_for_cut(state);
+  if (&table->role() != this) throw input_error("table '{}' is another worker's", table->spec().name);
+  validate(plan);
+  require_route(table->spec().name, plan);
+  Errand errand;
+  errand.arrival.state = std::move(state);
+  errand.arrival.replan = {static_cast<std::uint32_t>(table->index()), std::move(plan)};
+  co_await or_abort(take_part(errand));
 }
 
 awaitable<void> WorkerRole::leave() {

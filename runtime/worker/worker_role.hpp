@@ -56,6 +56,7 @@ class WorkerRole final : public Role {
   awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan, std::optional<Gpu> gpu);
   /// Either may be null. The tables are in the result only with a `spare`, whose memory they take.
   awaitable<Snapshot> cut(std::string state, Snapshot* spare, const Snapshot* load);
+  awaitable<void> replan(std::shared_ptr<WorkerTable> table, Plan plan, std::string state);
   /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
   awaitable<void> mend();
   awaitable<void> leave();
@@ -77,6 +78,8 @@ class WorkerRole final : public Role {
   awaitable<void> time_a_link();
   void log_transports(const std::vector<const Peer*>& peers) const;
   void require_between_steps() const;
+  void require_route(const std::string& table, const Plan& plan) const;
+  void require_ready_for_cut(const std::string& state) const;
   awaitable<void> declare_late(TableSpec spec, const Errand& declaration);
 
   awaitable<void> take_part(Errand& errand);
@@ -85,6 +88,7 @@ class WorkerRole final : public Role {
   [[nodiscard]] Standing standing() const;
   awaitable<void> perform(Errand& errand);
   awaitable<void> dismantle();
+  awaitable<void> take_up_plans();
   awaitable<void> open();
   awaitable<void> load(const Errand& errand);
   awaitable<void> read(Errand& errand);

@@ -57,6 +57,11 @@ awaitable<void> WorkerTable::close() {
   weights_->renew();
 }
 
+void WorkerTable::take_plan(const Replan& replan) {
+  spec_.plan = replan.plan;
+  planned_in_ = replan.since;
+}
+
 awaitable<void> WorkerTable::show_weights() {
   if (gpu_) co_await gpu_->refresh();
 }
@@ -132,13 +137,14 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_
   finishing_ = false;
   request_ = {.operation = operation,
               .generation = role_.view().generation,
-              .array = array,
+              .array = is_for_a_cut(operation) ? array : lowest_read_,
               .clock = clock_,
               .samples = samples,
               .position = samples_};
   marked_chunks_ = ready_chunks_ = 0;
   unfinished_ = layout_.chunks.size();
   chunks_done_ = 0;
+  has_read_ = false;
   result_ = {};
   role_.vitals().note_progress();
   began_ = role_.age();
@@ -196,7 +202,11 @@ void WorkerTable::chunk_done(const Outcome& outcome) {
   samples_ = std::max(samples_, outcome.position);
   result_.staleness = std::max(result_.staleness, outcome.staleness);
   result_.chunks_refused += outcome.refused ? 1 : 0;
+  result_.chunks_dropped += outcome.dropped ? 1 : 0;
   result_.cut_due |= outcome.cut_due;
+  if (const auto version = outcome.version) {
+    lowest_read_ = std::exchange(has_read_, true) ? std::min(lowest_read_, *version) : *version;
+  }
   ++chunks_done_;
   count_down();
 }

@@ -52,10 +52,13 @@ class WorkerTable {
   /// Does that, and makes its route, for the members of the view.
   awaitable<void> open();
   [[nodiscard]] bool is_open() const { return route_ != nullptr; }
-  /// Drops its route, whose links have ended, and with it the weights.
+  /// Drops its route, and with it the weights. A ring's links must have ended.
   awaitable<void> close();
   /// At the end of a cut, brings the weights to where the program reads them.
   awaitable<void> show_weights();
+  [[nodiscard]] Generation planned_in() const { return planned_in_; }
+  /// Unless both plans are on shards, it must be closed.
+  void take_plan(const Replan& replan);
   void on_message(Peer& peer, const Header& header, Lease lease);
   void on_ring_broken();
 
@@ -69,7 +72,11 @@ class WorkerTable {
   void require_idle() const;
   [[nodiscard]] Clock clock() const { return clock_; }
   [[nodiscard]] std::uint64_t samples() const { return samples_; }
-  void set_clock(Clock clock) { clock_ = clock; }
+  /// At a view, from which versions count afresh.
+  void set_clock(Clock clock) {
+    clock_ = clock;
+    lowest_read_ = 0;
+  }
   void set_samples(std::uint64_t samples) { samples_ = samples; }
 
   /// Starts an operation. Fetch and store move `array` through the weights' memory.
@@ -108,6 +115,8 @@ class WorkerTable {
     std::uint64_t staleness = 0;
     bool refused = false;
     bool cut_due = false;
+    bool dropped = false;
+    std::optional<std::uint32_t> version;  ///< That was read.
   };
   /// The chunk's weights have been overwritten, by a put or by this worker.
   void chunk_changed(std::uint32_t chunk);
@@ -139,6 +148,9 @@ class WorkerTable {
   std::unique_ptr<Route> route_;
   Clock clock_;
   std::uint64_t samples_ = 0;
+  Generation planned_in_;
+  std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.
+  bool has_read_ = false;
 
   bool busy_ = false;
   bool finishing_ = false;

@@ -2,6 +2,8 @@
 
 #include <zlib.h>
 
+#include <numeric>
+
 #include "data/batches.hpp"
 #include "tests/support/expect_error.hpp"
 #include "tests/support/scratch.hpp"
@@ -57,6 +59,20 @@ TEST_F(DataFolder, IsReadAndMeasured) {
   data::gather(dataset, dataset.train, {{1}}, {}, pixels, label);
   EXPECT_THAT(pixels, ElementsAre(255, 0));
   EXPECT_THAT(label, ElementsAre(3));
+}
+
+TEST(Validation, IsTakenFromEachClassOfTheTrainingSetAlone) {
+  const auto whole = data::load_dataset("/usr/share/datasets/fashion-mnist");
+  const auto split = data::load_dataset("/usr/share/datasets/fashion-mnist", 0.05);
+  EXPECT_EQ(split.test.pixels, whole.test.pixels);
+  for (std::uint32_t label = 0; label < 10; ++label) {
+    EXPECT_EQ(std::ranges::count(split.validation.labels, label), 300);
+    EXPECT_EQ(std::ranges::count(split.train.labels, label), 5700);
+  }
+  const auto sum = [](const data::Samples& samples) {
+    return std::accumulate(samples.pixels.begin(), samples.pixels.end(), std::uint64_t{0});
+  };
+  EXPECT_EQ(sum(split.train) + sum(split.validation), sum(whole.train));
 }
 
 TEST_F(DataFolder, MayBeSavedAsPeopleDo) {

@@ -6,6 +6,7 @@
 //   probe TRANSPORT traffic ADDRESS CHUNK_BYTES CHUNKS STEPS
 //   probe TRANSPORT abandon|blocked|fork ADDRESS             see each below
 //   probe TRANSPORT flood ADDRESS                            1,000 small pushes at once, for each line of its input
+//   probe TRANSPORT plugged ADDRESS NAME                     one push under that plugin; prints the weight
 //   probe TRANSPORT keep ADDRESS FLOATS FILE                 pushes, pulls, saves and restores; prints the checksums
 
 #include <sys/wait.h>
@@ -132,6 +133,17 @@ void flood(Options options) {
   worker.leave();
 }
 
+void push_under_a_plugin(const Options& options, const std::string& name) {
+  Consistency consistency = asp();
+  consistency.plugin = Plugin(name);
+  blocking::Worker worker(options);
+  auto table = worker.dense("t", {{"a", {1}}}, Add{}, consistency);
+  table.gradient(0)[0] = 1;
+  table.push_pull(1);
+  say(table.weights(0)[0]);
+  worker.leave();
+}
+
 // It depends on where each value lies.
 std::uint64_t checksum(std::span<const float> values) {
   std::uint64_t sum = 0;
@@ -183,6 +195,7 @@ int main(int count, char** values) try {
   if (words[1] == "blocked") block_in_a_pull(options);
   if (words[1] == "fork") fork_in_each_step(options);
   if (words[1] == "flood") flood(options);
+  if (words[1] == "plugged") push_under_a_plugin(options, words.at(3));
   if (words[1] == "keep") keep(options, number(3), words.at(4));
   return 0;
 } catch (const std::exception& error) {

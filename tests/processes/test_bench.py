@@ -21,6 +21,13 @@ class Bench(ProcessTest):
             for name in (f"push_pull/{transport}/256", f"all_reduce/{transport}/65536"):
                 self.assertTrue(0 < cases[name]["p50_us"] <= cases[name]["p99_us"])
 
+    def test_schedulers_and_stragglers_with_a_plugin(self):
+        chosen = "--benchmark_filter=^scheduler/.*/4$|^staleness/rotating/(2|plugin)/"
+        cases = self.cases(chosen, f"--plugin={BUILD}/examples/libforgetful.so", "--plugin-settings=lead=1")
+        self.assertLessEqual({"scheduler/dssp/4", "scheduler/k-sync/4", "scheduler/plugin/4"}, set(cases))
+        races = {name.split("/")[2]: case["staleness_max"] for name, case in cases.items() if "rotating" in name}
+        self.assertEqual(races, {"2": 2, "plugin": 1})
+
     def test_against_a_side_that_listens(self):
         flag = self.start(BENCH, "--listen", "127.0.0.1").stdout.readline().split()[-1]
         self.assertLessEqual(

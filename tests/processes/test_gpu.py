@@ -51,6 +51,11 @@ class OnTheStrictGpu(StrictGpuTest):
             job = ("model.name=resnet20", "train.epochs=1.2", f"consistency.mode={mode}", "cluster.shards=2")
             self.assertTrue(result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job)))
 
+    def test_stages_and_local_steps_get_the_bits_of_the_cpu(self):
+        stages = ("1.mode=allreduce", "1.switch_latest=0.3", "2.mode=diloco", "2.switch_latest=0.7", "3.mode=bsp")
+        job = (*CNN, *(f"stage.{setting}" for setting in stages), "stage.2.local_steps=2", "train.batch_by_worker=[9]")
+        self.assertTrue(result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job)))
+
     def test_stale_modes_learn(self):
         for mode in ("ssp", "asp"):
             self.assertGreater(self.train_on_gpu(f"consistency.mode={mode}")[0]["test_accuracy"], 0.95)

@@ -30,7 +30,7 @@ class Chaos {
   Chaos(std::uint64_t seed, Totals& totals)
       : world_(seed),
         totals_(totals),
-        consistency_(mode_preset(mode_names()[seed % 4], draw(4))),
+        consistency_(mode_preset(mode_names()[seed % mode_names().size()], {draw(4), 1 + draw(3), 1 + draw(3)})),
         options_(job_of(2 + draw(4), 1 + draw(2), draw(3))),
         has_optimizer_(!consistency_.on_ring && draw(2) == 0) {
     options_.timeouts.wait = 30s;
@@ -189,9 +189,11 @@ class Chaos {
     }
   }
 
-  // A lost worker's last push may be missing, and a broken ring may drop anyone's.
+  // A lost worker's last push may be missing, and a broken ring may drop anyone's. A quorum may keep even the reader's
+  // own until a cut.
   void check_bound(const Read& read) const {
-    const std::uint64_t bound = consistency_.staleness.value_or(clocks);
+    const std::uint64_t bound = consistency_.staleness.value_or(clocks) + consistency_.stretch;
+    const bool may_drop = consistency_.quorum && consistency_.quorum->drops_late;
     std::uint64_t sure_samples = 0;
     for (const auto& [push, is_finite] : pushes_) {
       const auto [writer, stamp] = push;
@@ -199,14 +201,15 @@ class Chaos {
       const bool is_last =
           pushes_.upper_bound(push) == pushes_.end() || pushes_.upper_bound(push)->first.first != writer;
       const bool is_sure = (finishers_.contains(writer) || !is_last) && !(consistency_.on_ring && lost_ > 0);
-      const bool must = is_sure && stamp + (is_own || read.at_cut ? 0 : bound) < read.clock;
+      const bool must = is_sure && stamp + ((is_own && !consistency_.quorum) || read.at_cut ? 0 : bound) < read.clock;
       // At a cut, a lost worker's updates may lie beyond the clock of all that are left.
       const bool may = stamp < read.clock + (is_own ? 0 : bound) || (!is_own && !finishers_.contains(writer));
       sure_samples += must ? 1 : 0;
       for (const auto& values : read.weights) {
         const bool held = values[writer * clocks + stamp] == 1;
-        ASSERT_TRUE(held ? may : !(must && is_finite)) << "worker " << read.reader << " at clock " << read.clock
-                                                       << (held ? " holds " : " lacks ") << writer << "@" << stamp;
+        ASSERT_TRUE(held ? may : !(must && is_finite && !may_drop))
+            << "worker " << read.reader << " at clock " << read.clock << (held ? " holds " : " lacks ") << writer << "@"
+            << stamp;
       }
     }
     // The job's length counts the samples of all workers.
@@ -243,7 +246,7 @@ class Chaos {
 
 TEST(Chaos, EveryGuaranteeHolds) {
   std::uint64_t first = 0;
-  std::uint64_t count = PACELINE_SANITIZED ? 40 : 400;
+  std::uint64_t count = PACELINE_SANITIZED ? 45 : 900;
   if (const char* seeds = std::getenv("PACELINE_SEEDS")) std::istringstream(seeds) >> first >> count;
   Chaos::Totals totals;
   for (auto seed = first; seed < first + count && !HasFailure(); ++seed) {

@@ -49,7 +49,7 @@ TEST(Eviction, TheRestGoOnAtOnceAfterADeath) {
 }
 
 TEST(Eviction, AFrozenOrCutOffWorkerIsToldWhy) {
-  for (const auto mode : mode_names()) {
+  for (const auto mode : mode_names().first(4)) {
     EXPECT_LT(longest_step(mode, [](Simulation& world) { world.freeze("worker 1", 11s); }, "evicted"), 11s);
     EXPECT_LT(longest_step(mode, [](Simulation& world) { world.cut("worker 1", "shard 1"); }, "evicted"), 11s);
   }
@@ -193,7 +193,7 @@ TEST(Joining, ALateWorkerStartsAtTheHighestClockWithTheRulesStateKept) {
         co_await worker.cut("here");
       }
       const Snapshot snapshot = co_await worker.snapshot();
-      EXPECT_GE(snapshot.tables.at("t").tensors.at("b").steps, 100U);
+      EXPECT_GE(snapshot.tables.at("t").tensors.at("b").steps, drops_late(mode) ? 50U : 100U);
       EXPECT_THAT(worker.members(), ElementsAre(0, 1, 2));
     });
     EXPECT_THAT(errors, IsEmpty());

@@ -13,6 +13,11 @@ using Weights = std::vector<std::vector<float>>;
 
 inline const std::vector<TensorSpec> toy_tensors{{"a", {3}}, {"b", {71, 53}}, {"c", {0}}, {"d", {}}, {"e", {2501}}};
 
+inline bool drops_late(std::string_view mode) {
+  const auto quorum = mode_preset(mode, 0).quorum;
+  return quorum && quorum->drops_late;
+}
+
 inline Options job_of(std::uint32_t workers, std::uint32_t shards = 1, std::uint32_t window = 0) {
   return {.workers = workers, .shards = shards, .chunk_bytes = 4096, .window = window};
 }

@@ -66,7 +66,7 @@ struct Rig {
 
   bool push(const std::vector<float>& gradient) {
     const std::array parts{Contribution{{}, gradient.data(), 1, 1, 0, kernels::peak(gradient)}};
-    return updater.apply(0, parts, workers);
+    return updater.apply(0, parts, {workers});
   }
 
   std::vector<Chunk> chunks{{.count = count, .segments = {{.count = count}}}};
@@ -86,7 +86,7 @@ void expect_reference(const Rule& rule, bool single) {
       for (float& value : gradients[rank]) value = normal(random);
       if (!single || rank == step % 3) parts.push_back({Rank{rank}, gradients[rank].data(), 1, rank + 1U});
     }
-    ASSERT_TRUE(rig.updater.apply(0, parts, workers));
+    ASSERT_TRUE(rig.updater.apply(0, parts, {workers}));
     for (std::size_t at = 0; at < count; ++at) {
       const bool sums = single || std::holds_alternative<Add>(rule);
       double g = 0;

@@ -7,12 +7,14 @@
 #include <thread>
 
 #include "base/errors.hpp"
+#include "train/job/stages.hpp"
 
 namespace paceline::train {
 namespace {
 
 // Each thread adds a link for every worker.
 constexpr std::int64_t most_default_threads = 4;
+constexpr double default_validation = 0.05;
 
 float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
 
@@ -43,6 +45,19 @@ void complete(Job& job) {
     cluster.shard_threads = std::clamp<std::int64_t>(spare_cores / cluster.shards, 1, most_default_threads);
   }
   job.data.path = absolute_path(job.data.path);
+  const auto place_plugin = [](Job::Mode& mode) {
+    mode.plugin = mode.plugin.empty() ? "" : absolute_path(mode.plugin);
+  };
+  place_plugin(job.consistency);
+  std::ranges::for_each(job.stages, place_plugin);
+  if (std::ranges::any_of(stages_of(job), [](const Stage& stage) { return stage.threshold > 0; })) {
+    job.data.validation = job.data.validation.value_or(default_validation);
+    if (job.data.validation == 0) {
+      throw input_error(
+          "data.validation is 0, but the switch goes by the validation loss; hold some out, or set "
+          "consistency.switch_threshold to 0");
+    }
+  }
 }
 
 Transport transport_called(std::string_view name) {
@@ -58,14 +73,21 @@ std::chrono::milliseconds milliseconds_in(double seconds) {
 
 Options options_of(const Job& job) {
   const auto& cluster = job.cluster;
+  bool needs_shards = false;
+  std::vector<std::filesystem::path> plugins;
+  for (const Stage& stage : stages_of(job)) {
+    needs_shards |= !stage.consistency.on_ring;
+    if (!stage.plugin_file.empty()) plugins.emplace_back(stage.plugin_file);
+  }
   return {.workers = static_cast<std::uint32_t>(cluster.workers),
           .min_workers = static_cast<std::uint32_t>(cluster.min_workers),
-          .shards = consistency_of(job).on_ring ? 0 : static_cast<std::uint32_t>(cluster.shards),
+          .shards = needs_shards ? static_cast<std::uint32_t>(cluster.shards) : 0,
           .shard_threads = static_cast<std::uint32_t>(cluster.shard_threads),
           .transport = transport_called(cluster.transport),
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
           .window = static_cast<std::uint32_t>(cluster.window),
-          .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)}};
+          .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)},
+          .plugins = std::move(plugins)};
 }
 
 Rule rule_of(const Job& job) {
@@ -81,10 +103,9 @@ Rule rule_of(const Job& job) {
   return Sgd{lr, single(settings.momentum), decay, settings.nesterov};
 }
 
-Consistency consistency_of(const Job& job) {
-  Consistency consistency = mode_preset(job.consistency.mode, static_cast<std::uint32_t>(job.consistency.staleness));
-  if (job.consistency.push_scale) consistency.push_scale = single(job.consistency.push_scale);
-  return consistency;
+std::size_t batch_of(const Job& job, std::uint32_t rank) {
+  const auto& batches = job.train.batch_by_worker;
+  return static_cast<std::size_t>(rank < batches.size() ? batches[rank] : job.train.batch);
 }
 
 Schedule schedule_of(const Job& job, std::size_t epoch_samples) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <paceline/options.hpp>
 #include <paceline/plan.hpp>
@@ -40,11 +41,13 @@ struct Job {
     std::string sharding = "stratified";
     std::int64_t crop = 0;
     bool flip = false;
+    std::optional<double> validation;
   } data;
 
   struct Train {
     double epochs = 10;
     std::int64_t batch = 64;
+    std::vector<std::int64_t> batch_by_worker;
     std::int64_t seed = 0;
   } train;
 
@@ -68,8 +71,24 @@ struct Job {
   struct Mode {
     std::string mode = "bsp";
     std::int64_t staleness = 3;
+    std::int64_t staleness_max = 0;
+    std::int64_t quorum = 0;
     std::optional<double> push_scale;
+    std::string correction = "auto";
+    std::optional<double> correction_strength;
+    std::int64_t local_steps = 0;
+    std::optional<double> outer_lr;
+    std::optional<double> outer_momentum;
+    std::string plugin;
+    std::string plugin_settings;
+    std::optional<double> switch_latest;
+    double switch_earliest = 0;
+    std::optional<double> switch_threshold;
+    std::int64_t switch_window = 5;
+    std::int64_t switch_evaluations = 40;
   } consistency;
+  /// If there are any, they stand in the place of `consistency`, from which they took what they do not say.
+  std::vector<Mode> stages;
 
   struct Straggler {
     std::string kind = "none";
@@ -91,7 +110,7 @@ void complete(Job& job);
 // These take a completed job, and say what it means to the runtime.
 [[nodiscard]] Options options_of(const Job& job);
 [[nodiscard]] Rule rule_of(const Job& job);
-[[nodiscard]] Consistency consistency_of(const Job& job);
+[[nodiscard]] std::size_t batch_of(const Job& job, std::uint32_t rank);
 [[nodiscard]] Schedule schedule_of(const Job& job, std::size_t epoch_samples);
 
 /// Any other name than a transport's stands for automatic.

@@ -1,6 +1,7 @@
 #include "train/job/job_file.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <set>
 #include <sstream>
@@ -17,6 +18,7 @@ namespace paceline::train {
 namespace {
 
 constexpr std::int64_t format_version = 1;
+constexpr std::size_t max_stages = 64;
 
 std::string lower(std::string_view text) {
   std::string result(text);
@@ -58,6 +60,13 @@ class Assignment {
       throw wrong(fmt::format("a whole number from {:.0f} to {:.0f}", setting_.range.least, setting_.range.most));
     }
     *target = *whole;
+  }
+
+  void operator()(std::vector<std::int64_t>* target) const {
+    const auto* list = node_.as_array();
+    if (list == nullptr) throw wrong("a list of whole numbers, such as [64, 32]");
+    target->clear();
+    for (const auto& item : *list) Assignment(setting_, item)(&target->emplace_back());
   }
 
   void operator()(double* target) const { *target = number(node_, "a number"); }
@@ -124,25 +133,80 @@ class Loader {
     }
   }
 
-  void read_override(std::string_view text) const {
+  void read_override(std::string_view text) {
     try {
       const auto equals = text.find('=');
       if (equals == std::string_view::npos) throw input_error("write KEY=VALUE, as in train.epochs=2");
-      const Setting& setting = find(lower(trimmed(text.substr(0, equals))));
-      std::visit(Assignment(setting, *parse_value(setting, trimmed(text.substr(equals + 1))).get("value")),
-                 setting.value);
+      const auto key = lower(trimmed(text.substr(0, equals)));
+      const auto value = trimmed(text.substr(equals + 1));
+      if (key.starts_with("stage.")) return override_stage(key, value);
+      const Setting& setting = find(key);
+      std::visit(Assignment(setting, *parse_value(setting, value).get("value")), setting.value);
     } catch (const Error& error) {
       throw input_error("--set {}: {}", text, error.what());
     }
   }
 
+  // Once [consistency] is final.
+  [[nodiscard]] std::vector<Job::Mode> stages(const Job::Mode& base) const {
+    std::vector<Job::Mode> modes(stages_.size(), base);
+    for (std::size_t stage = 0; stage < modes.size(); ++stage) {
+      for (const auto& [key, node] : stages_[stage]) assign(modes[stage], std::string(key.str()), node);
+    }
+    return modes;
+  }
+
  private:
+  void assign(Job::Mode& mode, const std::string& name, const toml::node& node) const {
+    const auto settings = settings_of(mode);
+    const auto setting = std::ranges::find(settings, find("consistency." + name).key, &Setting::key);
+    std::visit(Assignment(*setting, node), setting->value);
+  }
+
+  void set_in_stage(toml::table& stage, const std::string& name, const toml::node& node) const {
+    Job::Mode only_to_check;
+    assign(only_to_check, name, node);
+    stage.insert_or_assign(name, node);
+  }
+
+  toml::table& add_stage() {
+    if (stages_.size() == max_stages) throw input_error("a job has at most {} stages", max_stages);
+    return stages_.emplace_back();
+  }
+
+  void read_stages(const toml::node& node) {
+    if (!node.is_array_of_tables() || !stages_.empty()) throw input_error("write each stage under a line [[stage]]");
+    for (const auto& written : *node.as_array()) {
+      toml::table& stage = add_stage();
+      for (const auto& [name, value] : *written.as_table()) {
+        line_ = value.source().begin.line;
+        if (stage.contains(lower(name.str())))
+          throw input_error("{} is set twice, in different letter case", name.str());
+        set_in_stage(stage, lower(name.str()), value);
+      }
+    }
+  }
+
+  void override_stage(std::string_view key, std::string_view value) {
+    key.remove_prefix(key.find('.') + 1);
+    std::size_t number = 0;
+    const char* rest = std::from_chars(key.begin(), key.end(), number).ptr;
+    if (number < 1 || number > stages_.size() + 1 || rest == key.end() || *rest != '.') {
+      throw input_error("write stage.N.KEY, with N from 1 to {}", stages_.size() + 1);
+    }
+    const std::string name(rest + 1, key.end());
+    const toml::table parsed = parse_value(find("consistency." + name), value);
+    set_in_stage(number > stages_.size() ? add_stage() : stages_[number - 1], name, *parsed.get("value"));
+  }
+
   void read_table(const toml::table& table, const std::string& prefix) {  // NOLINT(misc-no-recursion): two levels.
     for (const auto& [name, node] : table) {
       line_ = node.source().begin.line;
       const auto key = prefix + lower(name.str());
       if (key == "version") {
         require_version(node);
+      } else if (key == "stage") {
+        read_stages(node);
       } else if (prefix.empty() && node.is_table()) {
         if (node.as_table()->empty()) require_section(key);
         read_table(*node.as_table(), key + ".");
@@ -199,6 +263,7 @@ class Loader {
   }
 
   std::vector<Setting> settings_;
+  std::vector<toml::table> stages_;
   std::set<std::string> seen_;
   std::size_t line_ = 1;
 };
@@ -209,18 +274,29 @@ struct ValueText {
   std::string operator()(const std::array<double, 2>* pair) const {
     return fmt::format("[{}]", fmt::join(*pair, ", "));
   }
+  std::string operator()(const std::vector<std::int64_t>* list) const {
+    return list->empty() ? "" : fmt::format("[{}]", fmt::join(*list, ", "));
+  }
   std::string operator()(const bool* value) const { return fmt::format("{}", *value); }
   std::string operator()(const double* value) const { return fmt::format("{}", *value); }
   std::string operator()(const std::int64_t* value) const { return fmt::format("{}", *value); }
 };
 
+std::string line_of(const Setting& setting) {
+  const auto value = std::visit(ValueText(), setting.value);
+  return value.empty() ? "" : fmt::format("{} = {}\n", setting.key.substr(setting.key.find('.') + 1), value);
+}
+
 }  // namespace
 
-Job load_job(const std::filesystem::path& file, std::span<const std::string> overrides) {
+Job load_job(const std::filesystem::path& file, std::span<const std::string> overrides,
+             std::optional<std::uint32_t> workers) {
   Job job;
   Loader loader(job);
-  loader.read_file(file);
+  if (!file.empty()) loader.read_file(file);
   for (const auto& text : overrides) loader.read_override(text);
+  if (workers) job.cluster.workers = *workers;
+  job.stages = loader.stages(job.consistency);
   complete(job);
   return job;
 }
@@ -231,8 +307,11 @@ std::string job_text(Job job) {
   for (const Setting& setting : settings_of(job)) {
     if (section != section_of(setting.key)) text += fmt::format("\n[{}]\n", section_of(setting.key));
     section = section_of(setting.key);
-    const auto value = std::visit(ValueText(), setting.value);
-    if (!value.empty()) text += fmt::format("{} = {}\n", setting.key.substr(section.size() + 1), value);
+    text += line_of(setting);
+  }
+  for (Job::Mode& stage : job.stages) {
+    text += "\n[[stage]]\n";
+    for (const Setting& setting : settings_of(stage)) text += line_of(setting);
   }
   return text;
 }

@@ -1,23 +1,49 @@
 #include "train/job/settings.hpp"
 
+#include <algorithm>
+
 #include "data/sharding.hpp"
 #include "models/architecture.hpp"
+#include "train/job/stages.hpp"
 
 namespace paceline::train {
 namespace {
+
+constexpr Range size{0, 1e30};  // Within a float.
+constexpr Range positive{1e-30, 1e30};
+constexpr Range share{0, 0.999999};
 
 std::vector<std::string_view> all(std::span<const std::string_view> names) { return {names.begin(), names.end()}; }
 
 }  // namespace
 
+std::vector<Setting> settings_of(Job::Mode& mode) {
+  return {
+      {"consistency.mode", &mode.mode, {}, job_mode_names()},
+      {"consistency.staleness", &mode.staleness, {0, 1e9}},
+      {"consistency.staleness_max", &mode.staleness_max, {0, 1e9}},
+      {"consistency.quorum", &mode.quorum, {0, 1e6}},
+      {"consistency.push_scale", &mode.push_scale, positive},
+      {"consistency.correction", &mode.correction, {}, all(correction_names())},
+      {"consistency.correction_strength", &mode.correction_strength, positive},
+      {"consistency.local_steps", &mode.local_steps, {0, 1e6}},
+      {"consistency.outer_lr", &mode.outer_lr, positive},
+      {"consistency.outer_momentum", &mode.outer_momentum, share},
+      {"consistency.plugin", &mode.plugin},
+      {"consistency.plugin_settings", &mode.plugin_settings},
+      {"consistency.switch_latest", &mode.switch_latest, {0, 1}},
+      {"consistency.switch_earliest", &mode.switch_earliest, {0, 1}},
+      {"consistency.switch_threshold", &mode.switch_threshold, {0, 1}},
+      {"consistency.switch_window", &mode.switch_window, {1, 1000}},
+      {"consistency.switch_evaluations", &mode.switch_evaluations, {1, 10000}},
+  };
+}
+
 std::vector<Setting> settings_of(Job& job) {
-  constexpr Range size{0, 1e30};  // Within a float.
-  constexpr Range positive{1e-30, 1e30};
-  constexpr Range share{0, 0.999999};
   constexpr Range epochs{0, 1e6, true};
   constexpr Range delay_ms{0, 3.6e6};
   auto& optimizer = job.optimizer;
-  return {
+  std::vector<Setting> settings{
       {"cluster.workers", &job.cluster.workers, {1, 256}},
       {"cluster.min_workers", &job.cluster.min_workers, {1, 256}},
       {"cluster.shards", &job.cluster.shards, {1, 256}},
@@ -39,8 +65,10 @@ std::vector<Setting> settings_of(Job& job) {
       {"data.sharding", &job.data.sharding, {}, all(data::sharding_names())},
       {"data.crop", &job.data.crop, {0, 1024}},
       {"data.flip", &job.data.flip},
+      {"data.validation", &job.data.validation, {0, 0.5}},
       {"train.epochs", &job.train.epochs, epochs},
       {"train.batch", &job.train.batch, {1, 65536}},
+      {"train.batch_by_worker", &job.train.batch_by_worker, {1, 65536}},
       {"train.seed", &job.train.seed, {0, 0x1p63}},
       {"optimizer.name", &optimizer.name, {}, {"sgd", "adam", "adamw", "adagrad"}},
       {"optimizer.lr", &optimizer.lr, size},
@@ -55,16 +83,18 @@ std::vector<Setting> settings_of(Job& job) {
       {"optimizer.warmup_epochs", &optimizer.warmup_epochs, {0, epochs.most}},
       {"optimizer.step_epochs", &optimizer.step_epochs, epochs},
       {"optimizer.gamma", &optimizer.gamma, size},
-      {"consistency.mode", &job.consistency.mode, {}, all(mode_names())},
-      {"consistency.staleness", &job.consistency.staleness, {0, 1e9}},
-      {"consistency.push_scale", &job.consistency.push_scale, positive},
-      {"straggler.kind", &job.straggler.kind, {}, {"none", "fixed", "rotating", "random"}},
-      {"straggler.delay_ms", &job.straggler.delay_ms, delay_ms},
-      {"straggler.base_ms", &job.straggler.base_ms, delay_ms},
-      {"checkpoint.every_seconds", &job.checkpoint.every_seconds, {0, 1e7}},
-      {"checkpoint.keep", &job.checkpoint.keep, {1, 1e6}},
-      {"checkpoint.grace_seconds", &job.checkpoint.grace_seconds, {0, 1e7}},
   };
+  std::ranges::copy(settings_of(job.consistency), std::back_inserter(settings));
+  settings.insert(settings.end(),
+                  {
+                      {"straggler.kind", &job.straggler.kind, {}, {"none", "fixed", "rotating", "random"}},
+                      {"straggler.delay_ms", &job.straggler.delay_ms, delay_ms},
+                      {"straggler.base_ms", &job.straggler.base_ms, delay_ms},
+                      {"checkpoint.every_seconds", &job.checkpoint.every_seconds, {0, 1e7}},
+                      {"checkpoint.keep", &job.checkpoint.keep, {1, 1e6}},
+                      {"checkpoint.grace_seconds", &job.checkpoint.grace_seconds, {0, 1e7}},
+                  });
+  return settings;
 }
 
 }  // namespace paceline::train

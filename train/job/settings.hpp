@@ -22,12 +22,16 @@ struct Range {
 /// One key of the job file, and where its value lies in a Job.
 struct Setting {
   std::string_view key;
-  std::variant<std::int64_t*, double*, std::optional<double>*, std::array<double, 2>*, bool*, std::string*> value;
+  std::variant<std::int64_t*, double*, std::optional<double>*, std::array<double, 2>*, bool*, std::string*,
+               std::vector<std::int64_t>*>
+      value;
   Range range;
   std::vector<std::string_view> choices;  ///< Empty for a string that is free.
 };
 
 /// Every key, in the order that a job file is written in. Reading, --set and writing all go by this one list.
 [[nodiscard]] std::vector<Setting> settings_of(Job& job);
+/// Those of [consistency], which are also a stage's.
+[[nodiscard]] std::vector<Setting> settings_of(Job::Mode& mode);
 
 }  // namespace paceline::train

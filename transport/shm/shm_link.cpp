@@ -122,14 +122,16 @@ class ShmLink final : public CreditLink {
   }
 
   RemoteSpan publish(LocalSpan span) override {
-    auto found = std::ranges::find(ours_, span.arena, &std::shared_ptr<Arena>::get);
+    auto found = std::ranges::find_if(ours_, [&](const auto& shared) {
+      return shared.first.get() == span.arena && shared.second == span.arena->renewals();
+    });
     if (found == ours_.end()) {
       const auto sharing = static_cast<std::uint64_t>(span.arena->sharing());
       if (!local_socket::send(socket_.get(), sharing, span.arena->file().get()) && errno != EPIPE &&
           errno != ECONNRESET) {
         throw running_error("cannot share memory: {}", errno_text());
       }
-      found = ours_.insert(ours_.end(), span.arena->shared_from_this());
+      found = ours_.insert(ours_.end(), {span.arena->shared_from_this(), span.arena->renewals()});
     }
     return {.key = static_cast<std::uint32_t>(found - ours_.begin()),
             .base = static_cast<std::uint64_t>(span.data - span.arena->span().data)};
@@ -147,7 +149,7 @@ class ShmLink final : public CreditLink {
   std::uint64_t peer_read_ = 0;
   std::uint64_t read_ = 0;
   bool socket_ended_ = false;
-  std::vector<std::shared_ptr<Arena>> ours_;  // Both are numbered in the order of sharing.
+  std::vector<std::pair<std::shared_ptr<Arena>, std::size_t>> ours_;  // Both are numbered in the order of sharing.
   std::vector<std::shared_ptr<Arena>> theirs_;
 };
 

@@ -65,6 +65,7 @@ class Worker {
   std::vector<std::string> cut(std::string state = {});
   [[nodiscard]] Snapshot snapshot(std::string state = {}, Snapshot spare = {});
   void load(Snapshot snapshot);
+  void replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule = {}, std::string state = {});
   void leave();
 
  private:

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include <paceline/log.hpp>
 #include <paceline/transport.hpp>
@@ -56,6 +57,8 @@ struct Options {
   LogSink log;
   /// Where this role writes its event log; nowhere if empty.
   std::filesystem::path event_log;
+  /// The libraries that a shard may load a Policy from.
+  std::vector<std::filesystem::path> plugins;
 };
 
 }  // namespace paceline

@@ -44,6 +44,8 @@ struct StepResult {
   /// The ring lost a worker in this step, and some chunks missed their update. All workers hold the same weights.
   /// If no survivor was better placed, a chunk that the lost worker was writing may have only part of its update.
   bool incomplete = false;
+  /// Chunks that the scheduler had no use for, as when they came too late for a quorum.
+  std::uint64_t chunks_dropped = 0;
 };
 
 /// A push and pull that overlaps back-propagation. Dropping one unfinished fails the job.
@@ -94,6 +96,7 @@ class Table {
   [[nodiscard]] boost::asio::awaitable<StepResult> pull() const;
 
  private:
+  friend class Worker;
   friend class WorkerRole;
   explicit Table(std::shared_ptr<WorkerTable> table) : table_(std::move(table)) {}
 

@@ -51,7 +51,7 @@ class Worker {
 
   /// Has this worker's next push set StepResult::cut_due for all.
   void call_cut();
-  /// Waits between steps until every worker has come to a cut, by this call or one of the next two, and holds nobody
+  /// Waits between steps until every worker has come to a cut, by this call or one of the next three, and holds nobody
   /// back meanwhile. All then have the same weights and clocks. Returns each worker's `state` (up to 1 MiB), by rank.
   [[nodiscard]] boost::asio::awaitable<std::vector<std::string>> cut(std::string state = {});
   /// A cut at which this worker also copies out every table.
@@ -61,6 +61,10 @@ class Worker {
   /// A cut at which every table takes its state from `snapshot`; if several workers call it, from the lowest rank's.
   /// A slot of the rule that the snapshot lacks starts afresh.
   [[nodiscard]] boost::asio::awaitable<void> load(Snapshot snapshot);
+  /// A cut at which a table takes another plan; if several workers call it, the lowest rank's. Its weights, clock and
+  /// samples carry over, and so does the rule's state if the rule is the same. A late worker declares the first plan.
+  [[nodiscard]] boost::asio::awaitable<void> replan(const Table& table, Rule rule, Consistency consistency,
+                                                    Schedule schedule = {}, std::string state = {});
 
   /// The others go on without this worker. The job ends when the last has left.
   [[nodiscard]] boost::asio::awaitable<void> leave();

@@ -20,14 +20,16 @@ Scheduler started(const Consistency& consistency, std::uint32_t workers) {
   return scheduler;
 }
 
+std::span<const Rank> take_update(Scheduler& scheduler) { return scheduler.take_ruling().value_or(Ruling{}).pushes; }
+
 TEST(Scheduler, ARoundWaitsForAllAndComesInRankOrder) {
   auto scheduler = started(bsp(), 3);
   scheduler.on_push(Rank{2});
   scheduler.on_push(Rank{0});
-  EXPECT_THAT(scheduler.take_update(), IsEmpty());
+  EXPECT_THAT(take_update(scheduler), IsEmpty());
   EXPECT_EQ(scheduler.judge_read(Rank{0}), Verdict::hold);
   scheduler.on_rest(Rank{1});
-  EXPECT_THAT(scheduler.take_update(), ElementsAre(Rank{0}, Rank{2}));
+  EXPECT_THAT(take_update(scheduler), ElementsAre(Rank{0}, Rank{2}));
   EXPECT_EQ(scheduler.judge_read(Rank{0}), Verdict::answer);
 }
 
@@ -35,7 +37,7 @@ TEST(Scheduler, AspHoldsNothing) {
   auto scheduler = started(asp(), 2);
   for (std::uint64_t clock = 1; clock < 100; ++clock) {
     scheduler.on_push(Rank{0});
-    ASSERT_THAT(scheduler.take_update(), ElementsAre(Rank{0}));
+    ASSERT_THAT(take_update(scheduler), ElementsAre(Rank{0}));
     ASSERT_EQ(scheduler.judge_read(Rank{0}), Verdict::answer);
     ASSERT_EQ(scheduler.on_read(Rank{0}), clock);
   }
@@ -84,7 +86,7 @@ struct Players {
   }
 
   void apply_all() {
-    for (auto update = scheduler.take_update(); !update.empty(); update = scheduler.take_update()) {
+    for (auto update = take_update(scheduler); !update.empty(); update = take_update(scheduler)) {
       for (const Rank rank : update) {
         RC_ASSERT(std::exchange(players[rank.value].pushing, false));
         ++players[rank.value].applied;

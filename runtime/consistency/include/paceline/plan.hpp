@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -62,7 +63,50 @@ struct Schedule {
   double gamma = 0.1;
 };
 
-/// When a push is applied, and what a read may see. Make one with bsp(), ssp(), asp() or allreduce().
+/// The schedule's factor for an update on `samples` that begins once the job has seen `position`.
+[[nodiscard]] double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples);
+
+/// An update is one step on the mean of some pushes.
+struct Quorum {
+  std::uint32_t pushes = 1;
+  /// Whether they must be different workers', each of which waits for the update unless it has a newer version to read.
+  bool distinct = true;
+  /// Whether a push is dropped if the chunk has been updated since the weights that it was made from.
+  bool drops_late = true;
+};
+
+/// What is done about the staleness of a single push; docs/consistency.md has the formulas.
+enum class Correction : std::uint8_t {
+  automatic,  ///< DANA for SGD with momentum, and otherwise none.
+  none,
+  dana,
+  scaled,
+  dutta,
+  dynsgd,
+  dc_asgd,
+};
+/// In that order.
+[[nodiscard]] std::span<const std::string_view> correction_names();
+
+/// Names a scheduler of your own; see Policy.
+class Plugin {
+ public:
+  Plugin() = default;
+  /// `file_name` is that of one of the shards' Options::plugins. `settings` are NAME=VALUE, with spaces or commas
+  /// between. Throws Error if they have more than 1,000 bytes together.
+  explicit Plugin(std::string_view file_name, std::string_view settings = {});
+
+  [[nodiscard]] std::string_view file_name() const { return {text_.data(), name_bytes_}; }
+  [[nodiscard]] std::string_view settings() const { return {text_.data() + name_bytes_, settings_bytes_}; }
+
+ private:
+  // In place, so that a Consistency has no destructor: GCC 12 would miscompile `co_await f(x ? bsp() : asp())`.
+  std::array<char, 1000> text_{};
+  std::size_t name_bytes_ = 0;
+  std::size_t settings_bytes_ = 0;
+};
+
+/// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce() or mode_preset().
 struct Consistency {
   /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
   bool in_rounds = true;
@@ -72,6 +116,13 @@ struct Consistency {
   std::optional<float> push_scale;
   /// Whether the workers own the chunks themselves, in a ring, so that the table needs no shard.
   bool on_ring = false;
+  /// How many clocks beyond `staleness` the fastest worker may be let run, up to 1,000.
+  std::uint32_t stretch = 0;
+  std::optional<Quorum> quorum;
+  Correction correction = Correction::automatic;
+  /// C over the rate for Dutta's, and λ for DC-ASGD. Empty for 0.005 and 0.04.
+  std::optional<float> correction_strength;
+  std::optional<Plugin> plugin;
 };
 
 [[nodiscard]] Consistency bsp();
@@ -83,5 +134,13 @@ struct Consistency {
 [[nodiscard]] std::span<const std::string_view> mode_names();
 /// The preset called `mode`; a mode with no use for `staleness` ignores it. Throws Error if there is none.
 [[nodiscard]] Consistency mode_preset(std::string_view mode, std::uint32_t staleness);
+
+/// Each mode takes what it has a use for.
+struct ModeSettings {
+  std::uint32_t staleness = 3;
+  std::uint32_t stretch = 12;
+  std::uint32_t quorum = 2;
+};
+[[nodiscard]] Consistency mode_preset(std::string_view mode, const ModeSettings& settings);
 
 }  // namespace paceline

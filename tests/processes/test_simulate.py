@@ -1,0 +1,60 @@
+"""`paceline simulate`. tests/runtime/consistency has the model's closed forms."""
+
+import json
+
+from rig import BUILD, PACELINE
+from training import JOB, TrainingTest, summary_of
+
+STEADY = ("--distribution=constant", "--step-ms=10", "--model-mb=0", "--latency-us=0")
+
+
+class Simulate(TrainingTest):
+    def rows(self, *words):
+        output = self.finish(self.start(PACELINE, "simulate", "--json", *words))[0]
+        return [json.loads(line) for line in output.splitlines()]
+
+    def test_it_compares_modes_and_shard_counts(self):
+        words = ("--workers=4096", "--clocks=5", "--mode=bsp,allreduce,Switch", "--shards=8,64")
+        rows = self.rows(*words)
+        expected = [("bsp", 8), ("bsp", 64), ("allreduce", 0), ("switch", 8), ("switch", 64)]
+        self.assertEqual([(row["mode"], row["shards"]) for row in rows], expected)
+        self.assertGreater(rows[1]["steps_per_second"], 4 * rows[0]["steps_per_second"])
+        table = self.finish(self.start(PACELINE, "simulate", *words))[0]
+        self.assertRegex(table, rf"bsp +64 +{rows[1]['steps_per_second']:.1f} ")
+
+    def test_it_takes_the_jobs_straggler_local_steps_and_plugin(self):
+        job = (JOB, *STEADY, "--set=straggler.kind=rotating", "--set=straggler.delay_ms=30")
+        rounds, local = self.rows(*job, "--mode=bsp,local-sgd")
+        self.assertAlmostEqual(rounds["steps_per_second"], 2 / 0.04)
+        self.assertAlmostEqual(rounds["wait_fraction"], 3 / 8)
+        self.assertAlmostEqual(local["steps_per_second"], 2 / 0.025)
+        plugin = (
+            f"--set=consistency.plugin={BUILD}/examples/libforgetful.so",
+            "--set=consistency.plugin_settings=lead=7",
+        )
+        (row,) = self.rows(*job, "--set=straggler.kind=fixed", *plugin)
+        self.assertEqual((row["mode"], row["staleness_max"]), ("libforgetful.so", 7))
+
+    def test_it_replays_a_runs_steps_though_a_log_is_cut_short(self):
+        launcher, out = self.start_training("straggler.kind=fixed", "straggler.delay_ms=20", "train.epochs=1")
+        self.finish(launcher)
+        log = out / "events/worker-0.jsonl"
+        slow_us = [json.loads(line).get("compute_us", 0) for line in log.read_text().splitlines()]
+        with log.open("a") as file:
+            file.write('{"event":"step","at_')
+        (row,) = self.rows("--from", out, "--mode=asp", "--set=cluster.workers=1", "--link-gbit=1e6", "--latency-us=0")
+        steps = summary_of(out)["samples"] / 32
+        self.assertAlmostEqual(row["steps_per_second"], steps / (sum(slow_us) / 1e6), delta=0.01)
+        log.write_text("{}\nnonsense\n")
+        self.assertIn("worker-0.jsonl:2: ", self.error_line(self.start(PACELINE, "simulate", "--from", out), 2))
+
+    def test_bad_input_is_named(self):
+        for words, cause in (
+            (["--workers=4097"], "4097 is not from 1 to 4096"),
+            (["--step-ms=nan"], "nan is not from"),
+            (["--mode=bps"], "bps"),
+            (["--workers=4096", "--clocks=1000000"], "at most 1e+09"),
+            (["--from=typo"], "there is no run in typo"),
+            (["--mode=k-sync", "--set=consistency.quorum=9"], "there are 2"),
+        ):
+            self.assertIn(cause, self.error_line(self.start(PACELINE, "simulate", *words), 2))

@@ -1,0 +1,140 @@
+#include "train/job/stages.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+
+#include "base/errors.hpp"
+
+namespace paceline::train {
+namespace {
+
+constexpr std::int64_t default_local_steps = 10;
+constexpr std::int64_t default_stretch = 12;
+constexpr std::int64_t most_stretch = 1000;
+
+// The modes that are the library's with other defaults.
+Job::Mode expanded(Job::Mode mode) {
+  if (mode.mode == "diloco") {
+    mode.outer_lr = mode.outer_lr.value_or(0.7);
+    mode.outer_momentum = mode.outer_momentum.value_or(0.9);
+  }
+  if (mode.mode == "diloco" || mode.mode == "local-sgd") {
+    mode.mode = "bsp";
+    if (mode.local_steps == 0) mode.local_steps = default_local_steps;
+  }
+  return mode;
+}
+
+std::vector<Job::Mode> modes_of(const Job& job) {
+  if (!job.stages.empty()) return job.stages;
+  if (job.consistency.mode != "switch") return {job.consistency};
+  std::vector<Job::Mode> modes(2, job.consistency);
+  modes[0].mode = "allreduce";
+  modes[0].plugin.clear();
+  modes[0].switch_latest = modes[0].switch_latest.value_or(0.3);
+  modes[0].switch_threshold = modes[0].switch_threshold.value_or(0.05);
+  modes[1].mode = "asp";
+  return modes;
+}
+
+Consistency consistency_of(const Job::Mode& mode, std::int64_t workers) {
+  const auto stretch = mode.staleness_max == 0 ? default_stretch : mode.staleness_max - mode.staleness;
+  const auto quorum = mode.quorum == 0 ? std::max<std::int64_t>(1, 3 * workers / 4) : mode.quorum;
+  Consistency consistency = asp();
+  if (mode.plugin.empty()) {
+    consistency =
+        mode_preset(mode.mode, {static_cast<std::uint32_t>(mode.staleness),
+                                static_cast<std::uint32_t>(std::clamp<std::int64_t>(stretch, 1, most_stretch)),
+                                static_cast<std::uint32_t>(quorum)});
+  } else {
+    consistency.plugin = Plugin(std::filesystem::path(mode.plugin).filename().string(), mode.plugin_settings);
+  }
+  if (consistency.stretch > 0 && consistency.stretch != stretch) {
+    throw input_error("consistency.staleness_max is {}, but must be 1 to {} above consistency.staleness, which is {}",
+                      mode.staleness_max, most_stretch, mode.staleness);
+  }
+  if (consistency.quorum && consistency.quorum->distinct && quorum > workers) {
+    throw input_error("consistency.quorum is {}, but {} waits for different workers, and there are {}", quorum,
+                      mode.mode, workers);
+  }
+  if (consistency.in_rounds) return consistency;  // Nothing is stale, so the rest has no use.
+  if (mode.push_scale) consistency.push_scale = static_cast<float>(*mode.push_scale);
+  if (mode.correction_strength) consistency.correction_strength = static_cast<float>(*mode.correction_strength);
+  const auto names = correction_names();
+  consistency.correction = static_cast<Correction>(std::ranges::find(names, mode.correction) - names.begin());
+  return consistency;
+}
+
+Stage stage_of(const Job& job, const Job::Mode& written) {
+  const Job::Mode mode = expanded(written);
+  Stage stage{.mode = mode.plugin.empty() ? written.mode : std::filesystem::path(mode.plugin).filename().string(),
+              .consistency = consistency_of(mode, job.cluster.workers),
+              .rule = rule_of(job),
+              .local_steps = static_cast<std::uint32_t>(mode.local_steps),
+              .plugin_file = mode.plugin};
+  if (stage.local_steps == 0) return stage;
+  const auto momentum = static_cast<float>(mode.outer_momentum.value_or(0));
+  stage.rule = Sgd{.lr = static_cast<float>(mode.outer_lr.value_or(1)), .momentum = momentum, .nesterov = momentum > 0};
+  return stage;
+}
+
+void set_end(Stage& stage, const Job::Mode& mode, std::size_t number, double start) {
+  stage.threshold = mode.switch_threshold.value_or(0);
+  if (!mode.switch_latest && stage.threshold == 0) {
+    throw input_error("stage {} is not the last, so it needs switch_latest or switch_threshold to end it", number);
+  }
+  stage.latest = mode.switch_latest.value_or(1);
+  stage.earliest = mode.switch_earliest;
+  stage.window = static_cast<std::size_t>(mode.switch_window);
+  stage.evaluations = static_cast<std::size_t>(mode.switch_evaluations);
+  if (stage.earliest > stage.latest) {
+    throw input_error("switch_earliest is {}, which is after switch_latest, {}", stage.earliest, stage.latest);
+  }
+  if (stage.latest < start) {
+    throw input_error("stage {} ends by {} of the job, but the one before may go on until {}", number, stage.latest,
+                      start);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string_view> job_mode_names() {
+  std::vector<std::string_view> names(mode_names().begin(), mode_names().end());
+  names.insert(names.end(), {"switch", "local-sgd", "diloco"});
+  return names;
+}
+
+std::vector<Stage> stages_of(const Job& job) {
+  const auto modes = modes_of(job);
+  std::vector<Stage> stages;
+  double start = 0;
+  for (const Job::Mode& mode : modes) {
+    const auto number = stages.size() + 1;
+    if (mode.mode == "switch") throw input_error("stage {} has the mode switch, which is itself two stages", number);
+    stages.push_back(stage_of(job, mode));
+    if (number < modes.size()) set_end(stages.back(), mode, number, start);
+    start = mode.switch_latest.value_or(start);
+  }
+  return stages;
+}
+
+std::string describe(const std::vector<Stage>& stages) {
+  std::string text;
+  for (const Stage& stage : stages) {
+    text += (text.empty() ? "" : ", then ") + stage.mode;
+    if (stage.local_steps > 0) text += fmt::format(" with {} local steps", stage.local_steps);
+  }
+  return text;
+}
+
+std::optional<double> recent_change(std::span<const double> losses, std::size_t window) {
+  if (losses.size() <= window) return std::nullopt;
+  double sum = 0;
+  for (auto at = losses.size() - window; at < losses.size(); ++at) {
+    if (losses[at] != losses[at - 1]) sum += std::abs(losses[at] - losses[at - 1]) / losses[at - 1];
+  }
+  return sum / static_cast<double>(window);
+}
+
+}  // namespace paceline::train
