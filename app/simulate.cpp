@@ -24,8 +24,8 @@ using StepSeconds = std::function<double(Rank, std::uint64_t step)>;
 // About ten minutes of simulating.
 constexpr double most_steps = 1e9;
 
-// A killed worker's log may stop in the middle of its last line.
-std::vector<double> steps_in(const fs::path& log) {
+// A killed worker's log may stop in the middle of its last line. A clock of local steps gives their mean.
+std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
   std::ifstream file(log);
   std::vector<double> seconds;
   std::size_t number = 0;
@@ -35,20 +35,25 @@ std::vector<double> steps_in(const fs::path& log) {
     const auto event = Json::parse(line, nullptr, false);
     if (event.is_discarded() && file.eof()) break;
     const bool is_step = event.is_object() && event.value("event", Json()) == "step";
-    if (!event.is_object() || (is_step && !event.value("compute_us", Json()).is_number_unsigned())) {
+    const auto has = [&](const char* count) { return event.value(count, Json()).is_number_unsigned(); };
+    if (!event.is_object() || (is_step && !(has("compute_us") && has("samples")))) {
       throw input_error("{}:{}: this is no line of an event log", log.string(), number);
     }
-    if (is_step) seconds.push_back(std::max(event["compute_us"].get<double>(), 1.0) / 1e6);
+    if (!is_step) continue;
+    const double steps = std::max(event["samples"].get<double>() / static_cast<double>(batch), 1.0);
+    seconds.push_back(std::max(event["compute_us"].get<double>(), 1.0) / steps / 1e6);
   }
   if (seconds.empty()) throw input_error("{} is missing, or holds no step", log.string());
   return seconds;
 }
 
 // Beyond the run's own workers, each replays one of them from another point.
-StepSeconds replay(const fs::path& run, std::int64_t workers) {
+StepSeconds replay(const fs::path& run) {
+  const train::Job job = train::load_job(train::RunFolder::existing(run).job_file());
   std::vector<std::vector<double>> logs;
-  while (std::ssize(logs) < workers)
-    logs.push_back(steps_in(run / "events" / fmt::format("worker-{}.jsonl", logs.size())));
+  for (std::uint32_t rank = 0; rank < job.cluster.workers; ++rank) {
+    logs.push_back(steps_in(run / "events" / fmt::format("worker-{}.jsonl", rank), train::batch_of(job, rank)));
+  }
   return [logs = std::move(logs)](Rank rank, std::uint64_t step) {
     const auto& log = logs[rank.value % logs.size()];
     return log[(step + rank.value / logs.size() * 7919) % log.size()];
@@ -74,8 +79,9 @@ Json simulate(const train::Job& job, ClusterModel cluster, StepSeconds step_seco
   const auto clocks = static_cast<double>(cluster.clocks);
   for (const train::Stage& stage : train::stages_of(job)) {
     const std::uint64_t each = std::max(stage.local_steps, 1U);
-    cluster.clocks = static_cast<std::uint64_t>(
-        std::ceil((stage.latest - std::exchange(start, stage.latest)) * clocks / static_cast<double>(each) - 1e-9));
+    const double share = std::max(stage.latest - start, 0.0);
+    start += share;
+    cluster.clocks = static_cast<std::uint64_t>(std::ceil(share * clocks / static_cast<double>(each) - 1e-9));
     cluster.step_seconds = [&](Rank rank, Clock clock) {
       double seconds = 0;
       for (std::uint64_t step = 0; step < each; ++step) seconds += step_seconds(rank, clock.value * each + step);
@@ -124,16 +130,15 @@ int simulate_command(const SimulateArguments& arguments) {
                             ? fs::path(arguments.job_file)
                             : train::RunFolder::existing(arguments.run).job_file();
   train::Job job = train::load_job(job_file, arguments.overrides, arguments.workers);
-  StepSeconds recorded;
-  if (!arguments.run.empty()) {
-    recorded =
-        replay(arguments.run, train::load_job(train::RunFolder::existing(arguments.run).job_file()).cluster.workers);
-  }
+  const StepSeconds recorded = arguments.run.empty() ? nullptr : replay(arguments.run);
   ClusterModel cluster = cluster_for(arguments, job);
   std::vector<std::string> lines;
   for (const auto& mode : arguments.modes.empty() ? std::vector<std::string>{""} : arguments.modes) {
-    if (!mode.empty()) job.consistency.mode = mode;
-    if (!mode.empty()) job.stages.clear();
+    if (!mode.empty()) {
+      job.consistency.mode = mode;
+      job.consistency.plugin.clear();
+      job.stages.clear();
+    }
     require_sound_plans(job);
     const bool has_shards = train::options_of(job).shards > 0;
     for (const auto shards : arguments.shards.empty() ? std::vector{train::options_of(job).shards} : arguments.shards) {

@@ -1,4 +1,4 @@
-"""Trains conf/fashion-mlp.toml over modes, bounds, stragglers and corrections. Writes CSV, and prints tables in Markdown.
+"""Trains conf/fashion-mlp.toml over modes, bounds, stragglers and corrections. Writes CSV, and prints tables.
 
 Finished runs stay in the build folder and are not repeated, so the study can be stopped and taken up again.
 """
@@ -17,6 +17,7 @@ from typing import Any
 from study_recovery import JOB, lines_of
 
 SEEDS = 5
+BATCH = 64
 ROTATING = ("cluster.workers=4", "straggler.kind=rotating", "straggler.delay_ms=50")
 SLOW = ("cluster.workers=4", "straggler.kind=fixed", "straggler.base_ms=10", "straggler.delay_ms=20")
 ADAMW = ("optimizer.name=adamw", "optimizer.lr=0.001")
@@ -72,8 +73,8 @@ def train(build: Path, shared: tuple[str, ...], case: Case, seed: int) -> Path:
     return out
 
 
-def summary_of(run: Path) -> Any:
-    return json.loads((run / "summary.json").read_text())
+def summary_of(run: Path) -> dict[str, Any]:
+    return dict(json.loads((run / "summary.json").read_text()))
 
 
 def steps_of(run: Path) -> list[list[Any]]:
@@ -83,7 +84,8 @@ def steps_of(run: Path) -> list[list[Any]]:
 
 def forecast_over_measured(build: Path, run: Path) -> float:
     """The simulator replays the run's passes, and is told nothing of its waits. Memory stands in for the links."""
-    clocks = round(statistics.mean(len(steps) for steps in steps_of(run)))
+    summary = summary_of(run)
+    clocks = round(summary["samples"] / BATCH / len(steps_of(run)))
     command = [
         str(build / "bin/paceline"),
         "simulate",
@@ -93,7 +95,7 @@ def forecast_over_measured(build: Path, run: Path) -> float:
         "--json",
     ]
     forecast = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return float(forecast["steps_per_second"] * 64 / summary_of(run)["samples_per_second"])
+    return float(forecast["steps_per_second"] * BATCH / summary["samples_per_second"])
 
 
 def share_of_summed_speed(run: Path) -> float:

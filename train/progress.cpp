@@ -20,7 +20,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_s
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
                                                 staleness_max, workers_lost, pushes_dropped)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
+                                                has_outer_rule)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, stops, has_saved)
 

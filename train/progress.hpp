@@ -32,6 +32,7 @@ struct Progress {
   std::vector<Switch> switches;
   std::vector<double> losses;  ///< On the validation set, in this stage.
   std::uint64_t validated_at = 0;
+  bool has_outer_rule = false;  ///< The table's state is that of the rule behind local steps, not the optimizer's.
 };
 
 /// One of `parts` shares of the work.

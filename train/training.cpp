@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <csignal>
 #include <set>
 #include <thread>
 
@@ -31,6 +32,15 @@ double mean_loss(const models::Score& score) {
   return score.loss / static_cast<double>(std::max<std::uint64_t>(score.samples, 1));
 }
 
+// Some of oneDNN's matrix products point the stack pointer into the heap, where a signal's frame would overwrite
+// whatever lies below. The threads that this one starts inherit the mask.
+void keep_signals_off_this_thread() {
+  sigset_t signals;
+  ::sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&signals, fault);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 // Each turn ends in one cut, and what the next turn does follows from that cut alone. So all workers agree, a late one
 // can enter at any cut, and what a lost one left undone is done again.
 class Training {
@@ -50,6 +60,7 @@ class Training {
   ~Training() { requests_.on_stop = nullptr; }
 
   awaitable<void> run() {
+    co_await run_on(compute_, keep_signals_off_this_thread);
     co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job_, worker_.rank()); });
     log_seat(learner_->seat());
     epoch_samples_ = learner_->lesson().dataset.train.size();
@@ -67,6 +78,7 @@ class Training {
         continue;
       }
       progress_ = *meeting.progress;
+      progress_.has_outer_rule = stage().local_steps > 0;
       informed_ = true;
       if (is_chief()) co_await run_on(compute_, [this] { scribe_.take_office(progress_.last); });
       if (meeting.test) co_await record_evaluation(meeting, table.samples());
@@ -175,6 +187,11 @@ class Training {
       co_return co_await replan(table, course_->index_at(progress_));
     informed_ = informed_ || is_chief();
     auto saved = std::exchange(saved_, std::nullopt);
+    if (saved && progress_.has_outer_rule != (stage().local_steps > 0)) {
+      for (auto& [name, tensor] : saved->snapshot.tables.at(table_name).tensors) {
+        tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+      }
+    }
     auto turn = saved ? worker_.load(std::move(saved->snapshot)) : cut();
     co_await std::move(turn);
   }

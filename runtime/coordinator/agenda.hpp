@@ -27,6 +27,8 @@ class Agenda {
 
   /// Notes that the ring cannot go on. Returns whether the workers have yet to be told.
   [[nodiscard]] bool break_ring();
+  /// Whether the view's task would use a ring that has a gap, as a worker's leaving makes without a word.
+  [[nodiscard]] bool needs_a_broken_ring() const { return view_.task == Task::keep && ring_ == Ring::broken; }
   /// Whether a link between workers that failed in `generation` belonged to a ring that is still in use.
   [[nodiscard]] bool ring_stands_since(Generation generation) const;
 

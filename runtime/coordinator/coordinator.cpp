@@ -50,6 +50,7 @@ class Coordinator final : public Role {
       if (members().empty()) break;
       if (agenda_->admits_at(arrivals_)) admit_latecomers();
       agenda_->advance(std::exchange(arrivals_, {}));
+      if (agenda_->needs_a_broken_ring() && agenda_->break_ring()) tell_members(Break{});
     }
     while (!latecomers_.empty()) turn_latecomer_away(latecomers_.begin()->first, "the job has ended");
     for (Peer* shard : shards_) shard->send(Farewell{});

@@ -116,7 +116,7 @@ awaitable<void> WorkerRole::take_up_plans() {
   for (const Replan& replan : view_.replans) {
     WorkerTable& table = *tables_[replan.table];
     if (table.planned_in() == replan.since) continue;
-    if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan, view_);
+    if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan);
     if (replan.plan.consistency.on_ring && table.is_open()) co_await table.close();
     if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
     table.take_plan(replan);

@@ -15,6 +15,9 @@ namespace {
 // A copy of gigabytes takes seconds, and the loop must answer heartbeats meanwhile.
 constexpr std::size_t floats_per_breath = std::size_t{4} << 20;
 
+// Stands for a slot of each worker that are all the same.
+constexpr const char* everyones_slot = "*";
+
 // Those of ranks that are gone have no name.
 std::vector<Slot> slots_of(const WorkerTable& table) {
   const View& view = table.role().view();
@@ -62,7 +65,8 @@ awaitable<void> place_slot(WorkerTable& table, const TableState& state, const Sl
   for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
     const auto& slots = tensor_at(table, state, place).slots;
     std::span<const float> values;
-    if (const auto found = slots.find(slot.name); found != slots.end()) values = found->second;
+    const auto found = slots.find(slots.contains(everyones_slot) ? everyones_slot : slot.name);
+    if (found != slots.end()) values = found->second;
     co_await copy_in(table.role(), values, slot.initial, table.weights(place));
   }
 }
@@ -120,9 +124,8 @@ awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
   co_return state;
 }
 
-void carry_over(TableState& state, const Plan& from, const Plan& to, const View& view) {
+void carry_over(TableState& state, const Plan& from, const Plan& to) {
   const bool has_same_rule = encode(TableSpec{.plan = {from.rule}}) == encode(TableSpec{.plan = {to.rule}});
-  const auto wanted = state_slots(to, view.workers);
   for (auto& [name, tensor] : state.tensors) {
     if (!has_same_rule) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
     if (tensor.slots.empty() || has_slot_per_worker(from) == has_slot_per_worker(to)) continue;
@@ -132,7 +135,7 @@ void carry_over(TableState& state, const Plan& from, const Plan& to, const View&
     std::vector<float> mean(tensor.weights.size());
     kernels::update(kernels::SumStep{}, {terms, mean.data(), mean.data(), {}, mean.size()});
     tensor.slots.clear();
-    for (const Slot& slot : wanted) tensor.slots[slot.name] = mean;
+    tensor.slots[everyones_slot] = std::move(mean);
   }
 }
 

@@ -22,7 +22,7 @@ awaitable<void> store_state(WorkerTable& table, const TableState* state);
 awaitable<void> store_initial(WorkerTable& table, const std::vector<TensorSpec>* tensors);
 
 /// Makes the state of a rule fit another plan. Shared momentum becomes each worker's, and theirs its mean.
-void carry_over(TableState& state, const Plan& from, const Plan& to, const View& view);
+void carry_over(TableState& state, const Plan& from, const Plan& to);
 
 /// Throws Error unless `values` are `count` finite numbers. `what` names them.
 void require_values(std::span<const float> values, std::size_t count, const std::string& what);

@@ -2,10 +2,12 @@
 
 import gzip
 import os
+import re
 import resource
 import shutil
 import signal
 import struct
+from pathlib import Path
 
 from rig import SOURCE, is_alive
 from training import TrainingTest, metrics_of, model_of, pids_of, summary_of
@@ -27,6 +29,15 @@ class Checkpoints(TrainingTest):
         launcher.kill()
         self.finish(launcher, -9)
         self.wait_for(lambda: not any(map(is_alive, pids)))
+
+    def test_no_thread_that_computes_takes_the_signal(self):
+        pid = pids_of(self.start_under_way("model.threads=2", "cluster.workers=1")[1])["worker", 0]
+        takers = []
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            blocked = int(re.search(r"SigBlk:\s*(\w+)", (thread / "status").read_text())[1], 16)
+            if not blocked >> (signal.SIGTERM - 1) & 1:
+                takers.append(int(thread.name))
+        self.assertEqual(takers, [pid])
 
     def test_a_stopped_job_resumes_to_the_same_bits_on_another_shard_count(self):
         for mode in ("bsp", "allreduce"):

@@ -106,8 +106,9 @@ class Switch(TrainingTest):
         output = self.finish(self.start(*[job if word == JOB else word for word in words]))[0]
         self.assertIn("mode bsp, then ssp", output)
         self.assertEqual(summary_of(out)["staleness_max"], 1)
-        saved = tomllib.loads((out / "job.toml").read_text())["stage"]
-        self.assertEqual([(stage["mode"], stage["staleness"]) for stage in saved], [("bsp", 1), ("ssp", 1)])
+        saved = tomllib.loads((out / "job.toml").read_text())
+        self.assertEqual(saved["consistency"]["staleness"], 1)
+        self.assertEqual(saved["stage"], [{"switch_latest": 0.5}, {"mode": "ssp"}])
 
 
 class Others(TrainingTest):
@@ -134,6 +135,14 @@ class Others(TrainingTest):
         self.assert_close(self.train(*local, "consistency.mode=allreduce")[1], self.train(*job)[1], 1e-5)
         nesterov = self.train(*job, "optimizer.lr=0.035", "optimizer.momentum=0.9", "optimizer.nesterov=true")[1]
         self.assert_close(self.train(*local, "consistency.mode=diloco")[1], nesterov, 1e-5)
+
+    def test_the_optimizers_momentum_is_not_taken_for_the_outer_ones(self):
+        launcher, out = self.start_training("train.epochs=0.2")
+        self.finish(launcher)
+        before = model_of(out)
+        still = ("consistency.mode=diloco", "optimizer.lr=0")
+        self.finish(self.start_training(*still, out=out, resume=True)[0])
+        self.assertTrue(model_of(out) == before)
 
     def test_local_steps_push_less_under_any_scheduler(self):
         every_step = self.train()[0]["bytes_pushed"]

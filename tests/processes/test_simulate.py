@@ -48,6 +48,19 @@ class Simulate(TrainingTest):
         log.write_text("{}\nnonsense\n")
         self.assertIn("worker-0.jsonl:2: ", self.error_line(self.start(PACELINE, "simulate", "--from", out), 2))
 
+    def test_a_recorded_clock_of_local_steps_counts_as_several(self):
+        launcher, out = self.start_training("consistency.mode=local-sgd", "cluster.workers=1", "train.epochs=0.25")
+        self.finish(launcher)
+        events = [json.loads(line) for line in (out / "events/worker-0.jsonl").read_text().splitlines()]
+        (clock_us,) = [event["compute_us"] for event in events if "compute_us" in event]
+        (row,) = self.rows("--from", out, "--link-gbit=1e6", "--latency-us=0")
+        self.assertAlmostEqual(row["steps_per_second"] * clock_us / 1e6, 10, delta=0.01)
+
+    def test_a_stage_that_may_last_to_the_end_leaves_nothing_to_later_ones(self):
+        stages = ("1.switch_threshold=0.1", "2.switch_latest=0.5", "3.mode=asp")
+        (row,) = self.rows(*[f"--set=stage.{setting}" for setting in stages])
+        self.assertEqual(row["steps_per_second"], self.rows()[0]["steps_per_second"])
+
     def test_bad_input_is_named(self):
         for words, cause in (
             (["--workers=4097"], "4097 is not from 1 to 4096"),

@@ -85,6 +85,20 @@ TEST(Replan, ToShardsThatAreNotThereIsAMistakeThatSpoilsNothing) {
   EXPECT_THAT(world.run(job_of(1, 0), work), IsEmpty());
 }
 
+TEST(Replan, GoesOnAtOnceIfAWorkerHasJustLeftTheRing) {
+  Simulation world(4);
+  const auto work = [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Sgd{.lr = 1, .momentum = 0.5F}, allreduce());
+    fill_gradient(table, 1);
+    co_await table.push_pull(1);
+    if (worker.rank() == 1) co_return;
+    co_await change(worker, table, Sgd{.lr = 1, .momentum = 0.5F}, asp());
+    EXPECT_THAT(weights_of(table), Each(Each(FloatNear(-1, 1e-6F))));
+  };
+  EXPECT_THAT(world.run(job_of(6), work), IsEmpty());
+  EXPECT_LT(world.ended_at["the coordinator"], 5s);
+}
+
 // Every push adds 1 everywhere, so no weight may ever fall.
 TEST(Replan, SurvivesDeathsAndJoinsAtAnyMoment) {
   std::size_t lost = 0;

@@ -311,7 +311,11 @@ std::string job_text(Job job) {
   }
   for (Job::Mode& stage : job.stages) {
     text += "\n[[stage]]\n";
-    for (const Setting& setting : settings_of(stage)) text += line_of(setting);
+    const auto own = settings_of(stage);
+    const auto shared = settings_of(job.consistency);
+    for (std::size_t at = 0; at < own.size(); ++at) {
+      if (line_of(own[at]) != line_of(shared[at])) text += line_of(own[at]);
+    }
   }
   return text;
 }
