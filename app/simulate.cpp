@@ -23,8 +23,10 @@ using StepSeconds = std::function<double(Rank, std::uint64_t step)>;
 
 // About ten minutes of simulating.
 constexpr double most_steps = 1e9;
+// Of one worker's log; the rest is not read.
+constexpr std::size_t most_recorded_steps = 10'000'000;
 
-// A killed worker's log may stop in the middle of its last line. A clock of local steps gives their mean.
+// A killed worker's log may stop in the middle of its last line. Local steps share their clock's time evenly.
 std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
   std::ifstream file(log);
   std::vector<double> seconds;
@@ -40,8 +42,10 @@ std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
       throw input_error("{}:{}: this is no line of an event log", log.string(), number);
     }
     if (!is_step) continue;
-    const double steps = std::max(event["samples"].get<double>() / static_cast<double>(batch), 1.0);
-    seconds.push_back(std::max(event["compute_us"].get<double>(), 1.0) / steps / 1e6);
+    const auto steps = std::max<std::size_t>(event["samples"].get<std::size_t>() / batch, 1);
+    if (steps > most_recorded_steps - seconds.size()) break;
+    seconds.insert(seconds.end(), steps,
+                   std::max(event["compute_us"].get<double>(), 1.0) / 1e6 / static_cast<double>(steps));
   }
   if (seconds.empty()) throw input_error("{} is missing, or holds no step", log.string());
   return seconds;
@@ -51,6 +55,7 @@ std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
 StepSeconds replay(const fs::path& run) {
   const train::Job job = train::load_job(train::RunFolder::existing(run).job_file());
   std::vector<std::vector<double>> logs;
+  logs.reserve(static_cast<std::size_t>(job.cluster.workers));
   for (std::uint32_t rank = 0; rank < job.cluster.workers; ++rank) {
     logs.push_back(steps_in(run / "events" / fmt::format("worker-{}.jsonl", rank), train::batch_of(job, rank)));
   }

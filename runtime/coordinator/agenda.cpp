@@ -75,8 +75,8 @@ void Agenda::begin(Arrivals& arrivals) {
   view_.states.resize(view_.workers);
   for (auto& [rank, arrival] : arrivals) view_.states[rank.value] = std::move(arrival.state);
   add_table(arrivals);
-  for (auto& [rank, arrival] : arrivals) {
-    if (!replan_) replan_ = std::move(arrival.replan);
+  for (const auto& [rank, arrival] : arrivals) {
+    if (!replan_) replan_ = arrival.replan;
   }
   if (replan_) view_.replanned = replan_->table;
   must_load_ = any(&Arrival::loads);
@@ -141,7 +141,7 @@ void Agenda::prepare(const Arrivals& arrivals) {
     if (auto replan = std::exchange(replan_, std::nullopt)) {
       replan->since = view_.generation;
       std::erase_if(view_.replans, [&](const Replan& older) { return older.table == replan->table; });
-      view_.replans.push_back(std::move(*replan));
+      view_.replans.push_back(*replan);
     }
   } else if (view_.task == Task::open) {
     must_open_ = false;

@@ -118,7 +118,7 @@ Snapshot Worker::snapshot(std::string state, Snapshot spare) {
 }
 void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapshot))); }
 void Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule, std::string state) {
-  loop_->wait(worker_.replan(table.table_, rule, std::move(consistency), schedule, std::move(state)));
+  loop_->wait(worker_.replan(table.table_, rule, consistency, schedule, std::move(state)));
 }
 void Worker::leave() { loop_->wait(worker_.leave()); }
 

@@ -126,7 +126,7 @@ awaitable<Snapshot> Worker::snapshot(std::string state, Snapshot&& spare) {
 awaitable<void> Worker::load(Snapshot snapshot) { return loading_cut(role_, std::move(snapshot)); }
 awaitable<void> Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule,
                                std::string state) {
-  return holding(role_, role_->replan(table.table_, {rule, std::move(consistency), schedule}, std::move(state)));
+  return holding(role_, role_->replan(table.table_, {rule, consistency, schedule}, std::move(state)));
 }
 awaitable<void> Worker::leave() { return holding(role_, role_->leave()); }
 void Worker::abort(const std::string& cause, Error::Kind kind) { role_->abort(Error(cause, kind)); }

@@ -130,6 +130,7 @@ void carry_over(TableState& state, const Plan& from, const Plan& to) {
     if (!has_same_rule) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
     if (tensor.slots.empty() || has_slot_per_worker(from) == has_slot_per_worker(to)) continue;
     std::vector<kernels::Term> terms;
+    terms.reserve(tensor.slots.size());
     for (const auto& slot : tensor.slots)
       terms.push_back({slot.second.data(), 1 / static_cast<float>(tensor.slots.size())});
     std::vector<float> mean(tensor.weights.size());

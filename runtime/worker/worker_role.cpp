@@ -223,7 +223,7 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
   require_route(table->spec().name, plan);
   Errand errand;
   errand.arrival.state = std::move(state);
-  errand.arrival.replan = {static_cast<std::uint32_t>(table->index()), std::move(plan)};
+  errand.arrival.replan = {static_cast<std::uint32_t>(table->index()), plan};
   co_await or_abort(take_part(errand));
 }
 
