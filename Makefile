@@ -3,7 +3,8 @@ BIN := build/$(PRESET)/bin
 UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
 FUZZ_SECONDS ?= 600
 
-.PHONY: run build test test-rdma test-cluster test-large test-torch gpu-bundle soak fuzz lint format compare study-scaling study-recovery study-staleness configure
+.PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-python-rdma \
+	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery study-staleness configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -23,7 +24,7 @@ test-rdma: configure
 		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport \
 		test_modes.OnEveryTransport test_library.OnEveryTransport
 
-test-cluster: build
+test-cluster: build python
 	scripts/install-packages cluster
 	$(UNITTEST) test_mpirun test_slurm test_hosts
 
@@ -34,7 +35,26 @@ test-large: configure
 test-torch: configure
 	cmake --build --preset $(PRESET) --target paceline passes
 	scripts/install-packages peers
-	PATH="$$(dirname "$$(realpath -s "$$(scripts/python-with peers torch numpy safetensors)")"):$$PATH" $(UNITTEST) test_torch
+	PATH="$$(dirname "$$(realpath -s "$$(scripts/python-with pytorch torch numpy safetensors)")"):$$PATH" $(UNITTEST) test_torch
+
+wheel:
+	scripts/install-packages build
+	scripts/install-packages python
+	scripts/build-wheel $(CMAKE_FLAGS)
+
+python: wheel
+	$$(scripts/python-with pytorch torch numpy pytest) -m pip install --quiet --disable-pip-version-check \
+		--force-reinstall --no-deps build/wheel/*.whl
+
+test-python: python
+	build/pytorch/bin/python -m pytest --quiet
+
+test-python-rdma: python
+	scripts/install-packages guest
+	RDMA_GUEST_TIMEOUT=3600 scripts/rdma-guest $(UNITTEST) test_pytorch_rdma
+
+test-package: wheel
+	$(UNITTEST) test_package
 
 gpu-bundle: configure
 	cmake --build --preset $(PRESET) --target paceline gpu_tests
@@ -56,7 +76,11 @@ lint format: configure
 
 compare: build
 	scripts/install-packages peers
-	$$(scripts/python-with peers torch numpy) bench/compare.py build/$(PRESET)
+	$$(scripts/python-with pytorch torch numpy) bench/compare.py build/$(PRESET)
+
+compare-pytorch: python
+	scripts/install-packages peers
+	build/pytorch/bin/python -B bench/compare_pytorch.py
 
 study-scaling: build
 	scripts/install-packages studies

@@ -32,9 +32,9 @@ void list_processes(const train::RunFolder& folder, const Status& status) {
   folder.write_processes(entries, status.job);
 }
 
-awaitable<void> coordinate(Options options, OnListening on_listening, OnChange on_change) {
+awaitable<void> coordinate(Options options, Oversight oversight) {
   const Environment environment = co_await host_environment(options);
-  co_await run_coordinator(environment, options, on_listening, on_change);
+  co_await run_coordinator(environment, options, oversight);
 }
 
 }  // namespace
@@ -59,7 +59,7 @@ void Roles::start_coordinator(Options options, std::optional<train::RunFolder> f
       sink_(Report::warning, error.what());
     }
   };
-  spawn(coordinate(options, std::move(on_listening), on_change));
+  spawn(coordinate(options, {std::move(on_listening), on_change}));
 }
 
 void Roles::start_shard(Options options, const std::optional<train::RunFolder>& folder) {

@@ -31,33 +31,9 @@ Options aimed_at(const train::RunFolder& folder, Options options) {
   return options;
 }
 
-std::string doing(const Status::Process& process) {
-  if (process.has_left) return "has left";
-  constexpr std::array<std::string_view, 4> names{"between steps", "computing", "waiting", "at a cut"};
-  const auto name = names.at(static_cast<std::size_t>(process.pulse.activity) % names.size());
-  return process.pulse.seconds < 1 ? std::string(name) : fmt::format("{} for {:.0f} s", name, process.pulse.seconds);
-}
-
 awaitable<void> show_status(Options options, Console& console) {
   const Status status = co_await ask_status(options);
-  const auto row = [&](const auto&... cells) {
-    auto line = fmt::format(fmt::runtime("{:<12} {:<16} {:>8}  {:<22} {:>9} {:>11} {:>6}  {}"), cells...);
-    console.line(line.erase(line.find_last_not_of(' ') + 1));
-  };
-  row("role", "host", "pid", "address", "clock", "samples", "waits", "now");
-  for (const auto& process : status.processes) {
-    const auto role =
-        process.kind == RoleKind::coordinator ? "coordinator" : Identity{process.kind, process.rank}.name();
-    if (process.kind == RoleKind::worker) {
-      const Pulse& pulse = process.pulse;
-      row(role, process.host, process.pid, process.address, pulse.clock.value, pulse.samples,
-          fmt::format("{:.0f}%", 100 * pulse.wait_fraction), doing(process));
-    } else {
-      row(role, process.host, process.pid, process.address, "", "", "", "");
-    }
-  }
-  if (!status.absent.empty()) console.line(fmt::format("the job waits for {}", fmt::join(status.absent, ", ")));
-  if (status.lost > 0) console.line(fmt::format("workers lost: {}", status.lost));
+  for (const auto& line : lines_of(status)) console.line(line);
 }
 
 // Before it has entered, there is nothing to leave.

@@ -19,6 +19,14 @@ std::vector<std::filesystem::path> module_folders() {
     for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
     return folders;
   }
+  // A shared library that we are part of may bring its own, as the Python package does.
+  if (Dl_info library{}; ::dladdr(reinterpret_cast<void*>(&module_folders), &library) != 0) {
+    const std::filesystem::path file = library.dli_fname;
+    std::error_code absent;
+    if (file.extension() == ".so" && std::filesystem::is_directory(file.parent_path() / "modules", absent)) {
+      return {file.parent_path() / "modules"};
+    }
+  }
   std::error_code unknown;
   const auto program = std::filesystem::read_symlink("/proc/self/exe", unknown);
   if (unknown) return {PACELINE_BUILT_MODULES};

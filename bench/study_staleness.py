@@ -46,7 +46,7 @@ PARTS = {
     "switch": ((*ROTATING, "data.validation=0.05"), [Case(mode, mode) for mode in ("allreduce", "switch", "asp")]),
     "slow": (SLOW, [Case("bsp", "bsp"), Case("asp", "asp")]),
     "crowd": (("cluster.workers=16",), [Case("bsp", "bsp"), Case("asp", "asp"), *map(corrected, CORRECTIONS)]),
-    "crowd-adamw": (("cluster.workers=16", *ADAMW), [Case("bsp", "bsp"), Case("asp", "asp")]),
+    "crowd-adamw": (("cluster.workers=16", *ADAMW), [Case("bsp", "bsp"), Case("asp", "asp"), corrected("none")]),
     "others": (
         ROTATING,
         [

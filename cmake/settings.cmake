@@ -48,6 +48,14 @@ function(paceline_library name)
   target_link_libraries(paceline_${name} PUBLIC ${arg_PUBLIC} PRIVATE fmt::fmt ${arg_PRIVATE})
 endfunction()
 
+# Parsing Asio is most of a sanitized build. The other builds share their objects through ccache, which this would defeat.
+function(paceline_precompile target)
+  if(PACELINE_SANITIZE)
+    target_precompile_headers(${target} PRIVATE <utility> <boost/asio/co_spawn.hpp> <boost/asio/io_context.hpp>
+      <boost/asio/steady_timer.hpp> <boost/asio/use_awaitable.hpp> <filesystem> <fmt/format.h> ${ARGN})
+  endif()
+endfunction()
+
 # paceline_module(NAME [SOURCES ...] [PRIVATE ...]) makes the libpaceline_NAME.so that load_module() loads.
 function(paceline_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PRIVATE")

@@ -33,6 +33,7 @@ PACELINE_RULE V apply(const AdamStep& step, P p, V w, V g, float* first, float* 
   v = p.mul_add(p.all(step.second_share), p.mul_sub(g, g, v), v);
   p.store(m, first);
   p.store(v, second);
+  if (step.nesterov) m = p.mul_add(p.all(step.first_share), p.sub(g, m), m);
   const V spread = p.mul_add(p.root(v), p.all(step.root_correction), p.all(step.eps));
   return p.mul_add(p.all(-step.rate), p.div(m, spread), p.mul(p.all(step.shrink), w));
 }

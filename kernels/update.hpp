@@ -21,6 +21,7 @@ struct StepFactors {
   double step = 1;         ///< The number of the update, from 1.
   bool decouples = false;  ///< Adam's weight decay is AdamW's.
   bool nesterov = false;   ///< Whatever the optimizer says.
+  double buffers = 1;      ///< So many buffers of momentum take turns.
 };
 
 /// The kernel's settings for an optimizer whose fields are named as in torch.optim.
@@ -32,13 +33,15 @@ template <class Optimizer>
   } else if constexpr (requires { rule.lr_decay; }) {
     return AdaGradStep{static_cast<float>(rate / (1 + (by.step - 1) * rule.lr_decay)), rule.eps, rule.weight_decay};
   } else {
-    return AdamStep{.rate = static_cast<float>(rate / (1 - std::pow(rule.beta1, by.step))),
+    const double followed = (by.step - 1) / by.buffers + (by.nesterov ? 2 : 1);
+    return AdamStep{.rate = static_cast<float>(rate / (1 - std::pow(rule.beta1, followed))),
                     .first_share = static_cast<float>(1 - rule.beta1),
                     .second_share = static_cast<float>(1 - rule.beta2),
                     .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, by.step))),
                     .eps = rule.eps,
                     .weight_decay = by.decouples ? 0 : rule.weight_decay,
-                    .shrink = by.decouples ? static_cast<float>(1 - rule.lr * by.decay * rule.weight_decay) : 1};
+                    .shrink = by.decouples ? static_cast<float>(1 - rule.lr * by.decay * rule.weight_decay) : 1,
+                    .nesterov = by.nesterov};
   }
 }
 

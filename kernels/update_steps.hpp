@@ -18,6 +18,7 @@ struct SgdStep {
 };
 
 /// g += weight_decay w; m and v follow g and g²; w = shrink w - rate m / (√v root_correction + eps).
+/// With `nesterov`, m follows g once more for that step.
 struct AdamStep {
   float rate = 0;
   float first_share = 0;   ///< 1 - beta1
@@ -26,6 +27,7 @@ struct AdamStep {
   float eps = 0;
   float weight_decay = 0;
   float shrink = 1;
+  bool nesterov = false;
 };
 
 /// g += weight_decay w; s += g²; w -= rate g / (√s + eps).

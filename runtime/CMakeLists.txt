@@ -6,13 +6,14 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp role.cpp table_spec.cpp visit.cpp
+    checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp table_spec.cpp visit.cpp
     coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
     update/corrector.cpp update/updater.cpp
     wire/control.cpp
-    worker/blocking.cpp worker/gpu_copy.cpp worker/handles.cpp worker/shard_route.cpp worker/sitting.cpp
-    worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
+    worker/blocking.cpp worker/blocking_loop.cpp worker/gpu_copy.cpp worker/handles.cpp worker/shard_route.cpp
+    worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::telemetry PkgConfig::xxhash)
+paceline_precompile(paceline_runtime)

@@ -1,5 +1,7 @@
 #include "runtime/visit.hpp"
 
+#include <fmt/format.h>
+
 namespace paceline {
 namespace {
 
@@ -50,7 +52,37 @@ awaitable<std::shared_ptr<Visitor>> visit(Options options, const Control* call) 
   co_return visitor;
 }
 
+std::string doing(const Status::Process& process) {
+  if (process.has_left) return "has left";
+  constexpr std::array<std::string_view, 4> names{"between steps", "computing", "waiting", "at a cut"};
+  const auto name = names.at(static_cast<std::size_t>(process.pulse.activity) % names.size());
+  return process.pulse.seconds < 1 ? std::string(name) : fmt::format("{} for {:.0f} s", name, process.pulse.seconds);
+}
+
 }  // namespace
+
+std::vector<std::string> lines_of(const Status& status) {
+  std::vector<std::string> lines;
+  const auto row = [&](const auto&... cells) {
+    auto line = fmt::format(fmt::runtime("{:<12} {:<16} {:>8}  {:<22} {:>9} {:>11} {:>6}  {}"), cells...);
+    lines.push_back(line.erase(line.find_last_not_of(' ') + 1));
+  };
+  row("role", "host", "pid", "address", "clock", "samples", "waits", "now");
+  for (const auto& process : status.processes) {
+    const auto role =
+        process.kind == RoleKind::coordinator ? "coordinator" : Identity{process.kind, process.rank}.name();
+    if (process.kind == RoleKind::worker) {
+      const Pulse& pulse = process.pulse;
+      row(role, process.host, process.pid, process.address, pulse.clock.value, pulse.samples,
+          fmt::format("{:.0f}%", 100 * pulse.wait_fraction), doing(process));
+    } else {
+      row(role, process.host, process.pid, process.address, "", "", "", "");
+    }
+  }
+  if (!status.absent.empty()) lines.push_back(fmt::format("the job waits for {}", fmt::join(status.absent, ", ")));
+  if (status.lost > 0) lines.push_back(fmt::format("workers lost: {}", status.lost));
+  return lines;
+}
 
 awaitable<Status> ask_status(Options options) {
   const auto visitor = co_await visit(options, nullptr);

@@ -7,6 +7,8 @@
 namespace paceline {
 
 awaitable<Status> ask_status(Options options);
+/// A table, for people.
+[[nodiscard]] std::vector<std::string> lines_of(const Status& status);
 /// Returns once every task has made this call.
 awaitable<Roll> call_roll(Options options, RollCall call);
 /// Sets Worker::asked_to_stop on every worker.

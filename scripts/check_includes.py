@@ -24,6 +24,7 @@ MAY_USE: dict[str, set[str]] = {
     "train": {"models", "data"},
     "app": {"models", "data", "train", *LIBRARY},
     "bench": LIBRARY,
+    "python": {"data", *LIBRARY},
     "examples": set(),
 }
 MAY_USE_PUBLIC_API = {"train", "examples"}

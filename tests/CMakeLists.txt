@@ -4,46 +4,54 @@ find_package(hwy REQUIRED CONFIG)
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 string(COMPARE NOTEQUAL "${PACELINE_SANITIZE}" "" sanitized)
+add_cxx_options($<$<CONFIG:Release>:-O1>)  # Compiling them takes longer than running them.
 
 function(paceline_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE
-    PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SHM=$<BOOL:${PACELINE_SHM}>
-    PACELINE_SANITIZED=$<BOOL:${sanitized}>)
+    PACELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PACELINE_SANITIZED=$<BOOL:${sanitized}>)
   target_link_libraries(${name} PRIVATE fmt::fmt ${arg_USES})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
-function(paceline_unit_tests name)
+# The label "transports" is on the tests that a build with other transports could change.
+function(paceline_unit_tests name label)
   paceline_test_program(${name} ${ARGN} GTest::gmock_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-    PROPERTIES ENVIRONMENT PACELINE_SECRET=the-secret-of-the-tests)
+    PROPERTIES ENVIRONMENT PACELINE_SECRET=the-secret-of-the-tests LABELS ${label})
 endfunction()
 
 # Tests that start real processes, and watch them from outside.
 function(paceline_process_tests name)
   add_test(NAME processes.${name} COMMAND Python3::Interpreter -B -m unittest -v test_${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/processes)
-  set_tests_properties(processes.${name} PROPERTIES
+  set_tests_properties(processes.${name} PROPERTIES LABELS "processes;${ARGN}"
     ENVIRONMENT "PACELINE_BUILD=${PROJECT_BINARY_DIR};PACELINE_TRANSPORTS=tcp$<$<BOOL:${PACELINE_SHM}>: shm>")
 endfunction()
 
-paceline_unit_tests(transport_tests
+paceline_unit_tests(transport_tests transports
   SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
     transport/trial_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
+target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
+paceline_precompile(transport_tests <gmock/gmock.h>)
 
-paceline_unit_tests(runtime_tests
-  SOURCES
-    kernels/elements_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
-    runtime/corrections_test.cpp runtime/replan_test.cpp
-    runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
-    runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/guarantees_test.cpp runtime/layout_test.cpp
-    runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/public_api_test.cpp runtime/ring_test.cpp
-    runtime/simulated_link.cpp runtime/simulation.cpp runtime/snapshot_test.cpp runtime/updater_test.cpp
-  USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
+paceline_unit_tests(api_tests transports SOURCES runtime/public_api_test.cpp USES paceline::runtime)
+
+if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
+  paceline_unit_tests(runtime_tests runtime
+    SOURCES
+      kernels/elements_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
+      runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
+      runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
+      runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/replacement_test.cpp
+      runtime/replan_test.cpp runtime/ring_test.cpp runtime/simulated_link.cpp runtime/simulation.cpp
+      runtime/snapshot_test.cpp runtime/updater_test.cpp
+    USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
+  paceline_precompile(runtime_tests <gmock/gmock.h>)
+endif()
 
 # Without libFuzzer they are only compiled, so that they keep up with the code.
 foreach(name checkpoint_fuzz wire_fuzz)
@@ -55,7 +63,7 @@ foreach(name checkpoint_fuzz wire_fuzz)
 endforeach()
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
-paceline_process_tests(staleness)
+paceline_process_tests(staleness transports)
 if(NOT PACELINE_SANITIZE)  # Valgrind cannot run a sanitized program.
   paceline_process_tests(zero_copy)
 endif()
@@ -66,13 +74,16 @@ if(PACELINE_VERBS)
 endif()
 
 if(PACELINE_TRAINER)
-  paceline_unit_tests(trainer_tests
+  paceline_unit_tests(trainer_tests trainer
     SOURCES data/batches_test.cpp data/dataset_test.cpp data/sharding_test.cpp models/gpu_checks_test.cpp
       models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name bad_input checkpoints failures gpu includes joining library modes simulate strangers train)
+  foreach(name checkpoints failures gpu includes joining modes simulate strangers)
     paceline_process_tests(${name})
+  endforeach()
+  foreach(name bad_input library train)
+    paceline_process_tests(${name} transports)
   endforeach()
 endif()
 

@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/cluster/rendezvous.hpp"
+#include "runtime/rendezvous.hpp"
 #include "runtime/visit.hpp"
 #include "train/learner.hpp"
 #include "transport/interfaces.hpp"
@@ -36,14 +36,6 @@ awaitable<Address> start_coordinator(Roles& roles, Options options, std::string 
   co_return Address::parse(listening->address);
 }
 
-// Loopback is no address to give others. Tasks on the coordinator's host use one that a task elsewhere came by.
-std::string shared_route(const Muster& all, const Roll& roll, std::uint32_t task, const std::string& dialled) {
-  const auto& home = all.tasks.front().network;
-  const auto afar = std::ranges::find_if(all.tasks, [&](const TaskWord& word) { return word.network != home; });
-  if (all.tasks[task].network != home || afar == all.tasks.end()) return dialled;
-  return Address{roll.reached_at[afar - all.tasks.begin()], Address::parse(dialled).port}.text();
-}
-
 // Throws any task's error.
 awaitable<Roll> exchange(const Launch& launch, const Options& options, const TaskWord& word, Muster& all) {
   const RollCall call{launch.task, launch.tasks, Json(word).dump(-1, ' ', false, Json::error_handler_t::replace)};
@@ -71,13 +63,9 @@ Site site_of(const train::Job& job) { return {job.cluster.coordinator, job.clust
 
 std::string listening_address(const Site& site, bool on_one_host) {
   if (!site.coordinator.empty()) {
-    Address address = train::blaming("cluster.coordinator", [&] { return Address::parse(site.coordinator); });
+    const Address address = train::blaming("cluster.coordinator", [&] { return Address::parse(site.coordinator); });
     if (address.port == 0) throw input_error("cluster.coordinator is '{}'; write HOST:PORT", site.coordinator);
-    // Many hosts resolve their own name to loopback.
-    if (!on_one_host && address.host != "localhost" && !address.is_numeric() && is_loopback(address.host)) {
-      address.host = every_address();
-    }
-    return address.text();
+    return reachable_form(address, on_one_host);
   }
   if (!site.address.empty()) return site.address;
   if (!site.interface.empty()) return address_on(site.interface);
@@ -115,7 +103,8 @@ awaitable<Muster> muster(Roles& roles, Launch launch, Site site, Options options
     if (address.is_wildcard()) address.host = "127.0.0.1";
     options.coordinator = address.text();
   } else if (site.coordinator.empty()) {
-    options.coordinator = co_await find_coordinator(roles.loop(), options);
+    auto search = find_coordinator(roles.loop(), options, "", "set cluster.coordinator or cluster.interface");
+    options.coordinator = co_await std::move(search);
   } else {
     options.coordinator = site.coordinator;
   }
@@ -131,7 +120,9 @@ awaitable<Muster> muster(Roles& roles, Launch launch, Site site, Options options
     co_await exchange(launch, options, word, all);
   }
   options.shard_threads = all.tasks.front().shard_threads;
-  options.coordinator = shared_route(all, roll, launch.task, options.coordinator);
+  std::vector<std::string> networks(all.tasks.size());
+  std::ranges::transform(all.tasks, networks.begin(), &TaskWord::network);
+  options.coordinator = shared_route(networks, roll, launch.task, options.coordinator);
   all.options = options;
   co_return all;
 }

@@ -1,4 +1,4 @@
-"""The PyTorch peer: trains a reference model on Fashion-MNIST, alone or under DDP on gloo.
+"""The PyTorch peer: trains a reference model on Fashion-MNIST, alone, under DDP on gloo, or with Paceline.
 
     python ddp_train.py --model mlp --workers 2 --epochs 3
 
@@ -9,6 +9,7 @@ Prints one JSON line per epoch; `seconds` counts training only, not evaluation.
 import argparse
 import gzip
 import json
+import math
 import os
 import tempfile
 import time
@@ -50,28 +51,53 @@ def build(name: str) -> nn.Module:
     ).to(memory_format=torch.channels_last)
 
 
+def wrap(model: nn.Module, optimizer: torch.optim.Optimizer, args: argparse.Namespace) -> nn.Module:
+    if args.wrapper != "ddp":
+        import paceline.torch
+
+        return paceline.torch.prepare(model, optimizer, args.wrapper, staleness=4, transport=args.transport)[0]
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if args.workers > 1 else model
+
+
+def require_equal_weights(model: nn.Module) -> None:
+    ours = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    first = ours.clone()
+    dist.broadcast(first, 0)
+    if not torch.equal(ours, first):
+        raise SystemExit(f"rank {dist.get_rank()} ends with other weights than rank 0")
+
+
 def train(rank: int, args: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(args.seed)
     images, labels = load("train")
     test_images, test_labels = load("t10k")
-    model = parallel = build(args.model)
+    model = build(args.model)
+    optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True)
+    if args.adamw:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     if args.workers > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=args.workers)
-        parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, fused=True)
+    parallel = wrap(model, optimizer, args)
     steps = len(images) // (args.batch * args.workers)
 
     for epoch in range(1, args.epochs + 1):
         mine = torch.randperm(len(images))[rank :: args.workers]
         start = time.perf_counter()
         for step in range(steps):
+            clock = (epoch - 1) * steps + step
+            if args.cosine:
+                optimizer.param_groups[0]["lr"] = args.lr * (1 + math.cos(math.pi * clock / (args.epochs * steps))) / 2
+            if args.delay_ms and clock % args.workers == rank:
+                time.sleep(args.delay_ms / 1000)
             batch = mine[step * args.batch : (step + 1) * args.batch]
             optimizer.zero_grad()
             nn.functional.cross_entropy(parallel(images[batch]), labels[batch]).backward()
             optimizer.step()
+        if args.wrapper not in ("ddp", "bsp"):
+            parallel.job.sync()  # So that the time is the slowest worker's.
         seconds = time.perf_counter() - start
         if rank == 0:
             with torch.no_grad():
@@ -90,6 +116,7 @@ def train(rank: int, args: argparse.Namespace, store: str) -> None:
         if args.workers > 1:
             dist.barrier()
     if args.workers > 1:
+        require_equal_weights(model)
         dist.destroy_process_group()
 
 
@@ -101,6 +128,11 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=64, help="per worker")
     parser.add_argument("--lr", type=float, default=0.02)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--wrapper", default="ddp", help="or a consistency of Paceline's")
+    parser.add_argument("--transport", default="auto", help="Paceline's")
+    parser.add_argument("--adamw", action="store_true")
+    parser.add_argument("--cosine", action="store_true")
+    parser.add_argument("--delay-ms", type=float, default=0, help="at step c, for worker c mod P")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(train, (arguments, f"{folder}/store"), nprocs=arguments.workers)

@@ -69,19 +69,27 @@ void validate_scheduler(const Consistency& consistency) {
   }
 }
 
+bool has_momentum(const Rule& rule) {
+  return std::visit(
+      [](const auto& settings) {
+        if constexpr (requires { settings.momentum; }) return settings.momentum > 0;
+        if constexpr (requires { settings.beta1; }) return settings.beta1 > 0;
+        return false;
+      },
+      rule);
+}
+
 // Null if it suits.
 const char* objection_to_correction(const Plan& plan) {
   const Consistency& consistency = plan.consistency;
   const auto correction = consistency.correction;
-  const auto* sgd = std::get_if<Sgd>(&plan.rule);
   if (correction == Correction::automatic || correction == Correction::none) return nullptr;
   if (consistency.in_rounds) return "no push is stale in a round";
   if (consistency.quorum) return "it is for single pushes, and a quorum applies their mean";
   if (std::holds_alternative<Add>(plan.rule)) return "it is for gradients, and the rule Add takes pushes as they are";
-  if (correction == Correction::dana)
-    return sgd != nullptr && sgd->momentum > 0 ? nullptr : "it needs SGD with momentum";
+  if (correction == Correction::dana) return has_momentum(plan.rule) ? nullptr : "it needs a rule with momentum";
   if (consistency.plugin) return "a plugin weights its updates itself";
-  if (correction == Correction::dynsgd && sgd == nullptr) {
+  if (correction == Correction::dynsgd && !std::holds_alternative<Sgd>(plan.rule)) {
     return "it takes back parts of earlier steps, which needs SGD, whose steps are in proportion to their gradients";
   }
   return nullptr;
@@ -140,24 +148,23 @@ double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes) {
 
 bool has_slot_per_worker(const Plan& plan) {
   const Consistency& consistency = plan.consistency;
-  const auto* sgd = std::get_if<Sgd>(&plan.rule);
-  return sgd != nullptr && sgd->momentum > 0 && !consistency.in_rounds && !consistency.quorum &&
+  return has_momentum(plan.rule) && !consistency.in_rounds && !consistency.quorum &&
          (consistency.correction == Correction::automatic || consistency.correction == Correction::dana);
 }
 
 std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers) {
-  if (has_slot_per_worker(plan)) {
-    std::vector<Slot> slots(workers);
-    for (std::uint32_t rank = 0; rank < workers; ++rank) slots[rank].name = fmt::format("momentum_buffer/{}", rank);
-    return slots;
-  }
-  if (const auto* sgd = std::get_if<Sgd>(&plan.rule)) {
-    return sgd->momentum > 0 ? std::vector<Slot>{{"momentum_buffer"}} : std::vector<Slot>{};
-  }
   if (const auto* adagrad = std::get_if<AdaGrad>(&plan.rule))
     return {{"sum", adagrad->initial_accumulator_value, true}};
-  if (std::holds_alternative<Add>(plan.rule) || std::holds_alternative<Mean>(plan.rule)) return {};
-  return {{"exp_avg"}, {"exp_avg_sq", 0, true}};
+  const bool is_adam = std::holds_alternative<Adam>(plan.rule) || std::holds_alternative<AdamW>(plan.rule);
+  if (!is_adam && !has_momentum(plan.rule)) return {};
+  const char* momentum = is_adam ? "exp_avg" : "momentum_buffer";
+  std::vector<Slot> slots;
+  if (!has_slot_per_worker(plan)) slots.push_back({momentum});
+  if (is_adam) slots.push_back({"exp_avg_sq", 0, true});
+  for (std::uint32_t rank = 0; has_slot_per_worker(plan) && rank < workers; ++rank) {
+    slots.push_back({.name = fmt::format("{}/{}", momentum, rank), .worker = rank});
+  }
+  return slots;
 }
 
 }  // namespace paceline

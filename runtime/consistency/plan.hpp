@@ -29,8 +29,10 @@ void validate(const Plan& plan);
 struct Slot {
   std::string name;  ///< As in torch.optim, with "/RANK" after one that is a worker's own.
   float initial = 0;
-  bool holds_squares = false;  ///< The rule takes its root.
+  bool holds_squares = false;           ///< The rule takes its root.
+  std::optional<std::uint32_t> worker;  ///< Whose own it is.
 };
+/// The workers' own come last, by rank.
 [[nodiscard]] std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers);
 
 }  // namespace paceline

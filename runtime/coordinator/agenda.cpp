@@ -33,6 +33,12 @@ void Agenda::remove(Rank rank, bool lost) {
   if (ring_ == Ring::whole) ring_ = Ring::broken;
 }
 
+void Agenda::replace_shard(std::uint32_t rank, std::string address) {
+  view_.shards[rank] = std::move(address);
+  view_.rebuilding = must_rebuild_ = true;
+  must_load_ |= has_loaded_;  // No worker need have a copy of that yet.
+}
+
 bool Agenda::break_ring() {
   if (ring_ == Ring::none) return false;
   ring_ = Ring::broken;
@@ -113,19 +119,19 @@ bool Agenda::needs_ring() const {
 }
 
 void Agenda::tick_off() {
-  if (ring_ == Ring::broken) return;
+  if (ring_ == Ring::broken || must_rebuild_) return;
   const bool has_loader = is_member(view_.loader.value_or(Rank{}));
   if (view_.task == Task::restore && has_loader) {
-    must_restore_ = false;
+    must_restore_ = view_.rebuilding = false;
     view_.replanned.reset();
   }
-  if (view_.task == Task::load && has_loader) must_load_ = false;
-  if (view_.task == Task::read) must_read_ = false;
+  if (view_.task == Task::load && has_loader) has_loaded_ = std::exchange(must_load_, false);
+  if (view_.task == Task::read) must_read_ = has_loaded_ = false;
 }
 
 Task Agenda::next_task() const {
   if (replan_ && view_.task == Task::resume) return Task::keep;
-  if (ring_ == Ring::broken || view_.task == Task::keep) return Task::dismantle;
+  if (ring_ == Ring::broken || must_rebuild_ || view_.task == Task::keep) return Task::dismantle;
   if (ring_grows_) return Task::keep;
   if (must_open_) return Task::open;
   if (must_restore_) return Task::restore;
@@ -136,7 +142,7 @@ Task Agenda::next_task() const {
 void Agenda::prepare(const Arrivals& arrivals) {
   if (view_.task == Task::dismantle) {
     ring_ = Ring::none;
-    break_told_ = ring_grows_ = false;
+    break_told_ = ring_grows_ = must_rebuild_ = false;
     must_open_ = must_restore_ = true;
     if (auto replan = std::exchange(replan_, std::nullopt)) {
       replan->since = view_.generation;
@@ -157,12 +163,12 @@ void Agenda::prepare(const Arrivals& arrivals) {
 }
 
 void Agenda::choose_survivor(const Arrivals& arrivals) {
-  std::tuple<bool, Clock, bool, std::uint64_t> best;
+  std::tuple<bool, Clock, bool, std::uint64_t, std::uint64_t> best;
   for (const auto& [rank, arrival] : arrivals) {
     if (!arrival.standing) continue;
     const Standing& standing = *arrival.standing;
     const bool untorn = !standing.writer || is_member(*standing.writer);
-    const std::tuple merit{standing.has_rule_state, standing.clock, untorn, standing.chunks};
+    const std::tuple merit{standing.has_rule_state, standing.clock, untorn, standing.chunks, standing.samples};
     if (view_.loader && merit <= best) continue;
     best = merit;
     view_.loader = rank;

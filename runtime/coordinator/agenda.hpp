@@ -24,6 +24,8 @@ class Agenda {
   [[nodiscard]] bool admits_at(const Arrivals& arrivals) const;
   void admit(Rank rank);
   void remove(Rank rank, bool lost);
+  /// Just before advance().
+  void replace_shard(std::uint32_t rank, std::string address);
 
   /// Notes that the ring cannot go on. Returns whether the workers have yet to be told.
   [[nodiscard]] bool break_ring();
@@ -54,9 +56,11 @@ class Agenda {
   Generation ring_opened_;
   bool break_told_ = false;
   bool ring_grows_ = false;
+  bool must_rebuild_ = false;
   bool must_open_ = false;
   bool must_restore_ = false;
   bool must_load_ = false;
+  bool has_loaded_ = false;  // Until all have read it.
   bool must_read_ = false;
 };
 

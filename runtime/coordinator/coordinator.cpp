@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -16,12 +17,12 @@ constexpr std::chrono::seconds cut_leeway{2};
 // Knows who is in the job, brings the workers together at cuts, and decides when it ends. No tensor passes through it.
 class Coordinator final : public Role {
  public:
-  Coordinator(Environment environment, Options wanted, OnChange on_change)
+  Coordinator(Environment environment, Options wanted, Oversight oversight)
       : Role(std::move(environment), std::move(wanted), {RoleKind::coordinator}),
-        on_change_(std::move(on_change)),
+        oversight_(std::move(oversight)),
         roster_(options().timeouts.wait) {}
 
-  awaitable<void> run(OnListening on_listening) { return start(serve(std::move(on_listening))); }
+  awaitable<void> run() { return start(serve()); }
 
  private:
   struct Latecomer {
@@ -30,12 +31,12 @@ class Coordinator final : public Role {
     bool welcomed = false;
   };
 
-  awaitable<void> serve(OnListening on_listening) {
+  awaitable<void> serve() {
     open_seats();
     const auto address = listen(Address::parse(options().coordinator), Transport::tcp);
     const Hello own = hello();
     roster_.add({RoleKind::coordinator, 0, own.host, own.pid, address});
-    if (on_listening) on_listening(address);
+    if (oversight_.on_listening) oversight_.on_listening(address);
     co_await until([this] { return absent().empty(); }, options().timeouts.join,
                    [this] {
                      return fmt::format(
@@ -47,14 +48,37 @@ class Coordinator final : public Role {
     while (!members().empty()) {
       co_await publish();
       co_await until([this] { return arrivals_.size() == members().size(); });
+      if (!vacancies_.empty()) co_await seat_replacements();
       if (members().empty()) break;
       if (agenda_->admits_at(arrivals_)) admit_latecomers();
       agenda_->advance(std::exchange(arrivals_, {}));
       if (agenda_->needs_a_broken_ring() && agenda_->break_ring()) tell_members(Break{});
     }
     while (!latecomers_.empty()) turn_latecomer_away(latecomers_.begin()->first, "the job has ended");
-    for (Peer* shard : shards_) shard->send(Farewell{});
+    tell_shards(Farewell{});
     co_await finish();
+  }
+
+  awaitable<void> seat_replacements() {
+    const auto empty_seat = [this] { return std::ranges::find(shards_, nullptr); };
+    co_await until([&] { return empty_seat() == shards_.end(); }, options().timeouts.join,
+                   [&] { return fmt::format("no shard came to replace shard {}", empty_seat() - shards_.begin()); });
+    for (const auto rank : std::exchange(vacancies_, {})) {
+      shards_[rank]->send(Welcome{Rank{rank}, agenda_->tables()});
+      agenda_->replace_shard(rank, shard_addresses_[rank]);
+    }
+  }
+
+  void vacate(Peer& shard, const Error& error) {
+    const auto rank = shard.rank();
+    shard.dismiss();
+    shards_[rank] = nullptr;
+    vacancies_.insert(rank);
+    roster_.on_shard_lost(rank);
+    tell_members(Vacancy{rank});
+    log(Severity::warning, fmt::format("{}; its chunks are rebuilt from the workers' copies", error.what()));
+    oversight_.replace_shard(rank);
+    notify();
   }
 
   void open_seats() {
@@ -93,25 +117,35 @@ class Coordinator final : public Role {
   }
 
   void report_change() const {
-    if (on_change_) on_change_(status());
+    if (oversight_.on_change) oversight_.on_change(status());
   }
 
   void tell_members(const Control& message) {
     for (const Rank rank : members()) workers_[rank.value]->send(message);
   }
 
+  // One that replaces another hears nothing until it is seated.
+  void tell_shards(const Control& message) {
+    for (std::uint32_t rank = 0; rank < shards_.size(); ++rank) {
+      if (!vacancies_.contains(rank)) shards_[rank]->send(message);
+    }
+  }
+
   // Shards first, so that none meets a request from a generation that it has not heard of.
   awaitable<void> publish() {
     View for_shards = agenda_->view();
     for_shards.states.clear();
-    for (Peer* shard : shards_) shard->send(for_shards);
-    const auto slowest = [this] { return std::ranges::min_element(seen_); };
-    co_await until([&] { return shards_.empty() || *slowest() == for_shards.generation; }, options().timeouts.wait,
-                   [&] {
-                     return fmt::format("{} did not take up a view; look at that process",
-                                        shards_[slowest() - seen_.begin()]->name());
-                   });
+    tell_shards(for_shards);
+    const auto laggard = [&]() -> const Peer* {
+      for (std::uint32_t rank = 0; rank < shards_.size(); ++rank) {
+        if (seen_[rank] != for_shards.generation && !vacancies_.contains(rank)) return shards_[rank];
+      }
+      return nullptr;
+    };
+    co_await until([&] { return laggard() == nullptr; }, options().timeouts.wait,
+                   [&] { return fmt::format("{} did not take up a view; look at that process", laggard()->name()); });
     tell_members(agenda_->view());
+    for (const auto rank : vacancies_) tell_members(Vacancy{rank});  // The view still has its address.
     if (stop_asked_) tell_members(Stop{});
     published_ = for_shards.generation;
     cut_waited_ = {};
@@ -158,7 +192,7 @@ class Coordinator final : public Role {
       return abort(running_error("{}; that leaves {} of the {} needed", cause, remaining, options().min_workers));
     }
     const Control eviction = Eviction{rank, cause};
-    for (Peer* shard : shards_) shard->send(eviction);
+    tell_shards(eviction);
     tell_members(eviction);
     std::exchange(workers_[rank.value], nullptr)->dismiss();
     agenda_->remove(rank, true);
@@ -265,6 +299,8 @@ class Coordinator final : public Role {
       peer.dismiss();
     } else if (peer.kind() == RoleKind::worker && agenda_) {
       evict(rank, error.what());
+    } else if (agenda_ && !agenda_->tables().empty() && oversight_.replace_shard) {
+      vacate(peer, error);
     } else {
       Role::on_peer_lost(peer, error);
     }
@@ -282,7 +318,7 @@ class Coordinator final : public Role {
     }
   }
 
-  OnChange on_change_;
+  Oversight oversight_;
   Roster roster_;
   Visitors visitors_;
   std::unique_ptr<Agenda> agenda_;  // Null until the job starts.
@@ -290,6 +326,7 @@ class Coordinator final : public Role {
   std::vector<Peer*> workers_;  // By rank, which is never used twice.
   std::vector<Peer*> shards_;
   std::vector<std::string> shard_addresses_;
+  std::set<std::uint32_t> vacancies_;  // Shards that are lost, and whose replacements no view has yet.
   std::vector<Generation> seen_;
   Generation published_;
   Agenda::Arrivals arrivals_;
@@ -302,15 +339,18 @@ class Coordinator final : public Role {
 
 }  // namespace
 
-awaitable<void> run_coordinator(Environment environment, Options options, OnListening on_listening,
-                                OnChange on_change) {
-  const auto role = std::make_shared<Coordinator>(std::move(environment), std::move(options), std::move(on_change));
-  co_await role->run(std::move(on_listening));
+awaitable<void> run_coordinator(Environment environment, Options options, Oversight oversight,
+                                std::weak_ptr<Role>* role) {
+  const auto coordinator =
+      std::make_shared<Coordinator>(std::move(environment), std::move(options), std::move(oversight));
+  if (role != nullptr) *role = coordinator;
+  co_await coordinator->run();
 }
 
 awaitable<void> run_coordinator(Options options, OnListening on_listening) {
   const Environment environment = co_await host_environment(options);
-  co_await run_coordinator(environment, options, on_listening, nullptr);
+  const Oversight oversight{std::move(on_listening)};
+  co_await run_coordinator(environment, options, oversight);
 }
 
 }  // namespace paceline

@@ -23,6 +23,10 @@ void Roster::add(Status::Process process) {
 }
 
 void Roster::on_leave(Rank rank) { workers_.at(rank).process.has_left = true; }
+void Roster::on_shard_lost(std::uint32_t rank) {
+  std::erase_if(servers_, [rank](const auto& server) { return server.kind == RoleKind::shard && server.rank == rank; });
+}
+
 void Roster::on_eviction(Rank rank) { workers_.erase(rank); }
 
 std::optional<Roster::Stall> Roster::on_pulse(Rank rank, const Pulse& pulse) {

@@ -21,6 +21,7 @@ class Roster {
   /// A worker that left stays listed, and one that was evicted does not.
   void on_leave(Rank rank);
   void on_eviction(Rank rank);
+  void on_shard_lost(std::uint32_t rank);
   /// Returns a stall when one is worth a warning, and when it has lasted too long.
   [[nodiscard]] std::optional<Stall> on_pulse(Rank rank, const Pulse& pulse);
 

@@ -33,6 +33,10 @@ class Shard final : public Role {
     if (&peer != coordinator_) return on_worker_message(peer, message);
     if (const auto* view = std::get_if<View>(&message)) return on_view(*view);
     if (const auto* eviction = std::get_if<Eviction>(&message)) return fence(eviction->rank);
+    if (auto* welcome = std::get_if<Welcome>(&message); welcome != nullptr && workers_.empty()) {
+      specs_ = std::move(welcome->tables);
+      return;
+    }
     if (!std::holds_alternative<Farewell>(message)) throw out_of_turn();
     dismissed_ = true;
     peer.expect_end();
@@ -42,6 +46,7 @@ class Shard final : public Role {
     if (view.workers < workers_.size() || view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
       throw out_of_turn();
     }
+    const bool is_first = workers_.empty();
     workers_.resize(view.workers);
     // The coordinator may not have heard yet of a worker that we lost.
     std::erase_if(view.members, [this](Rank rank) { return fenced_.contains(rank); });
@@ -50,9 +55,11 @@ class Shard final : public Role {
       // A worker's word that it rests may come after this view.
       for (auto& [index, table] : tables_) table.drain();
       if (view.new_table) specs_.push_back(*view.new_table);
-      if (view.new_table) take_up(specs_.size() - 1, view);
+      for (std::size_t index = 0; index < specs_.size(); ++index) {
+        if (is_first || (view.new_table && index + 1 == specs_.size())) take_up(index, view);
+      }
       for (const Replan& replan : view.replans) {
-        if (replan.since != view.generation) continue;
+        if (replan.since != view.generation && !is_first) continue;
         specs_[replan.table].plan = replan.plan;
         take_up(replan.table, view);
       }

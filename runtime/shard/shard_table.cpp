@@ -281,7 +281,8 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
                      request.dropped ? 1U : 0U,
                      state.scheduler.version()};
   const auto operation = request.message.operation;
-  if (operation == Operation::fetch) {
+  const bool is_an_old_mean = request.message.array == weights_array && std::holds_alternative<Mean>(spec_.plan.rule);
+  if (operation == Operation::fetch && !is_an_old_mean) {
     const auto spare = store_.pin_spare();
     updater_->read(chunk, request.message.array, store_.floats(spare));
     reply.pinned = spare;

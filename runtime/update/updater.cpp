@@ -77,6 +77,7 @@ Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t 
     std::fill_n(arena->floats(), slot_floats_, kind.initial);
     for (auto& state : states_) state.peak = kind.initial;
   }
+  if (has_slot_per_worker(plan)) first_own_slot_ = slots_.size() - workers;
   terms_.reserve(workers);
   if (plan.consistency.quorum || plan.consistency.plugin) {
     gathered_ = Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
@@ -86,12 +87,15 @@ Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t 
 void Updater::set_members(std::uint32_t workers, std::span<const Rank> members) {
   terms_.reserve(members.size());
   if (!has_slot_per_worker(plan_)) return;
-  if (workers != slots_.size()) slot_kinds_ = state_slots(plan_, workers);
-  auto before = std::exchange(slots_, decltype(slots_)(workers));
-  before.resize(workers);
-  for (const Rank rank : members) {
-    const auto& kept = before[rank.value];
-    slots_[rank.value] = kept ? kept : Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+  slot_kinds_ = state_slots(plan_, workers);
+  slots_.resize(slot_kinds_.size());
+  for (std::uint32_t rank = 0; rank < workers; ++rank) {
+    auto& own = slots_[first_own_slot_ + rank];
+    if (!std::ranges::binary_search(members, Rank{rank})) {
+      own.reset();
+    } else if (!own) {
+      own = Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+    }
   }
 }
 
@@ -101,7 +105,11 @@ float* Updater::slot(std::size_t index, std::size_t chunk) const {
 
 Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const {
   Update update{.parts = parts, .weight = occasion.weight, .state = {slot(0, chunk), slot(1, chunk)}};
-  if (has_slot_per_worker(plan_)) update.state = {slot(parts.front().worker.value, chunk), nullptr};
+  if (has_slot_per_worker(plan_)) {
+    update.state = {slot(first_own_slot_ + parts.front().worker.value, chunk),
+                    first_own_slot_ > 0 ? slot(0, chunk) : nullptr};
+    update.buffers = static_cast<double>(occasion.members);
+  }
   std::uint64_t position = 0;
   for (const auto& part : parts) {
     update.samples += part.samples;
@@ -189,8 +197,12 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
       if (new_weights != weights) std::copy_n(weights + at, segments[i].count, new_weights + at);
       continue;
     }
-    const kernels::StepFactors by{update.rate_factor, update.decay_factor, states_[chunk].steps[i] + 1.0,
-                                  std::holds_alternative<AdamW>(plan_.rule), has_slot_per_worker(plan_)};
+    const kernels::StepFactors by{update.rate_factor,
+                                  update.decay_factor,
+                                  states_[chunk].steps[i] + 1.0,
+                                  std::holds_alternative<AdamW>(plan_.rule),
+                                  has_slot_per_worker(plan_),
+                                  update.buffers};
     const auto step = std::visit([&](const auto& rule) { return kernel_step(rule, by); }, plan_.rule);
     kernels::Operands operands{terms_, weights + at, new_weights + at, update.state, segments[i].count};
     for (float*& state : operands.state) state = state != nullptr ? state + at : nullptr;

@@ -69,6 +69,7 @@ class Updater {
     double rate_factor = 1;   // On lr, for the gradient.
     double decay_factor = 1;  // On lr, for AdamW's decay.
     double weight = 1;        // For the rule Add, which has no rate.
+    double buffers = 1;       // Of momentum.
     std::array<float*, 2> state{};
   };
 
@@ -87,6 +88,7 @@ class Updater {
   std::vector<Slot> slot_kinds_;
   std::size_t slot_floats_ = 0;
   std::vector<std::shared_ptr<Arena>> slots_;  // Null for a rank that is gone.
+  std::size_t first_own_slot_ = 0;
   std::shared_ptr<Arena> gathered_;
   std::vector<kernels::Term> terms_;
   std::vector<float> rehearsal_;

@@ -34,7 +34,8 @@ void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
 void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
-void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer); }
+void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer, v.samples); }
+void fields(auto& io, Vacancy& v)     { io(v.shard); }
 void fields(auto& io, LinkSpeed& v)   { io(v.bytes_per_second, v.round_trip_seconds); }
 void fields(auto& io, Rest& v)        { io(v.generation); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
@@ -53,7 +54,8 @@ void fields(auto& io, Arrival& v) {
 }
 void fields(auto& io, View& v) {
   io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
-     v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest, v.replans, v.replanned);
+     v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest, v.replans, v.replanned,
+     v.rebuilding);
 }
 // clang-format on
 

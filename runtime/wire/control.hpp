@@ -35,9 +35,10 @@ struct Hello {
 /// What a view asks of the workers. After each but the last, they arrive again.
 enum class Task : std::uint8_t {
   keep,       ///< Copy out the tables of a whole ring that is to grow, and one whose plan is to change.
-  dismantle,  ///< Close the ring's links, and take up a new plan. Whoever has kept nothing keeps the weights.
+  dismantle,  ///< Close the routes that must change, and take up a new plan. Whoever has kept nothing keeps the
+              ///< weights.
   open,       ///< Make the links and lanes that are lacking.
-  restore,    ///< The loader stores what it kept in the new ring, and under the new plan.
+  restore,    ///< The loader stores what it kept in the new ring or shard, and under the new plan.
   load,       ///< The loader stores its snapshot, or a new table's first values.
   read,
   resume,
@@ -73,6 +74,7 @@ struct View {
 
   std::vector<Replan> replans;             ///< The latest of each table that has had one.
   std::optional<std::uint32_t> replanned;  ///< The table whose plan changes, until it is restored.
+  bool rebuilding = false;                 ///< A shard has been replaced, until the tables are restored.
 };
 
 /// Shard to coordinator.
@@ -88,12 +90,13 @@ struct LinkSpeed {
   double round_trip_seconds = 0;
 };
 
-/// How good a worker's copy of the ring's tables is.
+/// How good a worker's copy of the tables is.
 struct Standing {
   bool has_rule_state = false;
   Clock clock;
   std::uint64_t chunks = 0;    ///< Done in the step that broke off.
   std::optional<Rank> writer;  ///< Who was putting into its weights; a chunk may be torn if that worker is gone.
+  std::uint64_t samples = 0;   ///< Of the tables on shards.
 };
 
 /// Worker to coordinator: it has no operation under way, and waits for the next view.
@@ -107,7 +110,7 @@ struct Arrival {
   std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
   std::string address;                  ///< Where it listens, if there is a ring.
   bool mends = false;                   ///< It comes out of a step, on a broken ring.
-  std::optional<Standing> standing;     ///< If it can restore the ring.
+  std::optional<Standing> standing;     ///< If it can restore the tables.
   std::vector<Clock> loaded_clocks;     ///< Those of its snapshot.
   std::optional<Replan> replan;
 };
@@ -148,13 +151,17 @@ struct Eviction {
 
 /// Coordinator to workers: stop using the ring, and come to form it again.
 struct Break {};
+/// Coordinator to workers: do without this shard's chunks, and come to a cut, at which another takes its place.
+struct Vacancy {
+  std::uint32_t shard = 0;
+};
 /// Coordinator to workers: a late worker waits for a cut.
 struct Summons {};
 
 /// From a visitor, and from the coordinator to the workers: save and end.
 struct Stop {};
 
-/// Coordinator to a late worker, which arrives once it has declared these tables.
+/// Coordinator to a late worker, which arrives once it has declared these tables; or to a shard that replaces another.
 struct Welcome {
   Rank rank;
   std::vector<TableSpec> tables;
@@ -203,7 +210,7 @@ struct Roll {
 };
 
 using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe,
-                             Eviction, Break, Summons, Welcome, Pulse, Status, RollCall, Roll, Stop>;
+                             Eviction, Break, Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

@@ -1,83 +1,8 @@
-#include <unistd.h>
-
-#include <future>
-#include <optional>
-#include <thread>
-
-#include <boost/asio/co_spawn.hpp>
-#include <boost/asio/executor_work_guard.hpp>
-#include <boost/asio/io_context.hpp>
 #include <paceline/blocking.hpp>
-#include <paceline/run_on.hpp>
+
+#include "runtime/worker/blocking_loop.hpp"
 
 namespace paceline::blocking {
-namespace {
-
-namespace asio = boost::asio;
-using asio::awaitable;
-
-// co_spawn itself would need a result that can be made from nothing.
-template <class Result>
-awaitable<void> keep(awaitable<Result> work, std::optional<Result>& result) {
-  result.emplace(co_await std::move(work));
-}
-
-// As in run_on(), the thread that threw keeps no share in the exception.
-awaitable<void> catch_into(awaitable<void> work, std::exception_ptr& failure) {
-  try {
-    co_await std::move(work);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-}
-
-}  // namespace
-
-// Every handle holds the loop, and drops it last. The thread ends when the worker's links are closed.
-class Loop {
- public:
-  Loop() : thread_([this] { context_.run(); }) {}
-  Loop(const Loop&) = delete;
-  Loop& operator=(const Loop&) = delete;
-  ~Loop() {
-    guard_.reset();
-    thread_.join();
-  }
-
-  void wait(awaitable<void> work) {
-    std::exception_ptr failure;
-    std::promise<void> ended;
-    const auto end = ended.get_future();
-    asio::co_spawn(context_, catch_into(std::move(work), failure),
-                   [ended = std::move(ended)](const std::exception_ptr& /*none*/) mutable { ended.set_value(); });
-    end.wait();
-    if (failure) std::rethrow_exception(failure);
-  }
-
-  template <class Result>
-  Result wait(awaitable<Result> work) {
-    std::optional<Result> result;
-    wait(keep(std::move(work), result));
-    return std::move(result).value();  // NOLINT(*-optional-access): it is set unless the wait threw.
-  }
-
-  template <class Function>
-  auto call(Function function) {
-    return wait(detail::call(std::move(function)));
-  }
-
-  // In a forked child the thread is not there to be joined, and the context's descriptors are the parent's.
-  static std::shared_ptr<Loop> make() {
-    return {new Loop(), [parent = ::getpid()](const Loop* loop) {
-              if (::getpid() == parent) delete loop;
-            }};
-  }
-
- private:
-  asio::io_context context_{1};
-  asio::executor_work_guard<asio::io_context::executor_type> guard_{context_.get_executor()};
-  std::thread thread_;
-};
 
 StepResult Step::finish() { return loop_->wait(step_.finish()); }
 

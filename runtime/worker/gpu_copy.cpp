@@ -69,7 +69,7 @@ awaitable<void> GpuCopy::open() {
   arrivals_taken_.reserve(chunks_.size());
   if (table_.on_ring()) paths_[DevicePath::staging] = "a ring sums on the host";
   const bool for_rdma = !table_.on_ring() && std::ranges::any_of(table_.role().shards(), [](const Peer* shard) {
-    return shard->link().info().transport == Transport::rdma;
+    return shard != nullptr && shard->link().info().transport == Transport::rdma;
   });
   return run([this, for_rdma] {
     for (Twins* twins : {&weights_, &gradients_}) {
@@ -101,7 +101,7 @@ void GpuCopy::allocate(Twins& twins) const {
 void GpuCopy::open_to_rdma(Twins& twins) {
   const auto pages = twins.gpu->span().view();
   if (why_no_rdma_.empty()) why_no_rdma_ = refusal_of([&] { gpu_.device->open_to_rdma(pages); });
-  if (!why_no_rdma_.empty() || !why_no_dma_buf_.empty()) return;
+  if (!why_no_rdma_.empty() || !why_no_dma_buf_.empty() || twins.gpu->file()) return;
   why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
 }
 

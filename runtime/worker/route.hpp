@@ -24,6 +24,8 @@ class Route {
   virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;
   /// The ring is broken, and no further message will be passed on: gives back what it holds.
   virtual void abandon() {}
+  /// WorkerRole::shards has lost one.
+  virtual void on_vacancy() {}
   /// The worker that may be in the middle of a put into the weights.
   [[nodiscard]] virtual std::optional<Rank> writer() const { return std::nullopt; }
   /// Who it is that an unfinished operation waits for.

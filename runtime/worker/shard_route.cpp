@@ -13,6 +13,7 @@ class ShardRoute final : public Route {
 
   awaitable<void> open() override {
     for (Peer* shard : shards_) {
+      if (shard == nullptr) continue;
       table_.expose_weights(*shard);
       table_.prepare_to_send(*shard);
     }
@@ -22,6 +23,7 @@ class ShardRoute final : public Route {
   void begin() override {}
 
   void on_ready(std::uint32_t chunk, std::uint64_t used) override {
+    if (shards_[chunks_[chunk].owner] == nullptr) return do_without(chunk);
     ChunkRequest request = table_.request();
     request.chunk = ChunkId{chunk};
     request.used = used;
@@ -41,15 +43,23 @@ class ShardRoute final : public Route {
         !std::exchange(requests_[chunk].unanswered, false)) {
       throw out_of_turn();
     }
-    if (bytes != 0) table_.chunk_changed(chunk);
+    if (bytes != 0 || fetches()) table_.chunk_changed(chunk);
     table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
                        bytes != 0 ? std::optional(reply.version) : std::nullopt});
+  }
+
+  void on_vacancy() override {
+    for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
+      if (shards_[chunks_[chunk].owner] == nullptr && std::exchange(requests_[chunk].unanswered, false))
+        do_without(chunk);
+    }
   }
 
   [[nodiscard]] std::string awaited() const override {
     const auto open = [](const Request& request) { return request.unanswered || request.transfer.notes.busy; };
     const auto first = static_cast<std::size_t>(std::ranges::find_if(requests_, open) - requests_.begin());
-    return shards_[chunks_[first % chunks_.size()].owner]->name();
+    const Peer* shard = shards_[chunks_[first % chunks_.size()].owner];
+    return shard != nullptr ? shard->name() : "a shard that is lost";
   }
 
  private:
@@ -57,6 +67,14 @@ class ShardRoute final : public Route {
     WorkerTable::Transfer transfer;
     bool unanswered = false;
   };
+
+  // Where a fetch brings nothing, our own copy is its answer.
+  [[nodiscard]] bool fetches() const { return table_.request().operation == Operation::fetch; }
+
+  void do_without(std::uint32_t chunk) {
+    if (fetches()) table_.chunk_changed(chunk);
+    table_.chunk_done({.cut_due = true, .missed = true});
+  }
 
   WorkerTable& table_;
   const std::vector<Peer*>& shards_;

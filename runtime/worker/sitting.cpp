@@ -1,4 +1,4 @@
-// A worker's side of a cut, and of forming a ring again. The coordinator's Agenda says which task comes next.
+// A worker's side of a cut, and of mending a ring or a shard. The coordinator's Agenda says which task comes next.
 
 #include <algorithm>
 
@@ -12,7 +12,7 @@ namespace paceline {
 awaitable<void> WorkerRole::take_part(Errand& errand) {
   const auto began = age();
   do {  // Others may come out of a broken ring's step, which they must finish first.
-    for (Peer* shard : shards_) shard->send(Rest{view_.generation});
+    tell_shards(Rest{view_.generation});
     neighbours_.halt(false);
     co_await sit(errand);
   } while (view_.mending);
@@ -65,7 +65,7 @@ awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
   Arrival arrival = first ? errand.arrival : Arrival{.loads = errand.arrival.loads};
   arrival.generation = view_.generation;
   arrival.address = address_;
-  if (!kept_.empty()) arrival.standing = standing_;
+  if (!kept_.empty() && !(late_ && view_.rebuilding)) arrival.standing = standing_;
   for (const auto& table : tables_) {
     arrival.clocks.push_back(arrival.mends ? table->clock() + 1 : table->clock());
     if (errand.load != nullptr) arrival.loaded_clocks.push_back({errand.load->tables.at(table->spec().name).clock});
@@ -85,6 +85,7 @@ awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
 Standing WorkerRole::standing() const {
   Standing result;
   for (const auto& table : tables_) {
+    if (!table->on_ring()) result.samples += table->samples();
     if (!table->on_ring()) continue;
     result.clock = result.clock + table->clock().value;
     result.chunks += table->chunks_done_before_break();
@@ -102,13 +103,20 @@ awaitable<void> WorkerRole::perform(Errand& errand) {
   // One on shards first, since a ring may break.
   for (const bool on_ring : {false, true}) {
     for (const auto& table : tables_) {
-      if (table->on_ring() != on_ring || !table->is_open() || (!on_ring && view_.replanned != table->index())) continue;
-      if (view_.task == Task::keep) kept_[table->index()] = co_await fetch_state(*table);
-      const TableState* state = view_.task == Task::restore && loads() ? &kept_.at(table->index()) : nullptr;
-      if (view_.task == Task::restore) co_await store_state(*table, state);
+      if (table->on_ring() != on_ring || !table->is_open()) continue;
+      const bool moves = on_ring || view_.replanned == table->index();
+      if (view_.task == Task::keep && moves) kept_[table->index()] = co_await fetch_state(*table);
+      if (view_.task == Task::restore && (moves || view_.rebuilding)) co_await restore(*table);
     }
   }
   if (view_.task == Task::keep) standing_.has_rule_state = true;
+}
+
+// Where only a shard is new, the others still have the rule's state for their chunks.
+awaitable<void> WorkerRole::restore(WorkerTable& table) {
+  const TableState* state = loads() ? &kept_.at(table.index()) : nullptr;
+  if (table.on_ring() || view_.replanned == table.index()) return store_state(table, state);
+  return store_weights(table, state);
 }
 
 // A plan is new in a view that dismantles, or else to a late worker. Either way no ring is open.
@@ -127,6 +135,7 @@ awaitable<void> WorkerRole::dismantle() {
   break_ring();
   co_await neighbours_.part();
   for (const auto& table : tables_) {
+    if (!table->on_ring() && view_.rebuilding) co_await set_aside(*table);
     if (!table->on_ring()) continue;
     if (holds_weights_ && !kept_.contains(table->index())) kept_[table->index()] = co_await copy_weights(*table);
     co_await table->close();
@@ -134,8 +143,20 @@ awaitable<void> WorkerRole::dismantle() {
   ring_broken_ = false;
 }
 
+// What the remaining shards have is newer than our copy, which stands in for the rest.
+awaitable<void> WorkerRole::set_aside(WorkerTable& table) {
+  if (!late_ && !kept_.contains(table.index())) {
+    if (table.is_open()) co_await fetch_weights(table);
+    kept_[table.index()] = co_await copy_weights(table);
+  }
+  if (table.is_open()) co_await table.close();
+  if (!kept_.contains(table.index())) co_return;
+  drop_rule_state(kept_[table.index()]);
+  co_await place_weights(table, kept_[table.index()]);
+}
+
 awaitable<void> WorkerRole::open() {
-  if (shards_.empty()) co_await reach_shards();
+  co_await reach_shards();
   // Those on shards first, since a ring may break.
   for (const bool on_ring : {false, true}) {
     for (const auto& table : tables_) {

@@ -22,8 +22,8 @@ constexpr const char* everyones_slot = "*";
 std::vector<Slot> slots_of(const WorkerTable& table) {
   const View& view = table.role().view();
   auto slots = state_slots(table.spec().plan, view.workers);
-  for (std::uint32_t rank = 0; has_slot_per_worker(table.spec().plan) && rank < view.workers; ++rank) {
-    if (!std::ranges::binary_search(view.members, Rank{rank})) slots[rank].name.clear();
+  for (Slot& slot : slots) {
+    if (slot.worker && !std::ranges::binary_search(view.members, Rank{*slot.worker})) slot.name.clear();
   }
   return slots;
 }
@@ -55,17 +55,11 @@ auto& tensor_at(const WorkerTable& table, State& state, std::uint32_t place) {
   return state.tensors.at(table.spec().tensors[place].name);
 }
 
-awaitable<void> place_weights(WorkerTable& table, const TableState& state) {
-  for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
-    co_await copy_in(table.role(), tensor_at(table, state, place).weights, 0, table.weights(place));
-  }
-}
-
 awaitable<void> place_slot(WorkerTable& table, const TableState& state, const Slot& slot) {
   for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
     const auto& slots = tensor_at(table, state, place).slots;
     std::span<const float> values;
-    const auto found = slots.find(slots.contains(everyones_slot) ? everyones_slot : slot.name);
+    const auto found = slots.find(slots.contains(everyones_slot) && !slot.holds_squares ? everyones_slot : slot.name);
     if (found != slots.end()) values = found->second;
     co_await copy_in(table.role(), values, slot.initial, table.weights(place));
   }
@@ -94,6 +88,16 @@ awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state, TableSta
 // On a ring the weights are always there, and this moves nothing.
 awaitable<void> fetch_weights(WorkerTable& table) { return table.move_array(Operation::fetch, weights_array); }
 
+awaitable<void> place_weights(WorkerTable& table, const TableState& state) {
+  for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
+    co_await copy_in(table.role(), tensor_at(table, state, place).weights, 0, table.weights(place));
+  }
+}
+
+void drop_rule_state(TableState& state) {
+  for (auto& [name, tensor] : state.tensors) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+}
+
 awaitable<TableState> copy_weights(WorkerTable& table, TableState* spare) {
   TableState state{.clock = table.clock().value, .samples = table.samples()};
   const auto& tensors = table.spec().tensors;
@@ -116,7 +120,7 @@ awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
     broken = true;
   }
   if (broken) {  // Puts may still be landing in the weights' memory, so this copy must serve the next ring.
-    for (auto& [name, tensor] : state.tensors) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+    drop_rule_state(state);
     table.role().keep(table.index(), std::move(state));
     throw RingBroken();
   }
@@ -126,9 +130,10 @@ awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
 
 void carry_over(TableState& state, const Plan& from, const Plan& to) {
   const bool has_same_rule = encode(TableSpec{.plan = {from.rule}}) == encode(TableSpec{.plan = {to.rule}});
+  if (!has_same_rule) drop_rule_state(state);
   for (auto& [name, tensor] : state.tensors) {
-    if (!has_same_rule) tensor = {std::move(tensor.shape), std::move(tensor.weights)};
     if (tensor.slots.empty() || has_slot_per_worker(from) == has_slot_per_worker(to)) continue;
+    auto squares = tensor.slots.extract("exp_avg_sq");
     std::vector<kernels::Term> terms;
     terms.reserve(tensor.slots.size());
     for (const auto& slot : tensor.slots)
@@ -137,6 +142,7 @@ void carry_over(TableState& state, const Plan& from, const Plan& to) {
     kernels::update(kernels::SumStep{}, {terms, mean.data(), mean.data(), {}, mean.size()});
     tensor.slots.clear();
     tensor.slots[everyones_slot] = std::move(mean);
+    tensor.slots.insert(std::move(squares));
   }
 }
 
@@ -188,6 +194,11 @@ awaitable<void> store_state(WorkerTable& table, const TableState* state) {
     co_await copy_in(table.role(), std::span<const float>(), steps, table.weights(place));
   }
   co_await table.move_array(Operation::store, steps_array);
+  co_await store_weights(table, state);
+}
+
+awaitable<void> store_weights(WorkerTable& table, const TableState* state) {
+  if (state == nullptr && !table.on_ring()) co_return;
   if (state != nullptr) co_await place_weights(table, *state);
   co_await table.move_array(Operation::store, weights_array);
 }

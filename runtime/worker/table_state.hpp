@@ -13,11 +13,16 @@ awaitable<void> fetch_weights(WorkerTable& table);
 awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare = nullptr);
 /// This worker's own copy, with no state of the rule.
 awaitable<TableState> copy_weights(WorkerTable& table, TableState* spare = nullptr);
+/// Into this worker's own copy.
+awaitable<void> place_weights(WorkerTable& table, const TableState& state);
+void drop_rule_state(TableState& state);
 
 /// Throws Error, naming the tensor, unless `state` can be stored in `table`.
 void require_fit(const WorkerTable& table, const TableState& state);
 /// `state` is null on all workers but the one that loads. All must fetch the weights afterwards.
 awaitable<void> store_state(WorkerTable& table, const TableState* state);
+/// The same, but it leaves the rule's state as it is.
+awaitable<void> store_weights(WorkerTable& table, const TableState* state);
 /// The same for a new table, from the tensors as they were declared.
 awaitable<void> store_initial(WorkerTable& table, const std::vector<TensorSpec>* tensors);
 

@@ -61,14 +61,26 @@ awaitable<void> WorkerRole::connect() {
 }
 
 awaitable<void> WorkerRole::reach_shards() {
-  for (std::uint32_t rank = 0; rank < view_.shards.size(); ++rank) {
+  shards_.resize(view_.shards.size());
+  std::vector<const Peer*> reached;
+  for (std::uint32_t rank = 0; rank < shards_.size(); ++rank) {
+    if (shards_[rank] != nullptr) continue;
     const Identity identity{RoleKind::shard, rank, view_.shard_threads};
-    Peer* shard = co_await reach(identity, dialable(view_.shards[rank], *coordinator_), options().transport,
-                                 options().timeouts.silence);
-    shard->send(hello());
-    shards_.push_back(shard);
+    shards_[rank] = co_await reach(identity, dialable(view_.shards[rank], *coordinator_), options().transport,
+                                   options().timeouts.silence, [this, rank] { return vacancies_.contains(rank); });
+    if (vacancies_.contains(rank)) on_vacancy(rank);
+    if (shards_[rank] != nullptr) shards_[rank]->send(hello());
+    reached.push_back(shards_[rank]);
   }
-  log_transports({shards_.begin(), shards_.end()});
+  std::erase_if(reached,
+                [this](const Peer* peer) { return peer == nullptr || std::ranges::count(shards_, peer) == 0; });
+  log_transports(reached);
+}
+
+void WorkerRole::tell_shards(const Control& message) {
+  for (Peer* shard : shards_) {
+    if (shard != nullptr) shard->send(message);
+  }
 }
 
 // RDMA networks lose nothing, and within a host there is no switch.
@@ -121,7 +133,8 @@ void WorkerRole::break_ring() {
 }
 
 std::vector<const Peer*> WorkerRole::data_peers() const {
-  std::vector<const Peer*> peers(shards_.begin(), shards_.end());
+  std::vector<const Peer*> peers;
+  std::ranges::copy_if(shards_, std::back_inserter(peers), std::identity());
   std::ranges::copy_if(neighbours_.seats(), std::back_inserter(peers), std::identity());
   return peers;
 }
@@ -229,7 +242,7 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
 
 awaitable<void> WorkerRole::leave() {
   require_between_steps();
-  for (Peer* shard : shards_) shard->send(Farewell{});
+  tell_shards(Farewell{});
   neighbours_.halt(true);
   if (!late_) coordinator_->send(Farewell{});
   co_await finish();
@@ -256,6 +269,8 @@ void WorkerRole::on_coordinator_message(Control message) {
     std::erase(survivors_, eviction->rank);
     ++lost_;
     neighbours_.fence(eviction->rank);
+  } else if (const auto* vacancy = std::get_if<Vacancy>(&message)) {
+    on_vacancy(vacancy->shard);
   } else if (std::holds_alternative<Break>(message)) {
     break_ring();
   } else if (std::holds_alternative<Summons>(message)) {
@@ -275,10 +290,22 @@ void WorkerRole::on_view(View view) {
     throw out_of_turn();
   }
   view_ = std::move(view);
+  vacancies_.clear();
   survivors_ = view_.members;
   lost_ = view_.lost;
   neighbours_.seats().resize(view_.workers);
   if (view_.task == Task::resume && !view_.mending) calls_cut_ = false;
+}
+
+void WorkerRole::on_vacancy(std::uint32_t shard) {
+  vacancies_.insert(shard);
+  lost_shard_.reset();
+  lost_shard_for_ = {};
+  if (shard >= shards_.size() || shards_[shard] == nullptr) return;
+  Peer& peer = *std::exchange(shards_[shard], nullptr);
+  peer.dismiss();
+  peer.link().fail(running_error("it is to be replaced"));
+  for (const auto& table : tables_) table->on_vacancy();
 }
 
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <paceline/worker.hpp>
 
 #include "runtime/link_probe.hpp"
@@ -15,8 +17,11 @@ class WorkerRole final : public Role {
  public:
   static awaitable<Worker> join(Environment environment, Options options);
 
+  [[nodiscard]] static const std::shared_ptr<WorkerRole>& of(const Worker& worker) { return worker.role_; }
+
   WorkerRole(Environment environment, const Options& options);
 
+  /// Null for one that is lost, until its replacement is reached.
   [[nodiscard]] const std::vector<Peer*>& shards() const { return shards_; }
   /// As the last view had it. The worker's links and tables follow this.
   [[nodiscard]] const View& view() const { return view_; }
@@ -76,6 +81,7 @@ class WorkerRole final : public Role {
   awaitable<void> connect();
   awaitable<void> reach_shards();
   awaitable<void> time_a_link();
+  void tell_shards(const Control& message);
   void log_transports(const std::vector<const Peer*>& peers) const;
   void require_between_steps() const;
   void require_route(const std::string& table, const Plan& plan) const;
@@ -88,6 +94,8 @@ class WorkerRole final : public Role {
   [[nodiscard]] Standing standing() const;
   awaitable<void> perform(Errand& errand);
   awaitable<void> dismantle();
+  awaitable<void> set_aside(WorkerTable& table);
+  awaitable<void> restore(WorkerTable& table);
   awaitable<void> take_up_plans();
   awaitable<void> open();
   awaitable<void> load(const Errand& errand);
@@ -96,6 +104,7 @@ class WorkerRole final : public Role {
   void on_message(Peer& peer, Control message) override;
   void on_coordinator_message(Control message);
   void on_view(View view);
+  void on_vacancy(std::uint32_t shard);
   void on_table_message(Peer& peer, const Header& header, Lease lease) override;
   void on_peer_lost(Peer& peer, const Error& error) override;
   void on_tick(Duration elapsed) override;
@@ -103,6 +112,7 @@ class WorkerRole final : public Role {
 
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> shards_;
+  std::set<std::uint32_t> vacancies_;  // The shards for which the view has a dead address.
   std::vector<std::unique_ptr<WorkerTable>> tables_;
   LinkProbe probe_;
   std::optional<LinkSpeed> link_speed_;
@@ -129,7 +139,7 @@ class WorkerRole final : public Role {
   bool ring_broken_ = false;
   bool failed_to_dial_ = false;
   bool holds_weights_ = !late_;
-  std::map<std::size_t, TableState> kept_;  // By table, from one ring for the next.
+  std::map<std::size_t, TableState> kept_;  // By table, from one route for the next.
   Standing standing_;
 };
 

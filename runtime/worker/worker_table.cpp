@@ -50,7 +50,7 @@ awaitable<void> WorkerTable::open() {
   if (gpu_) gpu_->log_paths();
 }
 
-// An evicted neighbour that was only frozen may yet write to the memory that it mapped.
+// A lost peer that was only frozen may yet write to the memory that it mapped.
 awaitable<void> WorkerTable::close() {
   route_.reset();
   if (gpu_) co_await gpu_->close();
@@ -86,6 +86,10 @@ void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
 
 void WorkerTable::on_ring_broken() {
   if (route_) route_->abandon();
+}
+
+void WorkerTable::on_vacancy() {
+  if (route_) route_->on_vacancy();
 }
 
 bool WorkerTable::is_cut_short() const {
@@ -204,6 +208,7 @@ void WorkerTable::chunk_done(const Outcome& outcome) {
   result_.chunks_refused += outcome.refused ? 1 : 0;
   result_.chunks_dropped += outcome.dropped ? 1 : 0;
   result_.cut_due |= outcome.cut_due;
+  result_.incomplete |= outcome.missed;
   if (const auto version = outcome.version) {
     lowest_read_ = std::exchange(has_read_, true) ? std::min(lowest_read_, *version) : *version;
   }

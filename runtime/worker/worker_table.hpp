@@ -61,6 +61,7 @@ class WorkerTable {
   void take_plan(const Replan& replan);
   void on_message(Peer& peer, const Header& header, Lease lease);
   void on_ring_broken();
+  void on_vacancy();
 
   [[nodiscard]] Activity activity() const;
   [[nodiscard]] bool waits_for_gpu() const;
@@ -117,6 +118,7 @@ class WorkerTable {
     bool cut_due = false;
     bool dropped = false;
     std::optional<std::uint32_t> version;  ///< That was read.
+    bool missed = false;                   ///< Its shard is lost.
   };
   /// The chunk's weights have been overwritten, by a put or by this worker.
   void chunk_changed(std::uint32_t chunk);

@@ -35,7 +35,7 @@ if(with_cuda)
 endif()
 
 if(with_cudnn)
-  paceline_unit_tests(cudnn_tests SOURCES descriptors_test.cpp USES paceline::models paceline_cudnn_layers)
+  paceline_unit_tests(cudnn_tests trainer SOURCES descriptors_test.cpp USES paceline::models paceline_cudnn_layers)
   paceline_test_module(stand_in cudnn SOURCES stand_ins.cpp USES paceline_cudnn_layers)
   run_gpu_tests_on(stand_in ${PROJECT_BINARY_DIR}/tests/stand_in:${strict} TEST_FILTER GpuLayers.*)
 endif()

@@ -60,6 +60,7 @@ TEST(Elements, UpdateAsTheVectorCodeDoes) {
   expect_as_vector_code(SgdStep{0.1F, 0, 0.01F}, 0);
   expect_as_vector_code(SgdStep{0.1F, 0.9F, 0.01F, true}, 1);
   expect_as_vector_code(AdamStep{0.1F, 0.1F, 0.01F, 2, 1e-3F, 0.01F, 0.99F}, 2);
+  expect_as_vector_code(AdamStep{0.1F, 0.1F, 0.01F, 2, 1e-3F, 0.01F, 0.99F, true}, 2);
   expect_as_vector_code(AdaGradStep{0.1F, 1e-3F, 0.01F}, 1);
 }
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from pytorch import SCRIPT, assert_trained_alike
 from rig import PACELINE, SOURCE
 from test_mpirun import mpirun
 from training import TrainingTest, model_of, pids_of, processes_of, summary_of
@@ -113,3 +114,13 @@ class Hosts(TrainingTest):
         output = self.finish(self.start_on([0, 1, 2], (PACELINE, "doctor")))[0]
         self.assertIn("worker 2 reaches shard 0, shard 1 over tcp: no shm, as the peer is on another host", output)
         self.assertIn("the links between all 3 tasks work", output)
+
+    def test_a_pytorch_job_under_mpirun_or_torchruns_variables_spans_hosts(self):
+        assert_trained_alike(self, self.finish(self.start_on((0, 1), SCRIPT))[0], [0, 1])
+
+        launch = {"MASTER_ADDR": self.hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "3"}
+        ranks = [
+            self.start(*self.hosts[place].command(*SCRIPT, "bsp", 1), env=os.environ | launch | {"RANK": str(rank)})
+            for rank, place in enumerate((0, 0, 1))
+        ]
+        assert_trained_alike(self, self.finish(ranks[0])[0] + self.finish(ranks[2])[0], [0, 2])

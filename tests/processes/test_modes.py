@@ -170,7 +170,10 @@ class Others(TrainingTest):
 
     def test_what_makes_no_sense_is_refused(self):
         for settings, cause in (
-            (("consistency.mode=asp", "consistency.correction=dana", "optimizer.name=adam"), "needs SGD with momentum"),
+            (
+                ("consistency.mode=asp", "consistency.correction=dana", "optimizer.name=adagrad"),
+                "needs a rule with momentum",
+            ),
             (("consistency.mode=k-async", "consistency.correction=dutta"), "a quorum applies their mean"),
             (("consistency.mode=k-sync", "consistency.quorum=3"), "waits for different workers, and there are 2"),
             (("consistency.mode=dssp", "consistency.staleness_max=3"), "must be 1 to 1000 above"),

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 
+from pytorch import SCRIPT, assert_trained_alike
 from rig import PACELINE, SOURCE, is_alive
 from training import JOB, TrainingTest, model_of, pids_of, summary_of
 
@@ -61,6 +62,11 @@ class Slurm(TrainingTest):
         launcher.communicate()
         self.assertEqual(summary_of(out)["workers_lost"], 1)
         self.assertIn("all 3 tasks work", self.finish(self.start(*self.srun(3), PACELINE, "doctor"))[0])
+
+    def test_a_pytorch_job_outlives_a_killed_rank(self):
+        output, log = self.start(*self.srun(3), *SCRIPT, "ssp", 1).communicate()
+        assert_trained_alike(self, output, [0, 2])
+        self.assertIn("its chunks are rebuilt from the workers' copies", log)
 
     def test_a_dead_shard_ends_every_task_with_the_command_that_resumes(self):
         launcher, out = self.start_under_way("cluster.shards=2", wrapper=self.srun(4))

@@ -98,6 +98,24 @@ TEST(Corrections, NoneSharesOneMomentumAndDanaLooksAheadWithEachWorkers) {
   }
 }
 
+TEST(Corrections, DanaGivesEachWorkerAdamsFirstMomentAndSharesTheSecond) {
+  Reference ours;
+  std::vector<Vector> firsts(workers, Vector(count));
+  Vector second(count);
+  ours.run([&](std::uint32_t rank, Vector g) {
+    const auto earlier = static_cast<double>(ours.updates);
+    for (std::size_t at = 0; at < count; ++at) {
+      firsts[rank][at] = 0.75 * firsts[rank][at] + 0.25 * g[at];
+      second[at] = 0.9 * second[at] + 0.1 * g[at] * g[at];
+      const double ahead = (0.75 * firsts[rank][at] + 0.25 * g[at]) / (1 - std::pow(0.75, earlier / workers + 2));
+      g[at] = ahead / (std::sqrt(second[at] / (1 - std::pow(0.9, earlier + 1))) + 0.125);
+    }
+    return ours.descend(lr / std::sqrt(workers), g);
+  });
+  const auto got = run_script(Adam{.lr = lr, .beta1 = 0.75, .beta2 = 0.9, .eps = 0.125F}, asp());
+  EXPECT_THAT(Vector(got.begin(), got.end()), testing::Pointwise(testing::DoubleNear(2e-6), ours.w));
+}
+
 TEST(Corrections, ScaledDividesTheRateByTheUpdatesSinceTheRead) {
   Reference ours;
   ours.run([&](std::uint32_t rank, const Vector& g) {
@@ -171,8 +189,8 @@ TEST(Corrections, ThatMakeNoSenseAreRefusedWithTheReason) {
     consistency.correction = correction;
     return error_of([&] { validate(Plan{rule, consistency}); });
   };
-  EXPECT_THAT(refusal(Adam{}, asp(), Correction::dana), HasSubstr("needs SGD with momentum"));
-  EXPECT_THAT(refusal(Sgd{}, asp(), Correction::dana), HasSubstr("needs SGD with momentum"));
+  EXPECT_THAT(refusal(AdaGrad{}, asp(), Correction::dana), HasSubstr("needs a rule with momentum"));
+  EXPECT_THAT(refusal(Sgd{}, asp(), Correction::dana), HasSubstr("needs a rule with momentum"));
   EXPECT_THAT(refusal(AdamW{}, asp(), Correction::dynsgd), HasSubstr("needs SGD"));
   EXPECT_THAT(refusal(Sgd{}, bsp(), Correction::dutta), HasSubstr("no push is stale"));
   EXPECT_THAT(refusal(Sgd{}, mode_preset("k-async", 0), Correction::scaled), HasSubstr("a quorum applies their mean"));

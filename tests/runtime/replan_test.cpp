@@ -69,6 +69,25 @@ TEST(Replan, GivesEachWorkerTheMomentumAndLaterTakesTheirMeanButDropsAnotherRule
   EXPECT_THAT(world.run(job_of(2), work), IsEmpty());
 }
 
+TEST(Replan, GivesEachWorkerAdamsFirstMomentAndKeepsTheSecondShared) {
+  Simulation world(2);
+  const auto work = [&](Worker& worker) -> awaitable<void> {
+    const Adam rule{.beta1 = 0.5, .beta2 = 0.75};
+    const Table table = co_await worker.dense("t", toy_tensors, rule, allreduce());
+    fill_gradient(table, 4);
+    co_await table.push_pull(1);
+    for (const bool singly : {true, false}) {
+      co_await change(worker, table, rule, singly ? asp() : bsp());
+      const Snapshot snapshot = co_await worker.snapshot();
+      const auto& slots = snapshot.tables.at("t").tensors.at("b").slots;
+      EXPECT_EQ(slots.size(), singly ? 3U : 2U);
+      EXPECT_THAT(slots.at(singly ? "exp_avg/1" : "exp_avg"), Each(2.0F));
+      EXPECT_THAT(slots.at("exp_avg_sq"), Each(4.0F));
+    }
+  };
+  EXPECT_THAT(world.run(job_of(2), work), IsEmpty());
+}
+
 TEST(Replan, ToShardsThatAreNotThereIsAMistakeThatSpoilsNothing) {
   Simulation world(3);
   const auto work = [&](Worker& worker) -> awaitable<void> {

@@ -56,6 +56,9 @@ class Simulation {
   std::mt19937_64 random;
   std::vector<std::string> warnings;
   std::map<std::string, Duration> ended_at;
+  /// Whether a lost shard is replaced, by one on the host "replacement 1" and so on.
+  bool replaces_shards = false;
+  int replacements = 0;
 
  private:
   class Host;

@@ -38,9 +38,12 @@ struct Reference {
   }
 
   void adam(const auto& rule, double g) {
-    m[0] = rule.beta1 * m[0] + (1 - rule.beta1) * g;
+    double& first = m[single ? worker : 0];
+    first = rule.beta1 * first + (1 - rule.beta1) * g;
     v = rule.beta2 * v + (1 - rule.beta2) * g * g;
-    w -= rule.lr * adaptive_scale() * m[0] / (1 - std::pow(rule.beta1, t)) /
+    const double ahead =
+        (rule.beta1 * first + (1 - rule.beta1) * g) / (1 - std::pow(rule.beta1, (t - 1) / workers + 2));
+    w -= rule.lr * adaptive_scale() * (single ? ahead : first / (1 - std::pow(rule.beta1, t))) /
          (std::sqrt(v / (1 - std::pow(rule.beta2, t))) + rule.eps);
   }
 

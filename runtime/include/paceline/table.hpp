@@ -41,7 +41,8 @@ struct StepResult {
   /// Some worker has called for a cut, or a late one waits for it: come to one before the next step. In rounds, all
   /// workers are told in the same step, so such a cut changes no result.
   bool cut_due = false;
-  /// The ring lost a worker in this step, and some chunks missed their update. All workers hold the same weights.
+  /// Some chunks missed their update, since a shard that is being replaced has them, or the ring lost a worker in this
+  /// step. On a ring, all workers hold the same weights.
   /// If no survivor was better placed, a chunk that the lost worker was writing may have only part of its update.
   bool incomplete = false;
   /// Chunks that the scheduler had no use for, as when they came too late for a quorum.

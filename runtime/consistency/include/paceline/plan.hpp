@@ -12,12 +12,13 @@ namespace paceline {
 /// Adds pushes to the table as they are, with no mean and no scale.
 struct Add {};
 
-/// Stores nothing: after a round, the weights are the mean of its pushes, even if that is not finite.
+/// Stores nothing: after a round, the weights are the mean of its pushes, even if that is not finite. On shards, a
+/// cut leaves each worker the mean that it has.
 struct Mean {};
 
 // Each optimizer's settings mean what they do in torch.optim. `lr` is the rate for the synchronous global batch.
+// When pushes are applied singly, momentum is DANA: Nesterov's step, with one buffer for each worker.
 
-/// When pushes are applied singly, momentum is DANA: Nesterov's step, with one buffer for each worker.
 struct Sgd {
   float lr = 1e-3F;
   float momentum = 0;
@@ -77,7 +78,7 @@ struct Quorum {
 
 /// What is done about the staleness of a single push; docs/consistency.md has the formulas.
 enum class Correction : std::uint8_t {
-  automatic,  ///< DANA for SGD with momentum, and otherwise none.
+  automatic,  ///< DANA for a rule with momentum, as Adam's first moment is, and otherwise none.
   none,
   dana,
   scaled,

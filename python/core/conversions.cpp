@@ -1,0 +1,108 @@
+#include "python/core/conversions.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "base/errors.hpp"
+
+namespace paceline::python {
+namespace {
+
+namespace nb = nanobind;
+
+template <class Value>
+void read(nb::handle object, const char* name, Value& value) {
+  if (nb::try_cast(object.attr(name), value)) return;
+  throw input_error("{} cannot be {}", name, nb::repr(object.attr(name)).c_str());
+}
+
+template <class Value>
+Value field(nb::handle object, const char* name) {
+  Value value{};
+  read(object, name, value);
+  return value;
+}
+
+std::chrono::milliseconds time_in(nb::handle role, const char* name) {
+  const auto seconds = field<double>(role, name);
+  if (!(seconds >= 0)) throw input_error("{} is {}, but must be at least 0", name, seconds);
+  return std::chrono::milliseconds(std::llround(std::min(seconds, 1e9) * 1000));
+}
+
+template <class Optimizer>
+Rule optimizer_of(nb::handle settings) {
+  Optimizer rule;
+  read(settings, "lr", rule.lr);
+  read(settings, "weight_decay", rule.weight_decay);
+  if constexpr (requires { rule.momentum; }) {
+    read(settings, "momentum", rule.momentum);
+    read(settings, "nesterov", rule.nesterov);
+  }
+  if constexpr (requires { rule.eps; }) read(settings, "eps", rule.eps);
+  if constexpr (requires { rule.beta1; }) {
+    std::tie(rule.beta1, rule.beta2) = field<std::pair<double, double>>(settings, "betas");
+  }
+  if constexpr (requires { rule.lr_decay; }) {
+    read(settings, "lr_decay", rule.lr_decay);
+    read(settings, "initial_accumulator_value", rule.initial_accumulator_value);
+  }
+  return rule;
+}
+
+Rule rule_of(nb::handle rule) {
+  const auto is = [&](const char* kind) { return nb::isinstance(rule, nb::module_::import_("paceline").attr(kind)); };
+  if (is("Add")) return Add{};
+  if (is("Mean")) return Mean{};
+  if (is("Sgd")) return optimizer_of<Sgd>(rule);
+  if (is("Adam")) return optimizer_of<Adam>(rule);
+  if (is("AdamW")) return optimizer_of<AdamW>(rule);
+  if (is("AdaGrad")) return optimizer_of<AdaGrad>(rule);
+  throw input_error("the rule is {}, but must be a paceline.Add, Mean, Sgd, Adam, AdamW or AdaGrad",
+                    nb::repr(rule).c_str());
+}
+
+}  // namespace
+
+Options options_of(nb::handle role) {
+  Options options;
+  read(role, "coordinator", options.coordinator);
+  read(role, "rank", options.rank);
+  read(role, "workers", options.workers);
+  read(role, "min_workers", options.min_workers);
+  read(role, "shards", options.shards);
+  read(role, "job", options.job);
+  read(role, "address", options.address);
+  options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
+  const auto name = field<std::string>(role, "transport");
+  for (const auto transport : {Transport::automatic, Transport::rdma, Transport::shm, Transport::tcp}) {
+    options.transport = transport;
+    if (to_string(transport) == name) return options;
+  }
+  throw input_error("there is no transport '{}'; choose from auto, rdma, shm, tcp", name);
+}
+
+Plan plan_of(nb::handle plan) {
+  ModeSettings settings;
+  read(plan, "staleness", settings.staleness);
+  read(plan, "stretch", settings.stretch);
+  read(plan, "quorum", settings.quorum);
+  Plan result{rule_of(plan.attr("rule")), mode_preset(field<std::string>(plan, "consistency"), settings)};
+  read(plan, "push_scale", result.consistency.push_scale);
+  const auto names = correction_names();
+  const auto correction = field<std::string>(plan, "correction");
+  const auto found = std::ranges::find(names, correction);
+  if (found == names.end()) {
+    throw input_error("there is no correction '{}'; choose from {}", correction, fmt::join(names, ", "));
+  }
+  result.consistency.correction = static_cast<Correction>(found - names.begin());
+  validate(result);
+  return result;
+}
+
+}  // namespace paceline::python

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <paceline/options.hpp>
+
+#include "runtime/consistency/plan.hpp"
+
+/// From the package's dataclasses, which have checked their types.
+namespace paceline::python {
+
+[[nodiscard]] Options options_of(nanobind::handle role);
+[[nodiscard]] Plan plan_of(nanobind::handle plan);
+
+}  // namespace paceline::python

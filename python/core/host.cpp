@@ -1,0 +1,243 @@
+#include "python/core/host.hpp"
+
+#include <cstdlib>
+#include <future>
+#include <list>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/detached.hpp>
+#include <boost/asio/post.hpp>
+
+namespace paceline::python {
+namespace {
+
+namespace asio = boost::asio;
+namespace nb = nanobind;
+
+// Enough for a role's last words.
+constexpr std::chrono::seconds halt_time{2};
+
+}  // namespace
+
+// The lines that wait for a thread with the GIL.
+struct Host::Journal {
+  std::mutex mutex;
+  std::vector<std::pair<Severity, std::string>> lines;
+};
+
+// Loop's thread only.
+struct Host::Servers : std::enable_shared_from_this<Servers> {
+  explicit Servers(asio::io_context& context) : loop(context), changed(context) {}
+
+  void spawn(awaitable<void> role, bool counts) {
+    running += counts ? 1 : 0;
+    asio::co_spawn(loop, std::move(role), [self = shared_from_this(), counts](const std::exception_ptr& error) {
+      self->running -= counts ? 1 : 0;
+      self->note(error, counts);
+    });
+  }
+
+  // The waiting thread gets a copy, as in run_on().
+  void note(const std::exception_ptr& error, bool counts) {
+    changed.notify();
+    try {
+      if (error && counts && !failure) std::rethrow_exception(error);
+    } catch (const Error& ours) {
+      failure = ours;
+    } catch (const std::exception& other) {
+      failure = Error(other.what());
+    }
+  }
+
+  awaitable<void> coordinate(Options options, Oversight oversight) {
+    const Environment environment = co_await host_environment(options);
+    co_await run_coordinator(environment, options, oversight, &coordinator);
+  }
+
+  awaitable<void> serve(Options options, OnListening on_listening) {
+    const Environment environment = co_await host_environment(options);
+    co_await run_shard(environment, options, on_listening, &others.emplace_back());
+  }
+
+  // Returns the address that the role gives its OnListening.
+  awaitable<std::string> start(std::function<awaitable<void>(OnListening)> role) {
+    const auto address = std::make_shared<std::string>();
+    const OnListening on_listening = [this, address](const std::string& listening) {
+      *address = listening;
+      changed.notify();
+    };
+    spawn(role(on_listening), true);
+    while (address->empty() && !failure) co_await changed.wait();
+    if (failure) throw Error(*failure);
+    co_return *address;
+  }
+
+  awaitable<void> end() {
+    while (running > 0) co_await changed.wait();
+    drop_others(running_error("the job has ended"));  // A replacement may have come too late to hear of that.
+    if (failure) throw Error(*failure);
+  }
+
+  void drop_others(const Error& error) {
+    for (const auto& other : others) {
+      if (const auto role = other.lock()) role->drop_out(error);
+    }
+  }
+
+  awaitable<void> halt(Error cause) {
+    if (const auto role = coordinator.lock()) {
+      role->abort(cause);
+      co_await outlast(role);
+    }
+    drop_others(cause);
+    for (const auto& other : others) co_await outlast(other.lock());
+  }
+
+  static awaitable<void> outlast(std::shared_ptr<Role> role) {
+    try {
+      if (role) co_await role->end();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has ended, and we know why.
+    }
+  }
+
+  asio::io_context& loop;
+  Signal changed;
+  std::weak_ptr<Role> coordinator;
+  std::list<std::weak_ptr<Role>> others;
+  std::size_t running = 0;
+  std::optional<Error> failure;
+};
+
+Host::Host()
+    : journal_(std::make_shared<Journal>()),
+      loop_(blocking::Loop::make([this] { meanwhile(); })),
+      servers_(std::make_shared<Servers>(loop_->context())) {}
+
+// A forked child shares the loop's descriptors with its parent, and must not touch them.
+Host::~Host() {
+  if (::getpid() == process_) return;
+  (void)new std::shared_ptr<Servers>(std::move(servers_));  // NOLINT(bugprone-unused-return-value)
+}
+
+Options Host::heard(Options options) const {
+  options.log = [journal = journal_](Severity severity, std::string_view line) {
+    const std::scoped_lock lock(journal->mutex);
+    journal->lines.emplace_back(severity, line);
+  };
+  return options;
+}
+
+std::string Host::start_coordinator(Options options, bool replaces_shards) {
+  options = heard(std::move(options));
+  const auto role = [&, servers = servers_.get()](const OnListening& on_listening) {
+    const auto shard = std::make_shared<Options>(options);
+    Oversight oversight;
+    oversight.on_listening = [shard, on_listening](const std::string& address) {
+      Address own = Address::parse(address);
+      // It is reached as the coordinator is, which each worker knows best.
+      if (shard->address.empty()) shard->address = Address{own.host}.text();
+      if (own.is_wildcard()) own.host = "127.0.0.1";
+      shard->coordinator = own.text();
+      on_listening(address);
+    };
+    if (replaces_shards) {
+      oversight.replace_shard = [servers, shard](std::uint32_t rank) {
+        shard->rank = rank;
+        servers->spawn(servers->serve(*shard, {}), false);
+      };
+    }
+    return servers->coordinate(options, oversight);
+  };
+  return wait([&] { return servers_->start(role); });
+}
+
+void Host::start_shard(Options options) {
+  options = heard(std::move(options));
+  const auto role = [&](const OnListening& on_listening) { return servers_->serve(options, on_listening); };
+  (void)wait([&] { return servers_->start(role); });
+}
+
+void Host::wait_for_servers() {
+  wait([this] { return servers_->end(); });
+}
+
+bool Host::wait_for_servers_at_exit() {
+#ifdef __GLIBC__
+  struct Remains {
+    std::shared_ptr<blocking::Loop> loop;
+    std::shared_ptr<Servers> servers;
+  };
+  const auto wait_if_all_is_well = [](int status, void* argument) {
+    const auto& remains = *static_cast<Remains*>(argument);
+    std::promise<void> ended;
+    if (status == 0) {
+      asio::co_spawn(remains.loop->context(), remains.servers->end(),
+                     [&](const std::exception_ptr&) { ended.set_value(); });
+      ended.get_future().wait();
+    }
+    remains.loop->abandon();
+  };
+  return !halted_ && ::on_exit(wait_if_all_is_well, new Remains{loop_, servers_}) == 0;
+#else
+  return false;
+#endif
+}
+
+void Host::adopt(std::weak_ptr<Role> worker) {
+  asio::post(context(), [servers = servers_, worker = std::move(worker)] { servers->others.push_back(worker); });
+}
+
+void Host::halt(const std::string& cause) {
+  if (::getpid() != process_) return;
+  notice.reset();
+  const nb::gil_scoped_release others_run;
+  std::call_once(halting_, [&] {
+    const auto ended = std::make_shared<std::promise<void>>();
+    asio::co_spawn(context(), servers_->halt(Error(cause)),
+                   [ended, alive = servers_](const std::exception_ptr& /*none*/) { ended->set_value(); });
+    (void)ended->get_future().wait_for(halt_time);
+    loop_->abandon();
+    halted_ = true;
+  });
+}
+
+void Host::require_running() const {
+  if (::getpid() != process_) throw input_error("a forked process cannot use its parent's job");
+  if (halted_) throw running_error("this process has dropped out of its job");
+}
+
+Interrupts& Host::interrupts() {
+  thread_local Interrupts ours;
+  return ours;
+}
+
+void Host::meanwhile() {
+  require_running();
+  const nb::gil_scoped_acquire python;
+  try {
+    interrupts().check();
+  } catch (const nb::python_error&) {
+    halt("the coordinator's process was interrupted");
+    throw;
+  }
+  pass_on_logs();
+}
+
+void Host::pass_on_logs() noexcept {
+  decltype(journal_->lines) lines;
+  {
+    const std::scoped_lock lock(journal_->mutex);
+    lines.swap(journal_->lines);
+  }
+  try {
+    for (const auto& [severity, line] : lines) {
+      const auto logger = nb::module_::import_("logging").attr("getLogger")("paceline");
+      const auto text = nb::bytes(line.data(), line.size()).attr("decode")("utf-8", "replace");
+      logger.attr(severity == Severity::warning ? "warning" : "info")("%s", text);
+    }
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // It is not ours to swallow.
+  }
+}
+
+}  // namespace paceline::python

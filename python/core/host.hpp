@@ -1,0 +1,78 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "python/core/interrupts.hpp"
+#include "runtime/rendezvous.hpp"
+#include "runtime/worker/blocking_loop.hpp"
+
+namespace paceline::python {
+
+/// The roles that this process has in one job, on one loop whose thread never touches Python. Call it with the GIL.
+/// Whatever a signal's handler raises in a wait halts it.
+class Host {
+ public:
+  Host();
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
+  ~Host();
+
+  /// Returns where it listens. With `replaces_shards`, this process takes over the place of a shard that is lost.
+  std::string start_coordinator(Options options, bool replaces_shards);
+  void start_shard(Options options);
+  /// Returns when the job has ended, and throws if it failed.
+  void wait_for_servers();
+  /// Has the process do that as it exits, unless with an error, which Python does not tell its own exit handlers.
+  /// Returns false where that cannot be done.
+  bool wait_for_servers_at_exit();
+  /// Ends the roles without leaving, as the death of this process would. A coordinator first tells the job `cause`.
+  void halt(const std::string& cause);
+  /// Has halt() end this role too.
+  void adopt(std::weak_ptr<Role> worker);
+
+  /// With our log.
+  [[nodiscard]] Options heard(Options options) const;
+  [[nodiscard]] boost::asio::io_context& context() const { return loop_->context(); }
+  /// Throws Error once halted, and in a forked child.
+  void require_running() const;
+
+  /// Runs what `start` returns on the loop, and waits for it without the GIL.
+  auto wait(const auto& start) {
+    require_running();
+    const LogsOnExit logs{*this};
+    const nanobind::gil_scoped_release others_run;
+    interrupts() = {};
+    return loop_->wait(start());
+  }
+  auto call(auto function) {
+    return wait([&] { return detail::call(std::move(function)); });
+  }
+
+  /// While there is one, tasks that have no other way to find the coordinator read it.
+  std::optional<Notice> notice;
+
+ private:
+  struct Journal;
+  struct Servers;
+  struct LogsOnExit {
+    ~LogsOnExit() { host.pass_on_logs(); }
+    Host& host;
+  };
+
+  static Interrupts& interrupts();
+  void meanwhile();
+  void pass_on_logs() noexcept;
+
+  pid_t process_ = ::getpid();
+  std::shared_ptr<Journal> journal_;
+  std::shared_ptr<blocking::Loop> loop_;
+  std::shared_ptr<Servers> servers_;
+  std::once_flag halting_;
+  std::atomic<bool> halted_ = false;
+};
+
+}  // namespace paceline::python

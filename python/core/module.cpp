@@ -1,0 +1,262 @@
+// paceline._core, whose calls python/paceline/_core.pyi describes.
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/core/conversions.hpp"
+#include "python/core/host.hpp"
+#include "runtime/launch.hpp"
+#include "runtime/visit.hpp"
+#include "runtime/worker/worker_role.hpp"
+#include "transport/interfaces.hpp"
+
+namespace paceline::python {
+namespace {
+
+namespace nb = nanobind;
+
+using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t>;
+using States = std::map<std::uint32_t, nb::bytes>;
+
+std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// In a forked child, a handle's destructor would write to the parent's loop.
+template <class Handle>
+std::shared_ptr<Handle> of_this_process(Handle handle) {
+  return {new Handle(std::move(handle)), [parent = ::getpid()](const Handle* owned) {
+            if (::getpid() == parent) delete owned;
+          }};
+}
+
+struct TableHandle {
+  // A view holds this handle, and so the memory.
+  [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values) const {
+    return {const_cast<float*>(values.data()),
+            {values.size()},
+            nb::find(*this),
+            {},
+            nb::dtype<float>(),
+            gpu ? nb::device::cuda::value : nb::device::cpu::value,
+            gpu ? gpu->index : 0};
+  }
+
+  [[nodiscard]] Step& open_step() const {
+    host->require_running();
+    if (!step) throw input_error("no step is under way");
+    return *step;
+  }
+
+  std::shared_ptr<Host> host;
+  std::shared_ptr<Table> table;
+  std::optional<Gpu> gpu;
+  std::string name;
+  std::shared_ptr<Step> step;
+};
+
+awaitable<void> loading_cut(std::shared_ptr<WorkerRole> role, std::string state, const Snapshot* snapshot) {
+  co_await role->cut(std::move(state), nullptr, snapshot);
+}
+
+struct WorkerHandle {
+  TableHandle dense(const std::string& name, const std::vector<Declaration>& declarations, nb::handle settings,
+                    std::optional<std::pair<int, std::uintptr_t>> place) {
+    const Plan plan = plan_of(settings);
+    std::vector<TensorSpec> tensors;
+    TableState blank;
+    for (const auto& [tensor, shape, initial, depth] : declarations) {
+      tensors.push_back(
+          {tensor, shape, initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth});
+      blank.tensors[tensor].shape = shape;
+    }
+    std::optional<Gpu> gpu;
+    if (place) gpu = Gpu{place->first, reinterpret_cast<void*>(place->second)};  // NOLINT(performance-no-int-to-ptr)
+    Table table = host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, {}, gpu); });
+    shapes.tables[name] = std::move(blank);
+    return {host, of_this_process(std::move(table)), gpu, name};
+  }
+
+  // Of those who were at the last cut. One who entered there has brought nothing.
+  [[nodiscard]] States states() const {
+    States states;
+    const auto& role = WorkerRole::of(*worker);
+    for (const Rank rank : role->view().members) {
+      const std::string& state = role->states().at(rank.value);
+      states.emplace(rank.value, nb::bytes(state.data(), state.size()));
+    }
+    return states;
+  }
+
+  States cut(const nb::bytes& state) const {
+    (void)host->wait([&, text = text_of(state)] { return worker->cut(text); });
+    return states();
+  }
+
+  States replan(const TableHandle& table, nb::handle settings, const nb::bytes& state) const {
+    host->wait([&, plan = plan_of(settings), text = text_of(state)] {
+      return worker->replan(*table.table, plan.rule, plan.consistency, {}, text);
+    });
+    return states();
+  }
+
+  States load(const TableHandle& table, const std::map<std::string, Floats>& values, std::uint64_t samples,
+              const nb::bytes& state) const {
+    Snapshot snapshot = shapes;
+    for (auto& [name, each] : snapshot.tables) {
+      each.clock = table.table->clock();
+      each.samples = samples;
+      for (auto& [key, tensor] : each.tensors) {
+        const auto found = name == table.name ? values.find(key) : values.end();
+        if (found == values.end()) tensor.weights.resize(TensorShape{.shape = tensor.shape}.count());
+        if (found != values.end())
+          tensor.weights.assign(found->second.data(), found->second.data() + found->second.size());
+      }
+    }
+    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
+    return states();
+  }
+
+  std::shared_ptr<Host> host;
+  std::shared_ptr<Worker> worker;
+  Snapshot shapes;
+};
+
+awaitable<std::string> find_route(boost::asio::io_context& loop, Options options, std::string notice) {
+  if (options.coordinator.empty()) {
+    auto search = find_coordinator(loop, options, notice, "give every rank an address or an interface");
+    options.coordinator = co_await std::move(search);
+  }
+  const RollCall call{options.rank, options.workers, network_identity()};
+  const Roll roll = co_await call_roll(options, call);
+  co_return shared_route(roll.words, roll, call.task, options.coordinator);
+}
+
+void translate(const std::exception_ptr& failure, void* /*nothing*/) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    const auto kind =
+        nb::module_::import_("paceline").attr(error.kind() == Error::Kind::input ? "InputError" : "Error");
+    PyErr_SetObject(kind.ptr(), nb::bytes(error.what()).attr("decode")("utf-8", "replace").ptr());
+  }
+}
+
+void bind_host(nb::module_& module) {
+  nb::class_<Host>(module, "Host")
+      .def(nb::init<>())
+      .def("start_coordinator",
+           [](Host& host, nb::handle role, bool replaces_shards) {
+             return host.start_coordinator(options_of(role), replaces_shards);
+           })
+      .def("start_shard", [](Host& host, nb::handle role) { host.start_shard(options_of(role)); })
+      .def("post_notice", [](Host& host, const std::string& key,
+                             const std::string& listening) { host.notice.emplace(key, Address::parse(listening)); })
+      .def("find_route",
+           [](Host& host, nb::handle role, const std::string& notice) {
+             auto route = host.wait(
+                 [&, options = host.heard(options_of(role))] { return find_route(host.context(), options, notice); });
+             host.notice.reset();
+             return route;
+           })
+      .def("status",
+           [](Host& host, nb::handle role) {
+             const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
+             return std::tuple(status.job, status.absent.empty(), lines_of(status));
+           })
+      .def("join",
+           [](const std::shared_ptr<Host>& host, nb::handle role) {
+             Worker worker = host->wait([options = host->heard(options_of(role))] { return Worker::join(options); });
+             host->adopt(WorkerRole::of(worker));
+             return WorkerHandle{host, of_this_process(std::move(worker))};
+           })
+      .def("wait_for_servers", &Host::wait_for_servers)
+      .def("wait_for_servers_at_exit", &Host::wait_for_servers_at_exit)
+      .def("halt", &Host::halt);
+}
+
+void bind_worker(nb::module_& module) {
+  using Self = const WorkerHandle&;
+  nb::class_<WorkerHandle>(module, "Worker")
+      .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
+      .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
+      .def("call_cut", [](Self self) { self.host->call([&] { self.worker->call_cut(); }); })
+      .def("refuse",
+           [](Self self, const std::string& cause) {
+             self.host->call([&] { self.worker->abort(cause, Error::Kind::input); });
+             self.host->wait([&] { return self.worker->ended(); });
+           })
+      .def("dense", &WorkerHandle::dense, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("states", &WorkerHandle::states)
+      .def("cut", &WorkerHandle::cut)
+      .def("replan", &WorkerHandle::replan)
+      .def("load", &WorkerHandle::load)
+      .def("leave", [](Self self) { self.host->wait([&] { return self.worker->leave(); }); });
+}
+
+void bind_table(nb::module_& module) {
+  nb::class_<StepResult>(module, "StepResult")
+      .def_ro("staleness", &StepResult::staleness)
+      .def_ro("bytes_pushed", &StepResult::bytes_pushed)
+      .def_ro("chunks_refused", &StepResult::chunks_refused)
+      .def_ro("chunks_dropped", &StepResult::chunks_dropped)
+      .def_ro("incomplete", &StepResult::incomplete)
+      .def_ro("_cut_due", &StepResult::cut_due);
+
+  using Self = TableHandle&;
+  using Count = std::uint64_t;
+  nb::class_<TableHandle>(module, "Table")
+      .def("weights", [](Self self, std::size_t tensor) { return self.view(self.table->weights(tensor)); })
+      .def("gradient", [](Self self, std::size_t tensor) { return self.view(self.table->gradient(tensor)); })
+      .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
+      .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
+      .def("begin",
+           [](Self self, Count samples) {
+             self.step = of_this_process(self.host->call([&] { return self.table->begin(samples); }));
+           })
+      .def("ready", [](Self self, std::size_t tensor) { self.open_step().ready(tensor); })
+      .def("unused", [](Self self, std::size_t tensor) { self.open_step().unused(tensor); })
+      .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }); })
+      .def("push_pull",
+           [](Self self, Count samples) { return self.host->wait([&] { return self.table->push_pull(samples); }); })
+      .def("push", [](Self self, Count samples) { return self.host->wait([&] { return self.table->push(samples); }); })
+      .def("pull", [](Self self) { return self.host->wait([&] { return self.table->pull(); }); });
+}
+
+void bind_functions(nb::module_& module) {
+  module.def("check_role", [](nb::handle role) { (void)options_of(role); });
+  module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
+  module.def("network_identity", &network_identity);
+  module.def("notice_text", [](const std::string& listening) { return notice_text(Address::parse(listening)); });
+  module.def("address_on", [](const std::string& interface) { return own_addresses(interface).front(); });
+  module.def("split_address", [](const std::string& text) {
+    const Address address = Address::parse(text);
+    return std::pair(address.host, address.port);
+  });
+  module.def("listening_address", [](const std::string& wanted, bool on_one_host) {
+    if (wanted.empty()) return on_one_host ? "127.0.0.1" : every_address();
+    return reachable_form(Address::parse(wanted), on_one_host);
+  });
+  module.def("detect_launch", []() -> std::optional<std::tuple<std::uint32_t, std::uint32_t, std::string, bool>> {
+    const auto launch = detect_launch();
+    if (!launch) return std::nullopt;
+    return std::tuple(launch->task, launch->tasks, launch->key, launch->on_one_host);
+  });
+}
+
+}  // namespace
+}  // namespace paceline::python
+
+NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-param)
+  nanobind::set_leak_warnings(false);  // A model's parameters may hold their table to the very end.
+  nanobind::register_exception_translator(paceline::python::translate);
+  paceline::python::bind_host(module);
+  paceline::python::bind_worker(module);
+  paceline::python::bind_table(module);
+  paceline::python::bind_functions(module);
+}

@@ -1,0 +1,35 @@
+"""A parameter server for distributed training. `paceline.torch.prepare` stands in for DistributedDataParallel."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from paceline._core import StepResult
+from paceline._errors import Error, InputError
+from paceline._options import Options
+from paceline._plans import AdaGrad, Adam, AdamW, Add, Mean, Sgd
+from paceline._worker import Table, Worker
+
+if TYPE_CHECKING:
+    from paceline import torch as torch
+
+__all__ = [
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "Add",
+    "Error",
+    "InputError",
+    "Mean",
+    "Options",
+    "Sgd",
+    "StepResult",
+    "Table",
+    "Worker",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":
+        return importlib.import_module("paceline.torch")
+    raise AttributeError(f"module 'paceline' has no attribute '{name}'")

@@ -1,0 +1,84 @@
+"""Paceline's servers, for workers that are started elsewhere."""
+
+import argparse
+import logging
+import signal
+import sys
+from dataclasses import replace
+
+from paceline import _core
+from paceline._errors import Error, InputError
+from paceline._options import Role
+
+
+def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
+    settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds")
+    role = Role(**{name: getattr(arguments, name) for name in settings})
+    local_shards = role.shards if arguments.local_shards is None else arguments.local_shards
+    if (arguments.shard is None) != (arguments.coordinator is None):
+        raise InputError("--shard and --coordinator need each other")
+    if not 0 <= local_shards <= role.shards:
+        raise InputError(f"--local-shards is {local_shards}, but the job has {role.shards} shards")
+    if arguments.shard is not None:
+        role = replace(role, coordinator=arguments.coordinator, address=arguments.address)
+        host.start_shard(replace(role, rank=arguments.shard))
+    else:
+        listening = host.start_coordinator(replace(role, coordinator=arguments.address), False)
+        print(f"the coordinator listens on {listening}", flush=True)
+        role = replace(role, coordinator=listening, address=_core.split_address(listening)[0])
+        for rank in range(local_shards):
+            host.start_shard(replace(role, rank=rank))
+    host.wait_for_servers()
+    print("the last worker has left")
+
+
+def status(host: _core.Host, arguments: argparse.Namespace) -> None:
+    print("\n".join(host.status(Role(coordinator=arguments.coordinator, join_seconds=0))[2]))
+
+
+def parser() -> argparse.ArgumentParser:
+    command = argparse.ArgumentParser("python -m paceline", description=__doc__)
+    commands = command.add_subparsers(required=True, metavar="COMMAND")
+
+    example = "example: python -m paceline serve --workers 4 --shards 2 --address node1:7100"
+    serving = commands.add_parser("serve", help="run a coordinator and shards", epilog=example)
+    serving.set_defaults(run=serve)
+    add = serving.add_argument
+    add("--workers", type=int, default=1, help="how many workers the job starts with")
+    add("--min-workers", type=int, default=1, help="fail when an eviction leaves fewer")
+    add("--shards", type=int, default=1, help="how many shards the job has")
+    add("--local-shards", type=int, help="how many of them, from 0, run here; by default all")
+    add("--address", default="", metavar="HOST[:PORT]", help="where to listen; by default a free port of loopback")
+    add("--job", default="", metavar="NAME", help="the name that every shard must give")
+    add("--transport", default="auto", choices=["auto", "rdma", "shm", "tcp"])
+    add("--join-seconds", type=float, default=Role.join_seconds, help="how long to wait for all roles")
+    add("--wait-seconds", type=float, default=Role.wait_seconds, help="when to evict a stuck worker")
+    add("--shard", type=int, help="run only this shard, for a coordinator elsewhere")
+    add("--coordinator", metavar="HOST:PORT", help="where that is")
+
+    example = "example: python -m paceline status node1:7100"
+    showing = commands.add_parser("status", help="show a running job's members, clocks and waits", epilog=example)
+    showing.set_defaults(run=status)
+    showing.add_argument("coordinator", metavar="HOST:PORT")
+    return command
+
+
+def main() -> int:
+    arguments = parser().parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    host = _core.Host()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        arguments.run(host, arguments)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    finally:
+        host.halt("the servers were stopped")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

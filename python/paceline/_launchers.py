@@ -1,0 +1,80 @@
+"""This process's place among those that were started together."""
+
+import functools
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from paceline import _core
+from paceline._errors import Error, InputError
+
+# Every rank starts its jobs, and its exchanges, in the same order.
+_jobs = itertools.count()
+_exchanges = itertools.count()
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    gather: Callable[[str], list[str]] | None = None  # Every rank's word, if the launcher has a way.
+    key: str = ""  # Otherwise rank 0 leaves a notice under this.
+    on_one_host: bool = False
+
+
+@functools.cache
+def _launchers_store(patience_seconds: float) -> Any:
+    import torch.distributed
+
+    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+        raise InputError("RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not; start with torchrun")
+    return next(torch.distributed.rendezvous("env://", timeout=timedelta(seconds=patience_seconds)))[0]
+
+
+def _gather(store: Any, rank: int, size: int, patience_seconds: float, word: str) -> list[str]:
+    # torchrun keeps its store when it starts the ranks again.
+    prefix = f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_exchanges)}"
+    store.set(f"{prefix}/{rank}", word)
+    # The store's own wait would not answer Ctrl-C.
+    deadline = time.monotonic() + patience_seconds
+    for other in range(size):
+        while not store.check([f"{prefix}/{other}"]):
+            if time.monotonic() > deadline:
+                raise Error(f"rank {other} did not join within {patience_seconds:g} s; look at that process")
+            time.sleep(0.01)
+    return [store.get(f"{prefix}/{other}").decode() for other in range(size)]
+
+
+def _place_in(store: Any, rank: int, size: int, patience_seconds: float) -> Place:
+    return Place(rank, size, functools.partial(_gather, store, rank, size, patience_seconds))
+
+
+def _number_in(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    if text is not None and not text.isdecimal():
+        raise InputError(f"the launcher's variable {variable} is '{text}', which is no whole number")
+    return None if text is None else int(text)
+
+
+def find_place(patience_seconds: float) -> Place | None:
+    """An initialised group comes first, then torchrun, which may itself run under srun or mpirun."""
+    distributed = sys.modules.get("torch.distributed")
+    has_group = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    if distributed is not None and has_group and distributed.get_backend() != "mpi":
+        # Not a collective, which under NCCL would need the script to have chosen a GPU.
+        store = distributed.distributed_c10d._get_default_store()
+        return _place_in(store, distributed.get_rank(), distributed.get_world_size(), patience_seconds)
+    rank, size = _number_in("RANK"), _number_in("WORLD_SIZE")
+    if rank is not None and size is not None:
+        if rank >= size:
+            raise InputError(f"RANK is {rank}, but WORLD_SIZE is only {size}")
+        return _place_in(_launchers_store(patience_seconds) if size > 1 else None, rank, size, patience_seconds)
+    if launch := _core.detect_launch():
+        rank, size, key, on_one_host = launch
+        return Place(rank, size, key=f"{key}-{next(_jobs)}", on_one_host=on_one_host)
+    return None

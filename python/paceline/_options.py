@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from typing import TypedDict
+
+LATE = 2**32 - 1  # The rank of a worker that joins a running job.
+
+
+class Options(TypedDict, total=False):
+    """How a worker finds its job; see docs/pytorch.md."""
+
+    coordinator: str
+    rank: int
+    job: str
+    transport: str
+    address: str
+    interface: str
+    shards: int
+    min_workers: int
+    join_seconds: float
+    silence_seconds: float
+    wait_seconds: float
+
+
+@dataclass(frozen=True)
+class Role:
+    """What the runtime is told when one of its roles starts."""
+
+    coordinator: str = ""
+    rank: int = 0
+    workers: int = 1
+    min_workers: int = 1
+    shards: int = 1
+    job: str = ""
+    transport: str = "auto"
+    address: str = ""
+    join_seconds: float = 600  # Scripts load data and models first, and some ranks take much longer.
+    silence_seconds: float = 10
+    wait_seconds: float = 600

@@ -1,0 +1,67 @@
+"""A job's checkpoint as a file; docs/formats.md describes it."""
+
+import collections
+import io
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from paceline._errors import Error, InputError
+
+_FORMAT = "paceline-torch"
+_VERSION = 1
+
+
+def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals([collections.Counter, collections.defaultdict, dict, list]):
+            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        cause = next((line.strip() for line in str(error).splitlines() if "nsupported" in line), "")
+        raise InputError(f"the state of an optimizer or of `state` must be tensors and plain values. {cause}") from None
+    return state
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    """The file appears whole or not at all."""
+    plain = io.BytesIO()
+    torch.save({"state": state["state"], "groups": state["optimizer"]["param_groups"]}, plain)
+    load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except (OSError, RuntimeError) as error:
+        if draft.is_file():
+            draft.unlink()
+        raise Error(f"cannot write {path}: {error.__context__ or error}") from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load reads no checksum.
+            if entry := archive.testzip():
+                raise zipfile.BadZipFile(f"the checksum of {entry} is wrong")
+        state = load_safely(path)
+    except (IsADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None
+    except Exception as error:  # Damage can raise anything in these two readers.
+        raise InputError(f"it is damaged, or no checkpoint: {error}") from None
+    if not isinstance(state, dict) or state.get("format") != _FORMAT:
+        raise InputError("job.save() did not write it; load a plain state_dict with load_state_dict()")
+    if state["version"] != _VERSION:
+        raise InputError(f"it is of version {state['version']}, which needs a later release of Paceline")
+    return state

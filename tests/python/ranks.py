@@ -1,0 +1,93 @@
+"""Runs a function as the ranks of a job. They are forked, which saves each the seconds of importing PyTorch."""
+
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+
+PATIENCE_S = 120
+torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+def _run(function, rank, size, folder):
+    if rank < size:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    try:
+        torch.save(function(rank), folder / f"{rank}.result")
+    except BaseException as error:
+        torch.save(error, folder / f"{rank}.result")
+        raise
+
+
+@contextlib.contextmanager
+def started(function, size, outsiders=0):
+    """Outsiders have the next ranks, and are in no process group."""
+    with tempfile.TemporaryDirectory() as name:
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=_run, args=(function, r, size, Path(name))) for r in range(size + outsiders)]
+        try:
+            for process in processes:
+                process.start()
+            yield processes, Path(name)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def outcomes(function, size, outsiders=0):
+    """What each rank returned or raised; None for one that was killed."""
+    with started(function, size, outsiders) as (processes, folder):
+        wait_for(lambda: not any(process.is_alive() for process in processes))
+        assert {process.exitcode for process in processes} <= {0, 1, -9}
+        files = [folder / f"{rank}.result" for rank in range(len(processes))]
+        return [torch.load(file, weights_only=False) if file.exists() else None for file in files]
+
+
+def results(function, size, outsiders=0):
+    values = outcomes(function, size, outsiders)
+    for value in values:
+        if isinstance(value, BaseException):
+            raise value
+    return values
+
+
+def tell(name, text=""):
+    Path(f"{name}.part").write_text(text)
+    Path(f"{name}.part").rename(name)
+
+
+def hear(name):
+    wait_for(Path(name).exists)
+    return Path(name).read_text()
+
+
+def die():
+    os.kill(os.getpid(), 9)
+
+
+@contextlib.contextmanager
+def servers(*arguments):
+    """Yields the process of `python -m paceline serve`, and its address."""
+    command = [sys.executable, "-m", "paceline", "serve", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
