@@ -1,5 +1,6 @@
 """Valgrind's DHAT as an outside witness: what further steps add to a process's copies and allocations."""
 
+import json
 import os
 import re
 
@@ -7,6 +8,16 @@ from rig import PROBE, TRANSPORTS, ProcessTest
 
 CHUNK_BYTES = 65536
 STEPS = 20
+# These allocate by the clock, whatever is sent: a role's tick, and Highway timing itself as it loads.
+BY_THE_CLOCK = re.compile("Role::set_tick|TimerResolution")
+
+
+def total_in(report):
+    profile = json.loads(report.read_text())
+    places = [
+        place for place in profile["pps"] if not any(BY_THE_CLOCK.search(profile["ftbl"][i]) for i in place["fs"])
+    ]
+    return sum(place["tb"] for place in places), sum(place["tbk"] for place in places)
 
 
 class ZeroCopy(ProcessTest):
@@ -16,12 +27,9 @@ class ZeroCopy(ProcessTest):
         valgrind = ["valgrind", "--tool=dhat", f"--mode={mode}", "--dhat-out-file=dhat.%p", PROBE, transport]
         servers = self.start(*valgrind, "servers", 1, 1)
         worker = self.start(*valgrind, "traffic", servers.stdout.readline().strip(), chunk_bytes, chunks, steps)
-        output, worker_report = self.finish(worker)
-        self.assertEqual(int(output), steps)
-        return [
-            [int(number.replace(",", "")) for number in re.search(r"Total: +(\S+) bytes in (\S+)", report).groups()]
-            for report in (self.finish(servers)[1], worker_report)
-        ]
+        self.assertEqual(int(self.finish(worker)[0]), steps)
+        self.finish(servers)
+        return [total_in(self.scratch / f"dhat.{process.pid}") for process in (servers, worker)]
 
     def test_a_payload_is_copied_by_the_transport_alone(self):
         chunks = 16
@@ -43,5 +51,5 @@ class ZeroCopy(ProcessTest):
             with self.subTest(transport=transport):
                 per_chunk = (for_further_steps(1025) - for_further_steps(1)) / (1024 * STEPS)
                 print(f"{transport}: allocations a chunk: {per_chunk:.4f}")
-                # Ticks and heartbeats allocate by the clock, and a longer run has more of them.
+                # Each tick also wakes a wait, and a longer run has more of them.
                 self.assertLess(per_chunk, 0.1)
