@@ -3,7 +3,7 @@ BIN := build/$(PRESET)/bin
 UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
 FUZZ_SECONDS ?= 600
 
-.PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-python-rdma \
+.PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
 	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery study-staleness configure
 
 run: configure
@@ -21,8 +21,7 @@ test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
 	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport \
-		test_modes.OnEveryTransport test_library.OnEveryTransport
+		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
 
 test-cluster: build python
 	scripts/install-packages cluster
@@ -49,9 +48,10 @@ python: wheel
 test-python: python
 	build/pytorch/bin/python -m pytest --quiet
 
-test-python-rdma: python
+test-rdma-slow: build python
 	scripts/install-packages guest
-	RDMA_GUEST_TIMEOUT=3600 scripts/rdma-guest $(UNITTEST) test_pytorch_rdma
+	RDMA_GUEST_TIMEOUT=3600 scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
+		test_modes.OnEveryTransport test_pytorch_rdma
 
 test-package: wheel
 	$(UNITTEST) test_package

@@ -76,7 +76,8 @@ endif()
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests trainer
     SOURCES data/batches_test.cpp data/dataset_test.cpp data/sharding_test.cpp models/gpu_checks_test.cpp
-      models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/straggler_test.cpp
+      models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/run_folder_test.cpp
+      train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
   foreach(name checkpoints failures gpu includes joining modes simulate strangers)

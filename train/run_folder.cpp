@@ -118,9 +118,16 @@ void RunFolder::write_processes(std::span<const ProcessEntry> processes, const s
           [&](std::ostream& file) { file << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
 }
 
+// A chief that was frozen and evicted may wake here. If it had opened the file, the next chief has replaced that.
 void RunFolder::append_metrics(const Metrics& metrics) const {
   const auto path = path_ / "metrics.jsonl";
   std::ofstream file(path, std::ios::app);
+  std::ifstream before(path);
+  std::string last;
+  for (std::string line; std::getline(before, line);) last.swap(line);
+  if (const auto json = Json::parse(last, nullptr, false);
+      json.contains("samples") && json["samples"] >= metrics.samples)
+    return;
   if (!(file << json_of(metrics).dump() << '\n').flush()) throw write_error(path);
 }
 

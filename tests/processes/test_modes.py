@@ -19,7 +19,7 @@ def staged(*modes):
 
 
 class OnEveryTransport(TrainingTest):
-    """The guest runs these too. test_failures has the other modes."""
+    """`make test-rdma-slow` runs these in the guest too. test_failures has the other modes."""
 
     def test_each_mode_loses_a_worker_is_stopped_and_resumes(self):
         for transport in TRANSPORTS:

@@ -1,4 +1,4 @@
-"""A PyTorch job on real verbs. `make test-python-rdma` runs this in the guest, where an import takes minutes."""
+"""A PyTorch job on real verbs. `make test-rdma-slow` runs this in the guest, where an import takes minutes."""
 
 import os
 
