@@ -4,7 +4,8 @@ UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" py
 FUZZ_SECONDS ?= 600
 
 .PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
-	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery study-staleness configure
+	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery \
+	study-staleness study-sharding configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -29,7 +30,7 @@ test-cluster: build python
 
 test-large: configure
 	cmake --build --preset $(PRESET)
-	$(UNITTEST) test_large
+	$(UNITTEST) test_large test_memory_cap
 
 test-torch: configure
 	cmake --build --preset $(PRESET) --target paceline passes
@@ -42,10 +43,10 @@ wheel:
 	scripts/build-wheel $(CMAKE_FLAGS)
 
 python: wheel
-	$$(scripts/python-with pytorch torch numpy pytest) -m pip install --quiet --disable-pip-version-check \
+	$$(scripts/python-with pytorch torch numpy pytest pandas pillow pyarrow) -m pip install --quiet --disable-pip-version-check \
 		--force-reinstall --no-deps build/wheel/*.whl
 
-test-python: python
+test-python: build python
 	build/pytorch/bin/python -m pytest --quiet
 
 test-rdma-slow: build python
@@ -94,6 +95,12 @@ study-staleness: build
 	scripts/install-packages studies
 	python3 -B bench/study_staleness.py build/$(PRESET) docs/studies/staleness.csv
 	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/staleness.csv
+
+study-sharding: build
+	scripts/install-packages studies
+	$$(scripts/python-with sharding scikit-learn safetensors) -B bench/compare_clustering.py build/$(PRESET)
+	build/sharding/bin/python -B bench/study_sharding.py build/$(PRESET) docs/studies/sharding.csv
+	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/sharding.csv
 
 configure:
 	scripts/install-packages build

@@ -78,6 +78,24 @@ struct SimulateArguments {
 };
 int simulate_command(const SimulateArguments& arguments);
 
+struct ModelArguments {
+  std::string model;  ///< A file, or a run's folder.
+  std::string data;
+  std::string device = "auto";
+  std::string label;  ///< For eval, as is `json`.
+  bool json = false;
+  std::string out;  ///< For predict.
+};
+int eval_command(const ModelArguments& arguments);
+int predict_command(const ModelArguments& arguments);
+
+struct SplitArguments {
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::string out = "split.csv";
+};
+int split_command(const SplitArguments& arguments);
+
 /// `place` is a run folder, or the coordinator's address.
 int status_command(const std::string& place);
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include <paceline/log.hpp>
+
 #include "app/report.hpp"
 
 namespace paceline::app {
@@ -30,6 +32,11 @@ class Console {
   void show(Report kind, std::string_view text);
   [[nodiscard]] ReportSink sink() {
     return [this](Report kind, std::string_view text) { show(kind, text); };
+  }
+  [[nodiscard]] LogSink log() {
+    return [this](Severity severity, std::string_view text) {
+      severity == Severity::warning ? warning(text) : line(text);
+    };
   }
 
  private:

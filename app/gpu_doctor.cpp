@@ -82,7 +82,8 @@ class Lap {
       const std::uint32_t label = feed.labels()[sample] = random_() % classes;
       for (std::size_t at = 0; at < side * side; ++at) {
         const auto line = label % 2 == 0 ? at / side : at % side;
-        feed.pixels()[sample * side * side + at] = (line % (2 + label / 2) == 0 ? 150 : 0) + (at * 37 + sample) % 100;
+        feed.values()[sample * side * side + at] =
+            static_cast<std::byte>((line % (2 + label / 2) == 0 ? 150 : 0) + (at * 37 + sample) % 100);
       }
     }
     feed.upload();
@@ -90,7 +91,7 @@ class Lap {
 
   void run(std::span<const models::Binding> bindings, const auto& take_step) {
     models::Network network(architecture_, backend_, batch, bindings);
-    models::Feed feed(backend_, network, 1 / 80.0F, 1);
+    models::Feed feed(backend_, network, std::array{1 / 80.0F}, std::array{1.0F});
     draw(feed);
     std::vector<double> times_ms;
     while (times_ms.size() < steps) {

@@ -33,6 +33,42 @@ CLI::App* add_join(CLI::App& command, JoinArguments& arguments) {
   return join;
 }
 
+CLI::App* add_model_user(CLI::App& command, const char* name, const char* help, ModelArguments& arguments) {
+  auto* user = command.add_subcommand(name, help);
+  user->add_option("MODEL", arguments.model, "A run's folder, or its model.safetensors")->required()->type_name("");
+  user->add_option("--device", arguments.device)->check(CLI::IsMember({"auto", "cpu", "cuda"}))->capture_default_str();
+  return user;
+}
+
+CLI::App* add_eval(CLI::App& command, ModelArguments& arguments) {
+  auto* eval = add_model_user(command, "eval", "Measure a saved model's accuracy, for each class too", arguments);
+  auto* data =
+      eval->add_option("DATA", arguments.data, "Samples with labels; by default the run's test set")->type_name("");
+  eval->add_option("--label", arguments.label, "The column of labels, if it is not as in training")->needs(data);
+  eval->add_flag("--json", arguments.json, "Print one line of JSON");
+  eval->footer("Example:\n  paceline eval runs/first new.csv");
+  return eval;
+}
+
+CLI::App* add_predict(CLI::App& command, ModelArguments& arguments) {
+  auto* predict = add_model_user(command, "predict", "Write a saved model's class for each sample, as CSV", arguments);
+  predict->add_option("DATA", arguments.data, "Samples, in any format that train reads")->required()->type_name("");
+  predict->add_option("--out", arguments.out, "By default, standard output")->type_name("FILE");
+  predict->footer("Example:\n  paceline predict runs/first photos --out classes.csv");
+  return predict;
+}
+
+CLI::App* add_split(CLI::App& command, SplitArguments& arguments) {
+  auto* split = command.add_subcommand("split", "Deal a job's data to its workers, save that, and show the balance");
+  split->add_option("JOB", arguments.job_file, "The job file, in TOML")->required()->type_name("");
+  add_overrides(split, arguments.overrides, "Change a setting of the job file");
+  split->add_option("--out", arguments.out, "What data.sharding can then name")
+      ->type_name("FILE")
+      ->capture_default_str();
+  split->footer("Example:\n  paceline split conf/fashion-mlp.toml --set data.sharding=distribution-aware");
+  return split;
+}
+
 CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   auto* serve = command.add_subcommand("serve", "Run a coordinator and shards, for workers that use the library");
   serve->option_defaults()->always_capture_default();
@@ -118,6 +154,11 @@ int run(int count, char** words) {
   auto* train = add_train(command, training);
   JoinArguments joining;
   auto* join = add_join(command, joining);
+  ModelArguments applying;
+  auto* eval = add_eval(command, applying);
+  auto* predict = add_predict(command, applying);
+  SplitArguments splitting;
+  auto* split = add_split(command, splitting);
   ServeArguments serving;
   auto* serve = add_serve(command, serving);
 
@@ -156,6 +197,9 @@ int run(int count, char** words) {
   }
   if (*train) return train_command(training);
   if (*join) return join_command(joining);
+  if (*eval) return eval_command(applying);
+  if (*predict) return predict_command(applying);
+  if (*split) return split_command(splitting);
   if (*serve) return serve_command(serving);
   if (*simulate) return simulate_command(simulating);
   if (*status) return status_command(place);

@@ -8,7 +8,7 @@
 #include "runtime/consistency/plugin.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
-#include "train/learner.hpp"
+#include "train/lesson.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::app {
@@ -43,9 +43,9 @@ File lock(const train::RunFolder& folder) {
 // Nothing in the folder changes before the job is known to fit it.
 std::string reopen(const train::RunFolder& folder, const train::Job& job, const train::Lesson& lesson,
                    Console& console) {
-  const auto saved = newest_checkpoint(folder, [&](Severity, std::string_view line) { console.warning(line); });
+  const auto saved = newest_checkpoint(folder, console.log());
   if (saved) require_same_model(*saved, job, lesson.parameters);
-  if (!saved && (folder.is_finished() || std::filesystem::exists(folder.path() / "model.safetensors"))) {
+  if (!saved && (folder.is_finished() || std::filesystem::exists(folder.model_file()))) {
     throw input_error("{} has a model but no checkpoint to resume from; start a new run", folder.path().string());
   }
   folder.reopen(job);
@@ -75,10 +75,13 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport); });
   }
-  const train::Lesson lesson(job);
+  const train::Lesson lesson(job, console.log());
+  const auto split = train::make_split(job, lesson.dataset);
+  train::review_split(split, lesson.dataset, console.log());
   Run run{arguments.resume ? train::RunFolder::existing(arguments.out) : train::RunFolder::create(arguments.out, job)};
   run.lock = lock(run.folder);
   const auto whence = arguments.resume ? reopen(run.folder, job, lesson, console) : "";
+  if (train::keeps_split(job)) train::save_split(run.folder.split_file(), split, lesson.dataset);
 
   console.line(fmt::format("training {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
                            counted(job.cluster.workers, "worker"),

@@ -3,9 +3,10 @@
 #include "app/cluster/cluster.hpp"
 #include "app/launcher.hpp"
 #include "app/preflight.hpp"
+#include "models/seat.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/job_file.hpp"
-#include "train/learner.hpp"
+#include "train/lesson.hpp"
 
 namespace paceline::app {
 namespace {
@@ -54,7 +55,7 @@ int train_here(const TrainArguments& arguments, const train::Job& job) {
     if (failure.kind() == Error::Kind::input) throw Error(failure);
     if (!ending.may_start_again) throw running_error("{}; {}", failure.what(), remedy);
 
-    const auto saved = newest_checkpoint(run.folder, [&](Severity, std::string_view line) { console.warning(line); });
+    const auto saved = newest_checkpoint(run.folder, console.log());
     const auto samples = saved ? saved->samples() : 0;
     if (std::exchange(started_at, samples) != samples) restarts = 1;
     if (restarts > max_restarts) {

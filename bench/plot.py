@@ -63,7 +63,21 @@ def plot_staleness(figure: Figure, rows: Rows) -> None:
         plot_modes(curves, split, histogram, [row for row in rows if row["part"] == part])
 
 
-STUDIES = {"scaling": plot_scaling, "staleness": plot_staleness}
+def plot_sharding(figure: Figure, rows: Rows) -> None:
+    rows = [row for row in rows if row["workers"] != "1"]
+    sets = list(dict.fromkeys(row["data"] for row in rows))
+    figure.set_size_inches(12, 2.8)
+    figure.suptitle("Test accuracy with 12 asynchronous workers; a dot for each seed")
+    for data, axes in zip(sets, figure.subplots(1, len(sets), sharey=True), strict=True):
+        for row in rows:
+            if row["data"] == data:
+                axes.plot(100 * float(row["test_accuracy"]), row["method"], "o", color="C0", alpha=0.3, markersize=5)
+        axes.set(title=data, xlabel="%")
+        axes.grid(alpha=0.3)
+    figure.axes[0].invert_yaxis()
+
+
+STUDIES = {"scaling": plot_scaling, "sharding": plot_sharding, "staleness": plot_staleness}
 
 
 def main(path: Path) -> None:

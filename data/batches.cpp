@@ -1,13 +1,21 @@
 #include "data/batches.hpp"
 
 #include <algorithm>
-#include <random>
+#include <chrono>
+#include <cstring>
+#include <utility>
 
 #include "base/errors.hpp"
 
 namespace paceline::data {
-
 namespace {
+
+using Time = std::chrono::steady_clock;
+
+constexpr std::size_t max_ring_batches = 16;
+constexpr std::size_t ring_bytes = std::size_t{16} << 20;
+// Copying is far quicker, so a batch that takes longer for each sample came from disk.
+constexpr std::chrono::microseconds disk_time{3};
 
 // SplitMix64's finaliser, so that neighbouring numbers give unrelated ones.
 std::uint64_t mixed(std::uint64_t number) {
@@ -16,18 +24,20 @@ std::uint64_t mixed(std::uint64_t number) {
   return number ^ number >> 31;
 }
 
-void copy_changed(const Dataset& dataset, Augmentation augmentation, std::uint64_t draw, const std::uint8_t* from,
-                  std::uint8_t* to) {
+void copy_changed(const Values& values, Augmentation augmentation, std::uint64_t draw, const std::byte* from,
+                  std::byte* to) {
+  const auto [height, width, channels] = values.shape;
+  const auto pixel_bytes = values.row_bytes() / (height * width);
   const auto choices = 2 * augmentation.crop + 1;
   const bool flips = augmentation.flip && draw >> 63 != 0;
-  for (std::size_t y = 0; y < dataset.height; ++y) {
-    for (std::size_t x = 0; x < dataset.width; ++x, to += dataset.channels) {
+  for (std::size_t y = 0; y < height; ++y) {
+    for (std::size_t x = 0; x < width; ++x, to += pixel_bytes) {
       // Before the edge, these wrap round to far beyond it.
       const auto from_y = y + draw % choices - augmentation.crop;
-      const auto from_x = (flips ? dataset.width - 1 - x : x) + draw / choices % choices - augmentation.crop;
-      const bool inside = from_y < dataset.height && from_x < dataset.width;
-      for (std::size_t channel = 0; channel < dataset.channels; ++channel) {
-        to[channel] = inside ? from[(from_y * dataset.width + from_x) * dataset.channels + channel] : 0;
+      const auto from_x = (flips ? width - 1 - x : x) + draw / choices % choices - augmentation.crop;
+      const bool inside = from_y < height && from_x < width;
+      for (std::size_t at = 0; at < pixel_bytes; ++at) {
+        to[at] = inside ? from[(from_y * width + from_x) * pixel_bytes + at] : std::byte{0};
       }
     }
   }
@@ -35,46 +45,73 @@ void copy_changed(const Dataset& dataset, Augmentation augmentation, std::uint64
 
 }  // namespace
 
-void gather(const Dataset& dataset, const Samples& from, const Draw& draw, Augmentation augmentation,
-            std::span<std::uint8_t> pixels, std::span<std::uint32_t> labels) {
-  const auto values = dataset.sample_values();
-  check(draw.samples.size() <= labels.size() && pixels.size() == labels.size() * values, "the samples fit the batch");
+void gather(const Samples& from, const Draw& draw, Augmentation augmentation, std::span<std::byte> values) {
+  const auto bytes = from.values.row_bytes();
+  check(draw.samples.size() * bytes <= values.size(), "the samples fit the batch");
   for (std::size_t row = 0; row < draw.samples.size(); ++row) {
-    const auto* image = &from.pixels[draw.samples[row] * values];
+    const std::byte* sample = from.row(draw.samples[row]);
     if (augmentation.crop > 0 || augmentation.flip) {
-      copy_changed(dataset, augmentation, mixed(draw.seed + row), image, &pixels[row * values]);
+      copy_changed(from.values, augmentation, mixed(draw.seed + row), sample, &values[row * bytes]);
     } else {
-      std::copy_n(image, values, &pixels[row * values]);
+      std::memcpy(&values[row * bytes], sample, bytes);
     }
-    labels[row] = from.labels[draw.samples[row]];
   }
 }
 
-Sampler::Sampler(Part part, std::uint64_t seed, std::uint32_t rank, std::uint64_t drawn)
-    : part_(std::move(part)), seed_(seed), rank_(rank), round_(drawn / part_.size()), position_(drawn % part_.size()) {
-  shuffle();
+BatchQueue::BatchQueue(const Samples& from, std::unique_ptr<Sampler> sampler, std::size_t batch,
+                       Augmentation augmentation)
+    : from_(from), sampler_(std::move(sampler)), augmentation_(augmentation) {
+  const auto batch_bytes = batch * from.values.row_bytes();
+  ring_.resize(std::clamp<std::size_t>(ring_bytes / batch_bytes, 2, max_ring_batches));
+  for (Batch& slot : ring_) slot = {sampler_->next(batch), std::vector<std::byte>(batch_bytes)};
+  thread_ = std::thread(&BatchQueue::work, this);
 }
 
-void Sampler::shuffle() {
-  std::seed_seq words{seed_, seed_ >> 32, std::uint64_t{rank_}, round_};
-  order_ = part_;
-  std::mt19937_64 random(words);
-  std::ranges::shuffle(order_, random);
-  round_seed_ = random();
-}
-
-const Draw& Sampler::next(std::size_t count) {
-  draw_.samples.clear();
-  while (draw_.samples.size() < count) {
-    if (position_ == part_.size()) {
-      ++round_;
-      shuffle();
-      position_ = 0;
-    }
-    if (draw_.samples.empty()) draw_.seed = round_seed_ + position_;
-    draw_.samples.push_back(order_[position_++]);
+BatchQueue::~BatchQueue() {
+  {
+    const std::lock_guard lock(mutex_);
+    stops_ = true;
   }
-  return draw_;
+  changed_.notify_all();
+  thread_.join();
+}
+
+const Batch& BatchQueue::front() {
+  std::unique_lock lock(mutex_);
+  if (gathered_ == popped_) {
+    const auto start = Time::now();
+    changed_.wait(lock, [this] { return gathered_ > popped_; });
+    wait_seconds_ += std::chrono::duration<double>(Time::now() - start).count();
+  }
+  return ring_[popped_ % ring_.size()];
+}
+
+void BatchQueue::pop(std::span<const float> losses) {
+  const auto& samples = front().draw.samples;
+  sampler_->note(samples, losses);
+  ring_[popped_ % ring_.size()].draw = sampler_->next(samples.size());
+  const std::lock_guard lock(mutex_);
+  // Waking the thread costs as much as a batch, so it sleeps until half are gone.
+  if (gathered_ - ++popped_ == ring_.size() / 2) changed_.notify_all();
+}
+
+double BatchQueue::take_wait_seconds() { return std::exchange(wait_seconds_, 0); }
+
+void BatchQueue::work() {
+  bool reads_disk = true;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return stops_ || gathered_ < popped_ + ring_.size(); });
+    if (stops_) return;
+    Batch& batch = ring_[gathered_ % ring_.size()];
+    lock.unlock();
+    const auto start = Time::now();
+    if (reads_disk) from_.fetch(batch.draw.samples);
+    gather(from_, batch.draw, augmentation_, batch.values);
+    reads_disk = Time::now() - start > disk_time * batch.draw.samples.size();
+    lock.lock();
+    if (gathered_++ == popped_) changed_.notify_all();
+  }
 }
 
 }  // namespace paceline::data

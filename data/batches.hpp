@@ -1,47 +1,58 @@
 #pragma once
 
-#include "data/dataset.hpp"
-#include "data/sharding.hpp"
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "data/sampler.hpp"
 
 namespace paceline::data {
 
 /// Random changes to training images.
 struct Augmentation {
-  std::size_t crop = 0;  ///< An image moves by up to so many pixels each way, and black fills the gap.
+  std::size_t crop = 0;  ///< An image moves by up to so many pixels each way, and zeros fill the gap.
   bool flip = false;     ///< Half are mirrored left to right.
 };
 
-/// The samples of one batch.
-struct Draw {
-  Part samples;
-  std::uint64_t seed = 0;  ///< Of their augmentation.
+/// Copies the samples' values to the start of `values`.
+void gather(const Samples& from, const Draw& draw, Augmentation augmentation, std::span<std::byte> values);
+
+struct Batch {
+  Draw draw;
+  std::vector<std::byte> values;
 };
 
-/// Copies the samples to the start of `pixels` and `labels`.
-void gather(const Dataset& dataset, const Samples& from, const Draw& draw, Augmentation augmentation,
-            std::span<std::uint8_t> pixels, std::span<std::uint32_t> labels);
-
-/// Goes round a worker's part without end, in a new order each time. A batch may straddle two rounds, so all are whole.
-class Sampler {
+/// Gathers batches ahead of need, on a thread of its own. They are drawn on the caller's, a fixed number ahead, so
+/// timing changes nothing. It borrows `from`.
+class BatchQueue {
  public:
-  /// It goes on as one would that had drawn `drawn` samples, so a count is all that a checkpoint needs of it.
-  Sampler(Part part, std::uint64_t seed, std::uint32_t rank, std::uint64_t drawn = 0);
+  BatchQueue(const Samples& from, std::unique_ptr<Sampler> sampler, std::size_t batch, Augmentation augmentation);
+  BatchQueue(const BatchQueue&) = delete;
+  BatchQueue& operator=(const BatchQueue&) = delete;
+  ~BatchQueue();
 
-  /// Valid until the next call.
-  [[nodiscard]] const Draw& next(std::size_t count);
-  [[nodiscard]] const Draw& last() const { return draw_; }
+  /// Waits until it is gathered. Valid until pop().
+  [[nodiscard]] const Batch& front();
+  /// Takes the losses of the front batch's samples.
+  void pop(std::span<const float> losses);
+  /// What front() has waited since the last call.
+  [[nodiscard]] double take_wait_seconds();
 
  private:
-  void shuffle();
+  void work();
 
-  Part part_;
-  std::uint64_t seed_;
-  std::uint32_t rank_;
-  std::uint64_t round_;
-  std::size_t position_;
-  Part order_;
-  std::uint64_t round_seed_ = 0;
-  Draw draw_;
+  const Samples& from_;
+  std::unique_ptr<Sampler> sampler_;
+  Augmentation augmentation_;
+  std::vector<Batch> ring_;
+  double wait_seconds_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::uint64_t popped_ = 0;
+  std::uint64_t gathered_ = 0;
+  bool stops_ = false;
+  std::thread thread_;
 };
 
 }  // namespace paceline::data

@@ -17,15 +17,18 @@
 /// have one source. nvcc reads this file, so it is C++17.
 namespace paceline::kernels {
 
-/// The cast of a batch's bytes to normalised floats.
-struct CastPixels {
-  const std::uint8_t* pixels = nullptr;
-  float* values = nullptr;
-  float scale = 1;
-  float shift = 0;
+/// The cast of a batch's values to a network's inputs. Each of a sample's `period` values has a factor and a shift.
+template <class Value>
+struct Normalise {
+  const Value* values = nullptr;
+  float* inputs = nullptr;
+  const float* factors = nullptr;
+  const float* shifts = nullptr;
+  std::size_t period = 1;
 
-  PACELINE_ANYWHERE void operator()(std::size_t at) const {
-    values[at] = static_cast<float>(pixels[at]) * scale - shift;
+  PACELINE_ANYWHERE void operator()(std::size_t at) const { (*this)(at, at % period); }
+  PACELINE_ANYWHERE void operator()(std::size_t at, std::size_t within) const {
+    inputs[at] = static_cast<float>(values[at]) * factors[within] - shifts[within];
   }
 };
 
@@ -88,7 +91,8 @@ struct SampleScore {
   std::uint32_t correct = 0;
 };
 
-/// Softmax cross-entropy, with an index for each sample. The slopes are those of `share` times the loss.
+/// Softmax cross-entropy, with an index for each sample. The slopes are those of `share` times the loss, times the
+/// sample's weight if there are any.
 struct CrossEntropy {
   const float* logits = nullptr;
   const std::uint32_t* labels = nullptr;
@@ -96,8 +100,10 @@ struct CrossEntropy {
   SampleScore* scores = nullptr;
   std::size_t classes = 1;
   float share = 1;
+  const float* weights = nullptr;
 
   PACELINE_ANYWHERE void operator()(std::size_t sample) const {
+    const float factor = weights != nullptr ? share * weights[sample] : share;
     const float* values = logits + sample * classes;
     float* row = slopes + sample * classes;
     const std::uint32_t label = labels[sample];
@@ -105,8 +111,8 @@ struct CrossEntropy {
     for (std::size_t i = 1; i < classes; ++i) best = values[best] < values[i] ? i : best;
     float sum = 0;
     for (std::size_t i = 0; i < classes; ++i) sum += row[i] = ::expf(values[i] - values[best]);
-    for (std::size_t i = 0; i < classes; ++i) row[i] *= share / sum;
-    row[label] -= share;
+    for (std::size_t i = 0; i < classes; ++i) row[i] *= factor / sum;
+    row[label] -= factor;
     scores[sample] = {::logf(sum) + (values[best] - values[label]), best == label ? 1U : 0U};
   }
 };
@@ -149,8 +155,8 @@ struct Update {
   }
 };
 
-using Kernel = std::variant<CastPixels, Fill, Relu, ReluSlopes, AddBias, Transpose, CrossEntropy, Update<SgdStep>,
-                            Update<AdamStep>, Update<AdaGradStep>>;
+using Kernel = std::variant<Normalise<std::uint8_t>, Normalise<float>, Fill, Relu, ReluSlopes, AddBias, Transpose,
+                            CrossEntropy, Update<SgdStep>, Update<AdamStep>, Update<AdaGradStep>>;
 
 void run_on_host(std::size_t count, const Kernel& kernel);
 

@@ -19,8 +19,10 @@ struct Builder {
   }
   Builder& dense(std::string name, std::size_t width) { return add(Kind::dense, {width}, std::move(name)); }
   Builder& relu() { return add(Kind::relu, shape); }
-  // With one channel, both orders are the same.
-  Builder& flatten() { return shape.channels == 1 ? *this : add(Kind::flatten, {shape.count()}); }
+  // With one channel or one pixel, both orders are the same.
+  Builder& flatten() {
+    return shape.channels == 1 || shape.pixels() == 1 ? *this : add(Kind::flatten, {shape.count()});
+  }
 
   // ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the work.
   Builder& convolve_and_pool(std::string name, std::size_t channels) {
@@ -74,10 +76,13 @@ std::span<const std::string_view> model_names() {
   return names;
 }
 
-Architecture reference_network(std::string_view name, Shape input, std::size_t classes) {
+Architecture reference_network(std::string_view name, Shape input, std::size_t classes,
+                               const std::vector<std::size_t>& hidden) {
   Builder builder{input};
   if (name == "mlp") {
-    return builder.flatten().dense("fc1", 512).relu().dense("fc2", 256).relu().dense("fc3", classes).layers;
+    builder.flatten();
+    for (std::size_t at = 0; at < hidden.size(); ++at) builder.dense(fmt::format("fc{}", at + 1), hidden[at]).relu();
+    return builder.dense(fmt::format("fc{}", hidden.size() + 1), classes).layers;
   }
   if (name == "cnn") {
     require_side(name, input, 4);

@@ -68,8 +68,9 @@ struct Parameter {
 using Architecture = std::vector<LayerSpec>;
 
 [[nodiscard]] std::span<const std::string_view> model_names();
-/// Throws Error if the model cannot take such input.
-[[nodiscard]] Architecture reference_network(std::string_view name, Shape input, std::size_t classes);
+/// Throws Error if the model cannot take such input. `hidden` are the widths of mlp.
+[[nodiscard]] Architecture reference_network(std::string_view name, Shape input, std::size_t classes,
+                                             const std::vector<std::size_t>& hidden = {512, 256});
 
 [[nodiscard]] std::vector<Parameter> parameters_of(const Architecture& architecture);
 /// The mean and the variance of each batch normalisation, which no optimizer touches.

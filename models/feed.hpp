@@ -4,17 +4,18 @@
 
 namespace paceline::models {
 
-/// Brings batches to a network. They cross to the device as bytes, on a stream of their own, so the next can be on its
-/// way while the backward pass of the last one runs.
+/// Brings batches to a network. They cross to the device as they are stored, on a stream of their own, so the next can
+/// be on its way while the backward pass of the last one runs.
 class Feed {
  public:
-  /// A network's input is `pixel × scale − shift`.
-  Feed(Backend& backend, Network& network, float scale, float shift);
+  /// A network's input is `value × factor − shift`, with one of each for a channel.
+  Feed(Backend& backend, Network& network, std::span<const float> factors, std::span<const float> shifts);
 
-  /// Pinned memory for a whole batch, to be written before upload().
-  [[nodiscard]] std::span<std::uint8_t> pixels() const { return host_pixels_.span(); }
+  /// Pinned memory for a whole batch, to be written before upload(). The values are bytes or floats.
+  [[nodiscard]] std::span<std::byte> values() const { return host_values_.span(); }
   [[nodiscard]] std::span<std::uint32_t> labels() const { return host_labels_.span(); }
-  void upload();
+  /// Any `weights` scale the samples' losses in train().
+  void upload(bool are_floats = false, std::span<const float> weights = {});
 
   /// Scores the first `samples` of the last upload.
   [[nodiscard]] Score look(std::size_t samples, Pass pass);
@@ -27,10 +28,16 @@ class Feed {
 
   Stream& compute_;
   Network& network_;
-  Array<std::uint8_t> host_pixels_;
+  std::size_t period_;
+  Array<std::byte> host_values_;
   Array<std::uint32_t> host_labels_;
-  Array<std::uint8_t> pixels_;
-  kernels::CastPixels cast_;
+  Array<float> host_weights_;
+  Array<float> host_terms_;  // A sample's factors, and then its shifts.
+  Array<std::byte> values_;
+  Array<float> weights_;
+  Array<float> terms_;
+  bool are_floats_ = false;
+  bool is_weighted_ = false;
   std::unique_ptr<Stream> uploads_;
   std::unique_ptr<Event> uploaded_;
 };

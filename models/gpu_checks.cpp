@@ -73,11 +73,15 @@ void run_moves(Trial& trial) {
   const auto turned = trial.blank(count);
   const auto filled = trial.blank(count);
   Stream& stream = trial.backend.stream();
-  stream.run(count, kernels::CastPixels{trial.put(pixels).data(), cast.data(), 0.011F, 0.81F});
+  const auto scaled = trial.blank(count);
+  const float* factors = trial.drawn(columns).data();
+  const float* shifts = trial.drawn(columns).data();
+  stream.run(count, kernels::Normalise<std::uint8_t>{trial.put(pixels).data(), cast.data(), factors, shifts, columns});
+  stream.run(count, kernels::Normalise<float>{cast.data(), scaled.data(), factors, shifts, columns});
   stream.run(count, kernels::Transpose{cast.data(), turned.data(), rows, columns});
   stream.run(count, kernels::Fill{filled.data(), 0.5F});
   stream.run(count, kernels::AddBias{trial.drawn(columns).data(), filled.data(), columns});
-  trial.keep({cast, turned, filled});
+  trial.keep({cast, scaled, turned, filled});
 }
 
 void run_loss(Trial& trial) {
@@ -86,9 +90,10 @@ void run_loss(Trial& trial) {
   const auto slopes = trial.blank(count);
   const auto scores = trial.blank(rows * sizeof(kernels::SampleScore) / sizeof(float));
   const float* logits = trial.drawn(count).data();
-  trial.backend.stream().run(
-      rows, kernels::CrossEntropy{logits, trial.put(labels).data(), slopes.data(),
-                                  reinterpret_cast<kernels::SampleScore*>(scores.data()), columns, 1.0F / rows});
+  const float* weights = trial.drawn(rows, 0).data();
+  trial.backend.stream().run(rows, kernels::CrossEntropy{logits, trial.put(labels).data(), slopes.data(),
+                                                         reinterpret_cast<kernels::SampleScore*>(scores.data()),
+                                                         columns, 1.0F / rows, weights});
   trial.keep({slopes, scores});
 }
 

@@ -68,13 +68,13 @@ float* Network::allocate(std::size_t count) {
   return memory_.emplace_back(backend_.device().allocate<float>(count)).data();
 }
 
-void Network::forward(std::size_t samples, Pass pass) {
+void Network::forward(std::size_t samples, Pass pass, const float* weights) {
   check(samples > 0 && samples <= batch_, "the samples fit the batch");
   samples_ = samples;
   for (const Stage& stage : stages_) stage.layer->forward(pass);
   Stream& stream = backend_.stream();
   stream.run(samples, kernels::CrossEntropy{logits_.data(), labels_.data(), logits_gradient_, scores_.data(),
-                                            logits_.size() / batch_, 1 / static_cast<float>(samples)});
+                                            logits_.size() / batch_, 1 / static_cast<float>(samples), weights});
   copy(stream, host_scores_.span(), scores_.span());
   stream.record(*results_);
 }
@@ -97,7 +97,7 @@ void Network::wait() {
 Score Network::score() {
   wait_for_results();
   Score score;
-  for (const auto& sample : host_scores_.span().first(samples_)) score += {sample.loss, sample.correct, 1};
+  for (const auto& sample : sample_scores()) score += {sample.loss, sample.correct, 1};
   return score;
 }
 

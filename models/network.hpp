@@ -20,13 +20,17 @@ class Network {
   /// One after the other, in the order of statistics_of().
   [[nodiscard]] std::span<float> statistics() const { return statistics_.span(); }
 
-  /// Scores the first `samples` of the batch.
-  void forward(std::size_t samples, Pass pass = {});
+  /// Scores the first `samples` of the batch. Any `weights`, in the device's memory, scale their gradients.
+  void forward(std::size_t samples, Pass pass = {}, const float* weights = nullptr);
   /// After a forward pass on a whole batch. Calls `on_ready(parameter)`, last layer first, as soon as the stream has
   /// been given all work that writes the parameter's gradient or reads its weights.
   void backward(const std::function<void(std::size_t parameter)>& on_ready);
   /// Waits for the last forward pass, and not for the backward one. The batch may then be overwritten.
   [[nodiscard]] Score score();
+  /// What score() has summed.
+  [[nodiscard]] std::span<const kernels::SampleScore> sample_scores() const {
+    return host_scores_.span().first(samples_);
+  }
   /// Waits for all that the stream has been given.
   void wait();
   /// Waits for a copy of them on the host.

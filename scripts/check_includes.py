@@ -21,14 +21,15 @@ MAY_USE: dict[str, set[str]] = {
     "runtime": RUNTIME_PARTS,
     "models": {"kernels"},
     "data": set(),
-    "train": {"models", "data"},
-    "app": {"models", "data", "train", *LIBRARY},
+    "data/readers": {"data"},
+    "train": {"models", "data", "data/readers"},
+    "app": {"models", "data", "data/readers", "train", *LIBRARY},
     "bench": LIBRARY,
     "python": {"data", *LIBRARY},
     "examples": set(),
 }
 MAY_USE_PUBLIC_API = {"train", "examples"}
-WITHOUT_ASIO = {"base", "kernels", "runtime/consistency", "runtime/telemetry", "models", "data"}
+WITHOUT_ASIO = {"base", "kernels", "runtime/consistency", "runtime/telemetry", "models", "data", "data/readers"}
 SUFFIXES = {".cpp", ".hpp", ".cu"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+)[>"]')
 

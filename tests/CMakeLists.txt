@@ -40,6 +40,9 @@ paceline_precompile(transport_tests <gmock/gmock.h>)
 
 paceline_unit_tests(api_tests transports SOURCES runtime/public_api_test.cpp USES paceline::runtime)
 
+paceline_unit_tests(data_tests data
+  SOURCES data/batches_test.cpp data/sampler_test.cpp data/sharding_test.cpp USES paceline::data rapidcheck)
+
 if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
   paceline_unit_tests(runtime_tests runtime
     SOURCES
@@ -54,13 +57,18 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
 endif()
 
 # Without libFuzzer they are only compiled, so that they keep up with the code.
-foreach(name checkpoint_fuzz wire_fuzz)
+function(paceline_fuzzer name)
   if(PACELINE_SANITIZE MATCHES fuzzer)
-    paceline_test_program(${name} SOURCES fuzz/${name}.cpp USES paceline::runtime -fsanitize=fuzzer)
+    paceline_test_program(${name} SOURCES fuzz/${name}.cpp USES ${ARGN} -fsanitize=fuzzer)
   else()
-    paceline_library(${name} SOURCES fuzz/${name}.cpp PRIVATE paceline::runtime)
+    paceline_library(${name} SOURCES fuzz/${name}.cpp PRIVATE ${ARGN})
   endif()
-endforeach()
+endfunction()
+paceline_fuzzer(checkpoint_fuzz paceline::runtime)
+paceline_fuzzer(wire_fuzz paceline::runtime)
+if(PACELINE_TRAINER)
+  paceline_fuzzer(files_fuzz paceline::train)
+endif()
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
 paceline_process_tests(staleness transports)
@@ -75,12 +83,12 @@ endif()
 
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests trainer
-    SOURCES data/batches_test.cpp data/dataset_test.cpp data/sharding_test.cpp models/gpu_checks_test.cpp
+    SOURCES data/dataset_test.cpp data/split_file_test.cpp data/text_formats_test.cpp models/gpu_checks_test.cpp
       models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/run_folder_test.cpp
-      train/straggler_test.cpp
+      train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints failures gpu includes joining modes simulate strangers)
+  foreach(name checkpoints failures gpu own_data includes joining modes simulate strangers)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)

@@ -2,7 +2,8 @@ find_package(tomlplusplus REQUIRED CONFIG)
 find_package(nlohmann_json REQUIRED CONFIG)
 
 paceline_library(train
-  SOURCES job/job.cpp job/job_file.cpp job/nearest.cpp job/settings.cpp job/stages.cpp job/text_file.cpp
-    checkpoints.cpp course.cpp learner.cpp progress.cpp run_folder.cpp scribe.cpp straggler.cpp training.cpp
-  PUBLIC paceline::runtime paceline::models paceline::data
+  SOURCES job/job.cpp job/job_file.cpp job/nearest.cpp job/settings.cpp job/stages.cpp
+    checkpoints.cpp course.cpp learner.cpp lesson.cpp progress.cpp run_folder.cpp runner.cpp saved_model.cpp scribe.cpp
+    straggler.cpp training.cpp
+  PUBLIC paceline::runtime paceline::models paceline::readers
   PRIVATE tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)

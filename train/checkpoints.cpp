@@ -6,7 +6,7 @@
 #include <paceline/checkpoint.hpp>
 
 #include "base/errors.hpp"
-#include "train/learner.hpp"
+#include "train/lesson.hpp"
 
 namespace paceline::train {
 namespace {

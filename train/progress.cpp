@@ -18,7 +18,7 @@ using Json = nlohmann::json;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_seconds, train_loss, test_loss,
                                                 test_accuracy, validation_loss)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
-                                                staleness_max, workers_lost, pushes_dropped)
+                                                staleness_max, workers_lost, pushes_dropped, data_wait_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
                                                 has_outer_rule)
@@ -32,6 +32,7 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.train += one.train;
   total.worker_seconds += one.train_seconds;
   total.wait_seconds += one.wait_seconds;
+  total.data_wait_seconds += one.data_wait_seconds;
   total.bytes_pushed += one.bytes_pushed;
   total.pushes_dropped += one.pushes_dropped;
   total.staleness_max = std::max(total.staleness_max, one.staleness_max);

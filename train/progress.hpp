@@ -17,6 +17,7 @@ struct Tally {
   double train_seconds = 0;   ///< By one worker's watch.
   double worker_seconds = 0;  ///< By everyone's.
   double wait_seconds = 0;
+  double data_wait_seconds = 0;
   std::uint64_t bytes_pushed = 0;
   std::uint64_t staleness_max = 0;
   std::uint64_t workers_lost = 0;

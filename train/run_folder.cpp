@@ -1,5 +1,7 @@
 #include "train/run_folder.hpp"
 
+#include <unistd.h>
+
 #include <fstream>
 
 #include <fmt/chrono.h>
@@ -15,8 +17,8 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
 constexpr int format_version = 1;
-constexpr std::array run_files{"job.toml",     "processes.json",    "metrics.jsonl",
-                               "summary.json", "model.safetensors", "checkpoints"};
+constexpr std::array run_files{"job.toml",          "processes.json", "metrics.jsonl", "summary.json",
+                               "model.safetensors", "checkpoints",    "split.csv"};
 
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
@@ -29,6 +31,20 @@ Json json_of(const Metrics& metrics) {
 }
 
 }  // namespace
+
+void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
+  const auto draft = path.parent_path() / fmt::format(".{}.part", path.filename().string());
+  std::ofstream file(draft, std::ios::binary);
+  if (!file) throw write_error(path);
+  try {
+    write(file);
+    file.close();
+    if (!file || std::rename(draft.c_str(), path.c_str()) != 0) throw write_error(path);
+  } catch (const Error&) {
+    ::unlink(draft.c_str());
+    throw;
+  }
+}
 
 // Making events/ is the one atomic step, so two runs that start at once never share a folder.
 bool RunFolder::claim() const {
@@ -55,7 +71,7 @@ RunFolder RunFolder::create(const fs::path& wanted, const Job& job) {
     }
     folder = RunFolder(fmt::format("{}-{}", name, attempt));
   }
-  folder.replace("job.toml", [&](std::ostream& file) { file << job_text(job); });
+  replace_file(folder.job_file(), [&](std::ostream& file) { file << job_text(job); });
   return folder;
 }
 
@@ -70,7 +86,7 @@ RunFolder RunFolder::existing(const fs::path& path) {
 }
 
 void RunFolder::reopen(const Job& job) const {
-  replace("job.toml", [&](std::ostream& file) { file << job_text(job); });
+  replace_file(job_file(), [&](std::ostream& file) { file << job_text(job); });
   for (const char* outdated : {"summary.json", "processes.json"}) fs::remove(path_ / outdated);
 }
 
@@ -100,22 +116,14 @@ std::pair<ProcessEntry, std::string> RunFolder::coordinator() const {
   }
 }
 
-void RunFolder::replace(std::string_view name, const std::function<void(std::ostream&)>& write) const {
-  const auto draft = path_ / fmt::format(".{}.part", name);
-  std::ofstream file(draft, std::ios::binary);
-  write(file);
-  file.close();
-  if (!file || std::rename(draft.c_str(), (path_ / name).c_str()) != 0) throw write_error(path_ / name);
-}
-
 void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
   Json list = Json::array();
   for (const auto& [role, rank, host, pid, address] : processes) {
     list.push_back({{"role", role}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
   }
   list.front()["job"] = job_name;
-  replace("processes.json",
-          [&](std::ostream& file) { file << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
+  replace_file(path_ / "processes.json",
+               [&](std::ostream& file) { file << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
 }
 
 // A chief that was frozen and evicted may wake here. If it had opened the file, the next chief has replaced that.
@@ -134,7 +142,7 @@ void RunFolder::append_metrics(const Metrics& metrics) const {
 void RunFolder::rewind_metrics(const Metrics& last) const {
   std::ifstream before(path_ / "metrics.jsonl");
   if (!before && last.samples == 0) return;
-  replace("metrics.jsonl", [&](std::ostream& file) {
+  replace_file(path_ / "metrics.jsonl", [&](std::ostream& file) {
     for (std::string line; std::getline(before, line);) {
       const auto json = Json::parse(line, nullptr, false);  // A full disk may have cut the last one short.
       if (json.contains("samples") && json["samples"] < last.samples) file << line << '\n';
@@ -145,7 +153,7 @@ void RunFolder::rewind_metrics(const Metrics& last) const {
 
 void RunFolder::write_model(std::span<const models::SavedTensor> tensors,
                             std::map<std::string, std::string> metadata) const {
-  replace("model.safetensors", [&](std::ostream& file) { models::write_safetensors(file, tensors, metadata); });
+  replace_file(model_file(), [&](std::ostream& file) { models::write_safetensors(file, tensors, metadata); });
 }
 
 void RunFolder::write_summary(const Summary& summary) const {
@@ -157,6 +165,7 @@ void RunFolder::write_summary(const Summary& summary) const {
                {"gpu_path", summary.gpu_path},
                {"staleness_max", summary.staleness_max},
                {"wait_fraction", summary.wait_fraction},
+               {"data_wait_fraction", summary.data_wait_fraction},
                {"bytes_pushed", summary.bytes_pushed},
                {"workers_lost", summary.workers_lost},
                {"pushes_dropped", summary.pushes_dropped},
@@ -166,7 +175,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   for (const auto& [epoch, mode, reason] : summary.switches) {
     json["switches"].push_back({{"epoch", epoch}, {"mode", mode}, {"reason", reason}});
   }
-  replace("summary.json", [&](std::ostream& file) { file << json.dump(2) << '\n'; });
+  replace_file(path_ / "summary.json", [&](std::ostream& file) { file << json.dump(2) << '\n'; });
 }
 
 }  // namespace paceline::train

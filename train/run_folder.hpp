@@ -36,6 +36,7 @@ struct Summary {
   std::string gpu_path;
   std::uint64_t staleness_max = 0;
   double wait_fraction = 0;
+  double data_wait_fraction = 0;
   std::uint64_t bytes_pushed = 0;
   std::uint64_t workers_lost = 0;
   std::uint64_t pushes_dropped = 0;
@@ -50,6 +51,9 @@ struct ProcessEntry {
   std::string address;
 };
 
+/// The file appears whole or not at all. Throws Error.
+void replace_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
+
 /// What a run leaves behind; docs/formats.md describes it. A file appears whole or not at all. Methods throw Error.
 class RunFolder {
  public:
@@ -62,6 +66,8 @@ class RunFolder {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path job_file() const { return path_ / "job.toml"; }
+  [[nodiscard]] std::filesystem::path split_file() const { return path_ / "split.csv"; }
+  [[nodiscard]] std::filesystem::path model_file() const { return path_ / "model.safetensors"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   /// Makes a file that no earlier process of this run has used.
   [[nodiscard]] std::filesystem::path new_event_log(std::string_view role) const;
@@ -80,7 +86,6 @@ class RunFolder {
 
  private:
   [[nodiscard]] bool claim() const;
-  void replace(std::string_view name, const std::function<void(std::ostream&)>& write) const;
 
   std::filesystem::path path_;
 };

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "train/saved_model.hpp"
+
 namespace paceline::train {
 
 void Scribe::take_office(const Metrics& last) {
@@ -21,12 +23,7 @@ void Scribe::write_model(Learner& learner) const {
     tensors.push_back({statistic.name, statistic.shape, rest.first(statistic.count())});
     rest = rest.subspan(statistic.count());
   }
-  const data::Dataset& dataset = lesson.dataset;
-  folder_.write_model(tensors,
-                      {{"model", job_.model.name},
-                       {"input_shape", fmt::format("[{}, {}, {}]", dataset.channels, dataset.height, dataset.width)},
-                       {"input_mean", fmt::format("{}", dataset.mean)},
-                       {"input_std", fmt::format("{}", dataset.deviation)}});
+  folder_.write_model(tensors, metadata_of(job_.model.name, lesson.dataset.schema));
 }
 
 bool Scribe::checkpoint_is_due() {

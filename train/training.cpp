@@ -61,7 +61,7 @@ class Training {
 
   awaitable<void> run() {
     co_await run_on(compute_, keep_signals_off_this_thread);
-    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job_, worker_.rank()); });
+    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job_, worker_.rank(), folder_); });
     log_seat(learner_->seat());
     epoch_samples_ = learner_->lesson().dataset.train.size();
     total_samples_ = samples_in(job_.train.epochs, epoch_samples_);
@@ -256,6 +256,7 @@ class Training {
     if (!std::isfinite(score.loss) || result.chunks_refused > 0) throw diverged(table.samples());
     Tally& tally = brief_.since;
     tally.wait_seconds += seconds_since(computed);
+    tally.data_wait_seconds += learner_->take_data_wait_seconds();
     tally.train += score;
     tally.bytes_pushed += result.bytes_pushed;
     tally.staleness_max = std::max(tally.staleness_max, result.staleness);
@@ -355,6 +356,7 @@ class Training {
             .gpu_path = gpu_path.empty() ? "none" : gpu_path,
             .staleness_max = total.staleness_max,
             .wait_fraction = std::min(1.0, total.wait_seconds / total.worker_seconds),
+            .data_wait_fraction = total.data_wait_seconds / total.worker_seconds,
             .bytes_pushed = total.bytes_pushed,
             .workers_lost = total.workers_lost,
             .pushes_dropped = total.pushes_dropped,

@@ -7,7 +7,7 @@
 
 #include "runtime/rendezvous.hpp"
 #include "runtime/visit.hpp"
-#include "train/learner.hpp"
+#include "train/lesson.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline::app {

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/core/conversions.hpp"
+#include "python/core/dealing.hpp"
 #include "python/core/host.hpp"
 #include "runtime/launch.hpp"
 #include "runtime/visit.hpp"
@@ -259,4 +260,5 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   paceline::python::bind_worker(module);
   paceline::python::bind_table(module);
   paceline::python::bind_functions(module);
+  paceline::python::bind_dealing(module);
 }

@@ -82,6 +82,29 @@ class Host:
     def wait_for_servers_at_exit(self) -> bool: ...
     def halt(self, cause: str, /) -> None: ...
 
+class Draws:
+    def next(self, count: int, /) -> tuple[list[int], list[float]]:
+        """Samples, and their weights if it is loss-aware."""
+    def note(self, samples: Sequence[int], losses: Sequence[float], /) -> None: ...
+
+class Dealer:
+    def __init__(
+        self,
+        labels: NDArray[np.uint32],
+        features: NDArray[np.uint8] | NDArray[np.float32] | None,
+        sharding: str,
+        clusters: int,
+        seed: int,
+        /,
+    ) -> None: ...
+    def deal(self, workers: int, /) -> list[int]:
+        """The sizes of the parts."""
+    def draws(self, batching: str, rank: int, drawn: int, /) -> Draws: ...
+
+shardings: list[str]
+batchings: list[str]
+
+def reads_values(sharding: str, /) -> bool: ...
 def check_role(role: Role, /) -> None: ...
 def check_plan(plan: Plan, /) -> None: ...
 def network_identity() -> str: ...

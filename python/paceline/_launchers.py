@@ -61,19 +61,35 @@ def _number_in(variable: str) -> int | None:
     return None if text is None else int(text)
 
 
-def find_place(patience_seconds: float) -> Place | None:
-    """An initialised group comes first, then torchrun, which may itself run under srun or mpirun."""
+def _group() -> Any:
     distributed = sys.modules.get("torch.distributed")
     has_group = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    if distributed is not None and has_group and distributed.get_backend() != "mpi":
-        # Not a collective, which under NCCL would need the script to have chosen a GPU.
-        store = distributed.distributed_c10d._get_default_store()
-        return _place_in(store, distributed.get_rank(), distributed.get_world_size(), patience_seconds)
+    return distributed if distributed is not None and has_group and distributed.get_backend() != "mpi" else None
+
+
+def _torchruns_rank_and_size() -> tuple[int, int] | None:
     rank, size = _number_in("RANK"), _number_in("WORLD_SIZE")
-    if rank is not None and size is not None:
-        if rank >= size:
-            raise InputError(f"RANK is {rank}, but WORLD_SIZE is only {size}")
-        return _place_in(_launchers_store(patience_seconds) if size > 1 else None, rank, size, patience_seconds)
+    if rank is None or size is None:
+        return None
+    if rank >= size:
+        raise InputError(f"RANK is {rank}, but WORLD_SIZE is only {size}")
+    return rank, size
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Those of find_place(), without reaching the other ranks."""
+    if group := _group():
+        return group.get_rank(), group.get_world_size()
+    return _torchruns_rank_and_size() or (_core.detect_launch() or (0, 1))[:2]
+
+
+def find_place(patience_seconds: float) -> Place | None:
+    """An initialised group comes first, then torchrun, which may itself run under srun or mpirun."""
+    if group := _group():
+        # Not a collective, which under NCCL would need the script to have chosen a GPU.
+        return _place_in(group.distributed_c10d._get_default_store(), *rank_and_size(), patience_seconds)
+    if found := _torchruns_rank_and_size():
+        return _place_in(_launchers_store(patience_seconds) if found[1] > 1 else None, *found, patience_seconds)
     if launch := _core.detect_launch():
         rank, size, key, on_one_host = launch
         return Place(rank, size, key=f"{key}-{next(_jobs)}", on_one_host=on_one_host)

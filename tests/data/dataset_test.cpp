@@ -1,10 +1,10 @@
-#include "data/dataset.hpp"
+#include "data/readers/dataset.hpp"
 
 #include <zlib.h>
 
-#include <numeric>
+#include <set>
 
-#include "data/batches.hpp"
+#include "tests/data/loading.hpp"
 #include "tests/support/expect_error.hpp"
 #include "tests/support/scratch.hpp"
 
@@ -41,7 +41,7 @@ class DataFolder : public testing::Test {
 
   std::string error_with(const std::string& name, const std::string& content) {
     scratch.write(name, content);
-    return error_of([&] { return data::load_dataset(scratch.path()); });
+    return error_of([&] { return load(scratch.path()); });
   }
 
   Scratch scratch;
@@ -49,34 +49,41 @@ class DataFolder : public testing::Test {
 };
 
 TEST_F(DataFolder, IsReadAndMeasured) {
-  const auto dataset = data::load_dataset(scratch.path());
-  EXPECT_EQ(dataset.width, 2U);
-  EXPECT_EQ(dataset.classes, 4U);
-  EXPECT_DOUBLE_EQ(dataset.mean, 0.5);
-  EXPECT_DOUBLE_EQ(dataset.deviation, 0.5);
-  std::array<std::uint8_t, 2> pixels{};
-  std::array<std::uint32_t, 1> label{};
-  data::gather(dataset, dataset.train, {{1}}, {}, pixels, label);
-  EXPECT_THAT(pixels, ElementsAre(255, 0));
-  EXPECT_THAT(label, ElementsAre(3));
+  const auto dataset = load(scratch.path());
+  EXPECT_EQ(dataset.train.values.shape, (data::Shape{1, 2, 1}));
+  EXPECT_THAT(dataset.schema.classes, ElementsAre("0", "1", "2", "3"));
+  EXPECT_THAT(dataset.schema.normalisation.mean, ElementsAre(0.5));
+  EXPECT_THAT(dataset.schema.normalisation.deviation, ElementsAre(0.5));
+  EXPECT_THAT(values_of(dataset.train), ElementsAre(0, 255, 255, 0));
+  EXPECT_THAT(dataset.train.labels, ElementsAre(0, 3));
 }
 
-TEST(Validation, IsTakenFromEachClassOfTheTrainingSetAlone) {
-  const auto whole = data::load_dataset("/usr/share/datasets/fashion-mnist");
-  const auto split = data::load_dataset("/usr/share/datasets/fashion-mnist", 0.05);
-  EXPECT_EQ(split.test.pixels, whole.test.pixels);
-  for (std::uint32_t label = 0; label < 10; ++label) {
-    EXPECT_EQ(std::ranges::count(split.validation.labels, label), 300);
-    EXPECT_EQ(std::ranges::count(split.train.labels, label), 5700);
+TEST(HoldOut, HasItsShareOfEachClassAndLosesNoSample) {
+  Scratch scratch;
+  std::string text = "x,label\n";
+  for (int row = 0; row < 1000; ++row) text += fmt::format("{},{}\n", row, row < 900 ? "a" : "b");
+  const auto dataset = load({.path = scratch.write("rows.csv", text), .validation_share = 0.1});
+  std::vector<float> all;
+  for (const auto& [samples, size] : {std::pair(dataset.test, 200), {dataset.validation, 80}, {dataset.train, 720}}) {
+    EXPECT_EQ(samples.size(), size);
+    EXPECT_EQ(std::ranges::count(samples.labels, 1U), size / 10);
+    std::ranges::copy(values_of(samples), std::back_inserter(all));
   }
-  const auto sum = [](const data::Samples& samples) {
-    return std::accumulate(samples.pixels.begin(), samples.pixels.end(), std::uint64_t{0});
-  };
-  EXPECT_EQ(sum(split.train) + sum(split.validation), sum(whole.train));
+  EXPECT_EQ(std::set(all.begin(), all.end()).size(), 1000U);
+  double sum = 0;
+  for (const float value : values_of(dataset.train)) sum += value;
+  EXPECT_NEAR(dataset.schema.normalisation.mean.front(), sum / 720, 1e-9);
+}
+
+TEST_F(DataFolder, ValidationLeavesTheTestSetAlone) {
+  const auto dataset = load({.path = scratch.path(), .validation_share = 0.5});
+  EXPECT_EQ(dataset.train.size(), 1U);
+  EXPECT_EQ(dataset.validation.size(), 1U);
+  EXPECT_EQ(dataset.test.size(), 2U);
 }
 
 TEST_F(DataFolder, MayBeSavedAsPeopleDo) {
-  const auto expected = data::load_dataset(scratch.path()).test.pixels;
+  const auto expected = values_of(load(scratch.path()).test);
   scratch.write("train-images-idx3-ubyte.gz", gzipped(images));  // Beside the unpacked one.
   scratch.write("._train-images-idx3-ubyte", "left by macOS");
   std::filesystem::remove(scratch.path() / "t10k-images-idx3-ubyte");
@@ -84,7 +91,7 @@ TEST_F(DataFolder, MayBeSavedAsPeopleDo) {
   for (const char* name : {"T10K-Images.idx3-ubyte", "emnist-test-images-idx3-ubyte.GZ"}) {
     for (const auto& content : {images, gzipped(images)}) {
       const auto path = scratch.write(name, content);
-      EXPECT_EQ(data::load_dataset(scratch.path()).test.pixels, expected) << name;
+      EXPECT_EQ(values_of(load(scratch.path()).test), expected) << name;
       std::filesystem::remove(path);
     }
   }
@@ -107,14 +114,15 @@ TEST_F(DataFolder, OtherDamageIsNamed) {
   EXPECT_THAT(error_with(name, flipped), HasSubstr(name + " is damaged"));
   EXPECT_THAT(error_with(name, images + "x"), HasSubstr("longer than its header"));
   EXPECT_THAT(error_with(name, "<html>404</html>"), HasSubstr("not an IDX file"));
-  EXPECT_THAT(error_with(name, "\0\0\x0D\3"s), HasSubstr("type 0x0d"));
-  EXPECT_THAT(error_with(name, idx({~0U, ~0U, ~0U}, "")), HasSubstr("limit of 16 GiB"));
+  EXPECT_THAT(error_with(name, "\0\0\x0F\3"s), HasSubstr("type 0x0f"));
+  EXPECT_THAT(error_with(name, idx({~0U, ~0U, ~0U}, "")), HasSubstr("limit of 2147483648 samples"));
   EXPECT_THAT(error_with(name, idx({0, 1, 2}, "")), HasSubstr("holds no data"));
-  EXPECT_THAT(error_with(name, idx({1, 1, 2}, "ab")), HasSubstr("holds 1 images, but"));
+  EXPECT_THAT(error_with(name, idx({1, 1, 2}, "ab")), HasSubstr("holds 1 samples, but"));
   EXPECT_THAT(error_with(name, idx({2, 2, 1}, "abcd")), HasSubstr("are 2x1x1, but those of"));
-  EXPECT_THAT(error_with("other-t10k-images-idx3-ubyte", images), HasSubstr("holds both"));
+  EXPECT_THAT(error_with("other-t10k-images-idx3-ubyte", images), HasSubstr("there are both"));
+  std::filesystem::remove(scratch.path() / "other-t10k-images-idx3-ubyte");
   std::filesystem::remove(scratch.path() / "train-labels-idx1-ubyte");
-  EXPECT_THAT(error_with(name, images), HasSubstr("has no file train-labels-idx1-ubyte"));
+  EXPECT_THAT(error_with(name, images), HasSubstr("train-images-idx3-ubyte has no labels beside it"));
 }
 
 }  // namespace

@@ -12,10 +12,36 @@ namespace {
 using testing::ElementsAre;
 using Values = std::vector<float>;
 
+TEST(Elements, EachValueOfASampleHasItsOwnFactorAndShift) {
+  const Values values{1, 2, 3, 4};
+  const Values factors{2, 10};
+  const Values shifts{1, -5};
+  Values inputs(4);
+  const Normalise<float> normalise{values.data(), inputs.data(), factors.data(), shifts.data(), 2};
+  run_on_host(4, normalise);
+  EXPECT_THAT(inputs, ElementsAre(1, 25, 5, 45));
+  inputs.assign(4, 0);
+  for (std::size_t thread = 0; thread < 4; ++thread) normalise(thread);
+  EXPECT_THAT(inputs, ElementsAre(1, 25, 5, 45));
+}
+
+TEST(Elements, AWeightScalesASamplesSlopesAndNotItsLoss) {
+  const Values logits(4);
+  const std::array<std::uint32_t, 2> labels{0, 0};
+  const Values weights{2, 0.5F};
+  Values slopes(4);
+  std::array<SampleScore, 2> scores;
+  run_on_host(2, CrossEntropy{logits.data(), labels.data(), slopes.data(), scores.data(), 2, 0.5F, weights.data()});
+  EXPECT_THAT(slopes, ElementsAre(-0.5F, 0.5F, -0.125F, 0.125F));
+  for (const SampleScore& score : scores) EXPECT_FLOAT_EQ(score.loss, std::log(2.0F));
+}
+
 TEST(Elements, CastFillAddAndTranspose) {
   const std::array<std::uint8_t, 12> pixels{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 254};
   Values values(12);
-  run_on_host(12, CastPixels{pixels.data(), values.data(), 0.5F, 1});
+  const Values halves(3, 0.5F);
+  const Values ones(3, 1);
+  run_on_host(12, Normalise<std::uint8_t>{pixels.data(), values.data(), halves.data(), ones.data(), 3});
   EXPECT_THAT(values, ElementsAre(-1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 126));
   Values turned(12);
   run_on_host(12, Transpose{values.data(), turned.data(), 2, 3});

@@ -30,7 +30,13 @@ class ProcessTest(unittest.TestCase):
         self.home.mkdir()
         # The tests may themselves run under a launcher, with the user's secret, or beside a GPU.
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_"))}
-        ours = {"HOME": str(self.home), "PACELINE_SECRET": "", "CUDA_VISIBLE_DEVICES": ""}
+        ours = {
+            "HOME": str(self.home),
+            "XDG_CACHE_HOME": "",
+            "PACELINE_CACHE": "",
+            "PACELINE_SECRET": "",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
         self.enterContext(mock.patch.dict(os.environ, kept | ours, clear=True))
 
     def wait_for(self, condition, limit_s=PATIENCE_S):

@@ -26,7 +26,7 @@ class BadInput(TrainingTest):
         self.assertIn("cluster.transport is rdma: ", self.refusal("cluster.transport=rdma", env=without_module))
 
     def test_missing_or_truncated_data_is_named(self):
-        self.assertIn("data.path: cannot read the folder /nowhere", self.refusal("data.path=/nowhere"))
+        self.assertIn("data.path: cannot read /nowhere", self.refusal("data.path=/nowhere"))
         images = self.data / "train-images-idx3-ubyte.gz"
         images.write_bytes(images.read_bytes()[:-100])
         self.assertIn(f"{images} is truncated", self.refusal())

@@ -36,6 +36,14 @@ class OnTheStrictGpu(StrictGpuTest):
         for wait in waits:
             self.assert_spoilt_without(wait, expected, *CNN)
 
+    def test_predictions_are_those_of_the_cpu(self):
+        launcher, out = self.start_training("model.name=resnet20", "train.epochs=0.2")
+        self.finish(launcher)
+        command = (PACELINE, "predict", out, self.data, "--device")
+        on_cpu, on_gpu = (self.finish(self.start(*command, name, env=self.strict()))[0] for name in ("cpu", "cuda"))
+        self.assertEqual(on_gpu, on_cpu)
+        self.assertTrue(self.waits())
+
     def test_a_step_neither_waits_for_the_device_nor_blocks_the_loop_nor_copies_unpinned_memory(self):
         waits_for_all = []
         for epochs in (0.5, 3):

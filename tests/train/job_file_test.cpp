@@ -49,6 +49,18 @@ TEST(JobFile, MayBeSavedAsPeopleDo) {
   }
 }
 
+TEST(JobFile, ListsColumnsAndPathsSurviveBeingWritten) {
+  const Job job = load(job_text(load(clean, {"model.hidden=[]", "data.ignore=['Day, or night', 3]", "data.label=2",
+                                             "data.shape=7", "data.sharding=Parts.csv"})));
+  EXPECT_THAT(job.model.hidden, testing::IsEmpty());
+  EXPECT_THAT(job.data.ignore, testing::ElementsAre("day, or night", "3"));
+  EXPECT_EQ(job.data.label, "2");
+  EXPECT_THAT(job.data.shape, testing::ElementsAre(7));
+  EXPECT_EQ(job.data.sharding, std::filesystem::absolute("Parts.csv"));
+  EXPECT_EQ(load("[data]\nlabel = 2").data.label, "2");
+  EXPECT_THAT(error_in(clean, {"data.sharding=stratifed"}), HasSubstr("did you mean stratified?"));
+}
+
 TEST(JobFile, OverridesNeedNoQuotesAndTheLastWins) {
   const Job job =
       load(clean, {"consistency.mode=asp", "model.name=\"cnn\"", "data.path=/1", "train.epochs = 0.5",

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/errors.hpp"
+#include "data/strata.hpp"
 #include "train/job/stages.hpp"
 
 namespace paceline::train {
@@ -14,6 +15,7 @@ namespace {
 
 // Each thread adds a link for every worker.
 constexpr std::int64_t most_default_threads = 4;
+constexpr std::size_t max_hidden_layers = 64;
 constexpr double default_validation = 0.05;
 
 float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
@@ -23,6 +25,14 @@ std::string absolute_path(const std::string& path) {
   const char* home = std::getenv("HOME");
   if (home != nullptr && (path == "~" || path.starts_with("~/"))) return home + path.substr(1);
   return std::filesystem::absolute(path).string();
+}
+
+void complete(Job::Data& data) {
+  data.path = absolute_path(data.path);
+  if (!data.test.empty()) data.test = absolute_path(data.test);
+  if (std::ranges::count(data::sharding_names(), data.sharding) == 0) data.sharding = absolute_path(data.sharding);
+  if (data.shape.size() > 3)
+    throw input_error("data.shape must be [values], [height, width] or [height, width, channels]");
 }
 
 }  // namespace
@@ -44,7 +54,10 @@ void complete(Job& job) {
     const auto spare_cores = std::int64_t{std::thread::hardware_concurrency()} - cluster.workers * job.model.threads;
     cluster.shard_threads = std::clamp<std::int64_t>(spare_cores / cluster.shards, 1, most_default_threads);
   }
-  job.data.path = absolute_path(job.data.path);
+  complete(job.data);
+  if (job.model.hidden.size() > max_hidden_layers) {
+    throw input_error("model.hidden has {} widths, but the limit is {}", job.model.hidden.size(), max_hidden_layers);
+  }
   const auto place_plugin = [](Job::Mode& mode) {
     mode.plugin = mode.plugin.empty() ? "" : absolute_path(mode.plugin);
   };

@@ -31,6 +31,7 @@ struct Job {
 
   struct Model {
     std::string name = "mlp";
+    std::vector<std::int64_t> hidden{512, 256};
     std::string device = "auto";
     std::string precision = "tf32";
     std::int64_t threads = 1;
@@ -38,7 +39,14 @@ struct Job {
 
   struct Data {
     std::string path = "/usr/share/datasets/fashion-mnist";
-    std::string sharding = "stratified";
+    std::string test;
+    double test_share = 0.2;
+    std::string label;
+    std::vector<std::string> ignore;
+    std::vector<std::int64_t> shape;
+    std::string sharding = "stratified";  ///< A name, or an absolute path.
+    std::int64_t clusters = 0;
+    std::string batches = "shuffled";
     std::int64_t crop = 0;
     bool flip = false;
     std::optional<double> validation;

@@ -10,25 +10,30 @@
 #include <toml++/toml.h>
 
 #include "base/errors.hpp"
+#include "data/readers/text.hpp"
 #include "train/job/nearest.hpp"
 #include "train/job/settings.hpp"
-#include "train/job/text_file.hpp"
 
 namespace paceline::train {
 namespace {
 
+using data::lower;
+using data::trimmed;
+
 constexpr std::int64_t format_version = 1;
 constexpr std::size_t max_stages = 64;
+constexpr std::size_t max_file_bytes = std::size_t{1} << 20;
+// This also bounds how deep a dotted key can nest.
+constexpr std::size_t max_line_kib = 8;
 
-std::string lower(std::string_view text) {
-  std::string result(text);
-  std::ranges::transform(result, result.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return result;
-}
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
+std::string read_text_file(const std::filesystem::path& path) {
+  data::Lines lines({path}, max_line_kib);
+  std::string text;
+  for (std::string line; lines.next(line);) {
+    text += line + '\n';
+    if (text.size() > max_file_bytes) throw input_error("{} is larger than the limit of 1 MiB", path.string());
+  }
+  return text;
 }
 
 std::string_view section_of(std::string_view key) { return key.substr(0, key.find('.')); }
@@ -62,10 +67,14 @@ class Assignment {
     *target = *whole;
   }
 
-  void operator()(std::vector<std::int64_t>* target) const {
+  // One item may stand without brackets.
+  template <class Item>
+  void operator()(std::vector<Item>* target) const {
+    constexpr bool wants_texts = std::is_same_v<Item, std::string>;
     const auto* list = node_.as_array();
-    if (list == nullptr) throw wrong("a list of whole numbers, such as [64, 32]");
+    if (list == nullptr && !node_.is_number() && !wants_texts) throw wrong("a list of whole numbers, such as [64, 32]");
     target->clear();
+    if (list == nullptr) return (*this)(&target->emplace_back());
     for (const auto& item : *list) Assignment(setting_, item)(&target->emplace_back());
   }
 
@@ -84,9 +93,10 @@ class Assignment {
   }
 
   void operator()(std::string* target) const {
-    const auto text = node_.value_or(std::string());
+    const bool is_number = node_.is_integer() && setting_.range.most > 0;
+    const auto text = is_number ? shown(node_) : node_.value_or(std::string());
     const auto& choices = setting_.choices;
-    if (choices.empty()) {
+    if (choices.empty() || (setting_.may_be_path && text.find_first_of("/.") != std::string::npos)) {
       if (text.empty() || std::ranges::any_of(text, [](unsigned char letter) { return letter < ' '; })) {
         throw wrong("a string of one line, and not empty");
       }
@@ -95,7 +105,9 @@ class Assignment {
     }
     *target = lower(trimmed(text));
     if (std::ranges::count(choices, *target) == 0) {
-      throw wrong(fmt::format("one of {}", fmt::join(choices, ", ")), suggestion(*target, choices));
+      throw wrong(fmt::format("one of {}{}", fmt::join(choices, ", "),
+                              setting_.may_be_path ? ", or a path such as ./split.csv" : ""),
+                  suggestion(*target, choices));
     }
   }
 
@@ -275,7 +287,12 @@ struct ValueText {
     return fmt::format("[{}]", fmt::join(*pair, ", "));
   }
   std::string operator()(const std::vector<std::int64_t>* list) const {
-    return list->empty() ? "" : fmt::format("[{}]", fmt::join(*list, ", "));
+    return fmt::format("[{}]", fmt::join(*list, ", "));
+  }
+  std::string operator()(const std::vector<std::string>* list) const {
+    std::string items;
+    for (const auto& item : *list) items += fmt::format("\n  {},", (*this)(&item));  // One line could be too long.
+    return fmt::format("[{}{}]", items, items.empty() ? "" : "\n");
   }
   std::string operator()(const bool* value) const { return fmt::format("{}", *value); }
   std::string operator()(const double* value) const { return fmt::format("{}", *value); }

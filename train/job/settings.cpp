@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "data/sharding.hpp"
+#include "data/sampler.hpp"
+#include "data/strata.hpp"
 #include "models/architecture.hpp"
 #include "train/job/stages.hpp"
 
@@ -41,6 +42,7 @@ std::vector<Setting> settings_of(Job::Mode& mode) {
 
 std::vector<Setting> settings_of(Job& job) {
   constexpr Range epochs{0, 1e6, true};
+  constexpr Range column{1, 1 << 20};
   constexpr Range delay_ms{0, 3.6e6};
   auto& optimizer = job.optimizer;
   std::vector<Setting> settings{
@@ -58,11 +60,19 @@ std::vector<Setting> settings_of(Job& job) {
       {"cluster.join_seconds", &job.cluster.join_seconds, {1, 1e7}},
       {"cluster.wait_seconds", &job.cluster.wait_seconds, {1, 1e7}},
       {"model.name", &job.model.name, {}, all(models::model_names())},
+      {"model.hidden", &job.model.hidden, {1, 65536}},
       {"model.device", &job.model.device, {}, {"auto", "cpu", "cuda"}},
       {"model.precision", &job.model.precision, {}, {"tf32", "fp32"}},
       {"model.threads", &job.model.threads, {1, 1024}},
       {"data.path", &job.data.path},
-      {"data.sharding", &job.data.sharding, {}, all(data::sharding_names())},
+      {"data.test", &job.data.test},
+      {"data.test_share", &job.data.test_share, {0, 0.5, true}},
+      {"data.label", &job.data.label, column},
+      {"data.ignore", &job.data.ignore, column},
+      {"data.shape", &job.data.shape, column},
+      {"data.sharding", &job.data.sharding, {}, all(data::sharding_names()), true},
+      {"data.clusters", &job.data.clusters, {0, 4096}},
+      {"data.batches", &job.data.batches, {}, all(data::batching_names())},
       {"data.crop", &job.data.crop, {0, 1024}},
       {"data.flip", &job.data.flip},
       {"data.validation", &job.data.validation, {0, 0.5}},

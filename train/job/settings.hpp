@@ -23,10 +23,11 @@ struct Range {
 struct Setting {
   std::string_view key;
   std::variant<std::int64_t*, double*, std::optional<double>*, std::array<double, 2>*, bool*, std::string*,
-               std::vector<std::int64_t>*>
+               std::vector<std::int64_t>*, std::vector<std::string>*>
       value;
-  Range range;
+  Range range;                            ///< A string that has one may be given as a whole number.
   std::vector<std::string_view> choices;  ///< Empty for a string that is free.
+  bool may_be_path = false;               ///< Besides the choices.
 };
 
 /// Every key, in the order that a job file is written in. Reading, --set and writing all go by this one list.

@@ -11,8 +11,9 @@ from paceline.torch._job import Job
 from paceline.torch._method import Method
 from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
+from paceline.torch._sampler import Sampler
 
-__all__ = ["Job", "Model", "prepare"]
+__all__ = ["Job", "Model", "Sampler", "prepare"]
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
