@@ -2,6 +2,8 @@ PRESET ?= release
 BIN := build/$(PRESET)/bin
 UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
 FUZZ_SECONDS ?= 600
+# Packages are installed uncompiled, so with this each import of PyTorch would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
 	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery \

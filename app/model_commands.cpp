@@ -32,8 +32,9 @@ void log(Severity severity, std::string_view text) {
 fs::path model_file(const std::string& model) {
   if (!fs::is_directory(model)) return model;
   auto file = train::RunFolder(model).model_file();
-  if (!fs::exists(file))
+  if (!fs::exists(file)) {
     throw input_error("{} has no model.safetensors, which a run writes when it has finished", model);
+  }
   return file;
 }
 
@@ -44,8 +45,9 @@ models::Seat seat_for(const ModelArguments& arguments) {
 
 data::Samples test_set_of_the_run(const fs::path& model, const data::Schema& schema) {
   const auto job_file = train::RunFolder(model.parent_path()).job_file();
-  if (!fs::exists(job_file))
+  if (!fs::exists(job_file)) {
     throw input_error("{} lies in no run's folder, so give the DATA to score it on", model.string());
+  }
   const train::Job job = train::load_job(job_file);
   data::Dataset dataset = train::dataset_of(job, log);
   if (dataset.schema.layout.shape != schema.layout.shape || dataset.schema.layout.columns != schema.layout.columns) {

@@ -14,8 +14,9 @@ void require_replaceable(const std::filesystem::path& out, std::string_view star
   }
   const auto status = fs::symlink_status(out);
   if (!fs::exists(status)) return;
-  if (!fs::is_regular_file(status))
+  if (!fs::is_regular_file(status)) {
     throw input_error("--out {}: it is no plain file; choose another name", out.string());
+  }
   std::string found(start.size(), '\0');
   std::ifstream(out).read(found.data(), std::ssize(found));
   if (found == start || fs::is_empty(out)) return;

@@ -63,8 +63,9 @@ void require_sound_plans(const train::Job& job) {
     const auto is_namesake = [&](const auto& file) {
       return file.filename() == stage.plugin_file.filename() && file != stage.plugin_file;
     };
-    if (std::ranges::any_of(plugins, is_namesake))
+    if (std::ranges::any_of(plugins, is_namesake)) {
       throw input_error("two plugins are called {}; rename one", stage.mode);
+    }
   }
 }
 

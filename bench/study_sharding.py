@@ -25,7 +25,7 @@ BATCHES = ("shuffled", "representative", "loss-aware")
 METRICS = ("train_loss", "test_loss", "test_accuracy")
 COARSE = np.array([0, 1, 0, 1, 0, 2, 0, 2, 1, 2], np.uint8)  # Tops; trousers, dresses and bags; shoes.
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]
 
 
 def forms() -> Iterator[tuple[str, Bytes, Bytes, Bytes]]:

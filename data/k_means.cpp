@@ -64,8 +64,9 @@ double refine(const Matrix& points, Matrix& centres) {
     }
     clusters = std::move(nearest);
     for (std::size_t at = 0; at < sums.size(); ++at) {
-      if (const auto size = sizes[at / points.columns]; size > 0)
+      if (const auto size = sizes[at / points.columns]; size > 0) {
         centres.values[at] = static_cast<float>(sums[at] / size);
+      }
     }
   }
   double inertia = 0;

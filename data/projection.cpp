@@ -40,8 +40,9 @@ Projection::Projection(const Samples& samples, const Normalisation& normalisatio
   }
   std::vector<double> sums(shifts_.size());
   scan(fitted_, [&](const Matrix& block, std::size_t /*first*/) {
-    for (std::size_t row = 0; row < block.rows; ++row)
+    for (std::size_t row = 0; row < block.rows; ++row) {
       std::ranges::transform(sums, block[row], sums.begin(), std::plus());
+    }
   });
   for (std::size_t at = 0; at < sums.size(); ++at) {
     shifts_[at] += static_cast<float>(sums[at] / static_cast<double>(fitted_.size()));

@@ -203,8 +203,9 @@ std::vector<Check> check_layers(Backend& backend, Precision precision) {
                       {Kind::max_pool, {3, 7, 5}, {3, 3, 2}},
                       {Kind::average_pool, {3, 7, 5}, {3}},
                       {Kind::batch_norm, {3, 7, 5}, {3, 7, 5}, "bn"}};
-  for (const auto model : model_names())
+  for (const auto model : model_names()) {
     std::ranges::copy(reference_network(model, {1, 28, 28}, 10), std::back_inserter(layers));
+  }
   std::vector<Check> checks;
   std::set<std::string> seen;
   for (const LayerSpec& spec : layers) {

@@ -74,8 +74,9 @@ ModelFile read_safetensors(const std::filesystem::path& path) {
     require_version(name, model.metadata);
     header.erase("__metadata__");
     for (const auto& [key, entry] : header.items()) {
-      if (entry.at("dtype") != "F32")
+      if (entry.at("dtype") != "F32") {
         throw input_error("{}: its tensors must be float32, and {:.80} is not", name, key);
+      }
       LoadedTensor& tensor = model.tensors[key];
       entry.at("shape").get_to(tensor.shape);
       std::uint64_t bytes = sizeof(float);

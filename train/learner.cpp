@@ -44,7 +44,7 @@ void Learner::take_share(Share share, std::uint64_t drawn) {
   auto sampler = data::sampler_called(batching_, all, lesson_.dataset.schema.normalisation, split_.strata.of,
                                       std::move(parts[share.place % parts.size()]),
                                       {seed_, static_cast<std::uint32_t>(share.place), drawn});
-  batches_.emplace(all, std::move(sampler), own_batch_size_, augmentation_);
+  batches_ = std::make_unique<data::BatchQueue>(all, std::move(sampler), own_batch_size_, augmentation_);
   upload_next();
 }
 

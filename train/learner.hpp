@@ -56,7 +56,7 @@ class Learner {
   Lesson lesson_;
   Share share_;
   data::Split split_;
-  std::optional<data::BatchQueue> batches_;  // Its front is the next step's.
+  std::unique_ptr<data::BatchQueue> batches_;  // Its front is the next step's.
   std::vector<float> losses_;
   bool next_is_uploaded_ = false;
   std::unique_ptr<models::LocalOptimizer> local_;

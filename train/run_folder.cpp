@@ -53,8 +53,9 @@ bool RunFolder::claim() const {
   const auto present = [&](const char* name) { return fs::exists(path_ / name, error); };
   const bool claimed =
       !error && std::ranges::none_of(run_files, present) && fs::create_directory(path_ / "events", error);
-  if (error)
+  if (error) {
     throw input_error("cannot make the run folder {}: {}; choose another with --out", path_.string(), error.message());
+  }
   return claimed;
 }
 
@@ -79,8 +80,9 @@ RunFolder RunFolder::existing(const fs::path& path) {
   RunFolder folder(path);
   std::error_code counts_as_absent;
   for (const char* part : {"job.toml", "events"}) {
-    if (!fs::exists(path / part, counts_as_absent))
+    if (!fs::exists(path / part, counts_as_absent)) {
       throw input_error("there is no run in {}: it has no {}", path.string(), part);
+    }
   }
   return folder;
 }

@@ -95,11 +95,13 @@ void SavedModel::read_metadata() {
   if (schema_.classes.empty()) {
     while (schema_.classes.size() < classes) schema_.classes.push_back(std::to_string(schema_.classes.size()));
   }
-  if (schema_.classes.size() != classes)
+  if (schema_.classes.size() != classes) {
     throw input_error("it names {} classes, but has {}", schema_.classes.size(), classes);
+  }
   const auto& model = file_.metadata["model"];
-  if (std::ranges::count(models::model_names(), model) == 0)
+  if (std::ranges::count(models::model_names(), model) == 0) {
     throw input_error("this Paceline has no model '{:.40}'; upgrade it", model);
+  }
   architecture_ = models::reference_network(model, {channels, height, width}, classes, widths);
 }
 

@@ -183,8 +183,9 @@ class Training {
       co_await run_on(compute_, [this] { saved_ = newest_checkpoint(folder_, log_); });
       progress_ = saved_ ? saved_->progress : Progress{job_.model.name, job_.optimizer.name};
     }
-    if (saved_ && planned_ < course_->index_at(progress_))
+    if (saved_ && planned_ < course_->index_at(progress_)) {
       co_return co_await replan(table, course_->index_at(progress_));
+    }
     informed_ = informed_ || is_chief();
     auto saved = std::exchange(saved_, std::nullopt);
     if (saved && progress_.has_outer_rule != (stage().local_steps > 0)) {

@@ -70,8 +70,9 @@ ArrayFile::ArrayFile(const Entry& entry, const std::filesystem::path& scratch) :
 }
 
 void ArrayFile::read_header_bytes(std::span<std::byte> to) {
-  if (stream_.read(to) < to.size())
+  if (stream_.read(to) < to.size()) {
     throw input_error("{} is truncated: it ends within its header; fetch it again", name());
+  }
 }
 
 void ArrayFile::read_idx_header(std::uint8_t type, std::size_t dimensions) {

@@ -30,8 +30,9 @@ void read_values(ArrayFile& array, Collector& to) {
   extents.resize(4, 1);
   const Shape shape = is_planar ? Shape{extents[2], extents[3], extents[1]} : Shape{extents[1], extents[2], extents[3]};
   to.begin(array.name(), shape);
-  if (is_planar)
+  if (is_planar) {
     to.note(Severity::info, fmt::format("{}: its second dimension is taken for the channels", array.name()));
+  }
 
   const auto pixels = shape.height * shape.width;
   std::vector<float> sample(shape.count());

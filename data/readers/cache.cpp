@@ -114,7 +114,8 @@ std::optional<Contents> read_footer(Spool& spool) {
   contents.labels.resize(labels);
   for (auto end = labels; end > 0;) {  // One read gives no more than 2 GiB.
     const auto count = std::min<std::size_t>(end, 1U << 24);
-    if (!take(&contents.labels[end -= count], count * sizeof(std::uint32_t))) return std::nullopt;
+    end -= count;
+    if (!take(&contents.labels[end], count * sizeof(std::uint32_t))) return std::nullopt;
   }
   if (labels > 0 && std::ranges::max(contents.labels) >= contents.names.size()) return std::nullopt;
   contents.values.memory = spool.map();
@@ -141,8 +142,9 @@ void remove_outdated(const fs::path& file, const Key& key) {
   std::error_code stays;
   for (const auto& entry : fs::directory_iterator(file.parent_path(), stays)) {
     const auto& other = entry.path();
-    if (other.stem() == file.stem() || (other.extension() != ".samples" && other.extension() != ".samples-draft"))
+    if (other.stem() == file.stem() || (other.extension() != ".samples" && other.extension() != ".samples-draft")) {
       continue;
+    }
     const bool is_old = entry.last_write_time(stays) < fs::file_time_type::clock::now() - kept_time;
     if (!is_old && !other.filename().string().starts_with(key.what)) continue;
     if (const auto spool = Spool::open(other, false); spool && lock(*spool, LOCK_EX)) fs::remove(other, stays);

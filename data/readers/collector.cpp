@@ -87,10 +87,11 @@ std::uint32_t Collector::add_label(std::string_view text) {
 
 void Collector::note(Severity severity, std::string text) {
   auto& notes = contents_.notes;
-  if (notes.size() < max_notes)
+  if (notes.size() < max_notes) {
     notes.push_back({severity, as_utf8(text)});
-  else
+  } else {
     notes.back() = {Severity::warning, as_utf8(fmt::format("{}: further remarks are left out", file_))};
+  }
 }
 
 Contents Collector::finish() {

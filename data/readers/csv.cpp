@@ -103,6 +103,9 @@ class Columns {
     }
     std::vector<std::size_t> fitting;
     std::ranges::copy_if(inputs, std::back_inserter(fitting), [&](auto at) { return !table_.holds_numbers(at); });
+    if (fitting == inputs && wishes_.layout.columns.empty()) {
+      throw input_error("{} holds no rows with numbers", table_.name());
+    }
     for (const auto column : inputs) {
       const bool is_outer = column == inputs.front() || column == inputs.back();
       const bool rest_are_numbers = fitting.empty() || table_.holds_numbers(fitting.front());
@@ -143,7 +146,8 @@ void read_file(const Entry& file, const Wishes& wishes, Collector& to) {
   }
 
   std::vector<float> sample(columns.inputs.size());
-  Row first;
+  std::size_t first_line = 0;
+  std::string first_text;
   std::uint32_t first_label = 0;
   std::size_t with_first_label = 0;
   std::size_t count = 0;
@@ -154,16 +158,17 @@ void read_file(const Entry& file, const Wishes& wishes, Collector& to) {
     to.add(sample);
     if (!columns.label || !wishes.needs_labels) continue;
     const auto text = table.text(row, *columns.label);
-    if (std::isnan(number_in(text).value_or(0)))
+    if (std::isnan(number_in(text).value_or(0))) {
       throw table.fault(row, "its label is NaN; correct it, or remove the row");
+    }
     const auto label = to.add_label(text);
-    if (count == 0) std::tie(first, first_label) = std::pair(row, label);
+    if (count == 0) std::tie(first_line, first_text, first_label) = std::tie(row.line, text, label);
     with_first_label += label == first_label ? 1 : 0;
   }
-  if (table.header().empty() && with_first_label == 1 && count > 1 && !number_in(first.cells[*columns.label])) {
+  if (table.header().empty() && with_first_label == 1 && count > 1 && !number_in(first_text)) {
     to.note(Severity::warning,
             fmt::format("{}: only row {} has the label {}; if it is a header, give that name as data.label",
-                        table.name(), first.line, cited(first.cells[*columns.label])));
+                        table.name(), first_line, cited(first_text)));
   }
 }
 

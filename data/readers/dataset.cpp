@@ -109,8 +109,9 @@ void relabel(Samples& samples, std::span<const std::string> classes, const Schem
   std::map<std::string_view, std::uint32_t> places;
   for (const auto& name : schema.classes) places.emplace(name, places.size());
   std::vector<std::optional<std::uint32_t>> changed;
-  for (const auto& name : classes)
+  for (const auto& name : classes) {
     changed.push_back(places.contains(name) ? std::optional(places[name]) : std::nullopt);
+  }
   for (std::size_t sample = 0; sample < samples.labels.size(); ++sample) {
     auto& label = samples.labels[sample];
     const auto place = changed[label];

@@ -64,8 +64,9 @@ class Parser {
     if (!(std::abs(*value) <= std::numeric_limits<float>::max())) {
       throw fault(fmt::format("{} is not finite as a float", cited(word)));
     }
-    if (index > max_sample_values)
+    if (index > max_sample_values) {
       throw fault(fmt::format("{} is past the limit of {} values", cited(word), max_sample_values));
+    }
     return {index, static_cast<float>(*value)};
   }
 
@@ -107,6 +108,7 @@ void read_libsvm(const Source& source, Collector& to) {
       most = std::max(most, parser.features.back().index);
     }
   }
+  if (rows == 0) throw input_error("{} holds no samples", source.files.front().name());
   const auto first = wishes.layout.first_index.value_or(least);
   const auto width = wishes.layout.shape ? wishes.layout.shape->count() : most + 1 - first;
   to.layout().first_index = first;

@@ -36,8 +36,9 @@ Bytes bytes_of(const Entry& file) {
 
 Picture blank(const Entry& file, std::size_t height, std::size_t width, bool has_colour) {
   if (height * width == 0) throw corrupt(file, "it has no pixels");
-  if (height * width > max_pixels)
+  if (height * width > max_pixels) {
     throw input_error("{} has more than the limit of {} pixels", file.name(), max_pixels);
+  }
   return {{height, width, has_colour ? 3U : 1U}};
 }
 
@@ -106,8 +107,9 @@ Picture scaled(const Picture& picture, Shape shape) {
     cover(pixel / shape.width, before.height, shape.height, [&](std::size_t y, double tall) {
       cover(pixel % shape.width, before.width, shape.width, [&](std::size_t x, double wide) {
         const auto* old = &picture.pixels[(y * before.width + x) * before.channels];
-        for (std::size_t channel = 0; channel < 3; ++channel)
+        for (std::size_t channel = 0; channel < 3; ++channel) {
           colour[channel] += tall * wide * old[before.channels == 3 ? channel : 0];
+        }
       });
     });
     if (shape.channels == 1) colour[0] = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2];

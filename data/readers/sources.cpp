@@ -54,8 +54,9 @@ class Name {
   }
   [[nodiscard]] bool is_image() const { return is_one_of(extension, {".png", ".jpg", ".jpeg", ".jpe", ".jfif"}); }
   [[nodiscard]] std::optional<Format> format() const {
-    if (extension == ".npy" || text.ends_with("ubyte") || has({"idx", "idx1", "idx2", "idx3", "idx4"}))
+    if (extension == ".npy" || text.ends_with("ubyte") || has({"idx", "idx1", "idx2", "idx3", "idx4"})) {
       return Format::arrays;
+    }
     if (extension == ".bin") return Format::cifar;
     if (is_one_of(extension, {".csv", ".tsv", ".tab"})) return Format::csv;
     if (is_one_of(extension, {".svm", ".libsvm", ".svmlight"})) return Format::libsvm;
@@ -242,8 +243,9 @@ Sources in_folder(const fs::path& folder, int depth) {
   if (folders.empty() || depth == max_depth) {
     throw input_error("{} holds no data: no IDX, CIFAR, NumPy, CSV or LIBSVM file, and no images", folder.string());
   }
-  if (folders.size() == 1 && folders.begin()->second.size() == 1)
+  if (folders.size() == 1 && folders.begin()->second.size() == 1) {
     return in_folder(folders.begin()->second.front().path, depth + 1);
+  }
   const auto read = [depth](const std::vector<Entry>& same, std::vector<std::string>& unused) {
     if (same.size() > 1) throw holds_both(same[0], same[1]);
     Sources inner = in_folder(same.front().path, depth + 1);

@@ -68,8 +68,9 @@ class Listing {
     for (Row row; table.next(row); ++rows_read_) {
       const auto whole = [&](std::size_t column, std::size_t limit) {
         const double number = number_in(table.text(row, column)).value_or(-1);
-        if (number >= 0 && number < static_cast<double>(limit) && number == std::floor(number))
+        if (number >= 0 && number < static_cast<double>(limit) && number == std::floor(number)) {
           return static_cast<std::uint32_t>(number);
+        }
         throw table.fault(row, fmt::format("{} holds {}, but must be from 0 to {}", table.describe(column),
                                            cited(row.cells[column]), limit - 1));
       };
@@ -171,10 +172,11 @@ Split read_split(const std::filesystem::path& path, const Samples& train, std::s
   const Source source = find_sources(path).train;
   Listing listing(path.string(), source_rows);
   for (const Entry& file : source.files) {
-    if (source.format == Format::arrays) listing.read_array(file);
-    // Spark writes a part even if it has no rows.
-    else if (source.files.size() == 1 || !std::filesystem::is_empty(file.path))
+    if (source.format == Format::arrays) {
+      listing.read_array(file);
+    } else if (source.files.size() == 1 || !std::filesystem::is_empty(file.path)) {  // Spark writes empty parts.
       listing.read_table(file);
+    }
   }
   return listing.split_of(train, seed);
 }

@@ -45,10 +45,7 @@ std::size_t Spool::size() {
   return static_cast<std::size_t>(::ftello(file_.get()));
 }
 
-void Spool::clear() {
-  std::rewind(file_.get());
-  require(::ftruncate(descriptor(), 0) == 0);
-}
+void Spool::clear() { require(::fseeko(file_.get(), 0, SEEK_SET) == 0 && ::ftruncate(descriptor(), 0) == 0); }
 
 void Spool::append(std::span<const std::byte> bytes) {
   require(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size());

@@ -116,7 +116,7 @@ Host::Host()
 // A forked child shares the loop's descriptors with its parent, and must not touch them.
 Host::~Host() {
   if (::getpid() == process_) return;
-  (void)new std::shared_ptr<Servers>(std::move(servers_));  // NOLINT(bugprone-unused-return-value)
+  (void)new (std::nothrow) std::shared_ptr<Servers>(std::move(servers_));  // NOLINT(bugprone-unused-return-value)
 }
 
 Options Host::heard(Options options) const {

@@ -115,8 +115,9 @@ struct WorkerHandle {
       for (auto& [key, tensor] : each.tensors) {
         const auto found = name == table.name ? values.find(key) : values.end();
         if (found == values.end()) tensor.weights.resize(TensorShape{.shape = tensor.shape}.count());
-        if (found != values.end())
+        if (found != values.end()) {
           tensor.weights.assign(found->second.data(), found->second.data() + found->second.size());
+        }
       }
     }
     host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });

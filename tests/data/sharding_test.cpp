@@ -22,8 +22,9 @@ Samples blobs(std::size_t count) {
   std::vector<float> values;
   std::vector<std::uint32_t> labels;
   for (std::uint32_t sample = 0; sample < count; ++sample) {
-    for (std::size_t at = 0; at < blob_values; ++at)
+    for (std::size_t at = 0; at < blob_values; ++at) {
       values.push_back((at % 4 == sample % 4 ? 1.0F : 0.0F) + noise(random));
+    }
     labels.push_back(sample % 2);
   }
   return samples_of(values, {.channels = blob_values}, labels);

@@ -88,6 +88,7 @@ TEST_F(TextFile, AFaultInATableIsNamedWithItsRow) {
   }
   EXPECT_THAT(error_in(""), HasSubstr("my.csv is empty"));
   EXPECT_THAT(error_in("x,label\n"), HasSubstr("holds no samples"));
+  EXPECT_THAT(error_in("x,y,kind\n"), HasSubstr("holds no rows with numbers"));
   EXPECT_THAT(error_in("x,label\n1,a\n2,a\n"), HasSubstr("nothing to learn"));
 }
 
@@ -102,6 +103,8 @@ TEST_F(TextFile, LibsvmIsRecognisedWithIndicesFromZeroOrOne) {
   for (const char* row : {"1 1:x", "1 1:nan", "1 2:1 2:1", "1:1 2:1", "1,2 1:1", "1 99999999999:1", "1 5"}) {
     EXPECT_THAT(error_in(fmt::format("0 1:1\n{}\n", row)), HasSubstr("a1a, row 2: ")) << row;
   }
+  name = "my.svm";
+  EXPECT_THAT(error_in("# Nothing\n"), HasSubstr("my.svm holds no samples"));
 }
 
 }  // namespace

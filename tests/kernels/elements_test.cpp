@@ -68,8 +68,9 @@ template <class Step>
 void expect_as_vector_code(Step step, std::size_t slots) {
   constexpr std::size_t count = 37;
   std::array<Values, 4> ours;  // The gradient, the weights and the state.
-  for (std::size_t at = 0; at < ours.size() * count; ++at)
+  for (std::size_t at = 0; at < ours.size() * count; ++at) {
     ours.at(at / count).push_back(static_cast<float>(at * 7 % 23) / 23);
+  }
   auto theirs = ours;
   const auto slot = [slots](auto& arrays, std::size_t index) {
     return index < slots ? arrays.at(2 + index).data() : nullptr;
@@ -78,8 +79,9 @@ void expect_as_vector_code(Step step, std::size_t slots) {
   const std::array terms{Term{theirs[0].data()}};
   update(step, {terms, theirs[1].data(), theirs[1].data(), {slot(theirs, 0), slot(theirs, 1)}, count});
   // An old processor does not fuse a product with its sum.
-  for (std::size_t i = 0; i < ours.size(); ++i)
+  for (std::size_t i = 0; i < ours.size(); ++i) {
     EXPECT_THAT(ours.at(i), testing::Pointwise(testing::FloatNear(5e-7F), theirs.at(i)));
+  }
 }
 
 TEST(Elements, UpdateAsTheVectorCodeDoes) {

@@ -31,8 +31,9 @@ void complete(Job::Data& data) {
   data.path = absolute_path(data.path);
   if (!data.test.empty()) data.test = absolute_path(data.test);
   if (std::ranges::count(data::sharding_names(), data.sharding) == 0) data.sharding = absolute_path(data.sharding);
-  if (data.shape.size() > 3)
+  if (data.shape.size() > 3) {
     throw input_error("data.shape must be [values], [height, width] or [height, width, channels]");
+  }
 }
 
 }  // namespace

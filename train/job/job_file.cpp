@@ -192,8 +192,9 @@ class Loader {
       toml::table& stage = add_stage();
       for (const auto& [name, value] : *written.as_table()) {
         line_ = value.source().begin.line;
-        if (stage.contains(lower(name.str())))
+        if (stage.contains(lower(name.str()))) {
           throw input_error("{} is set twice, in different letter case", name.str());
+        }
         set_in_stage(stage, lower(name.str()), value);
       }
     }
