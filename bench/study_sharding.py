@@ -19,7 +19,7 @@ from scipy import stats
 SEEDS = 20
 VARIANCE_SEEDS = 5
 WORKERS = 12
-SAMPLES = 120_000  # Of every job.
+SAMPLES = 60_000  # Of every job.
 SHARDINGS = ("contiguous", "random", "stratified", "distribution-aware", "hashed")
 BATCHES = ("shuffled", "representative", "loss-aware")
 METRICS = ("train_loss", "test_loss", "test_accuracy")

@@ -12,6 +12,22 @@ namespace {
 
 constexpr double bad_distance = 0.2;
 
+// A sample takes its stratum through the shuffle, since looking that up afterwards would miss the cache each time.
+std::vector<Part> piles_of(const Strata& strata, std::uint64_t seed) {
+  std::vector<std::pair<std::uint32_t, std::uint32_t>> deck;
+  deck.reserve(strata.of.size());
+  std::vector<std::size_t> sizes(std::size_t{std::ranges::max(strata.of)} + 1);
+  for (const auto stratum : strata.of) {
+    deck.emplace_back(deck.size(), stratum);
+    ++sizes[stratum];
+  }
+  if (strata.order == Strata::Order::shuffled) std::ranges::shuffle(deck, std::mt19937_64(seed));
+  std::vector<Part> piles(sizes.size());
+  for (std::size_t stratum = 0; stratum < sizes.size(); ++stratum) piles[stratum].reserve(sizes[stratum]);
+  for (const auto& [sample, stratum] : deck) piles[stratum].push_back(sample);
+  return piles;
+}
+
 }  // namespace
 
 void require_enough(std::size_t samples, std::size_t workers, std::string_view origin) {
@@ -30,19 +46,20 @@ std::vector<Part> grouped(std::span<const std::uint32_t> samples, std::span<cons
 }
 
 std::vector<Part> deal(const Strata& strata, std::size_t workers, std::uint64_t seed) {
-  require_enough(strata.of.size(), workers);
-  Part deck = every_sample(strata.of.size());
-  if (strata.order == Strata::Order::shuffled) std::ranges::shuffle(deck, std::mt19937_64(seed));
+  const auto count = strata.of.size();
+  require_enough(count, workers);
+  const auto piles = piles_of(strata, seed);
   std::vector<Part> parts(workers);
+  for (Part& part : parts) part.reserve(count / workers + 1);
   // One count runs through all strata. Starting each at worker 0 would give the low ranks more.
   std::size_t card = 0;
-  for (const Part& stratum : grouped(deck, strata.of)) {
+  for (const Part& stratum : piles) {
     if (strata.copies_small && stratum.size() <= workers) {
       for (Part& part : parts) part.insert(part.end(), stratum.begin(), stratum.end());
       continue;
     }
     for (const auto sample : stratum) {
-      parts[strata.order == Strata::Order::in_blocks ? card * workers / deck.size() : card % workers].push_back(sample);
+      parts[strata.order == Strata::Order::in_blocks ? card * workers / count : card % workers].push_back(sample);
       ++card;
     }
   }
