@@ -15,26 +15,36 @@ namespace {
 constexpr std::size_t measured_bytes = std::size_t{256} << 20;
 // The system reads no more than a device's read-ahead for one request, and this is the usual one.
 constexpr std::size_t fetch_bytes = std::size_t{128} << 10;
+// The squares of so many bytes fit a signed 32-bit sum.
+constexpr std::size_t max_block_rows = std::size_t{1} << 15;
 
-// Sums the differences from the first sample, so that a large mean does not swamp a small variance.
-template <class Value>
+// Sums the differences from the first sample, so that a large mean does not swamp a small variance. Every worker does
+// this as it starts, so a block of bytes is summed in integers, which is several times as fast.
+template <class Value, class Sum>
 Normalisation measure_as(const Samples& samples, double scale) {
   const Shape shape = samples.values.shape;
   const Part chosen = evenly_spaced(samples.size(), measured_bytes / samples.values.row_bytes());
   const auto* first = reinterpret_cast<const Value*>(samples.row(0));
-  std::vector<double> origins(shape.count());
+  std::vector<Value> origins(shape.count());
   for (std::size_t at = 0; at < origins.size(); ++at) origins[at] = first[at % shape.channels];
   std::vector<double> sums(shape.count());
   std::vector<double> squares(shape.count());
-  const auto ahead = 1 + 8 * fetch_bytes / samples.values.row_bytes();
-  for (std::size_t done = 0; done < chosen.size(); ++done) {
-    if (done % ahead == 0) samples.fetch(std::span(chosen).subspan(done, std::min(ahead, chosen.size() - done)));
-    const auto* row = reinterpret_cast<const Value*>(samples.row(chosen[done]));
-    for (std::size_t at = 0; at < sums.size(); ++at) {
-      const double difference = row[at] - origins[at];
-      sums[at] += difference;
-      squares[at] += difference * difference;
+  const auto block_rows = std::min(1 + 8 * fetch_bytes / samples.values.row_bytes(), max_block_rows);
+  for (std::size_t done = 0; done < chosen.size(); done += block_rows) {
+    const auto block = std::span(chosen).subspan(done, std::min(block_rows, chosen.size() - done));
+    samples.fetch(block);
+    std::vector<Sum> block_sums(sums.size());
+    std::vector<Sum> block_squares(sums.size());
+    for (const auto sample : block) {
+      const auto* row = reinterpret_cast<const Value*>(samples.row(sample));
+      for (std::size_t at = 0; at < block_sums.size(); ++at) {
+        const Sum difference = Sum{row[at]} - Sum{origins[at]};
+        block_sums[at] += difference;
+        block_squares[at] += difference * difference;
+      }
     }
+    std::ranges::transform(sums, block_sums, sums.begin(), std::plus());
+    std::ranges::transform(squares, block_squares, squares.begin(), std::plus());
   }
   for (auto at = shape.channels; at < sums.size(); ++at) {
     sums[at % shape.channels] += sums[at];
@@ -107,8 +117,8 @@ std::vector<float> Normalisation::shifts() const {
 }
 
 Normalisation measure(const Samples& samples) {
-  if (samples.values.are_floats) return measure_as<float>(samples, 1);
-  return measure_as<std::uint8_t>(samples, samples.values.shape.is_image() ? 255 : 1);
+  if (samples.values.are_floats) return measure_as<float, double>(samples, 1);
+  return measure_as<std::uint8_t, std::int32_t>(samples, samples.values.shape.is_image() ? 255 : 1);
 }
 
 }  // namespace paceline::data

@@ -64,5 +64,13 @@ TEST(Normalisation, HasAMeanAndADeviationForEachChannel) {
   EXPECT_THAT(image.shifts(), testing::ElementsAre(1));
 }
 
+TEST(Normalisation, ManyLargeBytesDoNotOverflowASum) {
+  std::vector<std::uint8_t> values(100'000, 255);
+  values.front() = 0;
+  const Normalisation found = measure(samples_of(values, {}));
+  EXPECT_DOUBLE_EQ(found.mean.front(), 254.99745);
+  EXPECT_NEAR(found.deviation.front(), 0.806377, 1e-6);
+}
+
 }  // namespace
 }  // namespace paceline::data
