@@ -66,7 +66,7 @@ def plot_staleness(figure: Figure, rows: Rows) -> None:
 def plot_sharding(figure: Figure, rows: Rows) -> None:
     rows = [row for row in rows if row["workers"] != "1"]
     sets = list(dict.fromkeys(row["data"] for row in rows))
-    figure.set_size_inches(12, 2.8)
+    figure.set_size_inches(14, 2.8)
     figure.suptitle("Test accuracy with 12 asynchronous workers; a dot for each seed")
     for data, axes in zip(sets, figure.subplots(1, len(sets), sharey=True), strict=True):
         for row in rows:

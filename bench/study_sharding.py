@@ -1,4 +1,4 @@
-"""Trains short jobs over shardings and kinds of batch, on four forms of Fashion-MNIST. Writes CSV, and prints tables.
+"""Trains short jobs over shardings and kinds of batch, on several forms of Fashion-MNIST. Writes CSV, and prints tables.
 
 Finished runs stay in the build folder and are not repeated, so the study can be stopped and taken up again.
 """
@@ -24,6 +24,9 @@ SHARDINGS = ("contiguous", "random", "stratified", "distribution-aware", "hashed
 BATCHES = ("shuffled", "representative", "loss-aware")
 METRICS = ("train_loss", "test_loss", "test_accuracy")
 COARSE = np.array([0, 1, 0, 1, 0, 2, 0, 2, 1, 2], np.uint8)  # Tops; trousers, dresses and bags; shoes.
+# Workers that share a few cores take turns far more evenly than a cluster's do, so one form delays them at random.
+UNEVEN = "sorted, uneven steps"
+DELAYS = ("straggler.kind=random", "straggler.delay_ms=200")
 
 Floats = NDArray[np.floating]
 
@@ -33,7 +36,8 @@ def forms() -> Iterator[tuple[str, Bytes, Bytes, Bytes]]:
     (images, labels), tested = fashion("train"), fashion("t10k")[1]
     yield "as it is", images, labels, tested
     order = np.argsort(labels, kind="stable")
-    yield "sorted", images[order], labels[order], tested
+    for name in ("sorted", UNEVEN):
+        yield name, images[order], labels[order], tested
     sizes = np.geomspace(2000, 20, 10).round().astype(int)
     kept = np.sort(np.concatenate([np.flatnonzero(labels == label)[:size] for label, size in enumerate(sizes)]))
     yield "long-tailed", images[kept], labels[kept], tested
@@ -54,9 +58,11 @@ class Form:
         out = self.folder / f"{workers},{method},{seed}"
         alone = (f"data.batches={method}", "optimizer.lr=0.02")
         own = alone if workers == 1 else (f"data.sharding={method}", "consistency.mode=asp")
+        delays = DELAYS if self.name == UNEVEN else ()
         if not (out / "summary.json").exists():
             shutil.rmtree(out, ignore_errors=True)
-            paceline(self.build, "train", out, *self.settings, *own, f"cluster.workers={workers}", f"train.seed={seed}")
+            job = (*self.settings, *own, *delays, f"cluster.workers={workers}", f"train.seed={seed}")
+            paceline(self.build, "train", out, *job)
         return out
 
     def factors(self) -> list[tuple[Floats, Floats]]:
@@ -125,7 +131,7 @@ def main() -> None:
     print("| Data | Method | Training loss | Test loss | Test accuracy, % | Gradient variance ÷ `random`'s |")
     print("|---" * 6 + "|")
     sets = [Form(arguments.build, *form) for form in forms()]
-    cases = [(form, WORKERS) for form in sets] + [(form, 1) for form in sets if form.name != "sorted"]
+    cases = [(form, WORKERS) for form in sets] + [(form, 1) for form in sets if "sorted" not in form.name]
     rows = [row for form, workers in cases for row in study(form, workers)]
     with arguments.csv.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([["data", "workers", "method", "seed", *METRICS], *rows])

@@ -16,6 +16,7 @@ import time
 
 import numpy as np
 import torch
+import torch._dynamo  # Or each worker's optimizer would import it, which takes seconds.
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
@@ -135,4 +136,4 @@ if __name__ == "__main__":
     parser.add_argument("--delay-ms", type=float, default=0, help="at step c, for worker c mod P")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(train, (arguments, f"{folder}/store"), nprocs=arguments.workers)
+        mp.start_processes(train, (arguments, f"{folder}/store"), arguments.workers, start_method="fork")
