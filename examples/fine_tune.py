@@ -26,7 +26,8 @@ def main(arguments: argparse.Namespace) -> None:
     if len(tokens) < 20 * LENGTH:
         raise SystemExit(f"{arguments.text} has {len(tokens)} tokens, and at least {20 * LENGTH} are needed")
     pieces = tokens.unfold(0, LENGTH, LENGTH)
-    held_out, pieces = pieces[:8], pieces[8:]
+    order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))  # The same on every worker.
+    held_out, pieces = pieces[order[:8]], pieces[order[8:]]
 
     network = AutoModelForCausalLM.from_pretrained(arguments.model)
     if torch.cuda.is_available():
