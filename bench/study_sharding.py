@@ -1,4 +1,4 @@
-"""Trains short jobs over shardings and kinds of batch, on several forms of Fashion-MNIST. Writes CSV, and prints tables.
+"""Trains short jobs over shardings and kinds of batch, on forms of Fashion-MNIST. Writes CSV, and prints tables.
 
 Finished runs stay in the build folder and are not repeated, so the study can be stopped and taken up again.
 """

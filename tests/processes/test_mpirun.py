@@ -31,7 +31,7 @@ class Mpirun(TrainingTest):
 
     def test_bad_input_on_task_0_reaches_all(self):
         errors = self.finish(self.start_training("data.path=/nowhere", wrapper=mpirun(3))[0], 2)[1]
-        self.assertIn("data.path: cannot read the folder /nowhere", errors)
+        self.assertIn("data.path: cannot read /nowhere: No such file", errors)
         errors = self.finish(self.start_training("cluster.coordinator=head", wrapper=mpirun(3))[0], 2)[1]
         self.assertIn("head", errors)
 
