@@ -21,8 +21,7 @@ Feed::Feed(Backend& backend, Network& network, std::span<const float> factors, s
     host_terms_.span()[at] = factors[at % factors.size()];
     host_terms_.span()[period_ + at] = shifts[at % shifts.size()];
   }
-  copy(*uploads_, terms_.span(), host_terms_.span());
-  uploads_->wait("the upload of the normalisation");
+  copy(*uploads_, terms_.span(), host_terms_.span());  // The first batch's event covers this too.
 }
 
 void Feed::upload(bool are_floats, std::span<const float> weights) {
