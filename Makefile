@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
 	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery \
-	study-staleness study-sharding configure
+	study-staleness study-sharding study-ssp compare-redis configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -24,7 +24,8 @@ test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
 	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport
+		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport \
+		test_workloads.OnEveryTransport
 
 test-cluster: build python
 	scripts/install-packages cluster
@@ -45,7 +46,7 @@ wheel:
 	scripts/build-wheel $(CMAKE_FLAGS)
 
 python: wheel
-	$$(scripts/python-with pytorch torch numpy pytest pandas pillow pyarrow) -m pip install --quiet --disable-pip-version-check \
+	$$(scripts/python-with pytorch torch numpy pytest pandas pillow pyarrow safetensors scikit-learn) -m pip install --quiet --disable-pip-version-check \
 		--force-reinstall --no-deps build/wheel/*.whl
 
 test-python: build python
@@ -73,9 +74,11 @@ fuzz:
 	scripts/install-packages fuzz
 	scripts/fuzz $(FUZZ_SECONDS)
 
-lint format: configure
+lint format:
+	scripts/install-packages build
 	scripts/install-packages lint
-	scripts/lint $@ build/$(PRESET)
+	cmake --preset file-by-file $(CMAKE_FLAGS)
+	scripts/lint $@ build/file-by-file
 
 compare: build
 	scripts/install-packages peers
@@ -84,6 +87,10 @@ compare: build
 compare-pytorch: python
 	scripts/install-packages peers
 	build/pytorch/bin/python -B bench/compare_pytorch.py
+
+compare-redis: python
+	scripts/install-packages redis
+	build/pytorch/bin/python -B bench/compare_redis.py
 
 study-scaling: build
 	scripts/install-packages studies
@@ -103,6 +110,11 @@ study-sharding: build
 	$$(scripts/python-with sharding scikit-learn safetensors) -B bench/compare_clustering.py build/$(PRESET)
 	build/sharding/bin/python -B bench/study_sharding.py build/$(PRESET) docs/studies/sharding.csv
 	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/sharding.csv
+
+study-ssp: build
+	scripts/install-packages studies
+	$$(scripts/python-with plots matplotlib) -B bench/study_ssp.py build/$(PRESET) docs/studies/ssp.csv
+	build/plots/bin/python bench/plot.py docs/studies/ssp.csv
 
 configure:
 	scripts/install-packages build

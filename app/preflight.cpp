@@ -9,6 +9,7 @@
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
 #include "train/lesson.hpp"
+#include "train/workloads/workload.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::app {
@@ -40,11 +41,31 @@ File lock(const train::RunFolder& folder) {
   return file;
 }
 
+// A job has a lesson and its split, or else a workload.
+struct Syllabus {
+  Syllabus(const train::Job& job, Console& console) {
+    if (train::is_workload(job.model.name)) {
+      workload = train::make_workload(job, console.log());
+      console.line(workload->description());
+      return;
+    }
+    lesson = std::make_unique<train::Lesson>(job, console.log());
+    split = train::make_split(job, lesson->dataset);
+    train::review_split(split, lesson->dataset, console.log());
+  }
+
+  [[nodiscard]] std::size_t epoch_samples() const { return lesson ? lesson->dataset.train.size() : workload->items(); }
+
+  std::unique_ptr<train::Lesson> lesson;
+  data::Split split;
+  std::unique_ptr<train::Workload> workload;
+};
+
 // Nothing in the folder changes before the job is known to fit it.
-std::string reopen(const train::RunFolder& folder, const train::Job& job, const train::Lesson& lesson,
-                   Console& console) {
+std::string reopen(const train::RunFolder& folder, const train::Job& job, const Syllabus& syllabus, Console& console) {
   const auto saved = newest_checkpoint(folder, console.log());
-  if (saved) require_same_model(*saved, job, lesson.parameters);
+  if (saved && syllabus.lesson) require_same_model(*saved, job, syllabus.lesson->parameters);
+  if (saved && syllabus.workload) require_same_workload(*saved, job, syllabus.workload->description());
   if (!saved && (folder.is_finished() || std::filesystem::exists(folder.model_file()))) {
     throw input_error("{} has a model but no checkpoint to resume from; start a new run", folder.path().string());
   }
@@ -76,18 +97,18 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport); });
   }
-  const train::Lesson lesson(job, console.log());
-  const auto split = train::make_split(job, lesson.dataset);
-  train::review_split(split, lesson.dataset, console.log());
+  const Syllabus syllabus(job, console);
   Run run{arguments.resume ? train::RunFolder::existing(arguments.out) : train::RunFolder::create(arguments.out, job)};
   run.lock = lock(run.folder);
-  const auto whence = arguments.resume ? reopen(run.folder, job, lesson, console) : "";
-  if (train::keeps_split(job)) train::save_split(run.folder.split_file(), split, lesson.dataset);
+  const auto whence = arguments.resume ? reopen(run.folder, job, syllabus, console) : "";
+  if (syllabus.lesson && train::keeps_split(job)) {
+    train::save_split(run.folder.split_file(), syllabus.split, syllabus.lesson->dataset);
+  }
 
   console.line(fmt::format("training {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
                            counted(job.cluster.workers, "worker"),
                            counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
-                           describe(train::stages_of(job)), lesson.dataset.train.size()));
+                           describe(train::stages_of(job)), syllabus.epoch_samples()));
   console.line(fmt::format("results go to {}", run.folder.path().string()));
   if (!whence.empty()) console.line(whence);
   return run;

@@ -1,5 +1,6 @@
 #include "app/roles.hpp"
 
+#include <cmath>
 #include <csignal>
 
 #include <boost/asio/co_spawn.hpp>
@@ -30,6 +31,12 @@ void list_processes(const train::RunFolder& folder, const Status& status) {
   }
   entries.front().address = listening.text();
   folder.write_processes(entries, status.job);
+}
+
+std::string quality_of(const train::Metrics& metrics) {
+  if (metrics.objective < 0) return fmt::format("test accuracy {:.2f}%", 100 * metrics.test_accuracy);
+  const auto test = metrics.test_loss < 0 ? "" : fmt::format(", test RMSE {:.4f}", std::sqrt(metrics.test_loss));
+  return fmt::format("objective {:.6g}{}", metrics.objective, test);
 }
 
 awaitable<void> coordinate(Options options, Oversight oversight) {
@@ -156,20 +163,21 @@ std::optional<Error> Roles::run() {
 
 void Roles::on_progress(const train::Metrics& now) {
   const double seconds_left = std::max(0.0, now.train_seconds * (epochs_ / now.epoch - 1));
-  sink_(Report::progress,
-        fmt::format("{} {} epoch {:.2f}  loss {:.4f}  {:.0f} samples/s  {:.0f} s left", now.samples,
-                    now.epoch / epochs_, now.epoch, now.train_loss, now.samples_per_second(), seconds_left));
+  const auto loss = now.train_loss < 0 ? "" : fmt::format("loss {:.4f}  ", now.train_loss);
+  sink_(Report::progress, fmt::format("{} {} epoch {:.2f}  {}{:.0f} samples/s  {:.0f} s left", now.samples,
+                                      now.epoch / epochs_, now.epoch, loss, now.samples_per_second(), seconds_left));
 }
 
 void Roles::on_evaluation(const train::Metrics& now) {
-  sink_(Report::line, fmt::format("epoch {:g}/{:g}: train loss {:.4f}, test accuracy {:.2f}%, {:.1f} s", now.epoch,
-                                  epochs_, now.train_loss, 100 * now.test_accuracy, now.train_seconds));
+  const auto loss = now.objective >= 0 ? "" : fmt::format("train loss {:.4f}, ", now.train_loss);
+  sink_(Report::line,
+        fmt::format("epoch {:g}/{:g}: {}{}, {:.1f} s", now.epoch, epochs_, loss, quality_of(now), now.train_seconds));
 }
 
 void Roles::on_summary(const train::Summary& summary) {
   sink_(Report::line,
-        fmt::format("done: test accuracy {:.2f}%, {:.0f} samples/s, workers waited {:.0f}% of the time",
-                    100 * summary.last.test_accuracy, summary.last.samples_per_second(), 100 * summary.wait_fraction));
+        fmt::format("done: {}, {:.0f} samples/s, workers waited {:.0f}% of the time", quality_of(summary.last),
+                    summary.last.samples_per_second(), 100 * summary.wait_fraction));
 }
 
 }  // namespace paceline::app

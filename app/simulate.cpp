@@ -18,7 +18,7 @@ namespace paceline::app {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 using StepSeconds = std::function<double(Rank, std::uint64_t step)>;
 
 // About ten minutes of simulating.
@@ -34,10 +34,10 @@ std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
   for (std::string line; std::getline(file, line);) {
     ++number;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    const auto event = Json::parse(line, nullptr, false);
+    const auto event = OrderedJson::parse(line, nullptr, false);
     if (event.is_discarded() && file.eof()) break;
-    const bool is_step = event.is_object() && event.value("event", Json()) == "step";
-    const auto has = [&](const char* count) { return event.value(count, Json()).is_number_unsigned(); };
+    const bool is_step = event.is_object() && event.value("event", OrderedJson()) == "step";
+    const auto has = [&](const char* count) { return event.value(count, OrderedJson()).is_number_unsigned(); };
     if (!event.is_object() || (is_step && !(has("compute_us") && has("samples")))) {
       throw input_error("{}:{}: this is no line of an event log", log.string(), number);
     }
@@ -77,7 +77,7 @@ StepSeconds drawn(const SimulateArguments& arguments, const train::Job& job) {
 }
 
 // Each stage runs until its latest point.
-Json simulate(const train::Job& job, ClusterModel cluster, StepSeconds step_seconds) {
+OrderedJson simulate(const train::Job& job, ClusterModel cluster, StepSeconds step_seconds) {
   Forecast total;
   double steps = 0;
   double start = 0;
@@ -106,7 +106,7 @@ Json simulate(const train::Job& job, ClusterModel cluster, StepSeconds step_seco
           {"staleness_max", total.staleness_max}};
 }
 
-std::string row_of(const Json& result) {
+std::string row_of(const OrderedJson& result) {
   const auto number = [&](const char* name) { return result[name].get<double>(); };
   return fmt::format("{:<16} {:>6} {:>11.1f} {:>11.1f} {:>7.1f}% {:>7.1f}% {:>10.2f} {:>7.0f}",
                      result["mode"].get<std::string>(), result["shards"].get<int>(), number("steps_per_second"),
@@ -149,12 +149,13 @@ int simulate_command(const SimulateArguments& arguments) {
     for (const auto shards : arguments.shards.empty() ? std::vector{train::options_of(job).shards} : arguments.shards) {
       cluster.shards = has_shards ? shards : 0;
       const auto stages = train::stages_of(job);
-      Json result{{"mode", stages.size() == 1   ? stages.front().mode
-                           : job.stages.empty() ? job.consistency.mode
-                                                : "stages"},
-                  {"shards", cluster.shards}};
+      OrderedJson result{{"mode", stages.size() == 1   ? stages.front().mode
+                                  : job.stages.empty() ? job.consistency.mode
+                                                       : "stages"},
+                         {"shards", cluster.shards}};
       result.update(simulate(job, cluster, recorded ? recorded : drawn(arguments, job)));
-      lines.push_back(arguments.json ? result.dump(-1, ' ', false, Json::error_handler_t::replace) : row_of(result));
+      lines.push_back(arguments.json ? result.dump(-1, ' ', false, OrderedJson::error_handler_t::replace)
+                                     : row_of(result));
       if (!has_shards) break;
     }
   }

@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+PATIENCE_S = 600
+
 
 @dataclass(frozen=True)
 class Host:
@@ -40,3 +42,18 @@ def switched_hosts(count: int, megabits: int) -> Iterator[list[Host]]:
             run(f"tc -n {switch} qdisc add dev port{index} {limit}")
             run(f"tc -n {host.namespace} qdisc add dev eth0 {limit}")
         yield hosts
+
+
+def train_across(hosts: list[Host], words: list[object]) -> None:
+    """Runs `paceline train` over TCP with a task on each host, as srun would."""
+    settings = (f"cluster.coordinator={hosts[0].address}:7100", "cluster.transport=tcp", "cluster.shard_threads=1")
+    with contextlib.ExitStack() as cleanup:
+        tasks = []
+        for task, host in enumerate(hosts):
+            step = {"SLURM_STEP_ID": "0", "SLURM_NTASKS": str(len(hosts)), "SLURM_PROCID": str(task)}
+            command = host.command(*words, *(f"--set={setting}" for setting in settings))
+            tasks.append(subprocess.Popen(command, env=os.environ | step, stdout=subprocess.DEVNULL))
+            cleanup.callback(tasks[-1].kill)
+        for process in tasks:
+            if process.wait(PATIENCE_S) != 0:
+                raise subprocess.CalledProcessError(process.returncode, process.args)

@@ -72,7 +72,7 @@ awaitable<void> connect(Network& network, std::string address, Transport transpo
 }
 
 // Each iteration sends `messages`, and waits for an answer to the last.
-void measure(benchmark::State& state, const Site& site, const Order& order, std::size_t messages) {
+void measure_link(benchmark::State& state, const Site& site, const Order& order, std::size_t messages) {
   const auto partner = site.start(order);
   asio::io_context loop(1);
   const auto network = host_network(loop, Secret::of_user(), {});
@@ -113,7 +113,7 @@ void echo(const Order& order) {
 void register_link_cases(const Site& site, Transport transport) {
   const auto add = [&](const std::string& name, std::uint64_t bytes, std::uint32_t window, std::size_t messages) {
     const Order order{.task = "echo", .transport = transport, .bytes = bytes, .pieces = window};
-    benchmark::RegisterBenchmark(name.c_str(), measure, site, order, messages)
+    benchmark::RegisterBenchmark(name.c_str(), measure_link, site, order, messages)
         ->Unit(benchmark::kMicrosecond)
         ->UseRealTime();
   };

@@ -77,7 +77,40 @@ def plot_sharding(figure: Figure, rows: Rows) -> None:
     figure.axes[0].invert_yaxis()
 
 
-STUDIES = {"scaling": plot_scaling, "sharding": plot_sharding, "staleness": plot_staleness}
+def plot_ssp(figure: Figure, rows: Rows) -> None:
+    parts = list(dict.fromkeys((row["workload"], row["straggler"]) for row in rows))
+    figure.set_size_inches(12, 2.5 * len(parts))
+    figure.suptitle("4 workers and 2 shards on 100 Mbit/s links")
+    for part, (by_time, by_clocks, split) in zip(parts, figure.subplots(len(parts), 3, squeeze=False), strict=True):
+        for place, case in enumerate(dict.fromkeys(row["case"] for row in rows)):
+            clocks, seconds, objective, waiting = (
+                [
+                    float(row[column])
+                    for row in rows
+                    if (row["workload"], row["straggler"], row["case"]) == (*part, case)
+                ]
+                for column in ("clocks", "seconds", "objective", "wait_fraction")
+            )
+            by_time.plot(seconds, objective, marker=".", label=case)
+            by_clocks.plot(clocks, objective, marker=".")
+            computing = seconds[-1] * (1 - waiting[-1])
+            split.barh(case, computing, color="dimgrey", label="computing or delayed" if place == 0 else None)
+            split.barh(
+                case,
+                seconds[-1] - computing,
+                left=computing,
+                color="lightgrey",
+                label="waiting" if place == 0 else None,
+            )
+        by_time.set(title=f"{part[0]}, with {part[1]}", xlabel="seconds", ylabel="objective", xlim=(0, None))
+        by_clocks.set(xlabel="clocks", xlim=(0, None))
+        split.set(xlabel="seconds of a mean worker")
+        split.invert_yaxis()
+    figure.axes[0].legend()
+    figure.axes[5].legend(loc="lower right")
+
+
+STUDIES = {"scaling": plot_scaling, "sharding": plot_sharding, "ssp": plot_ssp, "staleness": plot_staleness}
 
 
 def main(path: Path) -> None:

@@ -7,10 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hosts import Host, switched_hosts
+from hosts import PATIENCE_S, Host, switched_hosts
 
 MEGABITS = 100
-PATIENCE_S = 600
 
 
 def formula_seconds(workers: int, shards: int, size: int) -> float:

@@ -10,19 +10,32 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Most of the time for a file goes on Asio's headers, so several are compiled as one. Within a target, even names in
+# unnamed namespaces must therefore differ.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+
+# With relative paths, the wheel and the other presets find the objects of the first build.
 find_program(PACELINE_CCACHE ccache)
 if(PACELINE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${PACELINE_CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${PACELINE_CCACHE})
 endif()
 
 function(add_cxx_options)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${ARGN}>")
 endfunction()
 
-add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition)
+add_cxx_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers -fno-semantic-interposition)
+if(NOT CMAKE_UNITY_BUILD)  # There, one file's constants would be in scope in the next.
+  add_cxx_options(-Wshadow)
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC pairs Asio's recycled coroutine frames with the wrong delete, and remarks on each of Asio's fences under TSan.
   add_cxx_options(-Wno-mismatched-new-delete -Wno-tsan)
+  # It takes each file of a unity build for a header.
+  add_cxx_options(-Wno-subobject-linkage)
   # GCC 12 sees overlapping copies in std::string's operator+ (its bug 105329).
   add_cxx_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
 endif()
@@ -46,14 +59,6 @@ function(paceline_library name)
     target_include_directories(paceline_${name} PUBLIC include)
   endif()
   target_link_libraries(paceline_${name} PUBLIC ${arg_PUBLIC} PRIVATE fmt::fmt ${arg_PRIVATE})
-endfunction()
-
-# Parsing Asio is most of a sanitized build. The other builds share their objects through ccache, which this would defeat.
-function(paceline_precompile target)
-  if(PACELINE_SANITIZE)
-    target_precompile_headers(${target} PRIVATE <utility> <boost/asio/co_spawn.hpp> <boost/asio/io_context.hpp>
-      <boost/asio/steady_timer.hpp> <boost/asio/use_awaitable.hpp> <filesystem> <fmt/format.h> ${ARGN})
-  endif()
 endfunction()
 
 # paceline_module(NAME [SOURCES ...] [PRIVATE ...]) makes the libpaceline_NAME.so that load_module() loads.

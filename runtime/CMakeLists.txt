@@ -10,10 +10,11 @@ paceline_library(runtime
     coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
+    sparse/records.cpp sparse/row_cache.cpp sparse/row_channel.cpp sparse/row_format.cpp sparse/row_store.cpp
+    sparse/shard_rows.cpp sparse/sparse_state.cpp sparse/sparse_table.cpp sparse/worker_rows.cpp
     update/corrector.cpp update/updater.cpp
     wire/control.cpp
-    worker/blocking.cpp worker/blocking_loop.cpp worker/gpu_copy.cpp worker/handles.cpp worker/shard_route.cpp
-    worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
+    worker/blocking.cpp worker/blocking_loop.cpp worker/declaring.cpp worker/gpu_copy.cpp worker/handles.cpp
+    worker/shard_route.cpp worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::telemetry PkgConfig::xxhash)
-paceline_precompile(paceline_runtime)

@@ -16,7 +16,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array<char, 8> magic{'P', 'A', 'C', 'E', 'C', 'K', 'P', 'T'};
-constexpr std::uint32_t format_version = 1;
+// A snapshot without sparse tables is written in the first format, which more releases read.
+constexpr std::uint32_t dense_version = 1;
+constexpr std::uint32_t format_version = 2;
 // Small enough to be still in cache when it is hashed.
 constexpr std::size_t piece_bytes = std::size_t{256} << 10;
 // The kernel then uses the same pages again, which costs far less than fresh ones, and pushes no data set out of
@@ -27,7 +29,13 @@ constexpr std::size_t max_cached_bytes = std::size_t{8} << 20;
 template <class Stream>
 class Archive {
  public:
-  void operator()(Snapshot& snapshot) { all(snapshot.workers, snapshot.tables); }
+  void move_body(Snapshot& snapshot, std::uint32_t version) {
+    all(snapshot.workers, snapshot.tables);
+    if (version > dense_version) all(snapshot.sparse_tables);
+  }
+  void operator()(SparseState& table) {
+    all(table.clock, table.samples, table.width, table.keys, table.floats, table.integers, table.slots, table.steps);
+  }
   void operator()(TableState& table) { all(table.clock, table.samples, table.tensors); }
   void operator()(TensorState& tensor) { all(tensor.shape, tensor.steps, tensor.weights, tensor.slots); }
 
@@ -156,12 +164,13 @@ class Reader final : public Archive<Reader> {
 
 void write_all(Writer& writer, const Snapshot& snapshot) {
   auto name = magic;
-  auto version = format_version;
+  auto version = snapshot.sparse_tables.empty() ? dense_version : format_version;
   writer.move(name);
   writer(version);
   auto hash = writer.hash();
   writer(hash);
-  writer(const_cast<Snapshot&>(snapshot));  // One list of fields serves both directions; writing changes nothing.
+  // One list of fields serves both directions; writing changes nothing.
+  writer.move_body(const_cast<Snapshot&>(snapshot), version);
   hash = writer.hash();
   writer(hash);
 }
@@ -180,11 +189,11 @@ Snapshot read_all(Reader& reader) {
   std::uint32_t version = 0;
   reader(version);
   require_hash(reader);  // So that damage to the version is not taken for a later release.
-  if (version != format_version) {
-    throw input_error("it has format {}, and this release reads format {}; use a later one", version, format_version);
+  if (version < dense_version || version > format_version) {
+    throw input_error("it has format {}, and this release reads up to {}; use a later one", version, format_version);
   }
   Snapshot snapshot;
-  reader(snapshot);
+  reader.move_body(snapshot, version);
   require_hash(reader);
   if (!reader.at_end()) throw Error("it goes on after its end");
   return snapshot;

@@ -20,7 +20,7 @@ namespace {
 namespace asio = boost::asio;
 namespace fs = std::filesystem;
 
-constexpr std::chrono::milliseconds look_interval{50};
+constexpr std::chrono::milliseconds notice_interval{50};
 // An address that swallows packets holds the next one up for only so many looks.
 constexpr int looks_per_address = 5;
 
@@ -97,7 +97,7 @@ awaitable<std::string> find_coordinator(asio::io_context& loop, Options options,
   asio::steady_timer pause(loop);
   std::size_t next = 0;
   for (int look = 0; search->found.empty(); ++look) {
-    if (look * look_interval > patience) {
+    if (look * notice_interval > patience) {
       throw running_error("task 0 was not found in {:g} s: {}, {}", seconds(patience), search->trouble, remedy);
     }
     const auto candidates = candidates_in(text.empty() ? text_of(file) : text);
@@ -107,7 +107,7 @@ awaitable<std::string> find_coordinator(asio::io_context& loop, Options options,
         asio::co_spawn(loop, try_address(search, options), [](const std::exception_ptr&) {});
       }
     }
-    pause.expires_after(look_interval);
+    pause.expires_after(notice_interval);
     co_await pause.async_wait(asio::use_awaitable);
   }
   co_return search->found;

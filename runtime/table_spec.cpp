@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "base/errors.hpp"
+#include "runtime/sparse/row_format.hpp"
 #include "runtime/wire/control.hpp"
 #include "transport/frame.hpp"
 
@@ -73,6 +74,7 @@ void validate(const TableSpec& spec) {
   }
   if (spec.window > max_slots) throw input_error("window is {}, but must be at most {}", spec.window, max_slots);
   validate(spec.plan);
+  if (spec.rows) validate_rows(spec);
 }
 
 void require_same(const TableSpec& one, Rank one_worker, const TableSpec& other, Rank other_worker) {
@@ -80,6 +82,10 @@ void require_same(const TableSpec& one, Rank one_worker, const TableSpec& other,
   if (one.name != other.name) {
     throw input_error("worker {} declares table '{}' where worker {} declares '{}'; declare tables in one order",
                       one_worker.value, one.name, other_worker.value, other.name);
+  }
+  if (encode(TableSpec{.rows = one.rows}) != encode(TableSpec{.rows = other.rows})) {
+    throw input_error("workers {} and {} declare table '{}' with rows of different width, type, initialiser or limit",
+                      one_worker.value, other_worker.value, one.name);
   }
   const auto ones = by_name(one);
   const auto others = by_name(other);

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <paceline/sparse_table.hpp>
+
 #include "base/ids.hpp"
 #include "runtime/consistency/plan.hpp"
 
@@ -17,6 +19,14 @@ struct TensorShape {
   [[nodiscard]] std::size_t count() const;
 };
 
+/// As in RowSpec.
+struct RowShape {
+  std::uint64_t width = 0;
+  bool holds_integers = false;
+  Initialiser initial;
+  std::uint64_t shard_bytes = 0;
+};
+
 /// What all roles must agree on about a table.
 struct TableSpec {
   std::string name;
@@ -24,6 +34,7 @@ struct TableSpec {
   Plan plan;
   std::uint64_t chunk_bytes = 0;
   std::uint32_t window = 0;
+  std::optional<RowShape> rows;  ///< Of a sparse table, which has no tensors.
 };
 
 /// Deepest first, and then by falling name: never by the order of declaration.

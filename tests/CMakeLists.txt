@@ -36,7 +36,6 @@ paceline_unit_tests(transport_tests transports
     transport/trial_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
-paceline_precompile(transport_tests <gmock/gmock.h>)
 
 paceline_unit_tests(api_tests transports SOURCES runtime/public_api_test.cpp USES paceline::runtime)
 
@@ -51,9 +50,8 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/replacement_test.cpp
       runtime/replan_test.cpp runtime/ring_test.cpp runtime/simulated_link.cpp runtime/simulation.cpp
-      runtime/snapshot_test.cpp runtime/updater_test.cpp
+      runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/rows_test.cpp runtime/updater_test.cpp
     USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
-  paceline_precompile(runtime_tests <gmock/gmock.h>)
 endif()
 
 # Without libFuzzer they are only compiled, so that they keep up with the code.
@@ -83,12 +81,12 @@ endif()
 
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests trainer
-    SOURCES data/dataset_test.cpp data/split_file_test.cpp data/text_formats_test.cpp models/gpu_checks_test.cpp
-      models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/run_folder_test.cpp
+    SOURCES data/dataset_test.cpp data/split_file_test.cpp data/text_formats_test.cpp data/workload_formats_test.cpp
+      models/gpu_checks_test.cpp models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/run_folder_test.cpp
       train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints failures gpu own_data includes joining modes simulate strangers)
+  foreach(name checkpoints failures gpu own_data includes joining modes simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)

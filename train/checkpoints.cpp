@@ -30,19 +30,31 @@ std::vector<fs::path> files_in(const RunFolder& folder, std::string_view extensi
 
 Checkpoint read(const fs::path& file) {
   Snapshot snapshot = read_checkpoint(file);
-  const bool is_ours = snapshot.workers.size() == 1 && snapshot.tables.contains(table_name);
+  const bool is_ours = snapshot.workers.size() == 1 &&
+                       (snapshot.tables.contains(table_name) || snapshot.sparse_tables.contains(table_name));
   auto progress = blaming(file.string(), [&] { return progress_of(is_ours ? snapshot.workers.front() : ""); });
   return {std::move(snapshot), std::move(progress), file};
 }
 
+void require_same(const Checkpoint& checkpoint, std::string_view what, std::string_view theirs, std::string_view ours) {
+  if (theirs == ours) return;
+  throw input_error("cannot resume from {}: {} is {} there, but {} in this job", checkpoint.file.string(), what, theirs,
+                    ours);
+}
+
 }  // namespace
+
+std::uint64_t samples_of(const Snapshot& snapshot) {
+  const auto dense = snapshot.tables.find(table_name);
+  return dense != snapshot.tables.end() ? dense->second.samples : snapshot.sparse_tables.at(table_name).samples;
+}
 
 void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, std::size_t keep) {
   std::error_code shows_below;
   fs::create_directory(folder.checkpoints(), shows_below);
   for (const auto& draft : files_in(folder, ".part")) fs::remove(draft, shows_below);  // Of a save that was killed.
 
-  const auto file = folder.checkpoints() / fmt::format("samples-{:016}.ckpt", snapshot.tables.at(table_name).samples);
+  const auto file = folder.checkpoints() / fmt::format("samples-{:016}.ckpt", samples_of(snapshot));
   snapshot.workers = {text_of(progress)};
   write_checkpoint(file, snapshot);
   const auto files = files_in(folder, ".ckpt");
@@ -70,20 +82,20 @@ std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSi
 }
 
 void require_same_model(const Checkpoint& checkpoint, const Job& job, std::span<const models::Parameter> parameters) {
-  const auto refusal = [&](std::string_view what, std::string_view theirs, std::string_view ours) {
-    return input_error("cannot resume from {}: {} is {} there, but {} in this job", checkpoint.file.string(), what,
-                       theirs, ours);
-  };
-  const Progress& saved = checkpoint.progress;
-  if (saved.model != job.model.name) throw refusal("model.name", saved.model, job.model.name);
-  if (saved.optimizer != job.optimizer.name) throw refusal("optimizer.name", saved.optimizer, job.optimizer.name);
+  require_same(checkpoint, "model.name", checkpoint.progress.model, job.model.name);
+  require_same(checkpoint, "optimizer.name", checkpoint.progress.optimizer, job.optimizer.name);
   const auto& tensors = checkpoint.snapshot.tables.at(table_name).tensors;
   const auto text = [](const std::vector<std::size_t>& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); };
   for (const auto& parameter : parameters) {
     const auto found = tensors.find(parameter.name);
     const auto theirs = found == tensors.end() ? "missing" : text(found->second.shape);
-    if (theirs != text(parameter.shape)) throw refusal("tensor " + parameter.name, theirs, text(parameter.shape));
+    require_same(checkpoint, "tensor " + parameter.name, theirs, text(parameter.shape));
   }
+}
+
+void require_same_workload(const Checkpoint& checkpoint, const Job& job, const std::string& description) {
+  require_same(checkpoint, "model.name", checkpoint.progress.model, job.model.name);
+  require_same(checkpoint, "the model", checkpoint.progress.workload, description);
 }
 
 }  // namespace paceline::train

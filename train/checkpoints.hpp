@@ -11,12 +11,15 @@ namespace paceline::train {
 
 constexpr const char* table_name = "model";
 
+/// Of a job's snapshot, which has that table, dense or sparse.
+[[nodiscard]] std::uint64_t samples_of(const Snapshot& snapshot);
+
 struct Checkpoint {
   Snapshot snapshot;
   Progress progress;
   std::filesystem::path file;
 
-  [[nodiscard]] std::uint64_t samples() const { return snapshot.tables.at(table_name).samples; }
+  [[nodiscard]] std::uint64_t samples() const { return samples_of(snapshot); }
 };
 
 /// Puts `progress` in place of the workers' states. Then removes all but the newest `keep`.
@@ -27,5 +30,6 @@ void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress
 
 /// Throws Error, naming the difference, unless this job can go on from it.
 void require_same_model(const Checkpoint& checkpoint, const Job& job, std::span<const models::Parameter> parameters);
+void require_same_workload(const Checkpoint& checkpoint, const Job& job, const std::string& description);
 
 }  // namespace paceline::train

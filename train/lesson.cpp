@@ -33,6 +33,8 @@ bool is_in_a_file(const Job& job) { return std::ranges::count(data::sharding_nam
 }  // namespace
 
 data::Dataset dataset_of(const Job& job, const LogSink& log) {
+  if (is_workload(job.model.name))
+    throw input_error("this command is for networks, and model.name is {}", job.model.name);
   data::Settings settings{job.data.path, job.data.test, {}, job.data.test_share, job.data.validation.value_or(0)};
   settings.wishes.layout.shape = shape_of(job);
   settings.wishes.layout.label = job.data.label;

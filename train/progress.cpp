@@ -16,14 +16,14 @@ using Json = nlohmann::json;
 
 // With defaults, since an older checkpoint lacks the later fields.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_seconds, train_loss, test_loss,
-                                                test_accuracy, validation_loss)
+                                                test_accuracy, validation_loss, objective, clocks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
                                                 staleness_max, workers_lost, pushes_dropped, data_wait_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
-                                                has_outer_rule)
+                                                has_outer_rule, workload)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, stops, has_saved)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, has_saved)
 
 namespace {
 
@@ -41,6 +41,13 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.workers_lost += one.workers_lost;
 }
 
+// A worker that is lost leaves a gap, or has the others count the shares differently.
+bool cover_all(const std::vector<Share>& shares) {
+  bool covered = !shares.empty();
+  for (std::size_t place = 0; place < shares.size(); ++place) covered &= shares[place] == Share{place, shares.size()};
+  return covered;
+}
+
 }  // namespace
 
 std::string text_of(const Brief& brief) {
@@ -54,6 +61,7 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
   models::Score test;
   models::Score validation;
   std::vector<Share> shares;
+  std::vector<Share> held;
   for (const auto& text : briefs) {
     if (text.empty()) continue;
     const auto json = Json::parse(text);
@@ -65,12 +73,13 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
     validation += brief.validation;
     meeting.planned = std::max(meeting.planned, brief.planned);
     if (brief.tested.parts > 0) shares.push_back(brief.tested);
+    held.push_back(brief.held);
+    meeting.is_sound |= brief.is_sound;
     meeting.stops |= brief.stops;
     meeting.has_saved |= brief.has_saved;
   }
-  // A worker that was lost during the test leaves a gap, or has the others count the shares differently.
-  bool covered = !shares.empty();
-  for (std::size_t place = 0; place < shares.size(); ++place) covered &= shares[place] == Share{place, shares.size()};
+  meeting.is_dealt = cover_all(held);
+  const bool covered = cover_all(shares);
   if (covered && test.samples > 0) meeting.test = test;
   if (covered && validation.samples > 0) meeting.validation = validation;
   return meeting;

@@ -34,6 +34,7 @@ struct Progress {
   std::vector<double> losses;  ///< On the validation set, in this stage.
   std::uint64_t validated_at = 0;
   bool has_outer_rule = false;  ///< The table's state is that of the rule behind local steps, not the optimizer's.
+  std::string workload;         ///< Its description, if the model is one.
 };
 
 /// One of `parts` shares of the work.
@@ -52,6 +53,8 @@ struct Brief {
   models::Score validation;
   Share tested;
   std::size_t planned = 0;  ///< The stage whose plan the table has after this cut.
+  Share held;               ///< Of a workload's items.
+  bool is_sound = false;    ///< A workload's tables have been repaired, and nobody has pushed since.
   bool stops = false;
   bool has_saved = false;  ///< The job's last files are written.
 };
@@ -62,6 +65,8 @@ struct Meeting {
   std::optional<models::Score> test;  ///< If the shares cover the test set.
   std::optional<models::Score> validation;
   std::size_t planned = 0;
+  bool is_dealt = false;  ///< What the workers hold covers the items.
+  bool is_sound = false;
   bool stops = false;
   bool has_saved = false;
 };

@@ -14,19 +14,23 @@ namespace paceline::train {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr int format_version = 1;
 constexpr std::array run_files{"job.toml",          "processes.json", "metrics.jsonl", "summary.json",
-                               "model.safetensors", "checkpoints",    "split.csv"};
+                               "model.safetensors", "checkpoints",    "split.csv",     "users.txt",
+                               "items.txt",         "words.txt",      "topics.txt",    "features.txt"};
 
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
-Json json_of(const Metrics& metrics) {
-  Json json{
+OrderedJson json_of(const Metrics& metrics) {
+  OrderedJson json{
       {"epoch", metrics.epoch},           {"samples", metrics.samples},     {"train_seconds", metrics.train_seconds},
       {"train_loss", metrics.train_loss}, {"test_loss", metrics.test_loss}, {"test_accuracy", metrics.test_accuracy}};
   if (metrics.validation_loss >= 0) json["validation_loss"] = metrics.validation_loss;
+  if (metrics.objective < 0) return json;
+  json.update({{"objective", metrics.objective}, {"clocks", metrics.clocks}, {"test_accuracy", nullptr}});
+  if (metrics.test_loss < 0) json["test_loss"] = nullptr;
   return json;
 }
 
@@ -111,21 +115,22 @@ std::pair<ProcessEntry, std::string> RunFolder::coordinator() const {
   std::ifstream file(path);
   if (!file) throw running_error("the run in {} has not started", path_.string());
   try {
-    const Json entry = Json::parse(file).at(0);
+    const OrderedJson entry = OrderedJson::parse(file).at(0);
     return {{.host = entry.at("host"), .address = entry.at("address")}, entry.at("job")};
-  } catch (const Json::exception&) {
+  } catch (const OrderedJson::exception&) {
     throw input_error("{} names no coordinator", path.string());
   }
 }
 
 void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
-  Json list = Json::array();
+  OrderedJson list = OrderedJson::array();
   for (const auto& [role, rank, host, pid, address] : processes) {
     list.push_back({{"role", role}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
   }
   list.front()["job"] = job_name;
-  replace_file(path_ / "processes.json",
-               [&](std::ostream& file) { file << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
+  replace_file(path_ / "processes.json", [&](std::ostream& file) {
+    file << list.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << '\n';
+  });
 }
 
 // A chief that was frozen and evicted may wake here. If it had opened the file, the next chief has replaced that.
@@ -135,7 +140,7 @@ void RunFolder::append_metrics(const Metrics& metrics) const {
   std::ifstream before(path);
   std::string last;
   for (std::string line; std::getline(before, line);) last.swap(line);
-  if (const auto json = Json::parse(last, nullptr, false);
+  if (const auto json = OrderedJson::parse(last, nullptr, false);
       json.contains("samples") && json["samples"] >= metrics.samples)
     return;
   if (!(file << json_of(metrics).dump() << '\n').flush()) throw write_error(path);
@@ -146,7 +151,7 @@ void RunFolder::rewind_metrics(const Metrics& last) const {
   if (!before && last.samples == 0) return;
   replace_file(path_ / "metrics.jsonl", [&](std::ostream& file) {
     for (std::string line; std::getline(before, line);) {
-      const auto json = Json::parse(line, nullptr, false);  // A full disk may have cut the last one short.
+      const auto json = OrderedJson::parse(line, nullptr, false);  // A full disk may have cut the last one short.
       if (json.contains("samples") && json["samples"] < last.samples) file << line << '\n';
     }
     if (last.samples > 0) file << json_of(last).dump() << '\n';
@@ -159,21 +164,22 @@ void RunFolder::write_model(std::span<const models::SavedTensor> tensors,
 }
 
 void RunFolder::write_summary(const Summary& summary) const {
-  Json json{{"version", format_version}};
+  OrderedJson json{{"version", format_version}};
   json.update(json_of(summary.last));
-  json.update({{"samples_per_second", summary.last.samples_per_second()},
-               {"transport", summary.transport},
-               {"device", summary.device},
-               {"gpu_path", summary.gpu_path},
-               {"staleness_max", summary.staleness_max},
-               {"wait_fraction", summary.wait_fraction},
-               {"data_wait_fraction", summary.data_wait_fraction},
-               {"bytes_pushed", summary.bytes_pushed},
-               {"workers_lost", summary.workers_lost},
-               {"pushes_dropped", summary.pushes_dropped},
-               {"switched_at_epoch", summary.switches.empty() ? Json() : Json(summary.switches.front().epoch)},
-               {"switch_reason", summary.switches.empty() ? Json() : Json(summary.switches.front().reason)},
-               {"switches", Json::array()}});
+  json.update(
+      {{"samples_per_second", summary.last.samples_per_second()},
+       {"transport", summary.transport},
+       {"device", summary.device},
+       {"gpu_path", summary.gpu_path},
+       {"staleness_max", summary.staleness_max},
+       {"wait_fraction", summary.wait_fraction},
+       {"data_wait_fraction", summary.data_wait_fraction},
+       {"bytes_pushed", summary.bytes_pushed},
+       {"workers_lost", summary.workers_lost},
+       {"pushes_dropped", summary.pushes_dropped},
+       {"switched_at_epoch", summary.switches.empty() ? OrderedJson() : OrderedJson(summary.switches.front().epoch)},
+       {"switch_reason", summary.switches.empty() ? OrderedJson() : OrderedJson(summary.switches.front().reason)},
+       {"switches", OrderedJson::array()}});
   for (const auto& [epoch, mode, reason] : summary.switches) {
     json["switches"].push_back({{"epoch", epoch}, {"mode", mode}, {"reason", reason}});
   }

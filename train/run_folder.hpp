@@ -18,6 +18,9 @@ struct Metrics {
   double test_loss = 0;
   double test_accuracy = 0;
   double validation_loss = -1;  ///< Negative if nothing is held out.
+  /// Of a sparse workload, and otherwise negative. One has no accuracy, and a negative test_loss if it has none.
+  double objective = -1;
+  std::uint64_t clocks = 0;
 
   [[nodiscard]] double samples_per_second() const { return static_cast<double>(samples) / train_seconds; }
 };

@@ -75,6 +75,9 @@ SavedModel::SavedModel(const std::filesystem::path& path) : file_(models::read_s
 }
 
 void SavedModel::read_metadata() {
+  if (is_workload(file_.metadata["model"])) {
+    throw input_error("it is the result of {}, and this command is for networks", file_.metadata["model"]);
+  }
   const auto value = [this](const char* key, const char* if_absent = "") {
     return Json::parse(file_.metadata.try_emplace(key, if_absent).first->second);
   };

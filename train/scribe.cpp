@@ -1,29 +1,14 @@
 #include "train/scribe.hpp"
 
-#include <fmt/core.h>
+#include <utility>
 
-#include "train/saved_model.hpp"
+#include <fmt/core.h>
+#include <paceline/error.hpp>
 
 namespace paceline::train {
 
 void Scribe::take_office(const Metrics& last) {
   if (!std::exchange(in_office_, true)) folder_.rewind_metrics(last);
-}
-
-void Scribe::write_model(Learner& learner) const {
-  const Lesson& lesson = learner.lesson();
-  std::vector<models::SavedTensor> tensors;
-  tensors.reserve(lesson.parameters.size());
-  const auto& saved = snapshot_.tables.at(table_name).tensors;
-  for (const auto& parameter : lesson.parameters) {
-    tensors.push_back({parameter.name, parameter.shape, saved.at(parameter.name).weights});
-  }
-  auto rest = learner.measure_statistics();
-  for (const auto& statistic : models::statistics_of(lesson.architecture)) {
-    tensors.push_back({statistic.name, statistic.shape, rest.first(statistic.count())});
-    rest = rest.subspan(statistic.count());
-  }
-  folder_.write_model(tensors, metadata_of(job_.model.name, lesson.dataset.schema));
 }
 
 bool Scribe::checkpoint_is_due() {

@@ -4,7 +4,6 @@
 #include <future>
 
 #include "train/checkpoints.hpp"
-#include "train/learner.hpp"
 
 namespace paceline::train {
 
@@ -17,9 +16,8 @@ class Scribe {
   void take_office(const Metrics& last);
   [[nodiscard]] bool is_in_office() const { return in_office_; }
   void write_metrics(const Metrics& metrics) { folder_.append_metrics(metrics); }
-  /// From the last checkpoint, whose writing is over and whose weights the learner has.
-  void write_model(Learner& learner) const;
-  void write_summary(const Summary& summary) const { folder_.write_summary(summary); }
+  /// That of the last checkpoint, whose writing is over.
+  [[nodiscard]] const Snapshot& last_snapshot() const { return snapshot_; }
 
   /// Never while the one before is being written. It does not block.
   [[nodiscard]] bool checkpoint_is_due();

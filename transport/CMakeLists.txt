@@ -11,7 +11,6 @@ paceline_library(transport
     verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
   PUBLIC paceline::base Boost::headers Threads::Threads
   PRIVATE PkgConfig::sodium)
-paceline_precompile(paceline_transport)
 target_compile_definitions(paceline_transport PRIVATE
   PACELINE_SHM=$<BOOL:${PACELINE_SHM}> PACELINE_VERBS=$<BOOL:${PACELINE_VERBS}>)
 

@@ -10,11 +10,11 @@
 namespace paceline::app {
 namespace {
 
-constexpr std::size_t trial_floats = std::size_t{1} << 21;
+constexpr std::size_t cluster_trial_floats = std::size_t{1} << 21;
 
 awaitable<void> test_links(Options options, std::string host, Console& console) {
   Worker worker = co_await Worker::join(options);
-  const std::vector<TensorSpec> tensors{{"trial", {trial_floats}}};
+  const std::vector<TensorSpec> tensors{{"trial", {cluster_trial_floats}}};
   const Table table = co_await worker.dense("trial", tensors, Add{}, asp());
   std::ranges::fill(table.gradient(0), 1.0F);
   for (std::uint32_t turn = 0; turn < worker.workers(); ++turn) {
@@ -22,7 +22,7 @@ awaitable<void> test_links(Options options, std::string host, Console& console) 
       co_await table.push_pull(1);  // The first also opens windows and touches pages.
       const auto start = std::chrono::steady_clock::now();
       co_await table.push_pull(1);
-      const double bits = 8.0 * sizeof(float) * trial_floats;
+      const double bits = 8.0 * sizeof(float) * cluster_trial_floats;
       console.line(fmt::format("worker {} on {} exchanges {:.0f} Mbit/s each way with the shards", turn, host,
                                bits / seconds(std::chrono::steady_clock::now() - start) / 1e6));
     }

@@ -26,7 +26,7 @@ using Json = nlohmann::json;
 using Time = std::chrono::steady_clock;
 
 // It is part of each file's name, so raise it whenever a reader or the footer changes.
-constexpr int version = 1;
+constexpr int cache_version = 1;
 // A smaller source is read faster than it is looked up.
 constexpr std::size_t least_cached_bytes = std::size_t{1} << 20;
 constexpr std::chrono::days kept_time{30};
@@ -44,7 +44,7 @@ struct Key {
                                source.files.front().member, layout.shape ? layout.shape->text() : "",
                                layout.first_index.value_or(2), wishes.follows, wishes.needs_labels, layout.label,
                                fmt::join(layout.columns, "\t"), fmt::join(wishes.ignored, "\t")));
-    state = std::to_string(version);
+    state = std::to_string(cache_version);
     for (const Entry& file : source.files) add(file);
     for (const Entry& file : source.class_names) add(file);
     if (source.labels) add(*source.labels);

@@ -11,11 +11,6 @@ namespace paceline::data {
 namespace {
 
 constexpr std::array usual_labels{"label", "labels", "class", "target"};
-constexpr std::size_t listed_columns = 12;
-
-bool is_row_number(const std::string& name) {
-  return name.empty() || name.starts_with("Unnamed: ") || lower(name) == "id";
-}
 
 // Decides which columns of one file are the inputs and which the label.
 class Columns {
@@ -25,19 +20,19 @@ class Columns {
     const bool goes_by_name = !header.empty() && !wishes.layout.columns.empty();
     std::vector<bool> is_ignored(table.width());
     for (const auto& name : wishes.ignored) {
-      const auto column = called(name);
-      if (!column && !wishes.follows) throw absent("data.ignore", name);
+      const auto column = table_.called(name);
+      if (!column && !wishes.follows) throw table_.absent("data.ignore", name);
       if (column && !goes_by_name) is_ignored[*column] = true;
     }
-    if (!wishes.layout.label.empty()) label = called(wishes.layout.label);
-    if (!wishes.layout.label.empty() && !label && !wishes.follows) throw absent("data.label", wishes.layout.label);
+    if (!wishes.layout.label.empty()) label = table_.called(wishes.layout.label);
+    if (!wishes.layout.label.empty() && !label && !wishes.follows)
+      throw table_.absent("data.label", wishes.layout.label);
     for (std::size_t column = 0; column < table.width(); ++column) {
       if (is_ignored[column]) continue;
-      if (header.empty() || column == label || !is_row_number(header[column])) {
+      if (column == label || !table.numbers_rows(column)) {
         inputs.push_back(column);
       } else if (!goes_by_name) {
-        to.note(Severity::info, fmt::format("{}: {} is taken for the rows' numbers, and left out", table.name(),
-                                            table.describe(column)));
+        to.note(Severity::info, table.note_on_numbers(column));
       }
     }
     if (goes_by_name) {
@@ -55,21 +50,6 @@ class Columns {
   std::optional<std::size_t> label;
 
  private:
-  [[nodiscard]] std::optional<std::size_t> called(const std::string& name) const {
-    if (const auto column = table_.find(name)) return column;
-    const double number = number_in(name).value_or(0);
-    if (!(number >= 1 && number <= static_cast<double>(table_.width())) || number != std::floor(number)) return {};
-    return static_cast<std::size_t>(number) - 1;
-  }
-
-  [[nodiscard]] Error absent(std::string_view wanter, std::string_view name) const {
-    const auto shown = std::span(table_.header()).first(std::min(table_.header().size(), listed_columns));
-    return input_error(
-        "{} has no column {}, which {} names; it has {}", table_.name(), cited(name), wanter,
-        shown.empty() ? fmt::format("no header, so give a number from 1 to {}", table_.width())
-                      : fmt::format("{}{}", fmt::join(shown, ", "), shown.size() < table_.width() ? " and more" : ""));
-  }
-
   void choose_by_name() {
     const auto& header = table_.header();
     const auto& wanted = wishes_.layout.columns;
@@ -79,7 +59,7 @@ class Columns {
       // Mostly it is the next, and a search for each would take long in a wide table.
       const auto next = chosen.empty() ? 0 : chosen.back() + 1;
       const auto column = next < header.size() && header[next] == name ? next : table_.find(name);
-      if (!column) throw absent("the training data", name);
+      if (!column) throw table_.absent("the training data", name);
       is_chosen[chosen.emplace_back(*column)] = true;
     }
     std::erase_if(inputs, [&](std::size_t column) { return is_chosen[column]; });
@@ -87,7 +67,7 @@ class Columns {
     if (!label && wishes_.needs_labels && !inputs.empty()) label = guess_label();
     std::erase(inputs, label);
     std::erase_if(inputs, [&](std::size_t column) {
-      return std::ranges::any_of(wishes_.ignored, [&](const auto& name) { return called(name) == column; });
+      return std::ranges::any_of(wishes_.ignored, [&](const auto& name) { return table_.called(name) == column; });
     });
     for (const auto column : inputs) {
       to_.note(Severity::info,
@@ -133,10 +113,7 @@ void read_file(const Entry& file, const Wishes& wishes, Collector& to) {
   Table table(file, known);
   const Columns columns(table, wishes, to);
   to.begin(table.name(), {.channels = columns.inputs.size()});
-  for (const Row& title : table.titles()) {
-    to.note(Severity::info, fmt::format("{}: row {}, {}, is taken for a title", table.name(), title.line,
-                                        cited(fmt::format("{}", fmt::join(title.cells, " ")))));
-  }
+  for (const auto& note : table.notes_on_titles()) to.note(Severity::info, note);
   if (Layout& layout = to.layout(); layout.label.empty() && columns.label) {
     const bool is_named = !table.header().empty() && !table.header()[*columns.label].empty();
     layout.label = is_named ? table.header()[*columns.label] : std::to_string(*columns.label + 1);

@@ -1,3 +1,5 @@
+#include "data/readers/libsvm.hpp"
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -5,77 +7,57 @@
 
 #include "base/errors.hpp"
 #include "data/readers/formats.hpp"
-#include "data/readers/text.hpp"
 
 namespace paceline::data {
 namespace {
 
 constexpr std::size_t sniffed_lines = 100;
 
-struct Feature {
-  std::size_t index = 0;
-  float value = 0;
-};
-
-// Lines of `LABEL INDEX:VALUE...`, with comments from a #.
-class Parser {
- public:
-  explicit Parser(const Entry& entry) : lines_(entry) {}
-
-  bool next() {
-    do {
-      if (!lines_.next(line_)) return false;
-      rest_ = trimmed(std::string_view(line_).substr(0, line_.find('#')));
-    } while (rest_.empty());
-    label = take_word();
-    if (label.find(':') != std::string_view::npos) throw fault("it has no label");
-    if (label.find(',') != std::string_view::npos) throw fault("it has several labels, and only one is supported");
-    if (std::isnan(number_in(label).value_or(0))) throw fault("its label is NaN");
-    features.clear();
-    while (!rest_.empty()) {
-      if (const auto word = take_word(); !word.starts_with("qid:")) features.push_back(feature_in(word));
-    }
-    std::ranges::sort(features, {}, &Feature::index);
-    const auto twin = std::ranges::adjacent_find(features, {}, &Feature::index);
-    if (twin != features.end()) throw fault(fmt::format("it has the index {} twice", twin->index));
-    return true;
-  }
-
-  [[nodiscard]] Error fault(std::string_view what) const {
-    return input_error("{}, row {}: {}", lines_.name(), lines_.number(), what);
-  }
-
-  std::string_view label;
-  std::vector<Feature> features;
-
- private:
-  std::string_view take_word() {
-    const auto word = rest_.substr(0, rest_.find_first_of(" \t"));
-    rest_ = trimmed(rest_.substr(word.size()));
-    return word;
-  }
-
-  [[nodiscard]] Feature feature_in(std::string_view word) const {
-    std::size_t index = 0;
-    const auto [colon, status] = std::from_chars(word.begin(), word.end(), index);
-    const bool has_index = status == std::errc() && colon != word.end() && *colon == ':';
-    const auto value = has_index ? number_in({colon + 1, word.end()}) : std::nullopt;
-    if (!value) throw fault(fmt::format("{} is not INDEX:VALUE", cited(word)));
-    if (!(std::abs(*value) <= std::numeric_limits<float>::max())) {
-      throw fault(fmt::format("{} is not finite as a float", cited(word)));
-    }
-    if (index > max_sample_values) {
-      throw fault(fmt::format("{} is past the limit of {} values", cited(word), max_sample_values));
-    }
-    return {index, static_cast<float>(*value)};
-  }
-
-  Lines lines_;
-  std::string line_;
-  std::string_view rest_;
-};
-
 }  // namespace
+
+bool LibsvmRows::next() {
+  do {
+    if (!lines_.next(line_)) return false;
+    rest_ = trimmed(std::string_view(line_).substr(0, line_.find('#')));
+  } while (rest_.empty());
+  label = take_word();
+  if (label.find(':') != std::string_view::npos) throw fault("it has no label");
+  if (label.find(',') != std::string_view::npos) throw fault("it has several labels, and only one is supported");
+  if (std::isnan(number_in(label).value_or(0))) throw fault("its label is NaN");
+  features.clear();
+  while (!rest_.empty()) {
+    if (const auto word = take_word(); !word.starts_with("qid:")) features.push_back(feature_in(word));
+  }
+  std::ranges::sort(features, {}, &Feature::index);
+  const auto twin = std::ranges::adjacent_find(features, {}, &Feature::index);
+  if (twin != features.end()) throw fault(fmt::format("it has the index {} twice", twin->index));
+  return true;
+}
+
+Error LibsvmRows::fault(std::string_view what) const {
+  return input_error("{}, row {}: {}", lines_.name(), lines_.number(), what);
+}
+
+std::string_view LibsvmRows::take_word() {
+  const auto word = rest_.substr(0, rest_.find_first_of(" \t"));
+  rest_ = trimmed(rest_.substr(word.size()));
+  return word;
+}
+
+LibsvmRows::Feature LibsvmRows::feature_in(std::string_view word) const {
+  std::size_t index = 0;
+  const auto [colon, status] = std::from_chars(word.begin(), word.end(), index);
+  const bool has_index = status == std::errc() && colon != word.end() && *colon == ':';
+  const auto value = has_index ? number_in({colon + 1, word.end()}) : std::nullopt;
+  if (!value) throw fault(fmt::format("{} is not INDEX:VALUE", cited(word)));
+  if (!(std::abs(*value) <= std::numeric_limits<float>::max())) {
+    throw fault(fmt::format("{} is not finite as a float", cited(word)));
+  }
+  if (index > max_index_) {
+    throw fault(fmt::format("{} is past the limit of {} values", cited(word), max_index_));
+  }
+  return {index, static_cast<float>(*value)};
+}
 
 bool looks_like_libsvm(const Entry& entry) {
   try {
@@ -102,7 +84,7 @@ void read_libsvm(const Source& source, Collector& to) {
   std::size_t most = 0;
   double rows = 0;
   for (const Entry& file : source.files) {
-    for (Parser parser(file); parser.next(); ++rows) {
+    for (LibsvmRows parser(file, max_sample_values); parser.next(); ++rows) {
       if (parser.features.empty()) continue;
       least = std::min(least, parser.features.front().index);
       most = std::max(most, parser.features.back().index);
@@ -118,7 +100,7 @@ void read_libsvm(const Source& source, Collector& to) {
   for (const Entry& file : source.files) {
     to.begin(file.name(), {.channels = width});
     std::size_t unknown = 0;
-    for (Parser parser(file); parser.next();) {
+    for (LibsvmRows parser(file, max_sample_values); parser.next();) {
       std::ranges::fill(sample, 0);
       for (const auto [index, value] : parser.features) {
         const bool is_known = index - first < width;

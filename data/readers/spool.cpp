@@ -12,7 +12,7 @@
 namespace paceline::data {
 namespace {
 
-constexpr std::size_t block_bytes = std::size_t{1} << 18;
+constexpr std::size_t spool_block_bytes = std::size_t{1} << 18;
 constexpr const char* remedy = "make room, or set PACELINE_CACHE to another folder";
 
 }  // namespace
@@ -54,7 +54,7 @@ void Spool::append(std::span<const std::byte> bytes) {
 // From the end backwards, so that no byte is overwritten before it is read.
 void Spool::widen() {
   for (auto end = size(); end > 0;) {
-    std::vector<std::uint8_t> bytes(std::min(end, block_bytes));
+    std::vector<std::uint8_t> bytes(std::min(end, spool_block_bytes));
     end -= bytes.size();
     require(::pread(descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(end)) == std::ssize(bytes));
     const std::vector<float> floats(bytes.begin(), bytes.end());

@@ -5,6 +5,8 @@
 #include <limits>
 #include <map>
 
+#include <fmt/format.h>
+
 #include "base/errors.hpp"
 
 namespace paceline::data {
@@ -12,10 +14,11 @@ namespace {
 
 constexpr std::size_t first_line_count = 100;
 constexpr std::size_t first_line_bytes = std::size_t{4} << 20;
+constexpr std::size_t listed_columns = 12;
 constexpr std::size_t least_first_lines = 4;
 constexpr std::size_t max_cells = std::size_t{1} << 21;
 constexpr std::size_t max_lines_in_a_row = 100;
-constexpr std::size_t max_row_bytes = std::size_t{64} << 20;
+constexpr std::size_t max_table_row_bytes = std::size_t{64} << 20;
 // A comma comes after the others, since numbers between those may hold one.
 constexpr std::string_view separators = "\t;|, ";
 
@@ -165,6 +168,40 @@ std::optional<std::size_t> Table::find(std::string_view column) const {
   return found - header_.begin();
 }
 
+std::optional<std::size_t> Table::called(const std::string& name) const {
+  if (const auto column = find(name)) return column;
+  const double number = number_in(name).value_or(0);
+  if (!(number >= 1 && number <= static_cast<double>(width_)) || number != std::floor(number)) return {};
+  return static_cast<std::size_t>(number) - 1;
+}
+
+Error Table::absent(std::string_view wanter, std::string_view column) const {
+  const auto shown = std::span(header_).first(std::min(header_.size(), listed_columns));
+  return input_error("{} has no column {}, which {} names; it has {}", name(), cited(column), wanter,
+                     shown.empty()
+                         ? fmt::format("no header, so give a number from 1 to {}", width_)
+                         : fmt::format("{}{}", fmt::join(shown, ", "), shown.size() < width_ ? " and more" : ""));
+}
+
+bool Table::numbers_rows(std::size_t column) const {
+  if (header_.empty()) return false;
+  return header_[column].empty() || header_[column].starts_with("Unnamed: ") || lower(header_[column]) == "id";
+}
+
+std::string Table::note_on_numbers(std::size_t column) const {
+  return fmt::format("{}: {} is taken for the rows' numbers, and left out", name(), describe(column));
+}
+
+std::vector<std::string> Table::notes_on_titles() const {
+  std::vector<std::string> notes;
+  notes.reserve(titles_.size());
+  for (const Row& title : titles_) {
+    notes.push_back(fmt::format("{}: row {}, {}, is taken for a title", name(), title.line,
+                                cited(fmt::format("{}", fmt::join(title.cells, " ")))));
+  }
+  return notes;
+}
+
 std::string Table::describe(std::size_t column) const {
   const bool is_named = column < header_.size() && !header_[column].empty();
   return is_named ? "column " + cited(header_[column]) : fmt::format("column {}", column + 1);
@@ -202,7 +239,7 @@ bool Table::parse(Row& row) {
   while (next_line(line_, row.line)) {
     std::string more;
     for (std::size_t lines = 1, number = 0; !split(line_, separator_, row.cells); ++lines) {
-      if (lines == max_lines_in_a_row || line_.size() > max_row_bytes || !next_line(more, number)) {
+      if (lines == max_lines_in_a_row || line_.size() > max_table_row_bytes || !next_line(more, number)) {
         throw fault(row, "a quote is never closed");
       }
       line_ += "\n" + more;
@@ -275,6 +312,22 @@ void Table::require_clear_marks() const {
 
 Error Table::fault(const Row& row, std::string_view what) const {
   return input_error("{}, row {}: {}", name(), row.line, what);
+}
+
+std::vector<std::size_t> usable_columns(const Table& table, std::span<const std::string> ignored, const LogSink& log) {
+  for (const auto& note : table.notes_on_titles()) log(Severity::info, note);
+  std::vector<bool> is_ignored(table.width());
+  for (const auto& name : ignored) {
+    const auto column = table.called(name);
+    if (!column) throw table.absent("data.ignore", name);
+    is_ignored[*column] = true;
+  }
+  std::vector<std::size_t> columns;
+  for (std::size_t column = 0; column < table.width(); ++column) {
+    if (is_ignored[column]) continue;
+    table.numbers_rows(column) ? log(Severity::info, table.note_on_numbers(column)) : columns.push_back(column);
+  }
+  return columns;
 }
 
 }  // namespace paceline::data

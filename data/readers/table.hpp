@@ -4,6 +4,7 @@
 #include <deque>
 
 #include <paceline/error.hpp>
+#include <paceline/log.hpp>
 
 #include "data/readers/text.hpp"
 
@@ -29,7 +30,15 @@ class Table {
   [[nodiscard]] std::size_t width() const { return width_; }
   /// The column of that name, in any letter case. Throws if there are two.
   [[nodiscard]] std::optional<std::size_t> find(std::string_view column) const;
+  /// The same, or by its number from 1.
+  [[nodiscard]] std::optional<std::size_t> called(const std::string& name) const;
+  /// For a column that `wanter` names and the table lacks.
+  [[nodiscard]] Error absent(std::string_view wanter, std::string_view column) const;
   [[nodiscard]] std::string describe(std::size_t column) const;
+  /// Whether its name is one that programs give the rows' numbers.
+  [[nodiscard]] bool numbers_rows(std::size_t column) const;
+  [[nodiscard]] std::string note_on_numbers(std::size_t column) const;
+  [[nodiscard]] std::vector<std::string> notes_on_titles() const;
 
   // These go by the first rows, so call them before next().
   [[nodiscard]] bool holds_numbers(std::size_t column) const;
@@ -67,5 +76,9 @@ class Table {
   std::size_t width_ = 0;
   std::array<Mark, 2> marks_;
 };
+
+/// Those that are neither `ignored` nor the rows' numbers. It logs what it leaves out.
+[[nodiscard]] std::vector<std::size_t> usable_columns(const Table& table, std::span<const std::string> ignored,
+                                                      const LogSink& log);
 
 }  // namespace paceline::data

@@ -87,6 +87,18 @@ Options options_of(nb::handle role) {
   throw input_error("there is no transport '{}'; choose from auto, rdma, shm, tcp", name);
 }
 
+RowSpec row_spec_of(nb::handle rows) {
+  RowSpec spec;
+  read(rows, "width", spec.width);
+  if (field<bool>(rows, "is_normal")) spec.initial.kind = Initialiser::Kind::normal;
+  read(rows, "mean", spec.initial.mean);
+  read(rows, "spread", spec.initial.spread);
+  read(rows, "seed", spec.initial.seed);
+  read(rows, "shard_bytes", spec.shard_bytes);
+  read(rows, "cache_bytes", spec.cache_bytes);
+  return spec;
+}
+
 Plan plan_of(nb::handle plan) {
   ModeSettings settings;
   read(plan, "staleness", settings.staleness);

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <paceline/options.hpp>
+#include <paceline/sparse_table.hpp>
 
 #include "runtime/consistency/plan.hpp"
 
@@ -11,5 +12,6 @@ namespace paceline::python {
 
 [[nodiscard]] Options options_of(nanobind::handle role);
 [[nodiscard]] Plan plan_of(nanobind::handle plan);
+[[nodiscard]] RowSpec row_spec_of(nanobind::handle rows);
 
 }  // namespace paceline::python

@@ -12,6 +12,14 @@
 
 namespace paceline::python {
 
+/// In a forked child, a handle's destructor would write to the parent's loop.
+template <class Handle>
+std::shared_ptr<Handle> of_this_process(Handle handle) {
+  return {new Handle(std::move(handle)), [parent = ::getpid()](const Handle* owned) {
+            if (::getpid() == parent) delete owned;
+          }};
+}
+
 /// The roles that this process has in one job, on one loop whose thread never touches Python. Call it with the GIL.
 /// Whatever a signal's handler raises in a wait halts it.
 class Host {

@@ -9,9 +9,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <paceline/checkpoint.hpp>
+
 #include "python/core/conversions.hpp"
 #include "python/core/dealing.hpp"
 #include "python/core/host.hpp"
+#include "python/core/rows.hpp"
 #include "runtime/launch.hpp"
 #include "runtime/visit.hpp"
 #include "runtime/worker/worker_role.hpp"
@@ -27,14 +30,6 @@ using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optio
 using States = std::map<std::uint32_t, nb::bytes>;
 
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// In a forked child, a handle's destructor would write to the parent's loop.
-template <class Handle>
-std::shared_ptr<Handle> of_this_process(Handle handle) {
-  return {new Handle(std::move(handle)), [parent = ::getpid()](const Handle* owned) {
-            if (::getpid() == parent) delete owned;
-          }};
-}
 
 struct TableHandle {
   // A view holds this handle, and so the memory.
@@ -81,6 +76,24 @@ struct WorkerHandle {
     Table table = host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, {}, gpu); });
     shapes.tables[name] = std::move(blank);
     return {host, of_this_process(std::move(table)), gpu, name};
+  }
+
+  [[nodiscard]] RowsHandle sparse(const std::string& name, nb::handle rows, nb::handle settings) const {
+    const auto declaring = [&, spec = row_spec_of(rows), integers = nb::cast<bool>(rows.attr("holds_integers")),
+                            plan = plan_of(settings)] {
+      return WorkerRole::of(*worker)->declare_sparse(name, spec, integers, plan);
+    };
+    return {host, of_this_process(host->wait(declaring))};
+  }
+
+  Snapshot snapshot(const nb::bytes& state) const {
+    return host->wait([&, text = text_of(state)] { return worker->snapshot(text); });
+  }
+
+  States load_all(const Snapshot& snapshot, const nb::bytes& state) const {
+    host->call([&] { WorkerRole::of(*worker)->require_sparse_tables(snapshot); });
+    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
+    return states();
   }
 
   // Of those who were at the last cut. One who entered there has brought nothing.
@@ -194,6 +207,9 @@ void bind_worker(nb::module_& module) {
              self.host->wait([&] { return self.worker->ended(); });
            })
       .def("dense", &WorkerHandle::dense, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("sparse", &WorkerHandle::sparse)
+      .def("snapshot", &WorkerHandle::snapshot)
+      .def("load_all", &WorkerHandle::load_all)
       .def("states", &WorkerHandle::states)
       .def("cut", &WorkerHandle::cut)
       .def("replan", &WorkerHandle::replan)
@@ -231,6 +247,11 @@ void bind_table(nb::module_& module) {
 }
 
 void bind_functions(nb::module_& module) {
+  using OthersRun = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def_static(
+          "read", [](const std::string& file) { return read_checkpoint(file); }, OthersRun())
+      .def("write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun());
   module.def("check_role", [](nb::handle role) { (void)options_of(role); });
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
   module.def("network_identity", &network_identity);
@@ -260,6 +281,7 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   paceline::python::bind_host(module);
   paceline::python::bind_worker(module);
   paceline::python::bind_table(module);
+  paceline::python::bind_rows(module);
   paceline::python::bind_functions(module);
   paceline::python::bind_dealing(module);
 }

@@ -4,10 +4,11 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from paceline._core import StepResult
+from paceline._core import ClockResult, StepResult
 from paceline._errors import Error, InputError
 from paceline._options import Options
 from paceline._plans import AdaGrad, Adam, AdamW, Add, Mean, Sgd
+from paceline._sparse import Normal, SparseTable, Uniform
 from paceline._worker import Table, Worker
 
 if TYPE_CHECKING:
@@ -18,13 +19,17 @@ __all__ = [
     "Adam",
     "AdamW",
     "Add",
+    "ClockResult",
     "Error",
     "InputError",
     "Mean",
+    "Normal",
     "Options",
     "Sgd",
+    "SparseTable",
     "StepResult",
     "Table",
+    "Uniform",
     "Worker",
 ]
 

@@ -1,10 +1,12 @@
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline._options import Role
 from paceline._plans import Plan
+from paceline._sparse import RowSpec
 
 class StepResult:
     """What came of a push or a pull."""
@@ -43,6 +45,53 @@ class Table:
     def push(self, samples: int, /) -> StepResult: ...
     def pull(self) -> StepResult: ...
 
+class ClockResult:
+    """What came of the reads and the push of one clock of a sparse table."""
+
+    @property
+    def staleness(self) -> int:
+        """The most clocks by which a row that was read could lag."""
+    @property
+    def rows_cached(self) -> int: ...
+    @property
+    def rows_fetched(self) -> int: ...
+    @property
+    def messages(self) -> int:
+        """To the shards."""
+    @property
+    def bytes_pushed(self) -> int: ...
+    @property
+    def rows_refused(self) -> int:
+        """Rows that stay as they were, since the result would not have been finite or within an integer's range."""
+    @property
+    def _cut_due(self) -> bool: ...
+
+class Rows:
+    """A sparse table. All arrays are flat."""
+
+    @property
+    def clocks(self) -> int: ...
+    @property
+    def samples(self) -> int: ...
+    def read(self, keys: NDArray[np.uint64], into: NDArray[np.uint8], staleness: int | None, /) -> None: ...
+    def inc(self, keys: NDArray[np.uint64], rows: NDArray[np.uint8], /) -> None: ...
+    def clock(self, samples: int, /) -> ClockResult: ...
+    def export(self) -> tuple[NDArray[np.uint64], NDArray[Any], dict[str, NDArray[np.float32]], NDArray[np.uint32]]:
+        """Keys, rows, the rule's slots and each row's count of updates."""
+    def restore(
+        self,
+        keys: NDArray[np.uint64],
+        rows: NDArray[np.float32],
+        slots: Mapping[str, NDArray[np.float32]],
+        steps: NDArray[np.uint32],
+        /,
+    ) -> None: ...
+
+class Snapshot:
+    @staticmethod
+    def read(file: str, /) -> Snapshot: ...
+    def write(self, file: str, /) -> None: ...
+
 class Worker:
     """A cut returns what each member brought to it. One who entered there has brought nothing."""
 
@@ -57,6 +106,9 @@ class Worker:
         gpu_and_stream: tuple[int, int] | None,
         /,
     ) -> Table: ...
+    def sparse(self, name: str, rows: RowSpec, plan: Plan, /) -> Rows: ...
+    def snapshot(self, state: bytes, /) -> Snapshot: ...
+    def load_all(self, snapshot: Snapshot, state: bytes, /) -> dict[int, bytes]: ...
     def call_cut(self) -> None: ...
     def states(self) -> dict[int, bytes]: ...
     def cut(self, state: bytes, /) -> dict[int, bytes]: ...
@@ -64,7 +116,7 @@ class Worker:
     def load(
         self, table: Table, values: Mapping[str, NDArray[np.float32]], samples: int, state: bytes, /
     ) -> dict[int, bytes]:
-        """All other tensors of all tables become zeros."""
+        """All other tensors of all dense tables become zeros."""
     def refuse(self, cause: str, /) -> None:
         """Fails the job, so that every worker raises InputError."""
     def leave(self) -> None: ...

@@ -1,9 +1,10 @@
 """The table API, for people who write their own algorithms."""
 
 import operator
+import os
 from collections.abc import Mapping
 from types import MappingProxyType, TracebackType
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from paceline._errors import Error, InputError
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
 from paceline._session import Session
+from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
 
 _PASSING = b"passing"  # Brought to a cut that the job needed, and the script did not ask for.
 _SYNCING = b"syncing"
+_RESUMED = b"resumed"
+_ABSENT = b"absent"
 
 
 class Table:
@@ -135,6 +139,28 @@ class Worker:
         plan = Plan(rule, consistency, staleness, stretch, quorum, push_scale, correction)
         return Table(self._worker, name, tensors, plan)
 
+    def sparse(
+        self,
+        name: str,
+        width: int,
+        rule: Rule = Add(),  # noqa: B008
+        consistency: str = "bsp",
+        *,
+        staleness: int = 3,
+        push_scale: float | None = None,
+        dtype: Any = np.float32,
+        initial: Initial = 0,
+        shard_bytes: int = 0,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> SparseTable:
+        """Declares a map from 64-bit keys to rows of float32 or int32. Every worker makes this call.
+
+        `shard_bytes` limits its memory on each shard, by default to three quarters of the host's.
+        """
+        spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
+        rows = self._worker.sparse(name, spec, Plan(rule, consistency, staleness, push_scale=push_scale))
+        return SparseTable(rows, spec, lambda: self._worker.cut(_PASSING))
+
     def all_reduce(self, array: Array) -> None:
         """Overwrites `array` with the mean of all workers', on a ring and in float32. Each shape keeps a table."""
         if not (array.is_floating_point() if is_tensor(array) else np.asarray(array).dtype.kind == "f"):
@@ -152,6 +178,40 @@ class Worker:
         """Waits until every worker has made this call, and holds nobody back. All then have the same weights."""
         while _PASSING in self._worker.cut(_SYNCING).values():
             pass
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """sync(), after which the lowest rank writes every table to a file, whole or not at all."""
+        while True:
+            snapshot = self._worker.snapshot(_SYNCING) if self._leads() else None
+            states = self._worker.states() if snapshot else self._worker.cut(_SYNCING)
+            if _PASSING not in states.values():
+                break
+        if snapshot:
+            snapshot.write(os.fspath(path))
+
+    def resume(self, path: str | os.PathLike[str]) -> bool:
+        """Gives the declared tables what save() wrote, with any number of workers and shards. All make this call.
+
+        It returns False if there is no such file. A newcomer finds the tables filled, so for it this does nothing.
+        """
+        if self._session.is_late:
+            return True
+        self.sync()
+        states = self._load(os.fspath(path)) if self._leads() else self._worker.cut(b"")
+        if (outcome := states[min(states)]) not in (_RESUMED, _ABSENT):
+            raise InputError(outcome.decode()) if outcome else Error(f"the worker that was reading {path} is lost")
+        return outcome == _RESUMED
+
+    def _load(self, file: str) -> dict[int, bytes]:
+        if not os.path.lexists(file):
+            return self._worker.cut(_ABSENT)
+        try:
+            return self._worker.load_all(_core.Snapshot.read(file), _RESUMED)
+        except Error as error:
+            return self._worker.cut(f"cannot resume from {file}: {error}".encode(errors="replace"))
+
+    def _leads(self) -> bool:
+        return self.rank == self._worker.members()[0]
 
     def close(self) -> None:
         """Leaves the job. A process that holds a shard then waits until the others have left too."""

@@ -29,11 +29,11 @@ Scheduler::Scheduler(const Consistency& consistency, std::uint32_t workers, std:
       policy_(std::move(policy)),
       workers_(workers) {}
 
-void Scheduler::restart(std::span<const Rank> members, Clock clock) {
+void Scheduler::restart(std::span<const Rank> members, Clock clock, bool have_read) {
   std::ranges::fill(workers_, Worker{});
   for (const Rank rank : members) {
     if (rank.value >= workers_.size()) workers_.resize(rank.value + 1);
-    workers_[rank.value] = {.takes_part = true, .clock = clock, .next_read = clock + 1};
+    workers_[rank.value] = {.takes_part = true, .clock = clock, .next_read = clock + (have_read ? 1U : 0U)};
   }
   taking_part_ = members.size();
   waiting_.clear();

@@ -47,9 +47,9 @@ class Scheduler {
  public:
   Scheduler(const Consistency& consistency, std::uint32_t workers, std::unique_ptr<Policy> policy = nullptr);
 
-  /// Starts afresh at a cut: `members` are at `clock` and have read the chunk there. Nobody else takes part.
-  /// They may include ranks that are new.
-  void restart(std::span<const Rank> members, Clock clock);
+  /// Starts afresh at a cut: `members` are at `clock`, and nobody else takes part. They may include ranks that are new.
+  /// Unless they `have_read` the chunk there, they are yet to.
+  void restart(std::span<const Rank> members, Clock clock, bool have_read = true);
   /// The worker is gone, or waits at a cut, and holds nobody back until the next restart. A push of its own that
   /// waits is forgotten. Once all rest, what was gathered is applied.
   void on_rest(Rank worker);
@@ -59,6 +59,7 @@ class Scheduler {
   }
   /// The stamp of the worker's next push, and the clock of its next read.
   [[nodiscard]] Clock clock(Rank worker) const { return workers_[worker.value].clock; }
+  [[nodiscard]] Clock lowest_clock() const { return lowest_clock_.value; }
   [[nodiscard]] Clock highest_clock() const { return highest_clock_; }
   [[nodiscard]] Version version() const { return version_; }
   /// Changes whenever a read that is held may have come free.

@@ -299,6 +299,9 @@ class Coordinator final : public Role {
       peer.dismiss();
     } else if (peer.kind() == RoleKind::worker && agenda_) {
       evict(rank, error.what());
+    } else if (agenda_ &&
+               std::ranges::any_of(agenda_->tables(), [](const auto& table) { return table.rows.has_value(); })) {
+      abort(running_error("{}; no other process has its rows, so resume from a checkpoint", error.what()));
     } else if (agenda_ && !agenda_->tables().empty() && oversight_.replace_shard) {
       vacate(peer, error);
     } else {

@@ -3,11 +3,12 @@
 
 #include "runtime/link_probe.hpp"
 #include "runtime/shard/shard_table.hpp"
+#include "runtime/sparse/shard_rows.hpp"
 
 namespace paceline {
 namespace {
 
-// Owns chunks, and applies the workers' updates to them.
+// Owns chunks and rows, and applies the workers' updates to them.
 class Shard final : public Role {
  public:
   Shard(Environment environment, const Options& options)
@@ -53,7 +54,7 @@ class Shard final : public Role {
     generation_ = view.generation;
     own_fault([&] {
       // A worker's word that it rests may come after this view.
-      for (auto& [index, table] : tables_) table.drain();
+      for (auto& [index, table] : tables_) table->drain();
       if (view.new_table) specs_.push_back(*view.new_table);
       for (std::size_t index = 0; index < specs_.size(); ++index) {
         if (is_first || (view.new_table && index + 1 == specs_.size())) take_up(index, view);
@@ -63,7 +64,7 @@ class Shard final : public Role {
         specs_[replan.table].plan = replan.plan;
         take_up(replan.table, view);
       }
-      for (auto& [index, table] : tables_) table.on_view(view);
+      for (auto& [index, table] : tables_) table->on_view(view);
     });
     if (ending()) return;
     record_traffic();
@@ -74,14 +75,15 @@ class Shard final : public Role {
   void take_up(std::size_t index, const View& view) {
     const TableSpec& spec = specs_[index];
     if (spec.plan.consistency.on_ring) return;
-    const auto [table, is_new] = tables_.try_emplace(index, *this, index, spec, view);
-    if (!is_new) table->second.take_plan(spec.plan);
+    if (tables_.contains(index)) return tables_[index]->take_plan(spec.plan);
+    tables_.emplace(index, spec.rows ? make_shard_rows(*this, index, spec)
+                                     : std::make_unique<ShardTable>(*this, index, spec, view));
   }
 
   // From here on, nothing that the worker has sent or will send is read.
   void fence(Rank worker) {
     fenced_.insert(worker);
-    for (auto& [index, table] : tables_) table.on_departure(worker);
+    for (auto& [index, table] : tables_) table->on_departure(worker);
     if (worker.value >= workers_.size() || workers_[worker.value] == nullptr) return;
     Peer& peer = *std::exchange(workers_[worker.value], nullptr);
     peer.dismiss();
@@ -104,17 +106,17 @@ class Shard final : public Role {
       admit(peer, *greeting, workers_);
     } else if (const auto* attach = std::get_if<Attach>(&message);
                attach != nullptr && tables_.contains(attach->table)) {
-      own_fault([&] { tables_.at(attach->table).attach(peer, attach->weights); });
+      own_fault([&] { tables_.at(attach->table)->attach(peer, attach->weights); });
     } else if (const auto* rest = std::get_if<Rest>(&message)) {
       // The view that ends this cut may have come first, by the coordinator's link.
       if (rest->generation != generation_) return;
-      for (auto& [index, table] : tables_) table.on_rest(worker);
+      for (auto& [index, table] : tables_) table->on_rest(worker);
     } else if (std::holds_alternative<Probe>(message)) {
       probes_.try_emplace(worker, peer);
     } else if (std::holds_alternative<Farewell>(message)) {
       peer.expect_end();
       fenced_.insert(worker);
-      for (auto& [index, table] : tables_) table.on_departure(worker);
+      for (auto& [index, table] : tables_) table->on_departure(worker);
     } else {
       throw out_of_turn();
     }
@@ -127,7 +129,7 @@ class Shard final : public Role {
     }
     const auto table = tables_.find(table_of_lane(header.lane));
     if (&peer == coordinator_ || table == tables_.end()) throw out_of_turn();
-    table->second.on_request(Rank{peer.rank()}, header.as<ChunkRequest>(), std::move(lease));
+    table->second->on_request(Rank{peer.rank()}, header, std::move(lease));
   }
 
   // For work that can run out of memory, which must not be blamed on the peer that asked for it.
@@ -144,8 +146,8 @@ class Shard final : public Role {
   void record_traffic() {
     EventLog::Traffic traffic{.at = age()};
     for (auto& [index, table] : tables_) {
-      traffic.bytes_in += table.bytes_in();
-      traffic.bytes_out += table.bytes_out();
+      traffic.bytes_in += table->bytes_in();
+      traffic.bytes_out += table->bytes_out();
     }
     events().record(traffic);
   }
@@ -153,7 +155,7 @@ class Shard final : public Role {
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> workers_;
   std::vector<TableSpec> specs_;
-  std::map<std::size_t, ShardTable> tables_;  // Those that have ever been on shards.
+  std::map<std::size_t, std::unique_ptr<Holding>> tables_;  // Those that have ever been on shards.
   std::map<Rank, ProbeTarget> probes_;
   std::set<Rank> fenced_;
   Generation generation_;

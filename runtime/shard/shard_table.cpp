@@ -135,7 +135,8 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
   return chunk;
 }
 
-void ShardTable::on_request(Rank worker, const ChunkRequest& request, Lease payload) {
+void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
+  const auto request = header.as<ChunkRequest>();
   const auto chunk = checked_chunk(worker, request, payload);
   bytes_in_ += payload.bytes().size();
   if (request.operation == Operation::store) {

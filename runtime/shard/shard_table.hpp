@@ -7,31 +7,25 @@
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/role.hpp"
 #include "runtime/shard/chunk_store.hpp"
+#include "runtime/shard/holding.hpp"
 #include "runtime/update/corrector.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
 
-/// One shard's part of one table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
-/// It allocates only at a view. Methods that are given a worker's word throw Error if that cannot be right.
-class ShardTable {
+/// A shard's part of a dense table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
+/// It allocates only at a view.
+class ShardTable final : public Holding {
  public:
   ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view);
-  ShardTable(const ShardTable&) = delete;
-  ShardTable& operator=(const ShardTable&) = delete;
 
-  /// These three come at a view, in this order. A new plan starts with no state of its rule.
-  void drain();
-  void take_plan(const Plan& plan);
-  void on_view(const View& view);
-  void attach(Peer& worker, RemoteSpan weights);
-  void on_request(Rank worker, const ChunkRequest& request, Lease payload);
-  void on_rest(Rank worker);
-  /// The worker has left or is evicted. Whatever it has sent that is not applied yet never will be.
-  void on_departure(Rank worker);
-
-  [[nodiscard]] std::uint64_t bytes_in() const { return bytes_in_; }
-  [[nodiscard]] std::uint64_t bytes_out() const { return bytes_out_; }
+  void drain() override;
+  void take_plan(const Plan& plan) override;
+  void on_view(const View& view) override;
+  void attach(Peer& worker, RemoteSpan weights) override;
+  void on_request(Rank worker, const Header& header, Lease payload) override;
+  void on_rest(Rank worker) override;
+  void on_departure(Rank worker) override;
 
  private:
   /// A worker has at most one for each chunk.
@@ -99,8 +93,6 @@ class ShardTable {
   std::vector<Contribution> parts_;
   Generation generation_;
   std::vector<Rank> members_;
-  std::uint64_t bytes_in_ = 0;
-  std::uint64_t bytes_out_ = 0;
 };
 
 }  // namespace paceline

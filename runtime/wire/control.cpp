@@ -31,7 +31,9 @@ void fields(auto& io, Consistency& v) {
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
 void fields(auto& io, Replan& v)      { io(v.table, v.plan, v.since); }
 void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
-void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window); }
+void fields(auto& io, Initialiser& v) { io(v.kind, v.mean, v.spread, v.seed); }
+void fields(auto& io, RowShape& v)    { io(v.width, v.holds_integers, v.initial, v.shard_bytes); }
+void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window, v.rows); }
 void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
 void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer, v.samples); }

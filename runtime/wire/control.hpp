@@ -120,7 +120,7 @@ struct Rest {
   Generation generation;
 };
 
-/// From a worker: where to put this table's new weights.
+/// From a worker: where to put this table's new weights. For a sparse table it only opens the lane.
 struct Attach {
   std::uint32_t table = 0;
   RemoteSpan weights;

@@ -13,6 +13,39 @@ StepResult Table::push_pull(std::uint64_t samples) { return loop_->wait(table_.p
 StepResult Table::push(std::uint64_t samples) { return loop_->wait(table_.push(samples)); }
 StepResult Table::pull() { return loop_->wait(table_.pull()); }
 
+template <RowElement Element>
+std::vector<Element> SparseTable<Element>::read_row(RowKey key, std::optional<std::uint32_t> staleness) {
+  return loop_->wait(table_.read_row(key, staleness));
+}
+template <RowElement Element>
+void SparseTable<Element>::read_rows(std::span<const RowKey> keys, std::span<Element> rows,
+                                     std::optional<std::uint32_t> staleness) {
+  loop_->wait(table_.read_rows(keys, rows, staleness));
+}
+template <RowElement Element>
+void SparseTable<Element>::inc(RowKey key, std::size_t element, Element value) {
+  loop_->call([&] { table_.inc(key, element, value); });
+}
+template <RowElement Element>
+void SparseTable<Element>::inc_rows(std::span<const RowKey> keys, std::span<const Element> rows) {
+  loop_->call([&] { table_.inc_rows(keys, rows); });
+}
+template <RowElement Element>
+ClockResult SparseTable<Element>::clock(std::uint64_t samples) {
+  return loop_->wait(table_.clock(samples));
+}
+
+template <RowElement Element>
+SparseTable<Element> Worker::sparse(std::string name, RowSpec rows, Rule rule, Consistency consistency,
+                                    Schedule schedule) {
+  return {loop_, loop_->wait(worker_.sparse<Element>(std::move(name), rows, rule, consistency, schedule))};
+}
+
+template class SparseTable<float>;
+template class SparseTable<std::int32_t>;
+template SparseTable<float> Worker::sparse(std::string, RowSpec, Rule, Consistency, Schedule);
+template SparseTable<std::int32_t> Worker::sparse(std::string, RowSpec, Rule, Consistency, Schedule);
+
 Worker::Worker(Options options)
     : loop_(Loop::make()), worker_(loop_->wait(paceline::Worker::join(std::move(options)))) {}
 

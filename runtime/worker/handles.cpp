@@ -32,7 +32,10 @@ awaitable<std::vector<std::string>> plain_cut(RolePointer role, std::string stat
   co_return std::move(result.workers);
 }
 
-awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) { co_await role->cut("", nullptr, &snapshot); }
+awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) {
+  role->require_sparse_tables(snapshot);
+  co_await role->cut("", nullptr, &snapshot);
+}
 
 awaitable<Snapshot> copying_cut(RolePointer role, std::string state, Snapshot spare) {
   co_return co_await role->cut(std::move(state), &spare, nullptr);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "runtime/sparse/sparse_state.hpp"
 #include "runtime/worker/table_state.hpp"
 #include "runtime/worker/worker_role.hpp"
 
@@ -41,8 +42,7 @@ awaitable<void> WorkerRole::sit(Errand& errand) {
     if (view_.new_table->tensors.size() != errand.places.size()) {
       throw running_error("the coordinator announced another table");
     }
-    tables_.push_back(
-        std::make_unique<WorkerTable>(*this, tables_.size(), *view_.new_table, errand.places, errand.gpu));
+    add_table(*view_.new_table, errand);
   }
   while (view_.task != Task::resume) {
     if (view_.task > Task::restore) {
@@ -56,7 +56,7 @@ awaitable<void> WorkerRole::sit(Errand& errand) {
     co_await meet(errand, false);
   }
   kept_.clear();
-  for (const auto& table : tables_) co_await table->show_weights();
+  for (WorkerTable* table : dense_) co_await table->show_weights();
   vitals_.note_progress();
   at_cut_ = false;
 }
@@ -66,9 +66,16 @@ awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
   arrival.generation = view_.generation;
   arrival.address = address_;
   if (!kept_.empty() && !(late_ && view_.rebuilding)) arrival.standing = standing_;
-  for (const auto& table : tables_) {
-    arrival.clocks.push_back(arrival.mends ? table->clock() + 1 : table->clock());
-    if (errand.load != nullptr) arrival.loaded_clocks.push_back({errand.load->tables.at(table->spec().name).clock});
+  for (const auto& table : tables_) arrival.clocks.push_back(arrival.mends ? table->clock() + 1 : table->clock());
+  if (errand.load != nullptr) {
+    arrival.loaded_clocks = arrival.clocks;
+    for (const WorkerTable* table : dense_) {
+      arrival.loaded_clocks[table->index()] = {errand.load->tables.at(table->spec().name).clock};
+    }
+    for (const WorkerRows* table : sparse_) {
+      if (const SparseState* rows = state_in(errand.load, *table))
+        arrival.loaded_clocks[table->index()] = {rows->clock};
+    }
   }
   awaits_view_ = true;
   coordinator_->send(arrival);
@@ -84,7 +91,7 @@ awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
 
 Standing WorkerRole::standing() const {
   Standing result;
-  for (const auto& table : tables_) {
+  for (WorkerTable* table : dense_) {
     if (!table->on_ring()) result.samples += table->samples();
     if (!table->on_ring()) continue;
     result.clock = result.clock + table->clock().value;
@@ -102,7 +109,7 @@ awaitable<void> WorkerRole::perform(Errand& errand) {
   if (view_.task == Task::read) co_await read(errand);
   // One on shards first, since a ring may break.
   for (const bool on_ring : {false, true}) {
-    for (const auto& table : tables_) {
+    for (WorkerTable* table : dense_) {
       if (table->on_ring() != on_ring || !table->is_open()) continue;
       const bool moves = on_ring || view_.replanned == table->index();
       if (view_.task == Task::keep && moves) kept_[table->index()] = co_await fetch_state(*table);
@@ -122,7 +129,9 @@ awaitable<void> WorkerRole::restore(WorkerTable& table) {
 // A plan is new in a view that dismantles, or else to a late worker. Either way no ring is open.
 awaitable<void> WorkerRole::take_up_plans() {
   for (const Replan& replan : view_.replans) {
-    WorkerTable& table = *tables_[replan.table];
+    const auto found = std::ranges::find(dense_, std::size_t{replan.table}, &WorkerTable::index);
+    if (found == dense_.end()) throw running_error("the coordinator announced a plan for no dense table");
+    WorkerTable& table = **found;
     if (table.planned_in() == replan.since) continue;
     if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan);
     if (replan.plan.consistency.on_ring && table.is_open()) co_await table.close();
@@ -134,7 +143,7 @@ awaitable<void> WorkerRole::take_up_plans() {
 awaitable<void> WorkerRole::dismantle() {
   break_ring();
   co_await neighbours_.part();
-  for (const auto& table : tables_) {
+  for (WorkerTable* table : dense_) {
     if (!table->on_ring() && view_.rebuilding) co_await set_aside(*table);
     if (!table->on_ring()) continue;
     if (holds_weights_ && !kept_.contains(table->index())) kept_[table->index()] = co_await copy_weights(*table);
@@ -157,9 +166,10 @@ awaitable<void> WorkerRole::set_aside(WorkerTable& table) {
 
 awaitable<void> WorkerRole::open() {
   co_await reach_shards();
+  for (WorkerRows* table : sparse_) table->open();
   // Those on shards first, since a ring may break.
   for (const bool on_ring : {false, true}) {
-    for (const auto& table : tables_) {
+    for (WorkerTable* table : dense_) {
       if (table->on_ring() == on_ring && !table->is_open()) co_await table->open();
     }
   }
@@ -167,17 +177,25 @@ awaitable<void> WorkerRole::open() {
 
 awaitable<void> WorkerRole::load(const Errand& errand) {
   if (errand.initial != nullptr) {
-    co_await store_initial(*tables_.back(), loads() ? errand.initial : nullptr);
+    co_await store_initial(*dense_.back(), loads() ? errand.initial : nullptr);
     co_return;
   }
-  for (const auto& table : tables_) {
+  for (WorkerRows* table : sparse_) {
+    if (const SparseState* rows = state_in(loads() ? errand.load : nullptr, *table))
+      co_await store_state(*table, *rows);
+  }
+  for (WorkerTable* table : dense_) {
     const TableState* state = loads() && errand.load != nullptr ? &errand.load->tables.at(table->spec().name) : nullptr;
     co_await store_state(*table, state);
   }
 }
 
 awaitable<void> WorkerRole::read(Errand& errand) {
-  for (const auto& table : tables_) {
+  for (WorkerRows* table : sparse_) {
+    if (errand.arrival.copies_out) errand.result.sparse_tables[table->spec().name] = co_await fetch_state(*table);
+    if (!errand.arrival.copies_out) co_await table->catch_up();
+  }
+  for (WorkerTable* table : dense_) {
     // A ring moves nothing unless all its members take part.
     if (errand.arrival.copies_out || (view_.copies_out && table->on_ring())) {
       TableState spare;

@@ -5,25 +5,13 @@
 
 #include <fmt/format.h>
 
-#include "runtime/worker/gpu_copy.hpp"
+#include "runtime/sparse/sparse_state.hpp"
 #include "runtime/worker/table_state.hpp"
 
 namespace paceline {
 namespace {
 
 constexpr std::size_t max_state_bytes = std::size_t{1} << 20;
-
-std::vector<std::uint32_t> places_in(const TableSpec& spec, const std::vector<TensorSpec>& tensors) {
-  std::vector<std::uint32_t> places;
-  for (const auto& tensor : tensors) {
-    const TensorShape wanted{.name = tensor.name, .depth = tensor.depth};
-    const auto found = std::ranges::lower_bound(spec.tensors, wanted, pushed_before);
-    if (!tensor.initial.empty())
-      require_values(tensor.initial, found->count(), fmt::format("tensor '{}'", tensor.name));
-    places.push_back(static_cast<std::uint32_t>(found - spec.tensors.begin()));
-  }
-  return places;
-}
 
 // Only a role on the coordinator's host gives "every address" as its own.
 std::string dialable(const std::string& text, const Peer& coordinator) {
@@ -128,7 +116,7 @@ awaitable<Peer*> WorkerRole::link_to(Rank rank) {
 
 void WorkerRole::break_ring() {
   ring_broken_ = true;
-  for (const auto& table : tables_) table->on_ring_broken();
+  for (const auto& table : dense_) table->on_ring_broken();
   notify();
 }
 
@@ -150,6 +138,11 @@ void WorkerRole::log_transports(const std::vector<const Peer*>& peers) const {
   for (const auto& [route, names] : routes) {
     log(Severity::info, fmt::format("{} reaches {} over {}", name(), fmt::join(names, ", "), route));
   }
+}
+
+std::string WorkerRole::overdue(const std::string& awaited) const {
+  return fmt::format("{} has waited {:g} s for {}; look at that process, or raise the wait timeout", name(),
+                     seconds(backstop()), awaited);
 }
 
 void WorkerRole::require_usable() const {
@@ -175,51 +168,15 @@ void WorkerRole::require_ready_for_cut(const std::string& state) const {
   if (state.size() > max_state_bytes) throw input_error("a worker's state at a cut is at most 1 MiB");
 }
 
-awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> tensors, Plan plan,
-                                     std::optional<Gpu> gpu) {
-  GpuAccess access;
-  if (gpu) access = co_await open_gpu(*gpu);
-  require_between_steps();
-  if (tables_.size() == max_tables) throw input_error("a job has at most {} tables", max_tables);
-  if (std::ranges::any_of(tables_, [&](const auto& table) { return table->spec().name == name; })) {
-    throw input_error("there is already a table called '{}'", name);
-  }
-  TableSpec spec{.name = name, .plan = plan, .chunk_bytes = options().chunk_bytes, .window = options().window};
-  for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth});
-  std::ranges::sort(spec.tensors, pushed_before);
-  validate(spec);
-  require_route(name, plan);
-  Errand errand{.arrival = {.new_table = spec, .loads = true},
-                .places = places_in(spec, tensors),
-                .gpu = access,
-                .initial = &tensors};
-  if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
-  if (!plan.consistency.on_ring) errand.arrival.link_speed = link_speed_;
-
-  auto declaring = late_ ? declare_late(spec, errand) : or_abort(take_part(errand));
-  co_await std::move(declaring);
-  co_return Table({shared_from_this(), tables_.back().get()});
-}
-
-// With the last of the job's tables, it waits for the others' next cut, and enters there.
-awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declaration) {
-  const auto tables = welcome_.value_or(Welcome{}).tables;
-  const TableSpec& theirs = tables.at(tables_.size());
-  spec.chunk_bytes = theirs.chunk_bytes;
-  spec.window = theirs.window;
-  require_same(theirs, Rank{0}, spec, Rank{options().rank});
-  tables_.push_back(std::make_unique<WorkerTable>(*this, tables_.size(), spec, declaration.places, declaration.gpu));
-  co_await or_abort(tables_.back()->allocate());
-  Errand errand;
-  if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
-}
-
 awaitable<Snapshot> WorkerRole::cut(std::string state, Snapshot* spare, const Snapshot* load) {
   require_ready_for_cut(state);
-  for (std::size_t index = 0; load != nullptr && index < tables_.size(); ++index) {
-    const auto found = load->tables.find(tables_[index]->spec().name);
-    if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", tables_[index]->spec().name);
-    require_fit(*tables_[index], found->second);
+  for (std::size_t index = 0; load != nullptr && index < dense_.size(); ++index) {
+    const auto found = load->tables.find(dense_[index]->spec().name);
+    if (found == load->tables.end()) throw input_error("the snapshot has no table '{}'", dense_[index]->spec().name);
+    require_fit(*dense_[index], found->second);
+  }
+  for (WorkerRows* table : sparse_) {
+    if (const SparseState* rows = state_in(load, *table)) co_await require_fit(*table, *rows);
   }
   Errand errand{.arrival = {.loads = load != nullptr, .state = std::move(state), .copies_out = spare != nullptr},
                 .load = load,
@@ -227,6 +184,13 @@ awaitable<Snapshot> WorkerRole::cut(std::string state, Snapshot* spare, const Sn
   co_await or_abort(take_part(errand));
   errand.result.workers = states_;
   co_return std::move(errand.result);
+}
+
+void WorkerRole::require_sparse_tables(const Snapshot& snapshot) const {
+  for (const WorkerRows* table : sparse_) {
+    if (state_in(&snapshot, *table) == nullptr)
+      throw input_error("the snapshot has no sparse table '{}'", table->spec().name);
+  }
 }
 
 awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan, std::string state) {
@@ -305,7 +269,7 @@ void WorkerRole::on_vacancy(std::uint32_t shard) {
   Peer& peer = *std::exchange(shards_[shard], nullptr);
   peer.dismiss();
   peer.link().fail(running_error("it is to be replaced"));
-  for (const auto& table : tables_) table->on_vacancy();
+  for (const auto& table : dense_) table->on_vacancy();
 }
 
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
@@ -334,7 +298,7 @@ void WorkerRole::on_tick(Duration elapsed) {
   Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
   for (const auto& table : tables_) activity = std::max(activity, table->activity());
   // Even at a cut, so that the coordinator knows whose GPU hangs.
-  if (std::ranges::any_of(tables_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
+  if (std::ranges::any_of(dense_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
   auto pulse = vitals_.on_tick(elapsed, activity);
   if (!pulse || survivors_.empty() || !coordinator_->is_flushed()) return;
   if (!tables_.empty()) {

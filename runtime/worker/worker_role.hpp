@@ -11,6 +11,8 @@
 
 namespace paceline {
 
+class WorkerRows;
+
 /// What stands behind Worker: its links, its tables, and (in sitting.cpp) its side of a cut. Callers of its coroutines
 /// keep it alive.
 class WorkerRole final : public Role {
@@ -44,6 +46,9 @@ class WorkerRole final : public Role {
   [[nodiscard]] Duration backstop() const {
     return 2 * options().timeouts.wait + options().timeouts.silence + std::chrono::seconds(3);
   }
+  /// The complaint when that has passed.
+  [[nodiscard]] std::string overdue(const std::string& awaited) const;
+  [[nodiscard]] bool is_at_cut() const { return at_cut_; }
   /// Throws Error unless the user may start something now.
   void require_usable() const;
 
@@ -59,8 +64,11 @@ class WorkerRole final : public Role {
   void keep(std::size_t table, TableState state) { kept_[table] = std::move(state); }
 
   awaitable<Table> declare(std::string name, std::vector<TensorSpec> tensors, Plan plan, std::optional<Gpu> gpu);
-  /// Either may be null. The tables are in the result only with a `spare`, whose memory they take.
+  awaitable<std::shared_ptr<WorkerRows>> declare_sparse(std::string name, RowSpec rows, bool holds_integers, Plan plan);
+  /// Either may be null. The tables are in the result only with a `spare`, whose memory they take. A sparse table that
+  /// `load` lacks stays as it is.
   awaitable<Snapshot> cut(std::string state, Snapshot* spare, const Snapshot* load);
+  void require_sparse_tables(const Snapshot& snapshot) const;
   awaitable<void> replan(std::shared_ptr<WorkerTable> table, Plan plan, std::string state);
   /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
   awaitable<void> mend();
@@ -72,6 +80,7 @@ class WorkerRole final : public Role {
     Arrival arrival;
     std::vector<std::uint32_t> places;  // Of a new table's tensors.
     GpuAccess gpu;
+    std::uint64_t cache_bytes = 0;
     const std::vector<TensorSpec>* initial = nullptr;
     const Snapshot* load = nullptr;
     Snapshot* spare = nullptr;
@@ -86,6 +95,9 @@ class WorkerRole final : public Role {
   void require_between_steps() const;
   void require_route(const std::string& table, const Plan& plan) const;
   void require_ready_for_cut(const std::string& state) const;
+  [[nodiscard]] TableSpec new_spec(const std::string& name, const Plan& plan) const;
+  awaitable<void> enrol(TableSpec spec, Errand& declaration);
+  void add_table(const TableSpec& spec, const Errand& declaration);
   awaitable<void> declare_late(TableSpec spec, const Errand& declaration);
 
   awaitable<void> take_part(Errand& errand);
@@ -113,7 +125,9 @@ class WorkerRole final : public Role {
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> shards_;
   std::set<std::uint32_t> vacancies_;  // The shards for which the view has a dead address.
-  std::vector<std::unique_ptr<WorkerTable>> tables_;
+  std::vector<std::unique_ptr<DeclaredTable>> tables_;
+  std::vector<WorkerTable*> dense_;  // Each table is also in one of these.
+  std::vector<WorkerRows*> sparse_;
   LinkProbe probe_;
   std::optional<LinkSpeed> link_speed_;
   Vitals vitals_;

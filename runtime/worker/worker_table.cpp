@@ -20,9 +20,7 @@ std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
 
 WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared,
                          GpuAccess gpu)
-    : role_(role),
-      index_(index),
-      spec_(std::move(spec)),
+    : DeclaredTable(role, index, std::move(spec)),
       declared_(std::move(declared)),
       layout_(spec_, 1),
       weights_(Arena::allocate(layout_.bytes, Sharing::write)),
@@ -130,10 +128,6 @@ void WorkerTable::prepare_to_send(Peer& peer) {
   peer.link().prepare(*gradients_);
 }
 
-void WorkerTable::require_idle() const {
-  if (busy_) throw input_error("table '{}' has an operation under way; finish that first", spec_.name);
-}
-
 void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_t array) {
   require_idle();
   if (samples > max_push_samples) throw input_error("a step has {} samples, and the limit is 2^40", samples);
@@ -235,11 +229,7 @@ awaitable<void> WorkerTable::await_progress() {
   send_ready();
   progressed_ = false;
   return role_.until([this] { return is_over() || progressed_; }, role_.backstop(),
-                     [this] {
-                       return fmt::format(
-                           "{} has waited {:g} s for {}; look at that process, or raise the wait timeout", role_.name(),
-                           seconds(role_.backstop()), waits_for_gpu() ? "its GPU" : route_->awaited());
-                     });
+                     [this] { return role_.overdue(waits_for_gpu() ? "its GPU" : route_->awaited()); });
 }
 
 // Returns false if the ring broke first.

@@ -6,6 +6,7 @@
 
 #include "runtime/layout.hpp"
 #include "runtime/wire/chunk_message.hpp"
+#include "runtime/worker/declared_table.hpp"
 #include "runtime/worker/route.hpp"
 #include "transport/loop/handler_memory.hpp"
 
@@ -14,7 +15,6 @@ namespace paceline {
 class GpuCopy;
 class GpuDevice;
 class Stream;
-class WorkerRole;
 
 /// The GPU that a table lies on, and the program's stream there. Both are null for a table on the host.
 struct GpuAccess {
@@ -22,21 +22,16 @@ struct GpuAccess {
   std::shared_ptr<Stream> stream;
 };
 
-/// A worker's copy of a table, and the one operation that it has under way, whose chunks it hands to its route in order
-/// as they become ready. Its role owns it. Worker's executor only, except where said.
-class WorkerTable {
+/// A worker's copy of a dense table, and the one operation that it has under way, whose chunks it hands to its route in
+/// order as they become ready. Worker's executor only, except where said.
+class WorkerTable final : public DeclaredTable {
  public:
   enum class Mark : std::uint8_t { none, ready, unused };
 
   /// `declared` gives, for each tensor as the user numbered them, its place in the spec.
   WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared, GpuAccess gpu);
-  WorkerTable(const WorkerTable&) = delete;
-  WorkerTable& operator=(const WorkerTable&) = delete;
-  ~WorkerTable();
+  ~WorkerTable() override;
 
-  [[nodiscard]] WorkerRole& role() const { return role_; }
-  [[nodiscard]] std::size_t index() const { return index_; }
-  [[nodiscard]] const TableSpec& spec() const { return spec_; }
   [[nodiscard]] bool on_ring() const { return spec_.plan.consistency.on_ring; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// A user's number for a tensor, as a place in the spec. Any thread.
@@ -59,22 +54,18 @@ class WorkerTable {
   [[nodiscard]] Generation planned_in() const { return planned_in_; }
   /// Unless both plans are on shards, it must be closed.
   void take_plan(const Replan& replan);
-  void on_message(Peer& peer, const Header& header, Lease lease);
+  void on_message(Peer& peer, const Header& header, Lease lease) override;
   void on_ring_broken();
   void on_vacancy();
 
-  [[nodiscard]] Activity activity() const;
+  [[nodiscard]] Activity activity() const override;
   [[nodiscard]] bool waits_for_gpu() const;
   /// These two describe a step that a broken ring cut short.
   [[nodiscard]] std::size_t chunks_done_before_break() const { return chunks_done_; }
   [[nodiscard]] std::optional<Rank> writer() const { return route_ ? route_->writer() : std::nullopt; }
 
-  /// Throws Error if an operation is under way.
-  void require_idle() const;
-  [[nodiscard]] Clock clock() const { return clock_; }
-  [[nodiscard]] std::uint64_t samples() const { return samples_; }
-  /// At a view, from which versions count afresh.
-  void set_clock(Clock clock) {
+  /// Versions count afresh from here.
+  void set_clock(Clock clock) override {
     clock_ = clock;
     lowest_read_ = 0;
   }
@@ -140,21 +131,15 @@ class WorkerTable {
   Done& count_up(Transfer& transfer, LocalSpan payload);
   void count_down();
 
-  WorkerRole& role_;
-  std::size_t index_;
-  TableSpec spec_;
   std::vector<std::uint32_t> declared_;
   Layout layout_;
   std::shared_ptr<Arena> weights_;
   std::shared_ptr<Arena> gradients_;
   std::unique_ptr<Route> route_;
-  Clock clock_;
-  std::uint64_t samples_ = 0;
   Generation planned_in_;
   std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.
   bool has_read_ = false;
 
-  bool busy_ = false;
   bool finishing_ = false;
   bool progressed_ = false;
   ChunkRequest request_;

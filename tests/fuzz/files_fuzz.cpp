@@ -5,7 +5,10 @@
 #include <csignal>
 
 #include "data/readers/cache.hpp"
+#include "data/readers/corpus.hpp"
 #include "data/readers/formats.hpp"
+#include "data/readers/ratings.hpp"
+#include "data/readers/regression.hpp"
 #include "data/readers/split_file.hpp"
 #include "tests/fuzz/input_file.hpp"
 #include "train/saved_model.hpp"
@@ -36,6 +39,10 @@ void read_split(const std::string& path) {
 }
 
 void parse(std::string_view parser, const std::string& path) {
+  const LogSink quiet = [](Severity, std::string_view) {};
+  if (parser == "ratings") return (void)data::read_ratings({path}, {}, quiet);
+  if (parser == "corpus") return (void)data::read_corpus(path, {.max_tokens = 1 << 16}, quiet);
+  if (parser == "regression") return (void)data::read_regression({path}, "", {}, quiet);
   if (parser == "arrays") return read_samples(data::Format::arrays, path);
   if (parser == "cifar") return read_samples(data::Format::cifar, path);
   if (parser == "split") return read_split(path);

@@ -3,6 +3,7 @@
 //
 //   probe TRANSPORT servers WORKERS SHARDS                   prints its address
 //   probe TRANSPORT stamps ADDRESS RANK WORKERS BOUND STEPS  prints what each read holds
+//   probe TRANSPORT rows ADDRESS RANK WORKERS BOUND STEPS    the same for a sparse table, and then the cache's hits
 //   probe TRANSPORT traffic ADDRESS CHUNK_BYTES CHUNKS STEPS
 //   probe TRANSPORT abandon|blocked|fork ADDRESS             see each below
 //   probe TRANSPORT flood ADDRESS                            1,000 small pushes at once, for each line of its input
@@ -63,6 +64,26 @@ void push_stamps(Options options, std::uint32_t bound, std::size_t steps) {
       fmt::print("{} {}\n", table.clock(), fmt::join(table.weights(tensor).first(options.workers * steps), " "));
     }
   }
+  worker.leave();
+}
+
+// The same with rows, of which the cache has room for two.
+void push_stamps_to_rows(const Options& options, std::uint32_t bound, std::size_t steps) {
+  blocking::Worker worker(options);
+  const auto width = options.workers * steps;
+  auto table =
+      worker.sparse<std::int32_t>("stamps", {.width = width, .cache_bytes = 2 * (4 * width + 60)}, Add{}, ssp(bound));
+  std::mt19937 random(options.rank);
+  std::uint64_t hits = 0;
+  while (table.clocks() < steps) {
+    for (int read = 0; read < 3; ++read) {
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % (options.rank == 0 ? 7000 : 700)));
+      fmt::print("{} {}\n", table.clocks(), fmt::join(table.read_row(random() % 3), " "));
+    }
+    for (RowKey key = 0; key < 3; ++key) table.inc(key, options.rank * steps + table.clocks(), 1);
+    hits += table.clock().rows_cached;
+  }
+  fmt::print(stderr, "{}\n", hits);
   worker.leave();
 }
 
@@ -185,10 +206,11 @@ int main(int count, char** values) try {
     return 0;
   }
   options.coordinator = words.at(2);
-  if (words[1] == "stamps") {
+  if (words[1] == "stamps" || words[1] == "rows") {
     options.rank = number(3);
     options.workers = number(4);
-    push_stamps(options, number(5), number(6));
+    words[1] == "rows" ? push_stamps_to_rows(options, number(5), number(6))
+                       : push_stamps(options, number(5), number(6));
   }
   if (words[1] == "traffic") make_traffic(options, number(3), number(4), number(5));
   if (words[1] == "abandon") abandon(options);

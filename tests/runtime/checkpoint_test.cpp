@@ -11,6 +11,7 @@ namespace {
 using testing::ElementsAre;
 
 constexpr const char* stored_sample = "tests/samples/snapshot-v1.ckpt";
+constexpr const char* sparse_sample = "tests/samples/snapshot-v2.ckpt";
 
 Snapshot sample() {
   TableState table{.clock = 9, .samples = 5'000'000'000};
@@ -34,9 +35,25 @@ TEST(Checkpoint, TheStoredSampleOpensWholeAndIsWhatIsWritten) {
   EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(in_source(stored_sample)));
 }
 
+TEST(Checkpoint, TheStoredSampleWithSparseTablesOpensWholeAndIsWhatIsWritten) {
+  const Snapshot snapshot = read_checkpoint(in_source(sparse_sample));
+  EXPECT_THAT(snapshot.tables.at("t").tensors.at("w").weights, ElementsAre(1.5F, -2));
+  EXPECT_THAT(snapshot.sparse_tables.at("counts").integers, ElementsAre(-3));
+  const SparseState& rows = snapshot.sparse_tables.at("rows");
+  EXPECT_THAT((std::vector{rows.width, rows.clock, rows.samples}), ElementsAre(2, 4, 5));
+  EXPECT_THAT(rows.keys, ElementsAre(~std::uint64_t{0}));
+  EXPECT_THAT(rows.floats, ElementsAre(0.5F, 1));
+  EXPECT_THAT(rows.slots.at("sum"), ElementsAre(2, 3));
+  EXPECT_THAT(rows.steps, ElementsAre(6));
+
+  const Scratch scratch;
+  write_checkpoint(scratch.path() / "file", snapshot);
+  EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(in_source(sparse_sample)));
+}
+
 TEST(Checkpoint, EveryCutAndEveryChangedByteIsFound) {
   Scratch scratch;
-  const auto whole = read_file(in_source(stored_sample));
+  const auto whole = read_file(in_source(sparse_sample));
   const auto verdict = [&](const std::string& bytes) {
     return error_of([&] { return read_checkpoint(scratch.write("file", bytes)); });
   };
@@ -51,10 +68,10 @@ TEST(Checkpoint, EveryCutAndEveryChangedByteIsFound) {
 
 TEST(Checkpoint, ALaterFormatIsNotTakenForDamage) {
   Scratch scratch;
-  std::string start("PACECKPT\x02\0\0\0", 12);
+  std::string start("PACECKPT\x03\0\0\0", 12);
   const auto hash = ::XXH3_64bits(start.data(), start.size());
   start.append(reinterpret_cast<const char*>(&hash), sizeof hash);
-  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 2"));
+  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 3"));
 }
 
 TEST(Checkpoint, AFailedWriteLeavesNothing) {

@@ -36,9 +36,33 @@ void complete(Job::Data& data) {
   }
 }
 
+void complete_workload(Job& job) {
+  const auto& name = job.model.name;
+  if (name == "mf") job.optimizer.lr = job.optimizer.lr.value_or(0.02);
+  if (name != "lda") job.model.penalty = job.model.penalty.value_or(name == "mf" ? 0.02 : 1);
+  const Job::Mode& mode = job.consistency;
+  if ((mode.mode != "bsp" && mode.mode != "ssp" && mode.mode != "asp") || !job.stages.empty() || !mode.plugin.empty() ||
+      mode.local_steps > 0 || (mode.mode != "bsp" && mode.correction != "auto" && mode.correction != "none")) {
+    throw input_error(
+        "{} takes the consistency.mode bsp, ssp or asp, with no stages, plugin, correction or local steps", name);
+  }
+  if (job.model.device == "cuda") throw input_error("model.device is cuda, but {} runs only on a CPU", name);
+  if (name == "mf" && job.optimizer.name != "sgd") {
+    throw input_error("optimizer.name is {}, but mf is trained by sgd", job.optimizer.name);
+  }
+}
+
 }  // namespace
 
+std::span<const std::string_view> workload_names() {
+  static constexpr std::array<std::string_view, 3> names{"mf", "lda", "lasso"};
+  return names;
+}
+
+bool is_workload(std::string_view model) { return std::ranges::count(workload_names(), model) > 0; }
+
 void complete(Job& job) {
+  if (is_workload(job.model.name)) complete_workload(job);
   auto& optimizer = job.optimizer;
   const bool adagrad = optimizer.name == "adagrad";
   optimizer.lr = optimizer.lr.value_or(adagrad ? 1e-2 : 1e-3);

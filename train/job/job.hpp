@@ -25,6 +25,7 @@ struct Job {
     std::string coordinator;
     std::int64_t chunk_bytes = static_cast<std::int64_t>(Options().chunk_bytes);
     std::int64_t window = 0;
+    std::int64_t cache_bytes = std::int64_t{64} << 20;
     double join_seconds = 60;
     double wait_seconds = 600;
   } cluster;
@@ -35,6 +36,12 @@ struct Job {
     std::string device = "auto";
     std::string precision = "tf32";
     std::int64_t threads = 1;
+    std::int64_t rank = 10;
+    std::int64_t topics = 20;
+    double alpha = 0.1;
+    double beta = 0.01;
+    std::optional<double> penalty;
+    std::optional<double> damping;
   } model;
 
   struct Data {
@@ -50,6 +57,8 @@ struct Job {
     std::int64_t crop = 0;
     bool flip = false;
     std::optional<double> validation;
+    std::int64_t min_count = 1;
+    bool stop_words = true;
   } data;
 
   struct Train {
@@ -110,6 +119,10 @@ struct Job {
     double grace_seconds = 4;
   } checkpoint;
 };
+
+/// The models that are no networks, and lie in sparse tables.
+[[nodiscard]] std::span<const std::string_view> workload_names();
+[[nodiscard]] bool is_workload(std::string_view model);
 
 /// Fills in the defaults that depend on other settings, and throws Error, naming the setting, if some do not go
 /// together.

@@ -20,7 +20,7 @@ namespace {
 using data::lower;
 using data::trimmed;
 
-constexpr std::int64_t format_version = 1;
+constexpr std::int64_t job_version = 1;
 constexpr std::size_t max_stages = 64;
 constexpr std::size_t max_file_bytes = std::size_t{1} << 20;
 // This also bounds how deep a dotted key can nest.
@@ -232,8 +232,8 @@ class Loader {
   }
 
   static void require_version(const toml::node& node) {
-    if (node.value<std::int64_t>() == format_version) return;
-    throw input_error("this Paceline reads job files of version {}, not {}; upgrade it", format_version, shown(node));
+    if (node.value<std::int64_t>() == job_version) return;
+    throw input_error("this Paceline reads job files of version {}, not {}; upgrade it", job_version, shown(node));
   }
 
   void require_section(std::string_view section) const {
@@ -320,7 +320,7 @@ Job load_job(const std::filesystem::path& file, std::span<const std::string> ove
 }
 
 std::string job_text(Job job) {
-  auto text = fmt::format("version = {}\n", format_version);
+  auto text = fmt::format("version = {}\n", job_version);
   std::string_view section;
   for (const Setting& setting : settings_of(job)) {
     if (section != section_of(setting.key)) text += fmt::format("\n[{}]\n", section_of(setting.key));

@@ -45,6 +45,8 @@ std::vector<Setting> settings_of(Job& job) {
   constexpr Range column{1, 1 << 20};
   constexpr Range delay_ms{0, 3.6e6};
   auto& optimizer = job.optimizer;
+  auto model_names = all(models::model_names());
+  model_names.insert(model_names.end(), workload_names().begin(), workload_names().end());
   std::vector<Setting> settings{
       {"cluster.workers", &job.cluster.workers, {1, 256}},
       {"cluster.min_workers", &job.cluster.min_workers, {1, 256}},
@@ -57,16 +59,23 @@ std::vector<Setting> settings_of(Job& job) {
       {"cluster.coordinator", &job.cluster.coordinator},
       {"cluster.chunk_bytes", &job.cluster.chunk_bytes, {4096, 64 << 20}},
       {"cluster.window", &job.cluster.window, {0, 32}},
+      {"cluster.cache_bytes", &job.cluster.cache_bytes, {0, 0x1p40}},
       {"cluster.join_seconds", &job.cluster.join_seconds, {1, 1e7}},
       {"cluster.wait_seconds", &job.cluster.wait_seconds, {1, 1e7}},
-      {"model.name", &job.model.name, {}, all(models::model_names())},
+      {"model.name", &job.model.name, {}, model_names},
       {"model.hidden", &job.model.hidden, {1, 65536}},
       {"model.device", &job.model.device, {}, {"auto", "cpu", "cuda"}},
       {"model.precision", &job.model.precision, {}, {"tf32", "fp32"}},
       {"model.threads", &job.model.threads, {1, 1024}},
+      {"model.rank", &job.model.rank, {1, 4096}},
+      {"model.topics", &job.model.topics, {1, 4096}},
+      {"model.alpha", &job.model.alpha, {1e-6, 1e6}},
+      {"model.beta", &job.model.beta, {1e-6, 1e6}},
+      {"model.penalty", &job.model.penalty, size},
+      {"model.damping", &job.model.damping, {1, 1e6}},
       {"data.path", &job.data.path},
       {"data.test", &job.data.test},
-      {"data.test_share", &job.data.test_share, {0, 0.5, true}},
+      {"data.test_share", &job.data.test_share, {0, 0.5}},
       {"data.label", &job.data.label, column},
       {"data.ignore", &job.data.ignore, column},
       {"data.shape", &job.data.shape, column},
@@ -76,6 +85,8 @@ std::vector<Setting> settings_of(Job& job) {
       {"data.crop", &job.data.crop, {0, 1024}},
       {"data.flip", &job.data.flip},
       {"data.validation", &job.data.validation, {0, 0.5}},
+      {"data.min_count", &job.data.min_count, {1, 1e9}},
+      {"data.stop_words", &job.data.stop_words},
       {"train.epochs", &job.train.epochs, epochs},
       {"train.batch", &job.train.batch, {1, 65536}},
       {"train.batch_by_worker", &job.train.batch_by_worker, {1, 65536}},

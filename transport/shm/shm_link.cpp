@@ -15,7 +15,7 @@ namespace {
 // Two for each lane are all that the runtime shares.
 constexpr std::size_t max_shared_arenas = 4 * max_lanes;
 // Frames in one turn, so that a busy link starves no other.
-constexpr int read_batch = 8;
+constexpr int cells_per_turn = 8;
 
 class ShmLink final : public CreditLink {
  public:
@@ -66,7 +66,7 @@ class ShmLink final : public CreditLink {
     const bool roused = socket_.take_readable();
     if (roused) read_socket();
     int count = 0;
-    for (; count < read_batch && in_.written.load() != read_ && !failed(); ++count) read_cell();
+    for (; count < cells_per_turn && in_.written.load() != read_ && !failed(); ++count) read_cell();
     if (count > 0) rouse_peer(in_.writer_sleeps);
     if (count == 0 && socket_ended_) on_hang_up();
     return count > 0 || roused;

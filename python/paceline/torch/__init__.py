@@ -7,13 +7,14 @@ import torch
 
 from paceline._errors import InputError
 from paceline._options import Options
+from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
 from paceline.torch._method import Method
 from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
 from paceline.torch._sampler import Sampler
 
-__all__ = ["Job", "Model", "Sampler", "prepare"]
+__all__ = ["Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 

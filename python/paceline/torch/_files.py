@@ -13,7 +13,8 @@ import torch
 from paceline._errors import Error, InputError
 
 _FORMAT = "paceline-torch"
-_VERSION = 1
+_VERSION = 2
+_DENSE_VERSION = 1  # Serves a model without embeddings, and more releases read it.
 
 
 def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
@@ -26,16 +27,17 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
     return state
 
 
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, state: dict[str, Any], embeddings: dict[str, Any]) -> None:
     """The file appears whole or not at all."""
     plain = io.BytesIO()
     torch.save({"state": state["state"], "groups": state["optimizer"]["param_groups"]}, plain)
     load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
+    rest = {"version": _VERSION, "embeddings": embeddings} if embeddings else {"version": _DENSE_VERSION}
     draft = path.with_name(f"{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
+            torch.save({"format": _FORMAT, **rest, **state}, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -62,6 +64,6 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"it is damaged, or no checkpoint: {error}") from None
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise InputError("job.save() did not write it; load a plain state_dict with load_state_dict()")
-    if state["version"] != _VERSION:
+    if state["version"] not in (_DENSE_VERSION, _VERSION):
         raise InputError(f"it is of version {state['version']}, which needs a later release of Paceline")
     return state

@@ -63,6 +63,7 @@ class Member:
         notes = Notes(replica) if replica.method.averages_first else None
         self._post = Post(self._worker)
         self._shared = Shared(self._worker, replica, order, len(notes) if notes else 0)
+        replica.embeddings.declare(self._worker)
         self.engine: Averager | Pusher = (
             Averager(self._worker, replica, self._shared, notes, self.meet) if notes else Pusher(replica, self._shared)
         )
@@ -97,6 +98,7 @@ class Member:
         for part in self.replica.module.modules():
             _members.pop(part, None)
         self.engine.stop()
+        self.replica.embeddings.stop()
         if isinstance(self.engine, Pusher) and not self._has_loaded and not at_exit:
             self.engine.push()
 
@@ -133,6 +135,7 @@ class Member:
             self._warn_once("a step followed no call of the wrapped model, so job.samples cannot count its batch")
         self._may_load, self._has_passed = True, False
         self.replica.steps += 1
+        self.replica.embeddings.step()
         self.engine.after_step()
         if isinstance(self.engine, Pusher) and self.engine.wants_to_meet:
             self.meet()

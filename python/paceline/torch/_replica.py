@@ -11,6 +11,7 @@ import torch
 
 from paceline._arrays import Home
 from paceline._errors import InputError
+from paceline.torch._embedding import Embeddings
 from paceline.torch._method import Method
 
 _PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
@@ -64,7 +65,10 @@ class Replica:
             _require_supported(name, tensor)
         for name, layer in module.named_modules():
             if isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and layer.sparse:
-                raise InputError(f"'{name}' has sparse gradients, which are not supported; set sparse=False")
+                raise InputError(
+                    f"'{name}' has sparse gradients, which are not supported; set sparse=False, "
+                    "or use paceline.torch.Embedding"
+                )
 
         self.module, self.optimizer, self.extras, self.method = module, optimizer, dict(extras), method
         # A tied parameter has the first of its names in the alphabet, so that the order of declaring is no matter.
@@ -77,6 +81,7 @@ class Replica:
         if not self.trained:
             raise InputError("the model has no parameter that requires a gradient")
         self._order()
+        self.embeddings = Embeddings(module, self.extras, method)
         self.home = Home.of(self.trained.items())
 
         self.era = 0  # Rises when the job starts or resumes. A worker of an earlier one needs everything.

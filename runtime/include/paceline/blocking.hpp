@@ -5,7 +5,7 @@
 
 #include <paceline/worker.hpp>
 
-/// Worker, Table and Step for programs without coroutines: each call waits for its namesake, which runs on an event
+/// Worker and its tables for programs without coroutines: each call waits for its namesake, which runs on an event
 /// loop with a thread of its own. A forked child may drop these objects, but not use them.
 namespace paceline::blocking {
 
@@ -46,6 +46,26 @@ class Table {
   paceline::Table table_;
 };
 
+template <RowElement Element>
+class SparseTable {
+ public:
+  [[nodiscard]] std::vector<Element> read_row(RowKey key, std::optional<std::uint32_t> staleness = {});
+  void read_rows(std::span<const RowKey> keys, std::span<Element> rows, std::optional<std::uint32_t> staleness = {});
+  void inc(RowKey key, std::size_t element, Element value);
+  void inc_rows(std::span<const RowKey> keys, std::span<const Element> rows);
+  ClockResult clock(std::uint64_t samples = 1);
+  [[nodiscard]] std::uint64_t clocks() const { return table_.clocks(); }
+  [[nodiscard]] std::uint64_t samples() const { return table_.samples(); }
+
+ private:
+  friend class Worker;
+  SparseTable(std::shared_ptr<Loop> loop, paceline::SparseTable<Element> table)
+      : loop_(std::move(loop)), table_(std::move(table)) {}
+
+  std::shared_ptr<Loop> loop_;
+  paceline::SparseTable<Element> table_;
+};
+
 class Worker {
  public:
   /// Joins the job.
@@ -61,6 +81,9 @@ class Worker {
 
   [[nodiscard]] Table dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
                             Schedule schedule = {}, std::optional<Gpu> gpu = {});
+  template <RowElement Element = float>
+  [[nodiscard]] SparseTable<Element> sparse(std::string name, RowSpec rows, Rule rule, Consistency consistency,
+                                            Schedule schedule = {});
   void call_cut();
   std::vector<std::string> cut(std::string state = {});
   [[nodiscard]] Snapshot snapshot(std::string state = {}, Snapshot spare = {});

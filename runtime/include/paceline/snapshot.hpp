@@ -23,11 +23,24 @@ struct TableState {
   std::uint64_t samples = 0;
 };
 
+/// The rows of a sparse table that have been updated, one after another in each array.
+struct SparseState {
+  std::size_t width = 0;
+  std::vector<std::uint64_t> keys;  ///< Rising.
+  std::vector<float> floats;        ///< This or the next is empty.
+  std::vector<std::int32_t> integers;
+  std::map<std::string, std::vector<float>> slots;
+  std::vector<std::uint32_t> steps;  ///< The updates of each row, if the rule counts them.
+  std::uint64_t clock = 0;
+  std::uint64_t samples = 0;
+};
+
 /// A job's state at a cut. It is keyed by names, so it does not depend on chunks or on the number of shards.
 struct Snapshot {
   std::map<std::string, TableState> tables;
   /// What each worker brought to the cut, by rank; empty for one that is gone or has only just entered.
   std::vector<std::string> workers;
+  std::map<std::string, SparseState> sparse_tables;
 };
 
 }  // namespace paceline

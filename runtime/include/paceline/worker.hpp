@@ -9,6 +9,7 @@
 #include <paceline/options.hpp>
 #include <paceline/plan.hpp>
 #include <paceline/snapshot.hpp>
+#include <paceline/sparse_table.hpp>
 #include <paceline/table.hpp>
 
 namespace paceline {
@@ -48,6 +49,13 @@ class Worker {
   [[nodiscard]] boost::asio::awaitable<Table> dense(std::string name, std::vector<TensorSpec> tensors, Rule rule,
                                                     Consistency consistency, Schedule schedule = {},
                                                     std::optional<Gpu> gpu = {});
+  /// The same for a sparse table, whose consistency is bsp(), ssp() or asp(). No worker holds a copy of it, so from
+  /// then on the loss of a shard fails the job.
+  template <RowElement Element = float>
+  [[nodiscard]] boost::asio::awaitable<SparseTable<Element>> sparse(std::string name, RowSpec rows, Rule rule,
+                                                                    Consistency consistency, Schedule schedule = {}) {
+    return declare_sparse<Element>(role_, std::move(name), rows, rule, consistency, schedule);
+  }
 
   /// Has this worker's next push set StepResult::cut_due for all.
   void call_cut();
@@ -76,6 +84,11 @@ class Worker {
  private:
   friend class WorkerRole;
   explicit Worker(std::shared_ptr<WorkerRole> role) : role_(std::move(role)) {}
+
+  template <RowElement Element>
+  static boost::asio::awaitable<SparseTable<Element>> declare_sparse(std::shared_ptr<WorkerRole> role, std::string name,
+                                                                     RowSpec rows, Rule rule, Consistency consistency,
+                                                                     Schedule schedule);
 
   std::shared_ptr<WorkerRole> role_;
 };

@@ -7,7 +7,7 @@
 namespace paceline::test {
 namespace {
 
-constexpr std::uint32_t workers = 16;
+constexpr std::uint32_t all_workers = 16;
 
 double harmonic(std::uint32_t count) {
   double sum = 0;
@@ -20,8 +20,8 @@ double seconds_an_update(const Consistency& consistency, bool cancels_late) {
   const auto draw = [random = std::mt19937_64(1)](Rank, Clock) mutable {
     return std::exponential_distribution()(random);
   };
-  const auto result =
-      forecast({.workers = workers, .clocks = 10000, .cancels_late = cancels_late, .step_seconds = draw}, consistency);
+  const auto result = forecast(
+      {.workers = all_workers, .clocks = 10000, .cancels_late = cancels_late, .step_seconds = draw}, consistency);
   return result.seconds / static_cast<double>(result.updates);
 }
 
@@ -31,12 +31,12 @@ TEST(ClusterModel, MatchesTheClosedFormsOfTheQuorums) {
     std::printf("%s, K = %u: %.4f of the formula\n", std::string(mode).c_str(), quorum, ratio);
     EXPECT_NEAR(ratio, 1, 0.02);
   };
-  expect("bsp", workers, harmonic(workers));
-  expect("asp", 1, 1.0 / workers);
+  expect("bsp", all_workers, harmonic(all_workers));
+  expect("asp", 1, 1.0 / all_workers);
   for (const std::uint32_t quorum : {4, 12}) {
-    expect("k-sync", quorum, harmonic(workers) - harmonic(workers - quorum));
-    expect("k-batch-sync", quorum, static_cast<double>(quorum) / workers);
-    expect("k-batch-async", quorum, static_cast<double>(quorum) / workers);
+    expect("k-sync", quorum, harmonic(all_workers) - harmonic(all_workers - quorum));
+    expect("k-batch-sync", quorum, static_cast<double>(quorum) / all_workers);
+    expect("k-batch-async", quorum, static_cast<double>(quorum) / all_workers);
   }
 }
 
@@ -47,7 +47,7 @@ TEST(ClusterModel, FinishingALateStepCostsTime) {
 
 TEST(ClusterModel, ARoundTakesWhatItsBusiestLinkCarries) {
   const auto round_seconds = [](const Consistency& consistency, std::uint32_t shards) {
-    const ClusterModel cluster{workers, shards, 8e6, 1e6, 0, 10, false, [](Rank, Clock) { return 1.0; }};
+    const ClusterModel cluster{all_workers, shards, 8e6, 1e6, 0, 10, false, [](Rank, Clock) { return 1.0; }};
     return forecast(cluster, consistency).seconds / 10;
   };
   EXPECT_NEAR(round_seconds(bsp(), 1), 1 + 8 * 16, 1e-6);

@@ -1,0 +1,150 @@
+"""Sparse tables: 64-bit keys to rows that lie on the shards."""
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline import _core
+from paceline._arrays import Array, host_floats, is_tensor
+from paceline._errors import InputError
+
+CACHE_BYTES = 64 << 20
+_MOST_INTEGER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """What a row holds before its first update. That follows from these fields and its key alone."""
+
+    low: float = 0
+    high: float = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float = 0
+    std: float = 1
+    seed: int = 0
+
+
+Initial = Uniform | Normal | float
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    width: int
+    holds_integers: bool
+    is_normal: bool
+    mean: float
+    spread: float
+    seed: int
+    shard_bytes: int
+    cache_bytes: int
+
+    @staticmethod
+    def of(width: int, dtype: Any, initial: Initial, shard_bytes: int, cache_bytes: int) -> "RowSpec":
+        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        if name not in ("float32", "float", "int32", "int"):
+            raise InputError(f"a sparse table holds float32 or int32, not {name}")
+        if isinstance(initial, Uniform):
+            draw = (False, (initial.low + initial.high) / 2, (initial.high - initial.low) / 2, initial.seed)
+        elif isinstance(initial, Normal):
+            draw = (True, initial.mean, initial.std, initial.seed)
+        elif isinstance(initial, (int, float)):
+            draw = (False, initial, 0, 0)
+        else:
+            raise InputError(f"initial is {initial!r}, but must be a number, a paceline.Uniform or a paceline.Normal")
+        return RowSpec(width, name.startswith("int"), *draw, shard_bytes, cache_bytes)
+
+
+def _on_host(array: Array) -> NDArray[Any]:
+    return np.asarray(array.detach().cpu() if is_tensor(array) else array)
+
+
+def keys_of(keys: Array) -> NDArray[np.uint64]:
+    """Flat. A negative key stands for the one with the same 64 bits."""
+    array = _on_host(keys)
+    if isinstance(keys, (list, tuple)) and array.dtype.kind == "f" and all(type(key) is int for key in keys):
+        array = np.array([key % 2**64 for key in keys], np.uint64)  # NumPy made floats of large ones among small.
+    if array.size > 0 and array.dtype.kind not in "iu":
+        raise InputError(f"keys must be whole numbers of at most 64 bits, not {array.dtype}")
+    return np.ascontiguousarray(array.reshape(-1), np.uint64)
+
+
+def _whole(name: str, value: int, most: int) -> int:
+    if not 0 <= operator.index(value) <= most:
+        raise InputError(f"{name} is {value}, but must be from 0 to {most}")
+    return operator.index(value)
+
+
+class SparseTable:
+    """A batch may have any shape, be empty or hold a key twice. Its rows have one more dimension, the `width`."""
+
+    def __init__(self, rows: _core.Rows, spec: RowSpec, on_cut_due: Callable[[], object]) -> None:
+        self._rows, self._on_cut_due = rows, on_cut_due
+        self.width = spec.width
+        self.dtype: np.dtype[Any] = np.dtype(np.int32 if spec.holds_integers else np.float32)
+
+    @property
+    def clocks(self) -> int:
+        """That this worker has ended. When the workers meet, it moves up to the highest."""
+        return self._rows.clocks
+
+    @property
+    def samples(self) -> int:
+        """Of all workers' pushes, as of this worker's last clock."""
+        return self._rows.samples
+
+    def read_row(self, key: int, staleness: int | None = None) -> NDArray[Any]:
+        row: NDArray[Any] = self.read_rows(operator.index(key), staleness)
+        return row
+
+    def read_rows(self, keys: Array, staleness: int | None = None) -> Array:
+        """A copy, which is PyTorch's if `keys` is. `staleness` tightens the table's bound for this read."""
+        flat = keys_of(keys)
+        rows = np.empty(len(flat) * self.width, self.dtype)
+        self._rows.read(flat, rows.view(np.uint8), staleness and _whole("staleness", staleness, 2**32 - 1))
+        shaped = rows.reshape(*np.shape(keys), self.width)
+        return sys.modules["torch"].from_numpy(shaped).to(keys.device) if is_tensor(keys) else shaped
+
+    def inc(self, key: int, element: int, value: float) -> None:
+        row = np.zeros(self.width, np.asarray(value).dtype)
+        row[_whole("element", element, self.width - 1)] = value
+        self.inc_rows(operator.index(key), row)
+
+    def inc_rows(self, keys: Array, rows: Array) -> None:
+        """Under Add, this worker's reads show it at once. Under an optimizer it is a gradient, applied by clock()."""
+        flat = keys_of(keys)
+        try:
+            values = _on_host(rows) if self.dtype == np.int32 else host_floats("rows", rows)
+        except ValueError:
+            raise InputError(f"the table has a width of {self.width}, but the rows are not all of one length") from None
+        if len(flat) == values.size == 0:
+            return
+        if values.shape != (wanted := (*np.shape(keys), self.width)):
+            raise InputError(
+                f"the table has a width of {self.width}, so the rows need shape {wanted}, not {values.shape}"
+            )
+        if self.dtype == np.int32 and (
+            values.dtype.kind not in "iub" or values.min() < -_MOST_INTEGER or values.max() > _MOST_INTEGER
+        ):
+            raise InputError(f"the table holds integers, so it takes only those, within ±{_MOST_INTEGER}")
+        self._rows.inc(flat, np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8))
+
+    def clock(self, samples: int = 1) -> _core.ClockResult:
+        """Pushes this clock's increments, and returns when they are applied. Gradients are means over `samples`."""
+        result = self._rows.clock(_whole("samples", samples, 2**40))
+        if result._cut_due:
+            self._on_cut_due()
+        return result
+
+    def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        """The rising keys that have been updated, and their rows. It keeps no bound, so call Worker.sync() first."""
+        keys, values, _, _ = self._rows.export()
+        return keys, values.reshape(-1, self.width)

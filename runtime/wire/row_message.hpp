@@ -1,0 +1,33 @@
+#pragma once
+
+#include "runtime/wire/chunk_message.hpp"
+
+namespace paceline {
+
+/// The header of a piece that is lent, either way, on a sparse table's lane. An operation is one or more pieces to a
+/// shard. A *record* is a key and then 32-bit numbers.
+struct RowMessage {
+  enum class Kind : std::uint8_t {
+    read,   ///< Keys. Each piece is answered with their rows.
+    push,   ///< Records of increments. The last piece is answered once all are applied.
+    fetch,  ///< Nothing. It is answered with every record that is stored, with the rule's state.
+    store,  ///< Such records, in place of all that is stored. The last piece is answered.
+  };
+
+  Kind kind = Kind::read;
+  std::uint8_t is_last = 0;
+  std::uint8_t cut = 0;  ///< A push calls for a cut, or its answer says that one is due.
+  std::uint8_t padding = 0;
+  Generation generation;
+  Clock clock;                 ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.
+  std::uint64_t samples = 0;   ///< Of a push; or else of the whole table.
+  std::uint64_t most_lag = 0;  ///< That a read accepts.
+  std::uint64_t rows_refused = 0;
+  std::uint64_t rows_without_room = 0;
+};
+
+/// A shard applies a push in one go, during which it gives no sign of life.
+constexpr std::size_t max_push_rows = std::size_t{1} << 24;
+constexpr std::size_t max_push_bytes = std::size_t{1} << 30;
+
+}  // namespace paceline

@@ -1,0 +1,141 @@
+#include "train/attendance.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include <fmt/format.h>
+#include <paceline/run_on.hpp>
+
+namespace paceline::train {
+
+Attendance::Attendance(Posting posting) : Posting(std::move(posting)), scribe_(job, folder, log) {
+  requests.on_stop = [this] { worker.call_cut(); };
+}
+
+awaitable<void> Attendance::run() {
+  epoch_samples_ = co_await prepare();
+  total_samples_ = samples_in(job.train.epochs, epoch_samples_);
+  lost_before_ = worker.lost();
+  while (!requests.leaves) {
+    const Meeting meeting = meeting_of(worker.states());
+    if (meeting.has_saved) break;
+    stopping_ = meeting.stops;
+    if (meeting.progress) {
+      progress_ = *meeting.progress;
+      informed_ = true;
+      if (is_chief()) co_await run_on(compute_, [this] { scribe_.take_office(progress_.last); });
+    }
+    co_await take_turn(meeting);
+  }
+}
+
+Share Attendance::share() const {
+  const auto members = worker.members();
+  return {static_cast<std::size_t>(std::ranges::find(members, worker.rank()) - members.begin()), members.size()};
+}
+
+// It may lie behind the last evaluation if the job was resumed with fewer epochs.
+std::uint64_t Attendance::boundary() const {
+  return std::min(total_samples_, (progress_.last.samples / epoch_samples_ + 1) * epoch_samples_);
+}
+
+Metrics Attendance::metrics_at(std::uint64_t samples) const {
+  const std::uint64_t whole_epochs = samples / epoch_samples_;
+  return {.epoch = samples >= total_samples_ ? job.train.epochs : static_cast<double>(whole_epochs),
+          .samples = samples,
+          .train_seconds = progress_.total.train_seconds};
+}
+
+std::string Attendance::take_brief() {
+  Brief brief = std::exchange(brief_, {.planned = brief_.planned, .held = brief_.held, .is_sound = brief_.is_sound});
+  if (informed_) brief.progress = progress_;
+  brief.since.workers_lost = worker.lost() - std::exchange(lost_before_, worker.lost());
+  brief.stops = stopping_ || must_stop();
+  return text_of(brief);
+}
+
+awaitable<void> Attendance::cut() { co_await worker.cut(take_brief()); }
+
+awaitable<Snapshot> Attendance::take_snapshot() { return worker.snapshot(take_brief(), scribe_.take_spare()); }
+
+bool Attendance::call_cut_if_due(bool saves) {
+  saves = saves || (is_chief() && scribe_.checkpoint_is_due());
+  if (saves || must_stop()) worker.call_cut();
+  return saves;
+}
+
+awaitable<void> Attendance::end_steps(Time::time_point start, bool saves) {
+  const auto arrived = Time::now();
+  brief_.since.train_seconds += seconds_since(start);
+  if (saves && !must_stop()) {
+    Snapshot snapshot = co_await take_snapshot();
+    auto progress = meeting_of(snapshot.workers).progress.value_or(progress_);
+    scribe_.start_checkpoint(std::move(snapshot), std::move(progress));
+  } else {
+    co_await cut();
+  }
+  brief_.since.train_seconds = brief_.since.wait_seconds = seconds_since(arrived);
+}
+
+awaitable<void> Attendance::report(Metrics metrics) {
+  progress_.last = metrics;
+  if (!scribe_.is_in_office()) co_return;
+  co_await run_on(compute_, [this] { scribe_.write_metrics(progress_.last); });
+  observer.on_evaluation(progress_.last);
+}
+
+awaitable<void> Attendance::conclude() {
+  if (is_chief() && !last_snapshot_) {
+    last_snapshot_ = co_await take_snapshot();
+    co_return;
+  }
+  if (last_snapshot_) {
+    const bool finished = progress_.last.samples >= total_samples_;
+    const auto samples = samples_of(*last_snapshot_);
+    const Summary summary = summarise();
+    if (stopping_) observer.on_saving();
+    std::vector<std::string> findings;
+    const bool saved = co_await run_on(compute_, [&] {
+      scribe_.start_checkpoint(std::move(*last_snapshot_), progress_);
+      const bool is_written = scribe_.finish_checkpoint();
+      if (finished) findings = write_result(scribe_.last_snapshot());
+      if (finished) folder.write_summary(summary);
+      return is_written;
+    });
+    for (const auto& line : findings) log(Severity::info, line);
+    if (finished) observer.on_summary(summary);
+    if (!finished && saved) log(Severity::info, fmt::format("saved a checkpoint at {} samples", samples));
+    brief_.has_saved = true;
+  }
+  co_await cut();
+}
+
+bool Attendance::show_progress(std::uint64_t samples, Time::time_point turn_start, double loss) {
+  constexpr std::chrono::milliseconds interval{100};
+  if (Time::now() - shown_at_ < interval || !is_chief()) return false;
+  shown_at_ = Time::now();
+  observer.on_progress({.epoch = static_cast<double>(samples) / static_cast<double>(epoch_samples_),
+                        .samples = samples,
+                        .train_seconds = progress_.total.train_seconds + seconds_since(turn_start),
+                        .train_loss = loss});
+  return true;
+}
+
+Summary Attendance::summarise() const {
+  std::set<std::string_view> transports;
+  for (const auto transport : worker.transports()) transports.insert(to_string(transport));
+  const Tally& total = progress_.total;
+  Summary summary = describe_device();
+  summary.last = progress_.last;
+  summary.transport = transports.empty() ? "none" : fmt::format("{}", fmt::join(transports, "+"));
+  summary.staleness_max = total.staleness_max;
+  summary.wait_fraction = std::min(1.0, total.wait_seconds / total.worker_seconds);
+  summary.data_wait_fraction = total.data_wait_seconds / total.worker_seconds;
+  summary.bytes_pushed = total.bytes_pushed;
+  summary.workers_lost = total.workers_lost;
+  summary.pushes_dropped = total.pushes_dropped;
+  summary.switches = progress_.switches;
+  return summary;
+}
+
+}  // namespace paceline::train

@@ -1,0 +1,285 @@
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <thread>
+
+#include <paceline/run_on.hpp>
+
+#include "base/errors.hpp"
+#include "train/attendance.hpp"
+#include "train/course.hpp"
+#include "train/learner.hpp"
+#include "train/saved_model.hpp"
+#include "train/straggler.hpp"
+
+namespace paceline::train {
+namespace {
+
+// A worker is told that its data hardly counts once so many of its pushes in a row were dropped.
+constexpr std::uint64_t worrying_drops = 20;
+
+double mean_loss(const models::Score& score) {
+  return score.loss / static_cast<double>(std::max<std::uint64_t>(score.samples, 1));
+}
+
+// Some of oneDNN's matrix products point the stack pointer into the heap, where a signal's frame would overwrite
+// whatever lies below. The threads that this one starts inherit the mask.
+void keep_signals_off_this_thread() {
+  sigset_t signals;
+  ::sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&signals, fault);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+class NetworkTraining final : public Attendance {
+ public:
+  using Attendance::Attendance;
+
+ private:
+  awaitable<std::size_t> prepare() override {
+    co_await run_on(compute_, keep_signals_off_this_thread);
+    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job, worker.rank(), folder); });
+    log_seat(learner_->seat());
+    epoch_samples_ = learner_->lesson().dataset.train.size();
+    course_ = std::make_unique<Course>(job, epoch_samples_);
+    table_ = std::make_unique<Table>(co_await declare_table());
+    co_return epoch_samples_;
+  }
+
+  awaitable<void> take_turn(const Meeting& meeting) override {
+    const Table table = *table_;
+    brief_.planned = meeting.planned;
+    if (std::exchange(planned_, meeting.planned) != meeting.planned) co_await bind(table);
+    if (!meeting.progress) co_return co_await begin(table);
+    progress_.has_outer_rule = stage().local_steps > 0;
+    if (meeting.test) co_await record_evaluation(meeting, table.samples());
+    follow_course(meeting, table.samples());
+    co_await go_on(table);
+  }
+
+  awaitable<void> go_on(const Table& table) {
+    const auto validation = course_->next_validation(progress_);
+    if (planned_ < course_->index_at(progress_)) return replan(table, course_->index_at(progress_));
+    if (is_at_end()) return conclude();
+    if (table.samples() >= std::min(boundary(), validation)) return evaluate(table.samples() >= boundary());
+    return train_until(table, std::min({boundary(), validation, course_->latest_end(progress_)}));
+  }
+
+  void follow_course(const Meeting& meeting, std::uint64_t samples) {
+    if (meeting.validation && samples >= course_->next_validation(progress_)) {
+      progress_.losses.push_back(mean_loss(*meeting.validation));
+      progress_.validated_at = samples;
+    }
+    // The loss comes first, since it may be what ends the stage.
+    while (samples < course_->next_validation(progress_) && course_->advance(progress_, samples)) {
+      const Switch& change = progress_.switches.back();
+      if (!is_chief()) continue;
+      log(Severity::info,
+          fmt::format("switching to {} at epoch {:.2f}, since {}", change.mode, change.epoch, change.reason));
+    }
+  }
+
+  [[nodiscard]] const Stage& stage() const { return course_->stage(planned_); }
+  // With local steps, the workers' own optimizers follow the schedule.
+  [[nodiscard]] Schedule table_schedule(const Stage& stage) const {
+    return stage.local_steps > 0 ? Schedule() : schedule_of(job, epoch_samples_);
+  }
+
+  awaitable<void> replan(const Table& table, std::size_t index) {
+    const Stage& next = course_->stage(index);
+    brief_.planned = index;
+    return worker.replan(table, next.rule, next.consistency, table_schedule(next), take_brief());
+  }
+
+  void log_seat(const models::Seat& seat) const {
+    log(Severity::info, fmt::format("worker {} computes on {}", worker.rank(), seat.description));
+    if (!seat.is_shared) return;
+    log(Severity::warning,
+        fmt::format("worker {} shares its GPU, since its host has more workers than GPUs", worker.rank()));
+  }
+
+  awaitable<Table> declare_table() {
+    const auto& parameters = learner_->lesson().parameters;
+    const auto gpu = learner_->gpu();
+    const auto initial = co_await run_on(
+        compute_, [&] { return models::initial_weights(parameters, static_cast<std::uint64_t>(job.train.seed)); });
+    std::vector<TensorSpec> tensors;
+    tensors.reserve(parameters.size());
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      tensors.push_back(
+          {parameters[i].name, parameters[i].shape, initial[i], static_cast<std::int32_t>(parameters[i].layer)});
+    }
+    auto declaring = worker.dense(table_name, tensors, stage().rule, stage().consistency, table_schedule(stage()), gpu);
+    const Table table = co_await std::move(declaring);
+    co_await bind(table);
+    co_return table;
+  }
+
+  awaitable<void> bind(Table table) {
+    std::vector<models::Binding> bindings(learner_->lesson().parameters.size());
+    for (std::size_t i = 0; i < bindings.size(); ++i) bindings[i] = {table.weights(i).data(), table.gradient(i).data()};
+    co_await run_on(compute_, [&] { learner_->bind(bindings, stage().local_steps > 0); });
+  }
+
+  // The chief gives the table the checkpoint's plan at one cut, loads it at the next, and then tells the others where
+  // it stands.
+  awaitable<void> begin(Table table) {
+    if (is_chief() && !informed_ && !saved_) {
+      co_await run_on(compute_, [this] { saved_ = newest_checkpoint(folder, log); });
+      progress_ = saved_ ? saved_->progress : Progress{job.model.name, job.optimizer.name};
+    }
+    if (saved_ && planned_ < course_->index_at(progress_)) {
+      co_return co_await replan(table, course_->index_at(progress_));
+    }
+    informed_ = informed_ || is_chief();
+    auto saved = std::exchange(saved_, std::nullopt);
+    if (saved && progress_.has_outer_rule != (stage().local_steps > 0)) {
+      for (auto& [name, tensor] : saved->snapshot.tables.at(table_name).tensors) {
+        tensor = {std::move(tensor.shape), std::move(tensor.weights)};
+      }
+    }
+    auto turn = saved ? worker.load(std::move(saved->snapshot)) : cut();
+    co_await std::move(turn);
+  }
+
+  awaitable<void> train_until(Table table, std::uint64_t end) {
+    const auto start = Time::now();
+    bool saves = false;
+    for (bool cut_due = false; !cut_due && table.samples() < end;) {
+      if (requests.leaves) co_return;
+      saves = call_cut_if_due(saves);
+      cut_due = co_await step(table);
+      if (show_progress(table.samples(), start, mean_loss(recent_))) recent_ = {};
+    }
+    co_await end_steps(start, saves);
+  }
+
+  // What a step needs to know of the job, read on the loop.
+  struct Footing {
+    Share share;
+    std::uint64_t clock = 0;
+    std::uint64_t samples = 0;
+    std::uint64_t all_batches = 0;
+  };
+
+  models::Score compute(const Footing& at, Step& step) {
+    const auto rank = worker.rank();
+    learner_->take_share(at.share, at.samples * batch_of(job, rank) / at.all_batches);
+    const std::function<void(std::size_t)> on_ready = [&step](std::size_t parameter) { step.ready(parameter); };
+    const auto steps = stage().local_steps;
+    if (steps == 0) {
+      std::this_thread::sleep_for(straggler_delay(job, rank, at.clock));
+      return learner_->learn(on_ready);
+    }
+    models::Score score;
+    for (std::uint64_t local = 0; local < steps; ++local) {
+      std::this_thread::sleep_for(straggler_delay(job, rank, at.clock * steps + local));
+      const double factor =
+          rate_factor(schedule_of(job, epoch_samples_), at.samples + local * at.all_batches, at.all_batches);
+      score += learner_->learn_locally(local == 0, factor, local + 1 == steps ? on_ready : nullptr);
+    }
+    return score;
+  }
+
+  // Returns whether a cut is due.
+  awaitable<bool> step(Table table) {
+    Footing footing{share(), table.clock(), table.samples()};
+    for (const auto rank : worker.members()) footing.all_batches += batch_of(job, rank);
+    Step step = table.begin(batch_of(job, worker.rank()) * std::max(stage().local_steps, 1U));
+    const auto score = co_await run_on(compute_, [&] { return compute(footing, step); });
+    const auto computed = Time::now();
+    const StepResult result = co_await step.finish();
+    if (!std::isfinite(score.loss) || result.chunks_refused > 0) throw diverged(table.samples());
+    Tally& tally = brief_.since;
+    tally.wait_seconds += seconds_since(computed);
+    tally.data_wait_seconds += learner_->take_data_wait_seconds();
+    tally.train += score;
+    tally.bytes_pushed += result.bytes_pushed;
+    tally.staleness_max = std::max(tally.staleness_max, result.staleness);
+    tally.pushes_dropped += result.chunks_dropped > 0 ? 1 : 0;
+    if (drops_in_a_row_ < worrying_drops) count_drop(result.chunks_dropped > 0);
+    recent_ += score;
+    co_return result.cut_due;
+  }
+
+  void count_drop(bool dropped) {
+    drops_in_a_row_ = dropped ? drops_in_a_row_ + 1 : 0;
+    if (drops_in_a_row_ < worrying_drops) return;
+    log(Severity::warning, fmt::format("the last {} pushes of worker {} were dropped, so its part of the data hardly "
+                                       "counts; use a mode that keeps late pushes, such as k-async",
+                                       worrying_drops, worker.rank()));
+  }
+
+  // The cut before this left all workers with the same weights, so they share the samples out. Validation alone is part
+  // of a switch's cost, and so counts as training time.
+  awaitable<void> evaluate(bool with_test) {
+    const auto start = Time::now();
+    brief_.tested = share();
+    co_await run_on(compute_, [this, with_test] {
+      const data::Dataset& dataset = learner_->lesson().dataset;
+      learner_->measure_statistics();
+      brief_.validation = learner_->score(dataset.validation, brief_.tested);
+      if (with_test) brief_.test = learner_->score(dataset.test, brief_.tested);
+    });
+    if (!std::isfinite(brief_.test.loss + brief_.validation.loss)) throw diverged(progress_.last.samples);
+    co_await cut();
+    if (!with_test) brief_.since.train_seconds += seconds_since(start);
+  }
+
+  awaitable<void> record_evaluation(const Meeting& meeting, std::uint64_t samples) {
+    const models::Score test = meeting.test.value_or(models::Score());
+    Metrics metrics = metrics_at(samples);
+    metrics.train_loss = mean_loss(std::exchange(progress_.total.train, {}));
+    metrics.test_loss = mean_loss(test);
+    metrics.test_accuracy = static_cast<double>(test.correct) / static_cast<double>(test.samples);
+    if (meeting.validation) metrics.validation_loss = mean_loss(*meeting.validation);
+    return report(metrics);
+  }
+
+  // The learner has the snapshot's weights.
+  std::vector<std::string> write_result(const Snapshot& snapshot) override {
+    const Lesson& lesson = learner_->lesson();
+    std::vector<models::SavedTensor> tensors;
+    tensors.reserve(lesson.parameters.size());
+    const auto& saved = snapshot.tables.at(table_name).tensors;
+    for (const auto& parameter : lesson.parameters) {
+      tensors.push_back({parameter.name, parameter.shape, saved.at(parameter.name).weights});
+    }
+    auto rest = learner_->measure_statistics();
+    for (const auto& statistic : models::statistics_of(lesson.architecture)) {
+      tensors.push_back({statistic.name, statistic.shape, rest.first(statistic.count())});
+      rest = rest.subspan(statistic.count());
+    }
+    folder.write_model(tensors, metadata_of(job.model.name, lesson.dataset.schema));
+    return {};
+  }
+
+  [[nodiscard]] Error diverged(std::uint64_t samples) const {
+    return running_error(
+        "training diverged to NaN or infinity on worker {} after {} samples; lower optimizer.lr (now {}), or set "
+        "optimizer.warmup_epochs",
+        worker.rank(), samples, job.optimizer.lr.value_or(0));
+  }
+
+  [[nodiscard]] Summary describe_device() const override {
+    const auto gpu_path = table_->gpu_path();
+    return {.device = std::string(learner_->seat().backend->device().name()),
+            .gpu_path = gpu_path.empty() ? "none" : gpu_path};
+  }
+
+  std::unique_ptr<Learner> learner_;
+  std::unique_ptr<Course> course_;
+  std::unique_ptr<Table> table_;
+  std::size_t planned_ = 0;  // The stage whose plan the table has.
+  std::optional<Checkpoint> saved_;
+  std::uint64_t drops_in_a_row_ = 0;
+  models::Score recent_;
+};
+
+}  // namespace
+
+std::unique_ptr<Attendance> network_training(Posting posting) {
+  return std::make_unique<NetworkTraining>(std::move(posting));
+}
+
+}  // namespace paceline::train
