@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
 	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery \
-	study-staleness study-sharding study-ssp compare-redis configure
+	study-staleness study-sharding study-ssp study-compression compare-redis configure
 
 run: configure
 	cmake --build --preset $(PRESET) --target paceline
@@ -25,7 +25,7 @@ test-rdma: configure
 	cmake --build --preset $(PRESET)
 	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
 		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport \
-		test_workloads.OnEveryTransport
+		test_workloads.OnEveryTransport test_compression.OnEveryTransport
 
 test-cluster: build python
 	scripts/install-packages cluster
@@ -115,6 +115,10 @@ study-ssp: build
 	scripts/install-packages studies
 	$$(scripts/python-with plots matplotlib) -B bench/study_ssp.py build/$(PRESET) docs/studies/ssp.csv
 	build/plots/bin/python bench/plot.py docs/studies/ssp.csv
+
+study-compression: build
+	scripts/install-packages studies
+	python3 -B bench/study_compression.py build/$(PRESET)
 
 configure:
 	scripts/install-packages build

@@ -5,13 +5,8 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/codec_elements.hpp"
 #include "kernels/update_steps.hpp"
-
-#ifdef __CUDACC__
-#define PACELINE_ANYWHERE __host__ __device__
-#else
-#define PACELINE_ANYWHERE
-#endif
 
 /// Our own kernels. Each is the work for one index, which the host does in a loop and a GPU in a thread each, so both
 /// have one source. nvcc reads this file, so it is C++17.
@@ -156,7 +151,8 @@ struct Update {
 };
 
 using Kernel = std::variant<Normalise<std::uint8_t>, Normalise<float>, Fill, Relu, ReluSlopes, AddBias, Transpose,
-                            CrossEntropy, Update<SgdStep>, Update<AdamStep>, Update<AdaGradStep>>;
+                            CrossEntropy, Update<SgdStep>, Update<AdamStep>, Update<AdaGradStep>, Narrow<Half::bf16>,
+                            Narrow<Half::fp16>, Widen<Half::bf16>, Widen<Half::fp16>, Sift>;
 
 void run_on_host(std::size_t count, const Kernel& kernel);
 

@@ -97,6 +97,25 @@ void run_loss(Trial& trial) {
   trial.keep({slopes, scores});
 }
 
+// The codes are checked by what they widen to, and the places by what is left.
+void run_codecs(Trial& trial) {
+  using kernels::Half;
+  constexpr std::int32_t exponent = 105;
+  constexpr std::size_t wanted = 3;
+  const auto values = trial.drawn(count);
+  const auto sums = trial.drawn(count);
+  const auto taken = trial.blank(rows * wanted);
+  const auto codes = trial.put(std::vector<std::int16_t>(count));
+  Stream& stream = trial.backend.stream();
+  stream.run(rows, kernels::Sift{values.data(), taken.data(), reinterpret_cast<std::uint16_t*>(codes.data()), columns,
+                                 wanted});
+  stream.run(count, kernels::Narrow<Half::bf16>{values.data(), codes.data()});
+  stream.run(count, kernels::Widen<Half::bf16>{codes.data(), sums.data(), 0, true});
+  stream.run(count, kernels::Narrow<Half::fp16>{values.data(), codes.data(), exponent});
+  stream.run(count, kernels::Widen<Half::fp16>{codes.data(), sums.data(), exponent, true});
+  trial.keep({values, sums, taken});
+}
+
 template <class Step>
 std::function<void(Trial&)> run_update(Step step) {
   return [step](Trial& trial) {
@@ -191,6 +210,7 @@ std::vector<Check> check_kernels(Backend& backend) {
   constexpr double tolerance = 1e-6;
   return {compare("cast, transpose, fill and bias", backend, tolerance, run_moves),
           compare("cross-entropy", backend, tolerance, run_loss),
+          compare("the codecs", backend, 0, run_codecs),
           compare("SGD", backend, tolerance, run_update(kernels::SgdStep{0.1F, 0.9F, 0.01F, true})),
           compare("Adam", backend, tolerance, run_update(kernels::AdamStep{0.1F, 0.1F, 0.01F, 2, 1e-3F, 0.01F, 0.99F})),
           compare("AdaGrad", backend, tolerance, run_update(kernels::AdaGradStep{0.1F, 1e-3F, 0.01F}))};

@@ -7,6 +7,7 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 paceline_library(runtime
   SOURCES
     checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp table_spec.cpp visit.cpp
+    codec/chunk_codec.cpp codec/shard_codec.cpp codec/worker_codec.cpp
     coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp

@@ -28,15 +28,20 @@ Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
   }
   bytes = floats * sizeof(float);
 
-  const auto chunk_floats = even_chunk_floats(floats, spec.chunk_bytes, owners);
+  const auto unit = block_floats(spec.plan.consistency.compression.codec);
+  const auto chunk_floats = round_up(even_chunk_floats(floats, spec.chunk_bytes, owners), unit);
   for (std::uint32_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     const auto end = tensor_offsets[tensor] + spec.tensors[tensor].count();
     for (auto at = tensor_offsets[tensor]; at < end;) {
-      if (at == chunks.back().offset + chunk_floats || chunks.back().segments.size() == max_segments) {
+      const auto fitting = [&] {
+        const auto room = chunks.back().offset + chunk_floats - at;
+        return room >= end - at ? end - at : room / unit * unit;
+      };
+      if (fitting() == 0 || chunks.back().segments.size() == max_segments) {
         chunks.push_back({.offset = at});
       }
       Chunk& chunk = chunks.back();
-      const auto count = std::min(end, chunk.offset + chunk_floats) - at;
+      const auto count = fitting();
       chunk.segments.push_back({.tensor = tensor, .offset = at - chunk.offset, .count = count});
       at += count;
       chunk.count = at - chunk.offset;

@@ -20,6 +20,13 @@ struct Segment {
 /// One bit each in a push, which says whether the tensor was used.
 constexpr std::size_t max_segments = 64;
 
+/// A codec works on so many floats of a tensor at a time. No chunk ends within such a block, so how a table is cut
+/// changes no bit. Top-k's spans enough of a layer to pass over the units that are idle.
+[[nodiscard]] constexpr std::size_t block_floats(Codec codec) {
+  if (codec == Codec::none) return 1;
+  return codec == Codec::top_k ? 16384 : 4096;
+}
+
 struct Chunk {
   std::size_t offset = 0;  ///< In the table's arena.
   std::size_t count = 0;

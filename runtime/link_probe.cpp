@@ -66,8 +66,13 @@ void fit_to_link(TableSpec& spec, const LinkSpeed& speed, std::size_t flows) {
   if (!(in_flight > 0 && in_flight < static_cast<double>(spec.chunk_bytes * widest_network_window))) return;
   const auto bytes = static_cast<std::uint64_t>(in_flight);
   spec.chunk_bytes = std::min(spec.chunk_bytes, std::max(bytes / narrowest_network_window, least_fitted_bytes));
-  if (spec.window == 0)
-    spec.window = std::max(narrowest_network_window, static_cast<std::uint32_t>(bytes / spec.chunk_bytes));
+  if (spec.window != 0) return;
+  spec.window = std::max(narrowest_network_window, static_cast<std::uint32_t>(bytes / spec.chunk_bytes));
+  // A chunk is not sent before all of it is cast, nor answered before all of it is widened.
+  if (const Codec codec = spec.plan.consistency.compression.codec; codec == Codec::bf16 || codec == Codec::fp16) {
+    spec.chunk_bytes = std::max(spec.chunk_bytes / 4, std::min(spec.chunk_bytes, least_fitted_bytes));
+    spec.window = std::min(spec.window * 4, max_slots);
+  }
 }
 
 }  // namespace paceline

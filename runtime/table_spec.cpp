@@ -97,8 +97,9 @@ void require_same(const TableSpec& one, Rank one_worker, const TableSpec& other,
                         other_worker.value);
     }
   }
-  throw input_error("workers {} and {} declare table '{}' with different rules, consistency, schedules or chunks",
-                    one_worker.value, other_worker.value, one.name);
+  throw input_error(
+      "workers {} and {} declare table '{}' with different rules, consistency, schedules, chunks or compression",
+      one_worker.value, other_worker.value, one.name);
 }
 
 }  // namespace paceline

@@ -15,6 +15,7 @@ struct TensorShape {
   std::string name;
   std::vector<std::size_t> shape;
   std::int32_t depth = 0;
+  bool is_exact = false;
 
   [[nodiscard]] std::size_t count() const;
 };

@@ -45,7 +45,8 @@ paceline_unit_tests(data_tests data
 if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
   paceline_unit_tests(runtime_tests runtime
     SOURCES
-      kernels/elements_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
+      kernels/codecs_test.cpp kernels/elements_test.cpp runtime/codec/chunk_codec_test.cpp
+      runtime/codec/compression_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
       runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/replacement_test.cpp
@@ -86,7 +87,7 @@ if(PACELINE_TRAINER)
       train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints failures gpu own_data includes joining modes simulate strangers workloads)
+  foreach(name checkpoints compression failures gpu own_data includes joining modes simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)

@@ -29,6 +29,15 @@ Value field(nb::handle object, const char* name) {
   return value;
 }
 
+template <class Choice>
+Choice choice_of(nb::handle object, const char* name, std::span<const std::string_view> choices) {
+  const auto text = field<std::string>(object, name);
+  const auto found = std::ranges::find(choices, text);
+  if (found == choices.end())
+    throw input_error("there is no {} '{}'; choose from {}", name, text, fmt::join(choices, ", "));
+  return static_cast<Choice>(found - choices.begin());
+}
+
 std::chrono::milliseconds time_in(nb::handle role, const char* name) {
   const auto seconds = field<double>(role, name);
   if (!(seconds >= 0)) throw input_error("{} is {}, but must be at least 0", name, seconds);
@@ -106,13 +115,9 @@ Plan plan_of(nb::handle plan) {
   read(plan, "quorum", settings.quorum);
   Plan result{rule_of(plan.attr("rule")), mode_preset(field<std::string>(plan, "consistency"), settings)};
   read(plan, "push_scale", result.consistency.push_scale);
-  const auto names = correction_names();
-  const auto correction = field<std::string>(plan, "correction");
-  const auto found = std::ranges::find(names, correction);
-  if (found == names.end()) {
-    throw input_error("there is no correction '{}'; choose from {}", correction, fmt::join(names, ", "));
-  }
-  result.consistency.correction = static_cast<Correction>(found - names.begin());
+  result.consistency.correction = choice_of<Correction>(plan, "correction", correction_names());
+  result.consistency.compression = {choice_of<Codec>(plan, "compression", codec_names()),
+                                    field<double>(plan, "top_k_share")};
   validate(result);
   return result;
 }

@@ -26,7 +26,8 @@ namespace {
 namespace nb = nanobind;
 
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t>;
+using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool>;
+using Slots = std::map<std::string, std::map<std::string, Floats>>;
 using States = std::map<std::uint32_t, nb::bytes>;
 
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -66,9 +67,10 @@ struct WorkerHandle {
     const Plan plan = plan_of(settings);
     std::vector<TensorSpec> tensors;
     TableState blank;
-    for (const auto& [tensor, shape, initial, depth] : declarations) {
-      tensors.push_back(
-          {tensor, shape, initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth});
+    for (const auto& [tensor, shape, initial, depth, is_exact] : declarations) {
+      tensors.push_back({tensor, shape,
+                         initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth,
+                         is_exact});
       blank.tensors[tensor].shape = shape;
     }
     std::optional<Gpu> gpu;
@@ -119,8 +121,8 @@ struct WorkerHandle {
     return states();
   }
 
-  States load(const TableHandle& table, const std::map<std::string, Floats>& values, std::uint64_t samples,
-              const nb::bytes& state) const {
+  States load(const TableHandle& table, const std::map<std::string, Floats>& values, const Slots& slots,
+              std::uint64_t samples, const nb::bytes& state) const {
     Snapshot snapshot = shapes;
     for (auto& [name, each] : snapshot.tables) {
       each.clock = table.table->clock();
@@ -132,6 +134,10 @@ struct WorkerHandle {
           tensor.weights.assign(found->second.data(), found->second.data() + found->second.size());
         }
       }
+    }
+    for (const auto& [tensor, arrays] : slots) {
+      auto& stored = snapshot.tables[table.name].tensors[tensor].slots;
+      for (const auto& [slot, array] : arrays) stored[slot].assign(array.data(), array.data() + array.size());
     }
     host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
     return states();
@@ -251,7 +257,15 @@ void bind_functions(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def_static(
           "read", [](const std::string& file) { return read_checkpoint(file); }, OthersRun())
-      .def("write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun());
+      .def(
+          "write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun())
+      .def("take_slots", [](Snapshot& self, const std::string& table) {
+        std::map<std::string, std::map<std::string, nb::object>> slots;
+        for (auto& [name, tensor] : self.tables.at(table).tensors) {
+          for (auto& [slot, values] : tensor.slots) slots[name][slot] = array_of(std::move(values));
+        }
+        return slots;
+      });
   module.def("check_role", [](nb::handle role) { (void)options_of(role); });
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
   module.def("network_identity", &network_identity);

@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "python/core/conversions.hpp"
 #include "runtime/sparse/sparse_state.hpp"
 #include "runtime/worker/worker_role.hpp"
 
@@ -24,13 +25,6 @@ std::span<Value> span_of(const Flat<Value>& array) {
 template <class Value>
 std::vector<Value> copy_of(const Flat<const Value>& array) {
   return {array.data(), array.data() + array.size()};
-}
-
-template <class Value>
-nb::object array_of(std::vector<Value>&& values) {
-  auto* owned = new std::vector<Value>(std::move(values));
-  const nb::capsule owner(owned, [](void* memory) noexcept { delete static_cast<std::vector<Value>*>(memory); });
-  return nb::ndarray<nb::numpy, Value>(owned->data(), {owned->size()}, owner).cast();
 }
 
 awaitable<SparseState> export_rows(WorkerRows& table) {

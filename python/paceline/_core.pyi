@@ -8,6 +8,10 @@ from paceline._options import Role
 from paceline._plans import Plan
 from paceline._sparse import RowSpec
 
+# A tensor's name, shape, first values and depth, and whether it is spared compression.
+_Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool]
+_Slots = Mapping[str, Mapping[str, NDArray[np.float32]]]  # By tensor, and then by name.
+
 class StepResult:
     """What came of a push or a pull."""
 
@@ -91,6 +95,7 @@ class Snapshot:
     @staticmethod
     def read(file: str, /) -> Snapshot: ...
     def write(self, file: str, /) -> None: ...
+    def take_slots(self, table: str, /) -> _Slots: ...
 
 class Worker:
     """A cut returns what each member brought to it. One who entered there has brought nothing."""
@@ -101,7 +106,7 @@ class Worker:
     def dense(
         self,
         name: str,
-        names_shapes_values_and_depths: Sequence[tuple[str, Sequence[int], NDArray[np.float32] | None, int]],
+        tensors: Sequence[_Declaration],
         plan: Plan,
         gpu_and_stream: tuple[int, int] | None,
         /,
@@ -114,7 +119,7 @@ class Worker:
     def cut(self, state: bytes, /) -> dict[int, bytes]: ...
     def replan(self, table: Table, plan: Plan, state: bytes, /) -> dict[int, bytes]: ...
     def load(
-        self, table: Table, values: Mapping[str, NDArray[np.float32]], samples: int, state: bytes, /
+        self, table: Table, values: Mapping[str, NDArray[np.float32]], slots: _Slots, samples: int, state: bytes, /
     ) -> dict[int, bytes]:
         """All other tensors of all dense tables become zeros."""
     def refuse(self, cause: str, /) -> None:

@@ -59,3 +59,5 @@ class Plan:
     quorum: int = 2
     push_scale: float | None = None
     correction: str = "auto"
+    compression: str = "none"
+    top_k_share: float = 0.01

@@ -86,8 +86,8 @@ def _whole(name: str, value: int, most: int) -> int:
 class SparseTable:
     """A batch may have any shape, be empty or hold a key twice. Its rows have one more dimension, the `width`."""
 
-    def __init__(self, rows: _core.Rows, spec: RowSpec, on_cut_due: Callable[[], object]) -> None:
-        self._rows, self._on_cut_due = rows, on_cut_due
+    def __init__(self, rows: _core.Rows, spec: RowSpec, on_clock: Callable[[bool], None]) -> None:
+        self._rows, self._on_clock = rows, on_clock
         self.width = spec.width
         self.dtype: np.dtype[Any] = np.dtype(np.int32 if spec.holds_integers else np.float32)
 
@@ -140,8 +140,7 @@ class SparseTable:
     def clock(self, samples: int = 1) -> _core.ClockResult:
         """Pushes this clock's increments, and returns when they are applied. Gradients are means over `samples`."""
         result = self._rows.clock(_whole("samples", samples, 2**40))
-        if result._cut_due:
-            self._on_cut_due()
+        self._on_clock(result._cut_due)
         return result
 
     def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:

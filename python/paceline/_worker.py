@@ -10,14 +10,15 @@ import numpy as np
 
 from paceline import _core
 from paceline._arrays import Array, Home, assign, host_floats, is_tensor
+from paceline._cuts import PASSING, Cuts
 from paceline._errors import Error, InputError
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
 from paceline._session import Session
 from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
 
-_PASSING = b"passing"  # Brought to a cut that the job needed, and the script did not ask for.
 _SYNCING = b"syncing"
+_SAVING = b"saving"
 _RESUMED = b"resumed"
 _ABSENT = b"absent"
 
@@ -28,12 +29,13 @@ class Table:
     The weights change only during a call of their worker or one of its tables. Do not write to them.
     """
 
-    def __init__(self, worker: _core.Worker, name: str, tensors: Mapping[str, Array], plan: Plan) -> None:
-        self._worker = worker
+    def __init__(self, worker: _core.Worker, cuts: Cuts, name: str, tensors: Mapping[str, Array], plan: Plan) -> None:
+        self._cuts, self._name = cuts, name
         self._home = Home.of(tensors.items())
         initial = {key: host_floats(key, array) for key, array in tensors.items()}
-        declarations = [(key, values.shape, values.reshape(-1), 0) for key, values in initial.items()]
+        declarations = [(key, values.shape, values.reshape(-1), 0, False) for key, values in initial.items()]
         self._table = table = worker.dense(name, declarations, plan, self._home.gpu)
+        cuts.on_declared(name)
         places = list(enumerate(initial.items()))
         self.weights: Mapping[str, Array] = MappingProxyType(
             {key: self._home.view(table.weights(at), values.shape) for at, (key, values) in places}
@@ -79,7 +81,7 @@ class Table:
     def pull(self) -> _core.StepResult:
         """Reads at the current clock, and waits as long as the table's consistency demands."""
         self._home.catch_up()
-        return self._attend(self._table.pull())
+        return self._attend(self._table.pull(), has_pushed=False)
 
     def _write(self, gradients: Mapping[str, Array] | None, samples: int) -> None:
         if not 0 <= operator.index(samples) <= 2**40:
@@ -90,10 +92,8 @@ class Table:
             assign(key, self.gradients[key], array)
         self._home.catch_up()
 
-    def _attend(self, result: _core.StepResult) -> _core.StepResult:
-        """Lets a late worker in, or has a lost shard replaced."""
-        if result._cut_due:
-            self._worker.cut(_PASSING)
+    def _attend(self, result: _core.StepResult, has_pushed: bool = True) -> _core.StepResult:
+        self._cuts.after(self._name, result._cut_due, has_pushed)
         return result
 
 
@@ -103,6 +103,7 @@ class Worker:
     def __init__(self, **options: Unpack[Options]) -> None:
         self._session = Session(options)
         self._worker = self._session.worker
+        self._cuts = Cuts(self._worker)
         self._rings: dict[tuple[tuple[int, ...], str], Table] = {}
 
     @property
@@ -131,13 +132,15 @@ class Worker:
         quorum: int = 2,
         push_scale: float | None = None,
         correction: str = "auto",
+        compression: str = "none",
+        top_k_share: float = 0.01,
     ) -> Table:
         """Declares a table. Every worker makes this call, and all start from rank 0's values.
 
         It lies where `tensors` do, and its views are PyTorch's if those are.
         """
-        plan = Plan(rule, consistency, staleness, stretch, quorum, push_scale, correction)
-        return Table(self._worker, name, tensors, plan)
+        plan = Plan(rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share)
+        return Table(self._worker, self._cuts, name, tensors, plan)
 
     def sparse(
         self,
@@ -159,7 +162,8 @@ class Worker:
         """
         spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
         rows = self._worker.sparse(name, spec, Plan(rule, consistency, staleness, push_scale=push_scale))
-        return SparseTable(rows, spec, lambda: self._worker.cut(_PASSING))
+        self._cuts.on_declared(name)
+        return SparseTable(rows, spec, lambda is_due: self._cuts.after(name, is_due))
 
     def all_reduce(self, array: Array) -> None:
         """Overwrites `array` with the mean of all workers', on a ring and in float32. Each shape keeps a table."""
@@ -176,15 +180,17 @@ class Worker:
 
     def sync(self) -> None:
         """Waits until every worker has made this call, and holds nobody back. All then have the same weights."""
-        while _PASSING in self._worker.cut(_SYNCING).values():
+        self._cuts.on_cut()
+        while PASSING in self._worker.cut(_SYNCING).values():
             pass
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """sync(), after which the lowest rank writes every table to a file, whole or not at all."""
-        while True:
-            snapshot = self._worker.snapshot(_SYNCING) if self._leads() else None
+        self._cuts.on_cut()
+        while True:  # Who leads is known for certain only after a cut.
+            snapshot = self._worker.snapshot(_SAVING) if self._leads() else None
             states = self._worker.states() if snapshot else self._worker.cut(_SYNCING)
-            if _PASSING not in states.values():
+            if _SAVING in states.values() and PASSING not in states.values():
                 break
         if snapshot:
             snapshot.write(os.fspath(path))

@@ -69,6 +69,25 @@ void validate_scheduler(const Consistency& consistency) {
   }
 }
 
+void validate_compression(const Consistency& consistency) {
+  const auto [codec, share] = consistency.compression;
+  if (codec == Codec::none) return;
+  if (codec > Codec::top_k) throw input_error("the codec is of no known kind");
+  if (!(share > 0 && share <= max_top_k_share)) {
+    throw input_error("the share for top-k is {}, but must be above 0 and at most {}", share, max_top_k_share);
+  }
+  const auto name = codec_names()[static_cast<std::size_t>(codec)];
+  if (consistency.on_ring) {
+    throw input_error("{} cannot serve a ring, which would round each partial sum again; use bsp", name);
+  }
+  if (consistency.quorum && consistency.quorum->drops_late) {
+    throw input_error(
+        "{} cannot serve a quorum that drops late pushes, since each holds what earlier ones left out; use "
+        "one that keeps them, such as k-async",
+        name);
+  }
+}
+
 bool has_momentum(const Rule& rule) {
   return std::visit(
       [](const auto& settings) {
@@ -103,6 +122,7 @@ void validate(const Plan& plan) {
   if (plan.consistency.push_scale) require_positive(*plan.consistency.push_scale, "push_scale");
   if (const auto strength = plan.consistency.correction_strength) require_positive(*strength, "correction_strength");
   validate_scheduler(plan.consistency);
+  validate_compression(plan.consistency);
   const auto correction = static_cast<std::size_t>(plan.consistency.correction);
   if (correction >= correction_names().size()) throw input_error("the correction is of no known kind");
   if (const char* why = objection_to_correction(plan)) {
@@ -114,6 +134,11 @@ void validate(const Plan& plan) {
   if (!plan.consistency.in_rounds && (plan.consistency.on_ring || std::holds_alternative<Mean>(plan.rule))) {
     throw input_error("a ring and the rule Mean both need updates in rounds; use bsp() or allreduce()");
   }
+}
+
+std::span<const std::string_view> codec_names() {
+  static constexpr std::array<std::string_view, 4> names{"none", "bf16", "fp16", "top-k"};
+  return names;
 }
 
 double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples) {

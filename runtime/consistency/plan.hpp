@@ -14,6 +14,11 @@ struct Plan {
   Schedule schedule;
 };
 
+/// Beyond it, top-k would send more than a cast.
+constexpr double max_top_k_share = 0.5;
+
+[[nodiscard]] inline bool is_compressed(const Plan& plan) { return plan.consistency.compression.codec != Codec::none; }
+
 /// Throws Error, naming the setting, if one is out of range.
 void validate(const Plan& plan);
 

@@ -37,6 +37,7 @@ void Agenda::replace_shard(std::uint32_t rank, std::string address) {
   view_.shards[rank] = std::move(address);
   view_.rebuilding = must_rebuild_ = true;
   must_load_ |= has_loaded_;  // No worker need have a copy of that yet.
+  must_deposit_ |= view_.task == Task::read && needs_deposits_;
 }
 
 bool Agenda::break_ring() {
@@ -86,6 +87,10 @@ void Agenda::begin(Arrivals& arrivals) {
   }
   if (replan_) view_.replanned = replan_->table;
   must_load_ = any(&Arrival::loads);
+  // What is loaded is on the shards already.
+  must_deposit_ = needs_deposits_ =
+      view_.copies_out && !must_load_ &&
+      std::ranges::any_of(tables_, [](const TableSpec& table) { return is_compressed(table.plan); });
   must_read_ = true;
 }
 
@@ -126,6 +131,7 @@ void Agenda::tick_off() {
     view_.replanned.reset();
   }
   if (view_.task == Task::load && has_loader) has_loaded_ = std::exchange(must_load_, false);
+  if (view_.task == Task::deposit) must_deposit_ = false;
   if (view_.task == Task::read) must_read_ = has_loaded_ = false;
 }
 
@@ -136,6 +142,7 @@ Task Agenda::next_task() const {
   if (must_open_) return Task::open;
   if (must_restore_) return Task::restore;
   if (must_load_) return Task::load;
+  if (must_deposit_) return Task::deposit;
   return must_read_ ? Task::read : Task::resume;
 }
 

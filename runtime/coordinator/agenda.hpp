@@ -60,7 +60,9 @@ class Agenda {
   bool must_open_ = false;
   bool must_restore_ = false;
   bool must_load_ = false;
-  bool has_loaded_ = false;  // Until all have read it.
+  bool has_loaded_ = false;      // Until all have read it.
+  bool needs_deposits_ = false;  // At this cut.
+  bool must_deposit_ = false;
   bool must_read_ = false;
 };
 

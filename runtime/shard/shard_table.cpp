@@ -48,6 +48,7 @@ void ShardTable::take_plan(const Plan& plan) {
   std::size_t floats = 0;
   for (const auto& tensor : spec_.tensors) floats += tensor.count();
   corrector_ = std::make_unique<Corrector>(plan, chunks_, floats);
+  codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, store_) : nullptr;
   for (ChunkState& state : states_) {
     state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
   }
@@ -93,6 +94,7 @@ void ShardTable::on_view(const View& view) {
   members_ = view.members;
   updater_->set_members(view.workers, view.members);
   corrector_->restart(view.workers, view.members);
+  if (codec_) codec_->restart(view.members);
   for (ChunkState& state : states_) {
     state.scheduler.restart(view.members, view.clocks[index_]);
     state.cut_due = false;
@@ -117,7 +119,8 @@ void ShardTable::attach(Peer& worker, RemoteSpan weights) {
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
   const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
   if (chunk == not_ours || request.operation > Operation::store ||
-      (is_for_a_cut(request.operation) && !updater_->has_array(request.array))) {
+      (is_for_a_cut(request.operation) && !updater_->has_array(request.array) &&
+       !(codec_ && codec_->has_array(request.array)))) {
     throw running_error("it asked for a chunk that this shard does not have");
   }
   const ChunkState& state = states_[chunk];
@@ -127,8 +130,9 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
     throw out_of_turn();
   }
   const bool has_payload = request.operation == Operation::store || request.used != 0;
-  if (payload.bytes().size() != (has_payload ? chunks_[chunk].bytes() : 0) ||
-      reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
+  const bool is_sized = request.is_coded != 0 ? codec_ && pushes(request.operation)  // Decoding checks the rest.
+                                              : payload.bytes().size() == (has_payload ? chunks_[chunk].bytes() : 0);
+  if (!is_sized || reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
       (request.used != 0 && request.samples == 0) || request.samples > max_push_samples) {
     throw running_error("it sent a malformed chunk");
   }
@@ -136,10 +140,18 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
 }
 
 void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
-  const auto request = header.as<ChunkRequest>();
+  auto request = header.as<ChunkRequest>();
+  if (is_for_a_cut(request.operation) && request.array == own_residual_array) {
+    request.array = first_residual_array + worker.value;
+  }
   const auto chunk = checked_chunk(worker, request, payload);
   bytes_in_ += payload.bytes().size();
-  if (request.operation == Operation::store) {
+  if (request.is_coded != 0 && codec_->gradient(worker, chunk, request, payload.bytes()) == nullptr) {
+    throw running_error("it sent a compressed chunk that is malformed");
+  }
+  if (request.operation == Operation::store && request.array >= pull_residual_array) {
+    codec_->write(chunk, request.array, floats_of(payload));
+  } else if (request.operation == Operation::store) {
     updater_->write(chunk, request.array, floats_of(payload));
     states_[chunk].samples = request.position;
   }
@@ -153,9 +165,17 @@ void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
   settle();
 }
 
+const float* ShardTable::gradient_of(std::uint32_t chunk, Rank worker) {
+  const Request& request = states_[chunk].requests[worker.value];
+  if (request.message.is_coded == 0) return floats_of(request.payload);
+  const float* gradient = codec_->gradient(worker, chunk, request.message, request.payload.bytes());
+  if (gradient == nullptr) throw running_error("worker {} changed a push that it had lent", worker.value);
+  return gradient;
+}
+
 void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
   Request& request = states_[chunk].requests[worker.value];
-  request.peak = updater_->inspect(chunks_[chunk], floats_of(request.payload), request.message.used);
+  request.peak = updater_->inspect(chunks_[chunk], gradient_of(chunk, worker), request.message.used);
   if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
   // A refused push still ends its worker's clock, so that nobody waits for it.
   states_[chunk].scheduler.on_push(worker, request.message.array, seconds(role_.age()));
@@ -244,10 +264,10 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
     request.applied = true;
     request.dropped = ruling.action == Ruling::Action::drop;
     if (request.refused || request.dropped) continue;
-    Contribution part{worker, floats_of(request.payload), push.used, push.samples, push.position, request.peak};
+    const float* gradient = gradient_of(chunk, worker);
+    Contribution part{worker, gradient, push.used, push.samples, push.position, request.peak};
     occasion.weight *= corrector_->correct(chunk, part, store_.weights(chunk), ruling.staleness);
-    if (part.gradient != floats_of(request.payload))
-      part.peak = updater_->inspect(chunks_[chunk], part.gradient, part.used);
+    if (part.gradient != gradient) part.peak = updater_->inspect(chunks_[chunk], part.gradient, part.used);
     const bool is_merged = ruling.action == Ruling::Action::gather || ruling.count > ruling.pushes.size();
     if (is_merged && !updater_->fits_alone(chunk, part, occasion)) {
       refuse(chunk, worker, "its result would overflow");  // Later, nobody could tell whose fault that was.
@@ -256,8 +276,18 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
     }
   }
   if (ruling.action == Ruling::Action::gather && !parts_.empty()) updater_->gather(chunk, parts_.front());
-  if (ruling.action != Ruling::Action::apply || updater_->apply(chunk, parts_, occasion)) return;
-  for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
+  if (ruling.action == Ruling::Action::apply) apply(chunk, occasion);
+}
+
+void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
+  if (codec_) codec_->before_round(chunk);
+  const bool is_applied = updater_->apply(chunk, parts_, occasion);
+  std::uint64_t used = 0;
+  for (const auto& part : parts_) {
+    used |= part.used;
+    if (!is_applied) refuse(chunk, part.worker, "its result would overflow");
+  }
+  if (codec_ && is_applied) codec_->after_round(chunk, used);
 }
 
 void ShardTable::send_due(Rank worker) {
@@ -270,28 +300,44 @@ void ShardTable::send_due(Rank worker) {
   }
 }
 
+// Returns the size of the payload.
+std::size_t ShardTable::pin_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message) {
+  if (codec_) {
+    const auto spare = store_.pin_spare();
+    const auto bytes = codec_->answer(reply.worker, chunk, message, store_.span(spare, 0).data);
+    reply.pinned = spare;
+    if (message.form != ChunkReply::Form::whole) return bytes;
+    store_.unpin(spare);
+  }
+  reply.pinned = store_.pin(chunk);
+  return chunks_[chunk].bytes();
+}
+
 void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
   ChunkState& state = states_[chunk];
   Request& request = state.requests[reply.worker.value];
-  ChunkReply message{generation_,
-                     state.id,
-                     state.samples,
-                     0,
-                     request.refused ? 1U : 0U,
-                     state.cut_due ? 1U : 0U,
-                     request.dropped ? 1U : 0U,
-                     state.scheduler.version()};
+  ChunkReply message{.generation = generation_,
+                     .chunk = state.id,
+                     .position = state.samples,
+                     .refused = request.refused ? 1U : 0U,
+                     .cut_due = state.cut_due ? 1U : 0U,
+                     .dropped = request.dropped ? std::uint16_t{1} : std::uint16_t{0},
+                     .version = state.scheduler.version()};
   const auto operation = request.message.operation;
-  const bool is_an_old_mean = request.message.array == weights_array && std::holds_alternative<Mean>(spec_.plan.rule);
+  const auto array = request.message.array;
+  const bool is_an_old_mean = array == weights_array && std::holds_alternative<Mean>(spec_.plan.rule);
+  std::size_t bytes = 0;
   if (operation == Operation::fetch && !is_an_old_mean) {
     const auto spare = store_.pin_spare();
-    updater_->read(chunk, request.message.array, store_.floats(spare));
+    float* to = store_.floats(spare);
+    array >= pull_residual_array ? codec_->read(chunk, array, to) : updater_->read(chunk, array, to);
     reply.pinned = spare;
+    bytes = chunks_[chunk].bytes();
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
              !state.scheduler.is_too_new_for(reply.worker)) {
     message.staleness = state.scheduler.on_read(reply.worker);
     corrector_->on_read(chunk, reply.worker, store_.weights(chunk), state.scheduler.highest_clock());
-    reply.pinned = store_.pin(chunk);
+    bytes = pin_weights(chunk, reply, message);
     unsettle(chunk);
   }
   request.stage = Request::Stage::none;
@@ -299,7 +345,7 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
 
   Reader& reader = readers_[reply.worker.value];
   --reader.unanswered;
-  const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, chunks_[chunk].bytes()) : LocalSpan{};
+  const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, bytes) : LocalSpan{};
   bytes_out_ += payload.bytes;
   reader.peer->link().put(Header::of(lane_of_table(index_), message), payload,
                           reader.weights.subspan(chunks_[chunk].offset_bytes(), payload.bytes), reply);

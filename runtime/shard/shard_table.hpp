@@ -4,6 +4,7 @@
 
 #include <boost/circular_buffer.hpp>
 
+#include "runtime/codec/shard_codec.hpp"
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/role.hpp"
 #include "runtime/shard/chunk_store.hpp"
@@ -68,6 +69,7 @@ class ShardTable final : public Holding {
   void grow(const View& view);
   void release(Rank worker);
   [[nodiscard]] std::uint32_t checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const;
+  [[nodiscard]] const float* gradient_of(std::uint32_t chunk, Rank worker);
   void take_push(std::uint32_t chunk, Rank worker);
   void refuse(std::uint32_t chunk, Rank worker, std::string_view why);
   void unsettle(std::uint32_t chunk);
@@ -75,6 +77,8 @@ class ShardTable final : public Holding {
   void settle(std::uint32_t chunk);
   void carry_out(std::uint32_t chunk, const Ruling& ruling);
   void send_due(Rank worker);
+  void apply(std::uint32_t chunk, Occasion occasion);
+  [[nodiscard]] std::size_t pin_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message);
   void answer(std::uint32_t chunk, Reply& reply);
 
   Role& role_;
@@ -86,6 +90,7 @@ class ShardTable final : public Holding {
   ChunkStore store_;
   std::unique_ptr<Updater> updater_;
   std::unique_ptr<Corrector> corrector_;
+  std::unique_ptr<ShardCodec> codec_;  // Null unless the table is compressed.
 
   std::vector<ChunkState> states_;
   std::deque<Reader> readers_;  // By rank. A reply must stay where it is.

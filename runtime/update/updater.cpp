@@ -32,7 +32,8 @@ bool is_tame(const Optimizer& rule, [[maybe_unused]] double factor) {
 // Unlike std::max, it keeps a NaN.
 float higher(float one, float other) { return other > one || std::isnan(other) ? other : one; }
 
-// What lies in the other segments, and between them, is never read.
+}  // namespace
+
 float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) {
   float peak = 0;
   for (std::size_t i = 0; i < chunk.segments.size(); ++i) {
@@ -41,8 +42,6 @@ float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) 
   }
   return peak;
 }
-
-}  // namespace
 
 void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, const Contribution& second, float* to) {
   const bool adds = std::holds_alternative<Add>(rule);

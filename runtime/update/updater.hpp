@@ -20,6 +20,9 @@ struct Contribution {
   float peak = 0;  ///< Of the used segments; finite.
 };
 
+/// What lies in the other segments, and between them, is never read.
+[[nodiscard]] float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used);
+
 /// Makes two pushes one, in `to`, which may be either's memory: their mean by samples, or for the rule Add their sum.
 void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, const Contribution& second, float* to);
 

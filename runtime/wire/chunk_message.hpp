@@ -29,6 +29,10 @@ enum class Operation : std::uint8_t {
 constexpr std::uint32_t weights_array = 0;
 constexpr std::uint32_t steps_array = 1;  ///< Holds each segment's count of updates in the bits of its first float.
 constexpr std::uint32_t first_slot_array = 2;
+// Of a compressed table.
+constexpr std::uint32_t pull_residual_array = 1U << 30;
+constexpr std::uint32_t own_residual_array = pull_residual_array + 1;    ///< The sender's, which moves as it lies.
+constexpr std::uint32_t first_residual_array = pull_residual_array + 2;  ///< By rank.
 
 /// Of one push, so that the sum of a round's cannot overflow.
 constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
@@ -36,7 +40,8 @@ constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
 struct ChunkRequest {
   Operation operation = Operation::pull;
   std::uint8_t calls_cut = 0;
-  std::array<std::uint8_t, 2> padding{};
+  std::uint8_t is_coded = 0;
+  std::uint8_t padding = 0;
   Generation generation;
   ChunkId chunk;
   std::uint32_t array = 0;  ///< Of a fetch or a store. For a push, the lowest version that it read of any chunk.
@@ -47,14 +52,22 @@ struct ChunkRequest {
 };
 
 struct ChunkReply {
+  enum class Form : std::uint16_t {
+    whole,   ///< The chunk, or nothing if the worker's copy stands.
+    change,  ///< The code of what to add to the segments in `used`.
+    mean,    ///< The code of what they now hold.
+  };
+
   Generation generation;
   ChunkId chunk;
   std::uint64_t position = 0;
   std::uint64_t staleness = 0;
   std::uint32_t refused = 0;
   std::uint32_t cut_due = 0;  ///< A push that the chunk has taken called for a cut.
-  std::uint32_t dropped = 0;  ///< The scheduler had no use for the push.
+  std::uint16_t dropped = 0;  ///< The scheduler had no use for the push.
+  Form form = Form::whole;
   std::uint32_t version = 0;
+  std::uint64_t used = 0;
 };
 
 /// Between workers, for a table on a ring. A partial sum is lent, and a result is put.

@@ -26,11 +26,11 @@ void fields(wire::Reader& io, Plugin& v) {
 }
 void fields(auto& io, Consistency& v) {
   io(v.in_rounds, v.staleness, v.push_scale, v.on_ring, v.stretch, v.quorum, v.correction, v.correction_strength,
-     v.plugin);
+     v.plugin, v.compression.codec, v.compression.share);
 }
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
 void fields(auto& io, Replan& v)      { io(v.table, v.plan, v.since); }
-void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth); }
+void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth, v.is_exact); }
 void fields(auto& io, Initialiser& v) { io(v.kind, v.mean, v.spread, v.seed); }
 void fields(auto& io, RowShape& v)    { io(v.width, v.holds_integers, v.initial, v.shard_bytes); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window, v.rows); }

@@ -40,6 +40,7 @@ enum class Task : std::uint8_t {
   open,       ///< Make the links and lanes that are lacking.
   restore,    ///< The loader stores what it kept in the new ring or shard, and under the new plan.
   load,       ///< The loader stores its snapshot, or a new table's first values.
+  deposit,    ///< Each worker stores its residuals, for a snapshot.
   read,
   resume,
 };

@@ -38,7 +38,7 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   GpuAccess access;
   if (gpu) access = co_await open_gpu(*gpu);
   TableSpec spec = new_spec(name, plan);
-  for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth});
+  for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth, tensor.is_exact});
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
   require_route(name, plan);

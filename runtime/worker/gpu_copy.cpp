@@ -68,9 +68,10 @@ awaitable<void> GpuCopy::open() {
   arrivals_.reserve(chunks_.size());
   arrivals_taken_.reserve(chunks_.size());
   if (table_.on_ring()) paths_[DevicePath::staging] = "a ring sums on the host";
-  const bool for_rdma = !table_.on_ring() && std::ranges::any_of(table_.role().shards(), [](const Peer* shard) {
-    return shard != nullptr && shard->link().info().transport == Transport::rdma;
-  });
+  if (table_.codec() != nullptr) paths_[DevicePath::staging] = "a codec runs on the host";
+  const bool for_rdma = paths_.empty() && std::ranges::any_of(table_.role().shards(), [](const Peer* shard) {
+                          return shard != nullptr && shard->link().info().transport == Transport::rdma;
+                        });
   return run([this, for_rdma] {
     for (Twins* twins : {&weights_, &gradients_}) {
       if (!twins->pin) pin(*twins);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/codec/worker_codec.hpp"
 #include "runtime/worker/worker_role.hpp"
 
 namespace paceline {
@@ -9,7 +10,11 @@ namespace {
 class ShardRoute final : public Route {
  public:
   explicit ShardRoute(WorkerTable& table)
-      : table_(table), shards_(table.role().shards()), chunks_(table.layout().chunks), requests_(chunks_.size()) {}
+      : table_(table),
+        codec_(table.codec()),
+        shards_(table.role().shards()),
+        chunks_(table.layout().chunks),
+        requests_(chunks_.size()) {}
 
   awaitable<void> open() override {
     for (Peer* shard : shards_) {
@@ -27,10 +32,9 @@ class ShardRoute final : public Route {
     ChunkRequest request = table_.request();
     request.chunk = ChunkId{chunk};
     request.used = used;
-    LocalSpan payload;
-    if (used != 0) payload = table_.chunk_gradient(chunk);
-    if (request.operation == Operation::store) payload = table_.chunk_weights(chunk);
+    const LocalSpan payload = payload_of(chunk, request);
     requests_[chunk].unanswered = true;
+    requests_[chunk].is_coded = request.is_coded != 0;
     table_.lend(*shards_[chunks_[chunk].owner], request, payload, requests_[chunk].transfer);
   }
 
@@ -38,14 +42,22 @@ class ShardRoute final : public Route {
     const auto reply = header.as<ChunkReply>();
     const auto chunk = reply.chunk.value;
     const auto bytes = lease.bytes().size();
+    const bool is_coded = reply.form != ChunkReply::Form::whole;
     if (chunk >= chunks_.size() || shards_[chunks_[chunk].owner] != &peer ||
-        reply.generation != table_.request().generation || (bytes != 0 && bytes != chunks_[chunk].bytes()) ||
+        reply.generation != table_.request().generation ||
+        (is_coded ? codec_ == nullptr : bytes != 0 && bytes != chunks_[chunk].bytes()) ||
         !std::exchange(requests_[chunk].unanswered, false)) {
       throw out_of_turn();
     }
-    if (bytes != 0 || fetches()) table_.chunk_changed(chunk);
+    if (codec_ != nullptr) {
+      codec_->take(chunks_[chunk], table_.request(), reply, lease.bytes(), floats_in(table_.chunk_weights(chunk)));
+      // The rest of a refused push would have the next ones refused too.
+      if (reply.refused != 0 && requests_[chunk].is_coded) codec_->drop_residual(chunks_[chunk]);
+    }
+    const bool has_read = bytes != 0 || is_coded;
+    if (has_read || fetches()) table_.chunk_changed(chunk);
     table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
-                       bytes != 0 ? std::optional(reply.version) : std::nullopt});
+                       has_read ? std::optional(reply.version) : std::nullopt});
   }
 
   void on_vacancy() override {
@@ -66,7 +78,22 @@ class ShardRoute final : public Route {
   struct Request {
     WorkerTable::Transfer transfer;
     bool unanswered = false;
+    bool is_coded = false;
   };
+
+  static float* floats_in(LocalSpan span) { return reinterpret_cast<float*>(span.data); }
+
+  LocalSpan payload_of(std::uint32_t chunk, ChunkRequest& request) {
+    if (request.operation == Operation::store) {
+      return request.array == own_residual_array ? codec_->residual(chunks_[chunk]) : table_.chunk_weights(chunk);
+    }
+    if (request.used == 0) return {};
+    const LocalSpan gradient = table_.chunk_gradient(chunk);
+    const auto code =
+        codec_ != nullptr ? codec_->encode(chunks_[chunk], request.used, floats_in(gradient)) : std::nullopt;
+    request.is_coded = code ? 1 : 0;
+    return code.value_or(gradient);
+  }
 
   // Where a fetch brings nothing, our own copy is its answer.
   [[nodiscard]] bool fetches() const { return table_.request().operation == Operation::fetch; }
@@ -77,6 +104,7 @@ class ShardRoute final : public Route {
   }
 
   WorkerTable& table_;
+  WorkerCodec* codec_;
   const std::vector<Peer*>& shards_;
   const std::vector<Chunk>& chunks_;
   std::vector<Request> requests_;

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "runtime/codec/worker_codec.hpp"
 #include "runtime/sparse/sparse_state.hpp"
 #include "runtime/worker/table_state.hpp"
 #include "runtime/worker/worker_role.hpp"
@@ -106,6 +107,12 @@ awaitable<void> WorkerRole::perform(Errand& errand) {
   co_await take_up_plans();
   if (view_.task == Task::open) co_await open();
   if (view_.task == Task::load) co_await load(errand);
+  errand.has_loaded |= view_.task == Task::load && errand.initial == nullptr;
+  for (WorkerTable* table : dense_) {
+    if (table->codec() == nullptr) continue;
+    if (view_.task == Task::deposit) co_await deposit_residual(*table);
+    if (view_.task == Task::read && errand.has_loaded) co_await fetch_residual(*table);
+  }
   if (view_.task == Task::read) co_await read(errand);
   // One on shards first, since a ring may break.
   for (const bool on_ring : {false, true}) {
@@ -136,6 +143,10 @@ awaitable<void> WorkerRole::take_up_plans() {
     if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan);
     if (replan.plan.consistency.on_ring && table.is_open()) co_await table.close();
     if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
+    if (table.codec() != nullptr &&
+        !has_same_rule(table.spec().plan, replan.plan)) {  // A push now means another thing.
+      for (const Chunk& chunk : table.layout().chunks) table.codec()->drop_residual(chunk);
+    }
     table.take_plan(replan);
   }
 }

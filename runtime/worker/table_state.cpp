@@ -18,12 +18,27 @@ constexpr std::size_t floats_per_breath = std::size_t{4} << 20;
 // Stands for a slot of each worker that are all the same.
 constexpr const char* everyones_slot = "*";
 
-// Those of ranks that are gone have no name.
-std::vector<Slot> slots_of(const WorkerTable& table) {
+constexpr const char* pull_residual_slot = "pull_residual";
+constexpr std::string_view residual_slot = "residual/";
+
+struct StoredSlot : Slot {
+  std::uint32_t array = 0;
+};
+
+// Those of the rule and of the codec, but for the ranks that are gone.
+std::vector<StoredSlot> slots_of(const WorkerTable& table) {
   const View& view = table.role().view();
-  auto slots = state_slots(table.spec().plan, view.workers);
-  for (Slot& slot : slots) {
-    if (slot.worker && !std::ranges::binary_search(view.members, Rank{*slot.worker})) slot.name.clear();
+  const Plan& plan = table.spec().plan;
+  std::vector<StoredSlot> slots;
+  auto array = first_slot_array;
+  for (const Slot& slot : state_slots(plan, view.workers)) {
+    if (!slot.worker || std::ranges::binary_search(view.members, Rank{*slot.worker})) slots.push_back({slot, array});
+    ++array;
+  }
+  if (!is_compressed(plan)) return slots;
+  if (plan.consistency.in_rounds) slots.push_back({{pull_residual_slot}, pull_residual_array});
+  for (const Rank rank : view.members) {
+    slots.push_back({{fmt::format("{}{}", residual_slot, rank.value)}, first_residual_array + rank.value});
   }
   return slots;
 }
@@ -55,11 +70,12 @@ auto& tensor_at(const WorkerTable& table, State& state, std::uint32_t place) {
   return state.tensors.at(table.spec().tensors[place].name);
 }
 
-awaitable<void> place_slot(WorkerTable& table, const TableState& state, const Slot& slot) {
+awaitable<void> place_slot(WorkerTable& table, const TableState& state, const StoredSlot& slot) {
   for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
     const auto& slots = tensor_at(table, state, place).slots;
     std::span<const float> values;
-    const auto found = slots.find(slots.contains(everyones_slot) && !slot.holds_squares ? everyones_slot : slot.name);
+    const bool is_momentum = !slot.holds_squares && slot.array < pull_residual_array;
+    const auto found = slots.find(slots.contains(everyones_slot) && is_momentum ? everyones_slot : slot.name);
     if (found != slots.end()) values = found->second;
     co_await copy_in(table.role(), values, slot.initial, table.weights(place));
   }
@@ -71,13 +87,11 @@ awaitable<void> fetch_rule_state(WorkerTable& table, TableState& state, TableSta
     const auto values = table.weights(place);
     tensor_at(table, state, place).steps = values.empty() ? 0 : std::bit_cast<std::uint32_t>(values.front());
   }
-  const auto slots = slots_of(table);
-  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    if (slots[slot].name.empty()) continue;
-    co_await table.move_array(Operation::fetch, first_slot_array + slot);
+  for (const StoredSlot& slot : slots_of(table)) {
+    co_await table.move_array(Operation::fetch, slot.array);
     for (std::uint32_t place = 0; place < state.tensors.size(); ++place) {
-      auto& values = tensor_at(table, state, place).slots[slots[slot].name];
-      if (spare != nullptr) values.swap(spare->tensors[table.spec().tensors[place].name].slots[slots[slot].name]);
+      auto& values = tensor_at(table, state, place).slots[slot.name];
+      if (spare != nullptr) values.swap(spare->tensors[table.spec().tensors[place].name].slots[slot.name]);
       co_await copy_out(table.role(), table.weights(place), values);
     }
   }
@@ -128,10 +142,18 @@ awaitable<TableState> fetch_state(WorkerTable& table, TableState* spare) {
   co_return state;
 }
 
+bool has_same_rule(const Plan& one, const Plan& other) {
+  return encode(TableSpec{.plan = {one.rule}}) == encode(TableSpec{.plan = {other.rule}});
+}
+
 void carry_over(TableState& state, const Plan& from, const Plan& to) {
-  const bool has_same_rule = encode(TableSpec{.plan = {from.rule}}) == encode(TableSpec{.plan = {to.rule}});
-  if (!has_same_rule) drop_rule_state(state);
   for (auto& [name, tensor] : state.tensors) {
+    // The workers have their own residuals still.
+    std::erase_if(tensor.slots, [](const auto& slot) { return slot.first.starts_with(residual_slot); });
+    auto pull_residual = tensor.slots.extract(pull_residual_slot);
+    if (pull_residual && !std::holds_alternative<Mean>(from.rule)) {
+      std::ranges::transform(tensor.weights, pull_residual.mapped(), tensor.weights.begin(), std::plus());
+    }
     if (tensor.slots.empty() || has_slot_per_worker(from) == has_slot_per_worker(to)) continue;
     auto squares = tensor.slots.extract("exp_avg_sq");
     std::vector<kernels::Term> terms;
@@ -144,7 +166,11 @@ void carry_over(TableState& state, const Plan& from, const Plan& to) {
     tensor.slots[everyones_slot] = std::move(mean);
     tensor.slots.insert(std::move(squares));
   }
+  if (!has_same_rule(from, to)) drop_rule_state(state);
 }
+
+awaitable<void> deposit_residual(WorkerTable& table) { return table.move_array(Operation::store, own_residual_array); }
+awaitable<void> fetch_residual(WorkerTable& table) { return table.move_array(Operation::fetch, own_residual_array); }
 
 void require_values(std::span<const float> values, std::size_t count, const std::string& what) {
   if (values.size() != count)
@@ -183,11 +209,9 @@ void require_fit(const WorkerTable& table, const TableState& state) {
 awaitable<void> store_state(WorkerTable& table, const TableState* state) {
   table.set_samples(state != nullptr ? state->samples : 0);  // The others learn it, even if it is lower than theirs.
   if (state == nullptr && !table.on_ring()) co_return;
-  const auto slots = slots_of(table);
-  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    if (slots[slot].name.empty()) continue;
-    if (state != nullptr) co_await place_slot(table, *state, slots[slot]);
-    co_await table.move_array(Operation::store, first_slot_array + slot);
+  for (const StoredSlot& slot : slots_of(table)) {
+    if (state != nullptr) co_await place_slot(table, *state, slot);
+    co_await table.move_array(Operation::store, slot.array);
   }
   for (std::uint32_t place = 0; state != nullptr && place < state->tensors.size(); ++place) {
     const auto steps = std::bit_cast<float>(tensor_at(table, *state, place).steps);

@@ -26,6 +26,11 @@ awaitable<void> store_weights(WorkerTable& table, const TableState* state);
 /// The same for a new table, from the tensors as they were declared.
 awaitable<void> store_initial(WorkerTable& table, const std::vector<TensorSpec>* tensors);
 
+/// A worker's residual lies with the worker. For a snapshot, a copy of it passes through the shards.
+awaitable<void> deposit_residual(WorkerTable& table);
+awaitable<void> fetch_residual(WorkerTable& table);
+
+[[nodiscard]] bool has_same_rule(const Plan& one, const Plan& other);
 /// Makes the state of a rule fit another plan. Shared momentum becomes each worker's, and theirs its mean.
 void carry_over(TableState& state, const Plan& from, const Plan& to);
 

@@ -198,6 +198,12 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
   if (&table->role() != this) throw input_error("table '{}' is another worker's", table->spec().name);
   validate(plan);
   require_route(table->spec().name, plan);
+  const auto [codec, share] = table->spec().plan.consistency.compression;
+  if (const Compression& wanted = plan.consistency.compression;
+      wanted.codec != codec || (codec == Codec::top_k && wanted.share != share)) {
+    throw input_error("a new plan for table '{}' must keep its compression, which its chunks are cut for",
+                      table->spec().name);
+  }
   Errand errand;
   errand.arrival.state = std::move(state);
   errand.arrival.replan = {static_cast<std::uint32_t>(table->index()), plan};

@@ -84,6 +84,7 @@ class WorkerRole final : public Role {
     const std::vector<TensorSpec>* initial = nullptr;
     const Snapshot* load = nullptr;
     Snapshot* spare = nullptr;
+    bool has_loaded = false;  // Some worker has.
     Snapshot result;
   };
 

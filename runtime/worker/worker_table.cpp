@@ -4,6 +4,7 @@
 
 #include <boost/asio/post.hpp>
 
+#include "runtime/codec/worker_codec.hpp"
 #include "runtime/ring/routes.hpp"
 #include "runtime/worker/gpu_copy.hpp"
 #include "runtime/worker/worker_role.hpp"
@@ -25,6 +26,7 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
       layout_(spec_, 1),
       weights_(Arena::allocate(layout_.bytes, Sharing::write)),
       gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
+      codec_(is_compressed(spec_.plan) ? std::make_unique<WorkerCodec>(spec_, layout_.bytes) : nullptr),
       marks_(spec_.tensors.size()),
       gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {}
 
@@ -53,6 +55,7 @@ awaitable<void> WorkerTable::close() {
   route_.reset();
   if (gpu_) co_await gpu_->close();
   weights_->renew();
+  if (codec_) codec_->landing().renew();
 }
 
 void WorkerTable::take_plan(const Replan& replan) {
@@ -119,13 +122,14 @@ LocalSpan WorkerTable::chunk_gradient(std::size_t chunk) const {
 }
 
 void WorkerTable::expose_weights(Peer& peer) {
-  Arena& arena = gpu_ && !on_ring() ? gpu_->reach(peer) : *weights_;
+  Arena& arena = codec_ ? codec_->landing() : gpu_ && !on_ring() ? gpu_->reach(peer) : *weights_;
   peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(arena.span().subspan(0, layout_.bytes))});
 }
 
 void WorkerTable::prepare_to_send(Peer& peer) {
   peer.link().prepare(*weights_);
   peer.link().prepare(*gradients_);
+  if (codec_) codec_->prepare_to_send(peer.link());
 }
 
 void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_t array) {

@@ -15,6 +15,7 @@ namespace paceline {
 class GpuCopy;
 class GpuDevice;
 class Stream;
+class WorkerCodec;
 
 /// The GPU that a table lies on, and the program's stream there. Both are null for a table on the host.
 struct GpuAccess {
@@ -90,6 +91,8 @@ class WorkerTable final : public DeclaredTable {
   };
 
   [[nodiscard]] const ChunkRequest& request() const { return request_; }
+  /// Null unless the table is compressed.
+  [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }
   [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }
   [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const;
   /// Lets `peer` put into the weights, and tells it where.
@@ -135,6 +138,7 @@ class WorkerTable final : public DeclaredTable {
   Layout layout_;
   std::shared_ptr<Arena> weights_;
   std::shared_ptr<Arena> gradients_;
+  std::unique_ptr<WorkerCodec> codec_;
   std::unique_ptr<Route> route_;
   Generation planned_in_;
   std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.

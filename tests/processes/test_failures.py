@@ -20,7 +20,10 @@ class FailureTest(TrainingTest):
 
 
 class OnEveryTransport(FailureTest):
-    """The guest runs these too, so they keep few processes going at a time."""
+    """The guest runs these too, so they keep few processes going at a time, and have little arithmetic."""
+
+    def command(self, *settings, **how):
+        return super().command("model.hidden=[64, 32]", "cluster.chunk_bytes=4096", *settings, **how)
 
     def start_jobs(self, *settings):
         return [self.start_under_way(f"cluster.transport={transport}", *settings) for transport in TRANSPORTS]

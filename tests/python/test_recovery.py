@@ -262,7 +262,7 @@ def test_a_bad_file_is_reported_on_every_worker_and_changes_nothing():
             Path("flipped").write_bytes(whole[:20000] + bytes([whole[20000] ^ 1]) + whole[20001:])
             Path("empty").touch()
             torch.save(model.state_dict(), "plain")
-            torch.save(torch.load("good") | {"version": 2}, "later")
+            torch.save(torch.load("good") | {"version": 3}, "later")
             shutil.copy(SAMPLE, "other")
         complaints = {"short": "damaged", "flipped": "checksum", "empty": "damaged", "plain": "load_state_dict"}
         complaints |= {"later": "later release", "other": "parameter '0.bias' is", ".": "directory"}

@@ -43,7 +43,7 @@ def test_rows_take_any_keys_and_arrays_and_bad_batches_change_nothing():
 
         full = worker.sparse("full", 1, shard_bytes=100, initial=paceline.Uniform(2, 3))
         full.inc_rows(np.arange(5), np.ones((5, 1)))
-        with pytest.raises(paceline.InputError, match="limit of 100 bytes .* 3 new rows were left out"):
+        with pytest.raises(paceline.InputError, match=r"limit of 100 bytes .* 3 new rows were left out"):
             full.clock()
         assert np.floor(full.read_rows(np.arange(5))).flatten().tolist() == [3, 3, 2, 2, 2]
 
@@ -71,6 +71,24 @@ def test_tables_resume_on_another_number_of_workers_and_shards():
     Path("halves").write_bytes(Path("halves").read_bytes()[:-1])
     for error in outcomes(run(1, "halves"), 2):
         assert isinstance(error, paceline.InputError) and "is damaged" in str(error)
+
+
+def test_a_newcomer_falls_in_with_a_loop_over_two_tables_and_is_saved_when_rank_0_has_left():
+    def run(rank):
+        with paceline.Worker(**({"coordinator": hear("address")} if rank == 2 else {})) as worker:
+            tables = [worker.sparse(name, 1, dtype=np.int32) for name in ("users", "items")]
+            if rank == 0:
+                tell("address", worker.coordinator)
+            while tables[0].read_row(2)[0] < 5:
+                for table in tables:
+                    table.inc(worker.rank, 0, 1)
+                    table.clock()
+            if rank != 0:
+                worker.save("tables")
+            return [table.rows()[1].tolist() for table in tables]
+
+    users, items = results(run, 2, 1)[2]
+    assert users == items and users[2] == [5] and Path("tables").exists()
 
 
 class Recommender(nn.Module):
@@ -193,6 +211,20 @@ def test_a_lost_shard_is_named_and_not_replaced():
 
     for error in outcomes(run, 3)[::2]:
         assert isinstance(error, paceline.Error) and "lost shard 1" in str(error) and "resume from" in str(error)
+
+
+def test_embeddings_start_unalike_and_a_full_one_lets_the_step_end():
+    rule = paceline.Sgd(0.1)
+    pair = paceline.torch.Embedding(None, 2, rule=rule, shard_bytes=60), paceline.torch.Embedding(None, 2, rule=rule)
+    layers = nn.ModuleList([*pair, nn.Linear(1, 1)])
+    model, optimizer = paceline.torch.prepare(layers, torch.optim.SGD(layers.parameters(), 0.1))
+    first, second = (embedding(torch.tensor([-5, 2**40])) for embedding in pair)
+    assert (first != second).all()
+    (first + second).sum().backward()
+    with pytest.raises(paceline.InputError, match="1 new rows were left out"):
+        optimizer.step()
+    torch.testing.assert_close(pair[1](torch.tensor([-5, 2**40])), second - 0.1)
+    model.job.close()
 
 
 def test_what_embeddings_cannot_do_is_refused():

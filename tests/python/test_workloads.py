@@ -82,7 +82,7 @@ def test_lasso_reaches_scikit_learns_objective(mode, data):
         x, y = datasets.load_svmlight_file(str(path))
         x = x.toarray()
     else:  # Its features are alike, and far from 0.
-        path, penalty, epochs = "diabetes.csv", 5, 1500
+        path, penalty, epochs = "diabetes.csv", 5, 600
         x, y = datasets.load_diabetes(return_X_y=True, as_frame=True, scaled=False)
         x.assign(target=y).to_csv(path)
     settings = (f"model.penalty={penalty}", f"train.epochs={epochs}", f"consistency.mode={mode}")

@@ -46,6 +46,8 @@ void complete_workload(Job& job) {
     throw input_error(
         "{} takes the consistency.mode bsp, ssp or asp, with no stages, plugin, correction or local steps", name);
   }
+  if (job.cluster.compression != "none")
+    throw input_error("cluster.compression is for networks, and {} sends only rows", name);
   if (job.model.device == "cuda") throw input_error("model.device is cuda, but {} runs only on a CPU", name);
   if (name == "mf" && job.optimizer.name != "sgd") {
     throw input_error("optimizer.name is {}, but mf is trained by sgd", job.optimizer.name);

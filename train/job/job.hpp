@@ -19,6 +19,8 @@ struct Job {
     std::int64_t shards = 1;
     std::int64_t shard_threads = 0;
     std::string transport = "auto";
+    std::string compression = "none";
+    double top_k_share = Compression().share;
     bool colocate = false;
     std::string address;
     std::string interface;

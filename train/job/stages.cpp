@@ -30,7 +30,7 @@ std::vector<Job::Mode> modes_of(const Job& job) {
   if (!job.stages.empty()) return job.stages;
   if (job.consistency.mode != "switch") return {job.consistency};
   std::vector<Job::Mode> modes(2, job.consistency);
-  modes[0].mode = "allreduce";
+  modes[0].mode = job.cluster.compression == "none" ? "allreduce" : "bsp";
   modes[0].plugin.clear();
   modes[0].switch_latest = modes[0].switch_latest.value_or(0.3);
   modes[0].switch_threshold = modes[0].switch_threshold.value_or(0.05);
@@ -73,6 +73,8 @@ Stage stage_of(const Job& job, const Job::Mode& written) {
               .rule = rule_of(job),
               .local_steps = static_cast<std::uint32_t>(mode.local_steps),
               .plugin_file = mode.plugin};
+  const auto codec = std::ranges::find(codec_names(), job.cluster.compression) - codec_names().begin();
+  stage.consistency.compression = {static_cast<Codec>(codec), job.cluster.top_k_share};
   if (stage.local_steps == 0) return stage;
   const auto momentum = static_cast<float>(mode.outer_momentum.value_or(0));
   stage.rule = Sgd{.lr = static_cast<float>(mode.outer_lr.value_or(1)), .momentum = momentum, .nesterov = momentum > 0};

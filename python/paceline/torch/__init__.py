@@ -28,6 +28,8 @@ def prepare(
     local_steps: int | None = None,
     push_scale: float | None = None,
     correction: str = "auto",
+    compression: str = "none",
+    top_k_share: float = 0.01,
     switch_threshold: float = 0.05,
     switch_window: int = 5,
     switch_earliest: int = 0,
@@ -41,11 +43,21 @@ def prepare(
 
     `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `state` names what else must be the same on all
     workers, such as a scheduler or a loss scaler: it is saved, resumed and given to a newcomer. `count_samples` gets
-    the arguments of each training pass.
+    the arguments of each training pass. `compression` is none, bf16, fp16 or top-k.
     """
     if isinstance(model, (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
         raise InputError(f"the model is already wrapped in {type(model).__name__}; give prepare() the plain model")
     switch = (switch_threshold, switch_window, switch_earliest, switch_latest)
-    method = Method(consistency, staleness, local_steps, push_scale, correction, broadcast_buffers, *switch)
+    method = Method(
+        consistency,
+        staleness,
+        local_steps,
+        push_scale,
+        correction,
+        broadcast_buffers,
+        *switch,
+        compression,
+        top_k_share,
+    )
     job = Job(Replica(model, optimizer, state or {}, method), options)
     return Model(model, job, count_samples), optimizer

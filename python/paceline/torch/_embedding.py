@@ -1,6 +1,8 @@
 """Embeddings whose rows lie on the shards."""
 
+import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -126,7 +128,7 @@ class EmbeddingBag(ShardedRows):
 class Embeddings:
     """Those of one model, as tables of its job."""
 
-    def __init__(self, module: torch.nn.Module, extras: Mapping[str, object], method: Method) -> None:
+    def __init__(self, module: torch.nn.Module, scales_loss: bool, method: Method) -> None:
         # As for a tied parameter, the first of its names in the alphabet.
         found = sorted(module.named_modules(remove_duplicate=False), key=lambda entry: entry[0], reverse=True)
         names = {layer: name for name, layer in found if isinstance(layer, ShardedRows)}
@@ -136,19 +138,27 @@ class Embeddings:
         for name in self._layers:
             if method.consistency not in ("bsp", "ssp", "asp") or method.steps_per_push > 1:
                 raise InputError(f"'{name}' lies on the shards, which needs bsp, ssp or asp, and no local steps")
-            if any(isinstance(extra, torch.amp.GradScaler) and extra.is_enabled() for extra in extras.values()):
+            if scales_loss:
                 raise InputError(f"'{name}' lies on the shards, where a loss scaler cannot unscale it; use bfloat16")
 
     def declare(self, worker: _core.Worker) -> None:
         method = self._method
         for name, layer in self._layers.items():
             plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
-            self._rows[name] = worker.sparse(f"rows of {name}", layer._spec, plan)
-            layer._table = SparseTable(self._rows[name], layer._spec, lambda: None)
+            # Otherwise all embeddings would start with the same row for an id.
+            spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
+            self._rows[name] = worker.sparse(f"rows of {name}", spec, plan)
+            layer._table = SparseTable(self._rows[name], layer._spec, lambda is_due: None)
 
-    def step(self) -> None:
+    def step(self) -> InputError | None:
+        """Returns the error of a table that is full, since the others wait for the rest of the step."""
+        failure = None
         for rows in self._rows.values():
-            rows.clock(1)  # All workers count alike, as under DDP.
+            try:
+                rows.clock(1)  # All workers count alike, as under DDP.
+            except InputError as error:
+                failure = failure or error
+        return failure
 
     def stop(self) -> None:
         for layer in self._layers.values():
@@ -168,11 +178,13 @@ class Embeddings:
             }
         return result
 
-    def restore(self, exported: Mapping[str, Any]) -> None:
-        """While the others wait, and before their next cut."""
+    def require_fit(self, exported: Mapping[str, Any]) -> None:
         ours = {name: layer.embedding_dim for name, layer in self._layers.items()}
         if (theirs := {name: saved["rows"].shape[1] for name, saved in exported.items()}) != ours:
             raise InputError(f"its embeddings have the widths {theirs}, but this model's {ours}")
+
+    def restore(self, exported: Mapping[str, Any]) -> None:
+        """While the others wait, and before their next cut."""
         for name, saved in exported.items():
             slots = {slot: array.numpy().reshape(-1) for slot, array in saved["slots"].items()}
             keys, steps = saved["ids"].numpy().view(np.uint64), saved["steps"].numpy().view(np.uint32)

@@ -101,14 +101,15 @@ class Job:
         return _mean(self._member.attend(Errand("report", _number(loss), _number(weight), note))[0])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The lowest rank writes the model, its embeddings, the optimizer, `state` and the progress, whole or not at all."""
+        """The lowest rank writes the model, its embeddings, the optimizer, `state` and the progress, atomically."""
         file = Path(path)
 
         def write(_: list[Word], writer: int) -> str:
             if writer != self.rank:
                 return ""
             try:
-                write_checkpoint(file, self._replica.export(), self._replica.embeddings.export())
+                residuals = {"residuals": self._member.residuals} if self._member.residuals else {}
+                write_checkpoint(file, self._replica.export() | residuals, self._replica.embeddings.export())
             except Error as error:
                 return str(error)
             return _DONE
@@ -133,7 +134,6 @@ class Job:
             try:
                 state = read_checkpoint(file)
                 self._replica.require_fit(state)
-                self._replica.embeddings.restore(state.get("embeddings", {}))
             except InputError as error:
                 return f"cannot resume from {file}: {error}"
             self._member.restart_from(state)

@@ -19,7 +19,7 @@ from paceline.torch._notes import Notes
 from paceline.torch._post import Post
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
-from paceline.torch._shared import Shared
+from paceline.torch._shared import TABLE, Shared
 
 # Each move that is undone stands for a process that came or went.
 _MOST_MOVES = 200
@@ -51,6 +51,9 @@ class Member:
         self._may_load = not session.is_late  # A newcomer's script must not reset the job.
         self._has_new_weights = False
         self._new_weights: dict[str, NDArray[np.float32]] = {}
+        # Of a compressed table: as of this meeting, for a checkpoint; and from one, to be loaded.
+        self.residuals: dict[str, Any] = {}
+        self._new_residuals: dict[str, Any] = {}
         self._errand: Errand | None = None
         self._outcome = ""
         self._depth = 0  # An optimizer's step may call that of its base class.
@@ -135,10 +138,12 @@ class Member:
             self._warn_once("a step followed no call of the wrapped model, so job.samples cannot count its batch")
         self._may_load, self._has_passed = True, False
         self.replica.steps += 1
-        self.replica.embeddings.step()
+        failure = self.replica.embeddings.step()
         self.engine.after_step()
         if isinstance(self.engine, Pusher) and self.engine.wants_to_meet:
             self.meet()
+        if failure:
+            raise failure
 
     def on_load(self) -> None:
         """Of a state_dict, into the model or a part of it."""
@@ -180,7 +185,33 @@ class Member:
                 self._set_weights_aside()
             else:
                 self.engine.push()
-            return self._follow(self._worker.cut(self._word()))
+            return self._follow(self._arrive())
+
+    def _arrive(self) -> dict[int, bytes]:
+        saves = (
+            self._errand is not None and self._errand.name == "save" and self._worker.rank == self._worker.members()[0]
+        )
+        if not saves or self.replica.method.compression == "none":
+            return self._worker.cut(self._word())
+        slots = self._worker.snapshot(self._word()).take_slots(TABLE)
+        self.residuals = {
+            self._kind_of_push: {
+                name: {slot: torch.from_numpy(values) for slot, values in slots[name].items() if "residual" in slot}
+                for name in self._shared.names
+            }
+        }
+        return self._worker.states()
+
+    @property
+    def _kind_of_push(self) -> str:
+        return "gradients" if isinstance(self.engine, Averager) else "changes"
+
+    def _load(self, weights: dict[str, NDArray[np.float32]], samples: int) -> dict[int, bytes]:
+        residuals = self._new_residuals.pop(self._kind_of_push, {})
+        slots = {
+            name: {slot: each.numpy() for slot, each in residuals.get(name, {}).items()} for name in self._shared.names
+        }
+        return self._worker.load(self._shared.table, weights, slots, samples, self._word())
 
     def _set_weights_aside(self) -> None:
         """The next cut overwrites them."""
@@ -225,7 +256,8 @@ class Member:
                 if isinstance(self.engine, Pusher):
                     self.engine.show_weights()
                 self._outcome = errand.run(callers, decision.leader) if errand and errand.run else ""
-                states = self._worker.cut(self._word())
+                loads = "gradients" in self._new_residuals and isinstance(self.engine, Averager)
+                states = self._load({}, self._shared.table.samples) if loads else self._worker.cut(self._word())
             elif decision.move is Move.PART:
                 break
             else:
@@ -239,6 +271,7 @@ class Member:
         self.members = members
         self._is_new = False
         self._outcome = ""
+        self.residuals, self._new_residuals = {}, {}
         if isinstance(self.engine, Averager):
             self.engine.leads = self._worker.rank == members[0]
         else:
@@ -258,7 +291,7 @@ class Member:
         if decision.move is Move.STORE_WEIGHTS and self._has_new_weights:
             self._has_new_weights = False
             weights, self._new_weights = self._new_weights, {}
-            return worker.load(table, weights, replica.samples, self._word())
+            return self._load(weights, replica.samples)
         if decision.move is Move.SEND_BUFFERS and worker.rank == decision.leader:
             self._post.send(replica.buffers())
         elif decision.move is Move.SEND_ALL and worker.rank == decision.leader:
@@ -293,7 +326,12 @@ class Member:
 
     def restart_from(self, state: Mapping[str, Any]) -> None:
         """At a meeting, whose next moves give it to the others."""
+        try:
+            self.replica.embeddings.restore(state.get("embeddings", {}))
+        except InputError as error:  # The old rows are gone.
+            self._worker.refuse(f"cannot resume: {error}")
         self.replica.take(state)
         self.replica.era += 1
+        self._new_residuals = dict(state.get("residuals", {}))
         if isinstance(self.engine, Pusher):
             self._set_weights_aside()

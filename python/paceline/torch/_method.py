@@ -24,6 +24,8 @@ class Method:
     switch_window: int
     switch_earliest: int
     switch_latest: int | None
+    compression: str
+    top_k_share: float
 
     def __post_init__(self) -> None:
         if self.consistency not in _MODES:
@@ -48,14 +50,14 @@ class Method:
 
     @property
     def first_plan(self) -> Plan:
-        return Plan(Mean()) if self.averages_first else self.pushing_plan
+        return replace(self.pushing_plan, rule=Mean(), consistency="bsp") if self.averages_first else self.pushing_plan
 
     @property
     def pushing_plan(self) -> Plan:
         """The shards take a change for a gradient, and scale a single one by 1/P."""
         rule = Sgd(lr=0.7, momentum=0.9, nesterov=True) if self.consistency == "diloco" else Sgd(lr=1)
         mode = {"switch": "asp", "local-sgd": "bsp", "diloco": "bsp"}.get(self.consistency, self.consistency)
-        return Plan(rule, mode, self.staleness)
+        return Plan(rule, mode, self.staleness, compression=self.compression, top_k_share=self.top_k_share)
 
     def reason_to_switch(self, samples: int, losses: list[float]) -> str:
         """Empty if there is none."""

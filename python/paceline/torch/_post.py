@@ -21,7 +21,7 @@ class Post:
 
     def __init__(self, worker: _core.Worker) -> None:
         size = floats_for(_HEADER.size + _PIECE_BYTES)
-        self._table = worker.dense("post", [("piece", [size], None, 0)], Plan(Mean()), None)
+        self._table = worker.dense("post", [("piece", [size], None, 0, False)], Plan(Mean()), None)
         self._outgoing = np.asarray(self._table.gradient(0))
         self._incoming = np.asarray(self._table.weights(0))
 

@@ -81,7 +81,10 @@ class Replica:
         if not self.trained:
             raise InputError("the model has no parameter that requires a gradient")
         self._order()
-        self.embeddings = Embeddings(module, self.extras, method)
+        scales_loss = any(isinstance(extra, torch.amp.GradScaler) and extra.is_enabled() for extra in extras.values())
+        if scales_loss and method.compression == "top-k" and method.averages_first:
+            raise InputError("top-k would keep gradients past a change of the loss scaler's scale; use bf16 or fp16")
+        self.embeddings = Embeddings(module, scales_loss, method)
         self.home = Home.of(self.trained.items())
 
         self.era = 0  # Rises when the job starts or resumes. A worker of an earlier one needs everything.
@@ -162,6 +165,7 @@ class Replica:
             )
             if here != there:
                 raise InputError(f"parameter '{name}' is {there} there, but {here} in this model")
+        self.embeddings.require_fit(exported.get("embeddings", {}))
         if sorted(exported["state"]) != sorted(self.extras):
             raise InputError(f"it has the state {sorted(exported['state'])}, but prepare() got {sorted(self.extras)}")
         if sorted(exported["optimizer_order"]) != sorted(self._order()):

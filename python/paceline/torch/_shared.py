@@ -10,6 +10,7 @@ from paceline import _core
 from paceline._errors import InputError
 from paceline.torch._replica import Replica, dense_strides
 
+TABLE = "model"
 _NOTES = "(notes)"
 
 
@@ -30,16 +31,18 @@ class Shared:
         self.home = replica.home
         gives_values = worker.rank == 0 and not replica.method.averages_first
         declarations = [
-            (name, tuple(parameter.shape), flat_copy(parameter) if gives_values else None, depth)
+            (name, tuple(parameter.shape), flat_copy(parameter) if gives_values else None, depth, False)
             for depth, (name, parameter) in enumerate(zip(order, self.parameters, strict=True))
         ]
-        declarations.append((_NOTES, (note_floats,), None, -1))
+        declarations.append((_NOTES, (note_floats,), None, -1, True))
         try:
-            self.table = worker.dense("model", declarations, replica.method.first_plan, self.home.gpu)
+            self.table = worker.dense(TABLE, declarations, replica.method.first_plan, self.home.gpu)
         except InputError as error:
             if _NOTES not in str(error):
                 raise
-            raise InputError("the running job has another optimizer, other buffers or another consistency") from None
+            raise InputError(
+                "the running job has another optimizer, other buffers or another consistency or compression"
+            ) from None
         self.outgoing = [self._shaped(self.table.gradient(at), at) for at in range(len(order))]
         self.incoming = [self._shaped(self.table.weights(at), at) for at in range(len(order))]
         self.outgoing_notes = self.home.view(self.table.gradient(len(order)), [note_floats])

@@ -20,6 +20,8 @@ struct TensorSpec {
   std::span<const float> initial;
   /// Deeper tensors are pushed first. Give each its layer's number, and pushes follow back-propagation.
   std::int32_t depth = 0;
+  /// Whether it travels as it is, even if the table is compressed.
+  bool is_exact = false;
 };
 
 /// Puts a table in the memory of an NVIDIA GPU. Its weights() and gradient() are then device pointers, and wherever

@@ -107,6 +107,16 @@ class Plugin {
   std::size_t settings_bytes_ = 0;
 };
 
+enum class Codec : std::uint8_t { none, bf16, fp16, top_k };
+/// In that order.
+[[nodiscard]] std::span<const std::string_view> codec_names();
+
+/// Shrinks a dense table's pushes and pulls. What a message leaves out goes with a later one; see docs/compression.md.
+struct Compression {
+  Codec codec = Codec::none;
+  double share = 0.01;  ///< Of the values that a push under top_k sends, up to 0.5.
+};
+
 /// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce() or mode_preset().
 struct Consistency {
   /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
@@ -124,6 +134,7 @@ struct Consistency {
   /// C over the rate for Dutta's, and λ for DC-ASGD. Empty for 0.005 and 0.04.
   std::optional<float> correction_strength;
   std::optional<Plugin> plugin;
+  Compression compression;
 };
 
 [[nodiscard]] Consistency bsp();
