@@ -5,13 +5,23 @@ FUZZ_SECONDS ?= 600
 # Packages are installed uncompiled, so with this each import of PyTorch would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Where scripts/install-packages cannot use apt, it makes this environment.
+export PATH := $(CURDIR)/build/conda/bin:$(PATH)
+# Some clusters have a variable of this name for something else.
+ifneq ($(origin DATA),command line)
+DATA :=
+endif
+export DATA
+
 .PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
-	test-package gpu-bundle soak fuzz lint format compare compare-pytorch study-scaling study-recovery \
-	study-staleness study-sharding study-ssp study-compression compare-redis configure
+	test-package test-browser test-clang test-distribution package gpu-bundle soak fuzz lint format compare \
+	compare-pytorch study-scaling study-recovery study-staleness study-sharding study-ssp study-compression \
+	study-telemetry compare-redis configure
 
 run: configure
+	@test -n "$$DATA" || scripts/find-data >/dev/null
 	cmake --build --preset $(PRESET) --target paceline
-	$(BIN)/paceline train conf/fashion-mlp.toml
+	$(BIN)/paceline train conf/fashion-mlp.toml --set data.path="$${DATA:-$$(scripts/find-data)}"
 
 build: configure
 	cmake --build --preset $(PRESET) --target paceline paceline-bench
@@ -60,6 +70,26 @@ test-rdma-slow: build python
 test-package: wheel
 	$(UNITTEST) test_package
 
+test-browser: build
+	scripts/install-packages browser
+	$(UNITTEST) test_browser
+
+test-clang:
+	scripts/install-packages clang
+	$(MAKE) test PRESET=clang
+
+test-distribution:
+	scripts/install-packages build
+	scripts/install-packages roots
+	$(UNITTEST) test_distribution
+
+package:
+	scripts/install-packages build
+	scripts/install-packages package
+	cmake --preset package $(CMAKE_FLAGS)
+	cmake --build --preset package
+	cpack --config build/package/CPackConfig.cmake -B build/package
+
 gpu-bundle: configure
 	cmake --build --preset $(PRESET) --target paceline gpu_tests
 	scripts/gpu-bundle build/$(PRESET)
@@ -71,7 +101,7 @@ soak: configure
 
 fuzz:
 	scripts/install-packages build
-	scripts/install-packages fuzz
+	scripts/install-packages clang
 	scripts/fuzz $(FUZZ_SECONDS)
 
 lint format:
@@ -119,6 +149,9 @@ study-ssp: build
 study-compression: build
 	scripts/install-packages studies
 	python3 -B bench/study_compression.py build/$(PRESET)
+
+study-telemetry: build
+	python3 -B bench/study_telemetry.py build/$(PRESET)
 
 configure:
 	scripts/install-packages build

@@ -17,12 +17,16 @@ constexpr int status_signal_base = 128;
 /// What a job that was told to stop is given for its last checkpoint, once it has begun to write it.
 constexpr std::chrono::seconds save_time{120};
 
+/// Calls one of those below.
+int run_command_line(int count, char** words);
+
 struct TrainArguments {
   std::string program;  ///< As it was called.
   std::string job_file;
   std::vector<std::string> overrides;
   std::string out;
   bool resume = false;
+  bool trace = false;
 };
 int train_command(const TrainArguments& arguments);
 
@@ -56,6 +60,8 @@ struct ServeArguments {
   double join_seconds = 600;
   double wait_seconds = 600;
   std::vector<std::string> plugins;
+  std::string out;
+  bool trace = false;
 };
 int serve_command(const ServeArguments& arguments);
 
@@ -95,6 +101,13 @@ struct SplitArguments {
   std::string out = "split.csv";
 };
 int split_command(const SplitArguments& arguments);
+
+struct ReportArguments {
+  std::vector<std::string> runs;
+  std::string out;
+  bool trace = false;
+};
+int report_command(const ReportArguments& arguments);
 
 /// `place` is a run folder, or the coordinator's address.
 int status_command(const std::string& place);

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace paceline::app {
 namespace {
@@ -58,10 +58,10 @@ void Console::warning(std::string_view text) {
   print_problem("warning", text);
 }
 
-void Console::show(Report kind, std::string_view text) {
-  if (kind == Report::line) line(text);
-  if (kind == Report::warning) warning(text);
-  if (kind != Report::progress) return;
+void Console::show(Bulletin kind, std::string_view text) {
+  if (kind == Bulletin::line) line(text);
+  if (kind == Bulletin::warning) warning(text);
+  if (kind != Bulletin::progress) return;
   const std::string rest(text.substr(text.find(' ') + 1));
   progress(std::strtod(rest.c_str(), nullptr), rest.substr(rest.find(' ') + 1));
 }

@@ -7,7 +7,6 @@
 
 #include "app/commands.hpp"
 #include "app/console.hpp"
-#include "app/output.hpp"
 #include "base/errors.hpp"
 #include "data/readers/text.hpp"
 #include "models/score.hpp"
@@ -19,6 +18,11 @@
 
 namespace paceline::app {
 namespace {
+
+void print_result(const std::function<void(std::ostream&)>& write) {
+  write(std::cout);
+  if (!std::cout.flush()) throw running_error("cannot write the result: {}", errno_text());
+}
 
 namespace fs = std::filesystem;
 
@@ -120,7 +124,7 @@ int predict_command(const ModelArguments& arguments) {
   if (arguments.out.empty()) {
     print_result(write);
   } else {
-    train::replace_file(arguments.out, write);
+    replace_file(arguments.out, write);
   }
   return status_done;
 }

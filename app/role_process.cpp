@@ -17,21 +17,21 @@ namespace {
 constexpr std::chrono::seconds launchers_time{1};
 
 // The pipe never blocks, and takes a line whole or not at all: a launcher that is not reading must not stall the job.
-void report(Report kind, std::string_view text) {
+void tell_launcher(Bulletin kind, std::string_view text) {
   const auto line = fmt::format("{}{}\n", static_cast<char>(kind), printable(text.substr(0, PIPE_BUF - 2)));
-  [[maybe_unused]] const auto written = ::write(report_descriptor, line.data(), line.size());
+  [[maybe_unused]] const auto written = ::write(bulletin_descriptor, line.data(), line.size());
 }
 
 int run_role(const RoleArguments& arguments) {
   const train::RunFolder folder(arguments.folder);
   const train::Job job = train::load_job(folder.job_file());
-  Options options = train::options_of(job);
+  Options options = options_in(folder, job, train::options_of(job));
   options.coordinator = arguments.coordinator;
   options.job = arguments.job_name;
   options.rank = arguments.rank;
   if (const auto address = Address::parse(options.coordinator); address.is_wildcard()) options.address = address.host;
 
-  Roles roles(report);
+  Roles roles(tell_launcher);
   bool stopping = false;
   roles.catch_signals({SIGTERM, stop_signal}, [&](int number) {
     if (number == stop_signal) {
@@ -45,15 +45,15 @@ int run_role(const RoleArguments& arguments) {
   if (arguments.role == "coordinator") {
     roles.start_coordinator(options, folder, [&](const std::string& address) {
       options.coordinator = address;
-      report(Report::listening, address);
+      tell_launcher(Bulletin::listening, address);
     });
   } else if (arguments.role == "shard") {
-    roles.start_shard(options, folder);
+    roles.start_shard(options);
   } else {
     roles.start_worker(job, options, folder);
     // On the worker's loop, which has little else to do.
     for (; job.cluster.colocate && options.rank < options.shards; options.rank += options.workers) {
-      roles.start_shard(options, folder);
+      roles.start_shard(options);
     }
   }
   return roles.run() ? status_failed : status_done;
@@ -65,7 +65,7 @@ int role_command(const RoleArguments& arguments) {
   try {
     return run_role(arguments);
   } catch (const std::exception& error) {
-    report(Report::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
+    tell_launcher(Bulletin::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
     return status_failed;
   }
 }

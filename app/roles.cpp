@@ -5,6 +5,8 @@
 
 #include <boost/asio/co_spawn.hpp>
 
+#include "app/commands.hpp"
+#include "runtime/telemetry/report.hpp"
 #include "runtime/visit.hpp"
 
 namespace paceline::app {
@@ -46,39 +48,51 @@ awaitable<void> coordinate(Options options, Oversight oversight) {
 
 }  // namespace
 
-Roles::Roles(ReportSink sink) : sink_(std::move(sink)) {
+Options options_in(const train::RunFolder& folder, const train::Job& job, Options options) {
+  if (job.log.events) options.run_folder = folder.path();
+  return options;
+}
+
+void write_report(const train::RunFolder& folder, const train::Job& job, const LogSink& log) {
+  std::error_code counts_as_some;
+  if (!job.log.events || std::filesystem::is_empty(folder.path() / "events", counts_as_some)) return;
+  std::signal(SIGINT, [](int number) { std::_Exit(status_signal_base + number); });
+  std::signal(SIGXFSZ, SIG_IGN);
+  report_on_run(folder.path(), job.log.trace, log);
+}
+
+Roles::Roles(BulletinSink sink) : sink_(std::move(sink)) {
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on a file's size is then an error like a full disk.
 }
 
 LogSink Roles::log() const {
   return [sink = sink_](Severity severity, std::string_view text) {
-    sink(severity == Severity::warning ? Report::warning : Report::line, text);
+    sink(severity == Severity::warning ? Bulletin::warning : Bulletin::line, text);
   };
 }
 
 void Roles::start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening) {
   options.log = log();
+  const bool reports = !folder;
   const auto on_change = [this, folder = std::move(folder)](const Status& status) {
-    sink_(Report::started, "");
+    sink_(Bulletin::started, "");
     try {
       if (folder) list_processes(*folder, status);
     } catch (const Error& error) {
-      sink_(Report::warning, error.what());
+      sink_(Bulletin::warning, error.what());
     }
   };
-  spawn(coordinate(options, {std::move(on_listening), on_change}));
+  auto coordinator = coordinate(options, {std::move(on_listening), on_change});
+  spawn(reports ? with_report(options, std::move(coordinator)) : std::move(coordinator));
 }
 
-void Roles::start_shard(Options options, const std::optional<train::RunFolder>& folder) {
+void Roles::start_shard(Options options) {
   options.log = log();
-  if (folder) options.event_log = folder->new_event_log(fmt::format("shard-{}", options.rank));
   spawn(run_shard(options));
 }
 
 void Roles::start_worker(const train::Job& job, Options options, const train::RunFolder& folder) {
   options.log = log();
-  options.event_log =
-      folder.new_event_log(options.rank == Options::next_rank ? "worker-late" : fmt::format("worker-{}", options.rank));
   epochs_ = job.train.epochs;
   worker_runs_ = true;
   ++running_;
@@ -123,7 +137,7 @@ void Roles::note(const std::exception_ptr& failure) {
   } catch (const std::exception& error) {
     failure_ = Error(error.what());
   }
-  sink_(failure_->kind() == Error::Kind::input ? Report::bad_input : Report::failure, failure_->what());
+  sink_(failure_->kind() == Error::Kind::input ? Bulletin::bad_input : Bulletin::failure, failure_->what());
 }
 
 void Roles::count_down() {
@@ -164,18 +178,18 @@ std::optional<Error> Roles::run() {
 void Roles::on_progress(const train::Metrics& now) {
   const double seconds_left = std::max(0.0, now.train_seconds * (epochs_ / now.epoch - 1));
   const auto loss = now.train_loss < 0 ? "" : fmt::format("loss {:.4f}  ", now.train_loss);
-  sink_(Report::progress, fmt::format("{} {} epoch {:.2f}  {}{:.0f} samples/s  {:.0f} s left", now.samples,
-                                      now.epoch / epochs_, now.epoch, loss, now.samples_per_second(), seconds_left));
+  sink_(Bulletin::progress, fmt::format("{} {} epoch {:.2f}  {}{:.0f} samples/s  {:.0f} s left", now.samples,
+                                        now.epoch / epochs_, now.epoch, loss, now.samples_per_second(), seconds_left));
 }
 
 void Roles::on_evaluation(const train::Metrics& now) {
   const auto loss = now.objective >= 0 ? "" : fmt::format("train loss {:.4f}, ", now.train_loss);
-  sink_(Report::line,
+  sink_(Bulletin::line,
         fmt::format("epoch {:g}/{:g}: {}{}, {:.1f} s", now.epoch, epochs_, loss, quality_of(now), now.train_seconds));
 }
 
 void Roles::on_summary(const train::Summary& summary) {
-  sink_(Report::line,
+  sink_(Bulletin::line,
         fmt::format("done: {}, {:.0f} samples/s, workers waited {:.0f}% of the time", quality_of(summary.last),
                     summary.last.samples_per_second(), 100 * summary.wait_fraction));
 }

@@ -3,25 +3,30 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "app/report.hpp"
-#include "runtime/role.hpp"
+#include "app/bulletin.hpp"
+#include "runtime/serving.hpp"
 #include "train/training.hpp"
 
 namespace paceline::app {
 
+/// For the roles of a run.
+[[nodiscard]] Options options_in(const train::RunFolder& folder, const train::Job& job, Options options);
+/// Once they have ended. Ctrl-C gives it up.
+void write_report(const train::RunFolder& folder, const train::Job& job, const LogSink& log);
+
 /// The roles that this process runs, on one loop.
 class Roles final : private train::Observer {
  public:
-  explicit Roles(ReportSink sink);
+  explicit Roles(BulletinSink sink);
 
   [[nodiscard]] boost::asio::io_context& loop() { return loop_; }
   [[nodiscard]] LogSink log() const;
   /// The worker goes after its step, and the job goes on.
   void leave_job() { requests_.leaves = true; }
 
-  /// With a folder, it keeps processes.json current.
+  /// With a folder, it keeps processes.json current, and leaves the report to whoever sees the whole run end.
   void start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening);
-  void start_shard(Options options, const std::optional<train::RunFolder>& folder);
+  void start_shard(Options options);
   void start_worker(const train::Job& job, Options options, const train::RunFolder& folder);
   /// Anything else that run() is to wait for.
   void spawn(awaitable<void> work);
@@ -46,14 +51,14 @@ class Roles final : private train::Observer {
   void on_progress(const train::Metrics& now) override;
   void on_evaluation(const train::Metrics& now) override;
   void on_summary(const train::Summary& summary) override;
-  void on_saving() override { sink_(Report::saving, ""); }
+  void on_saving() override { sink_(Bulletin::saving, ""); }
   void on_failure(const std::exception_ptr& failure) override;
 
   void note(const std::exception_ptr& failure);
   void count_down();
   void await_signal();
 
-  ReportSink sink_;
+  BulletinSink sink_;
   // Never destroyed, since that would wait for a worker's pass, which may be the very thing that hangs.
   boost::asio::io_context& loop_ = *new boost::asio::io_context(1);
   boost::asio::signal_set signals_{loop_};

@@ -60,7 +60,7 @@ int status_command(const std::string& place) {
 int join_command(const JoinArguments& arguments) {
   const auto folder = train::RunFolder::existing(arguments.run);
   const train::Job job = train::load_job(folder.job_file(), arguments.overrides);
-  Options options = aimed_at(folder, train::options_of(job));
+  Options options = aimed_at(folder, options_in(folder, job, train::options_of(job)));
   options.rank = Options::next_rank;
   if (!job.cluster.interface.empty()) options.address = address_on(job.cluster.interface);
 

@@ -13,6 +13,8 @@ int serve_command(const ServeArguments& arguments) {
                   .transport = train::transport_called(arguments.transport),
                   .timeouts = {.join = train::milliseconds_in(arguments.join_seconds),
                                .wait = train::milliseconds_in(arguments.wait_seconds)},
+                  .run_folder = arguments.out,
+                  .trace = arguments.trace,
                   .plugins = {arguments.plugins.begin(), arguments.plugins.end()}};
   const auto local_shards = arguments.local_shards.value_or(arguments.shards);
   if (local_shards > arguments.shards) {
@@ -26,14 +28,14 @@ int serve_command(const ServeArguments& arguments) {
     options.coordinator = arguments.coordinator;
     options.rank = *arguments.shard;
     options.address = arguments.address;
-    roles.start_shard(options, std::nullopt);
+    roles.start_shard(options);
   } else {
     options.coordinator = arguments.address;
     roles.start_coordinator(options, std::nullopt, [&](const std::string& address) {
       console.line(fmt::format("the coordinator listens on {}", address));
       options.coordinator = address;
       options.address = Address::parse(address).host;
-      for (; options.rank < local_shards; ++options.rank) roles.start_shard(options, std::nullopt);
+      for (; options.rank < local_shards; ++options.rank) roles.start_shard(options);
     });
   }
   if (const auto failure = roles.run()) throw Error(*failure);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <random>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +9,7 @@
 #include "app/preflight.hpp"
 #include "runtime/consistency/cluster_model.hpp"
 #include "runtime/consistency/plugin.hpp"
+#include "runtime/telemetry/log_reader.hpp"
 #include "train/job/job_file.hpp"
 #include "train/job/stages.hpp"
 #include "train/straggler.hpp"
@@ -23,31 +23,20 @@ using StepSeconds = std::function<double(Rank, std::uint64_t step)>;
 
 // About ten minutes of simulating.
 constexpr double most_steps = 1e9;
-// Of one worker's log; the rest is not read.
+// Of one worker's log; the rest is not used.
 constexpr std::size_t most_recorded_steps = 10'000'000;
 
-// A killed worker's log may stop in the middle of its last line. Local steps share their clock's time evenly.
+// Local steps share their clock's time evenly.
 std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
-  std::ifstream file(log);
   std::vector<double> seconds;
-  std::size_t number = 0;
-  for (std::string line; std::getline(file, line);) {
-    ++number;
-    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    const auto event = OrderedJson::parse(line, nullptr, false);
-    if (event.is_discarded() && file.eof()) break;
-    const bool is_step = event.is_object() && event.value("event", OrderedJson()) == "step";
-    const auto has = [&](const char* count) { return event.value(count, OrderedJson()).is_number_unsigned(); };
-    if (!event.is_object() || (is_step && !(has("compute_us") && has("samples")))) {
-      throw input_error("{}:{}: this is no line of an event log", log.string(), number);
-    }
-    if (!is_step) continue;
-    const auto steps = std::max<std::size_t>(event["samples"].get<std::size_t>() / batch, 1);
+  for (const auto& pause : read_role_log(log).pauses) {
+    if (pause.kind != RoleLog::Pause::Kind::step) continue;
+    const auto steps = std::max<std::size_t>(pause.samples / batch, 1);
     if (steps > most_recorded_steps - seconds.size()) break;
-    seconds.insert(seconds.end(), steps,
-                   std::max(event["compute_us"].get<double>(), 1.0) / 1e6 / static_cast<double>(steps));
+    const std::chrono::duration<double> compute = std::max(pause.compute, Microseconds(1));
+    seconds.insert(seconds.end(), steps, compute.count() / static_cast<double>(steps));
   }
-  if (seconds.empty()) throw input_error("{} is missing, or holds no step", log.string());
+  if (seconds.empty()) throw input_error("{} holds no step", log.string());
   return seconds;
 }
 

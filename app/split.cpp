@@ -3,7 +3,6 @@
 
 #include "app/commands.hpp"
 #include "app/console.hpp"
-#include "app/output.hpp"
 #include "base/errors.hpp"
 #include "train/job/job_file.hpp"
 #include "train/lesson.hpp"

@@ -3,6 +3,7 @@
 #include "app/cluster/cluster.hpp"
 #include "app/launcher.hpp"
 #include "app/preflight.hpp"
+#include "app/roles.hpp"
 #include "models/seat.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/job_file.hpp"
@@ -33,13 +34,8 @@ void provide_a_secret(Console& console) {
   (void)Secret::of_user();
 }
 
-int train_here(const TrainArguments& arguments, const train::Job& job) {
-  Console console;
-  provide_a_secret(console);
-  const auto address = free_address(job);
-  // Under a launcher only the workers can tell, since a shard's host needs no GPU.
-  if (job.model.device == "cuda") train::blaming("model.device", models::require_gpu);
-  const Run run = prepare_run(arguments, job, console);
+int launch_until_done(const TrainArguments& arguments, const train::Job& job, const Run& run,
+                      const std::string& address, Console& console) {
   const auto remedy = how_to_resume(arguments.program, run.folder);
   std::uint64_t started_at = 0;
   for (int restarts = 1;; ++restarts) {
@@ -68,12 +64,31 @@ int train_here(const TrainArguments& arguments, const train::Job& job) {
   }
 }
 
+int train_here(const TrainArguments& arguments, const train::Job& job) {
+  Console console;
+  provide_a_secret(console);
+  const auto address = free_address(job);
+  // Under a launcher only the workers can tell, since a shard's host needs no GPU.
+  if (job.model.device == "cuda") train::blaming("model.device", models::require_gpu);
+  const Run run = prepare_run(arguments, job, console);
+  try {
+    const int status = launch_until_done(arguments, job, run, address, console);
+    write_report(run.folder, job, console.log());
+    return status;
+  } catch (const Error&) {
+    write_report(run.folder, job, {});  // The cause is what the user needs to read.
+    throw;
+  }
+}
+
 }  // namespace
 
 int train_command(const TrainArguments& arguments) {
   if (arguments.resume && arguments.out.empty()) throw input_error("--resume needs --out, the folder of the run");
   if (arguments.job_file.empty()) throw input_error("JOB is empty; give the path of a job file");
-  const train::Job job = train::load_job(arguments.job_file, arguments.overrides);
+  auto overrides = arguments.overrides;
+  if (arguments.trace) overrides.emplace_back("log.trace=true");
+  const train::Job job = train::load_job(arguments.job_file, overrides);
   const auto launch = detect_launch();
   return launch ? train_as_task(*launch, arguments, job) : train_here(arguments, job);
 }

@@ -1,4 +1,5 @@
-paceline_library(base SOURCES check.cpp module.cpp PRIVATE ${CMAKE_DL_LIBS})
-# A wheel must not look in the temporary folder that it was built in, which anyone could make again.
-set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
-  PACELINE_BUILT_MODULES="$<$<NOT:$<BOOL:${SKBUILD}>>:${PROJECT_BINARY_DIR}/lib/paceline>")
+paceline_library(base SOURCES check.cpp files.cpp module.cpp PRIVATE ${CMAKE_DL_LIBS})
+if(NOT PROJECT_IS_TOP_LEVEL)
+  # CMake puts it in the run path of the other project's programs, until they are installed.
+  target_link_directories(paceline_base INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/lib/paceline>)
+endif()

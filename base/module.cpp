@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <sstream>
@@ -12,8 +13,13 @@
 namespace paceline {
 namespace {
 
+const char* chosen_folders() {
+  const char* chosen = std::getenv("PACELINE_MODULE_DIR");
+  return chosen != nullptr && *chosen != '\0' ? chosen : nullptr;
+}
+
 std::vector<std::filesystem::path> module_folders() {
-  if (const char* chosen = std::getenv("PACELINE_MODULE_DIR"); chosen != nullptr && *chosen != '\0') {
+  if (const char* chosen = chosen_folders()) {
     std::vector<std::filesystem::path> folders;
     std::istringstream list(chosen);
     for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
@@ -29,8 +35,8 @@ std::vector<std::filesystem::path> module_folders() {
   }
   std::error_code unknown;
   const auto program = std::filesystem::read_symlink("/proc/self/exe", unknown);
-  if (unknown) return {PACELINE_BUILT_MODULES};
-  return {program.parent_path().parent_path() / "lib" / "paceline", PACELINE_BUILT_MODULES};
+  if (unknown) return {};
+  return {program.parent_path().parent_path() / "lib" / "paceline"};
 }
 
 }  // namespace
@@ -38,15 +44,19 @@ std::vector<std::filesystem::path> module_folders() {
 void* load_module(const std::string& name, const char* entry) {
   const auto file = fmt::format("libpaceline_{}.so", name);
   const auto folders = module_folders();
-  for (const auto& folder : folders) {
+  const auto found = std::ranges::find_if(folders, [&](const auto& folder) {
     std::error_code absent;
-    if (folder.empty() || !std::filesystem::exists(folder / file, absent)) continue;
-    void* module = dlopen((folder / file).c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* symbol = module != nullptr ? dlsym(module, entry) : nullptr;
-    if (symbol == nullptr) throw input_error("{} does not load: {}", file, dlerror());
-    return symbol;
-  }
-  throw input_error("{} is not in {}", file, folders.front().string());
+    return !folder.empty() && std::filesystem::exists(folder / file, absent);
+  });
+  const auto absence = fmt::format("{} is not in {}", file, folders.empty() ? "reach" : folders.front().string());
+  if (found == folders.end() && chosen_folders() != nullptr) throw input_error("{}", absence);
+  // The package config puts the installed modules in a program's run path.
+  void* module = dlopen(found != folders.end() ? (*found / file).c_str() : file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* symbol = module != nullptr ? dlsym(module, entry) : nullptr;
+  if (symbol != nullptr) return symbol;
+  const std::string cause = dlerror();
+  if (found == folders.end() && cause.starts_with(file)) throw input_error("{}", absence);
+  throw input_error("{} does not load: {}", file, cause);
 }
 
 }  // namespace paceline

@@ -17,6 +17,7 @@ namespace paceline::bench {
 void register_round_cases(const Site& site, Transport transport);
 void register_link_cases(const Site& site, Transport transport);
 void register_kernel_cases();
+void register_log_cases();
 /// `plugin` may be empty.
 void register_staleness_cases(const std::filesystem::path& plugin, const std::string& plugin_settings);
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from study_recovery import JOB
+from runs import JOB
 
 Bytes = NDArray[np.uint8]
 FOLDER = Path("/usr/share/datasets/fashion-mnist")

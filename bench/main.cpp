@@ -28,7 +28,9 @@ void register_all(const Site& site) {
     register_round_cases(site, transport);
     register_link_cases(site, transport);
   }
-  if (site.remote.empty()) register_kernel_cases();
+  if (!site.remote.empty()) return;
+  register_kernel_cases();
+  register_log_cases();
 }
 
 int run(int count, char** words) {

@@ -105,11 +105,11 @@ void time_race(benchmark::State& state, const Contender& contender, const std::s
 void register_staleness_cases(const std::filesystem::path& plugin, const std::string& plugin_settings) {
   std::vector<Contender> schedulers;
   for (const auto mode : mode_names()) {
-    if (const auto consistency = mode_preset(mode, 3); !consistency.on_ring)
+    if (const auto consistency = mode_preset(mode, {.staleness = 3}); !consistency.on_ring)
       schedulers.push_back({std::string(mode), consistency});
   }
   std::vector<Contender> bounds{{"bsp", bsp()}, {"1", ssp(1)},   {"2", ssp(2)},
-                                {"4", ssp(4)},  {"16", ssp(16)}, {"dssp", mode_preset("dssp", 1)},
+                                {"4", ssp(4)},  {"16", ssp(16)}, {"dssp", mode_preset("dssp", {.staleness = 1})},
                                 {"asp", asp()}};
   if (!plugin.empty()) {
     Contender own{"plugin", asp(), {plugin}};

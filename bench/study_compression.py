@@ -6,16 +6,12 @@ It needs root, and prints tables. Finished runs stay in the build folder and are
 import argparse
 import contextlib
 import itertools
-import json
-import shutil
 import statistics
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from hosts import switched_hosts, train_across
-from study_recovery import JOB
+from runs import summary_of, train_here, words_for
 
 CODECS = ("none", "bf16", "fp16", "top-k")
 SEEDS = 5
@@ -27,19 +23,6 @@ LINKS: dict[int | str, tuple[int, float]] = {
     "tcp": (2, 0.5),
     "shm": (2, 0.5),
 }
-
-
-def words_for(build: Path, out: Path, *settings: str) -> list[object]:
-    shutil.rmtree(out, ignore_errors=True)
-    return [build / "bin/paceline", "train", JOB, *(f"--set={setting}" for setting in settings), "--out", out]
-
-
-def summary_of(out: Path) -> dict[str, Any]:
-    return json.loads((out / "summary.json").read_text()) if (out / "summary.json").exists() else {}
-
-
-def train_here(words: list[object]) -> None:
-    subprocess.run(list(map(str, words)), stdout=subprocess.DEVNULL, check=True)
 
 
 def compare_accuracy(build: Path, folder: Path) -> None:

@@ -12,9 +12,9 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-JOB = Path(__file__).resolve().parents[1] / "conf/fashion-mlp.toml"
+from runs import JOB, lines_of, summary_of
+
 SEEDS = range(3)
 # With images of this side, `mlp` has just over 100 MiB of weights.
 SIDE = 226
@@ -26,10 +26,6 @@ def start(program: Path, out: Path, *settings: str) -> subprocess.Popen[bytes]:
     flags = [f"--set={setting}" for setting in settings]
     command = [str(program), "train", str(JOB), *flags, "--out", str(out)]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-
-def lines_of(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def step_starts(log: Path) -> list[float]:
@@ -50,7 +46,7 @@ def train_four(program: Path, mode: str, seed: int, kills: bool) -> tuple[float,
             workers = [entry for entry in json.loads((out / "processes.json").read_text()) if entry["role"] == "worker"]
             os.kill(workers[1]["pid"], signal.SIGKILL)
         launcher.wait()
-        summary = json.loads((out / "summary.json").read_text())
+        summary = summary_of(out)
         assert summary["workers_lost"] == kills
         gaps = [
             after - before

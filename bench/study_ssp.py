@@ -6,7 +6,6 @@ It needs root. Finished runs stay in the build folder and are not repeated.
 import argparse
 import csv
 import itertools
-import json
 import math
 import shutil
 import statistics
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from hosts import Host, switched_hosts, train_across
 from planted import plant_ratings, plant_regression
-from study_recovery import lines_of
+from runs import lines_of, summary_of
 
 WORKERS = 4
 SHARDS = 2
@@ -82,11 +81,11 @@ def main() -> None:
                     f"train.seed={seed}",
                 ]
                 runs[case].append(out := folder / f"{workload}, {straggler}, {case}, seed {seed}")
-                if not (out / "summary.json").exists():
+                if not summary_of(out):
                     train(arguments.build / "bin/paceline", hosts, workload, settings, out)
             print(f"| `{workload}` | {straggler} | {' | '.join(speed_ups(runs))} |", flush=True)
             for case, (out, *_) in runs.items():
-                waiting = round(json.loads((out / "summary.json").read_text())["wait_fraction"], 3)
+                waiting = round(summary_of(out)["wait_fraction"], 3)
                 for line in lines_of(out / "metrics.jsonl"):
                     point = line["clocks"], round(line["train_seconds"], 2), f"{line['objective']:.6g}"
                     rows.append([workload, straggler, case, *point, waiting])

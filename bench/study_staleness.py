@@ -6,7 +6,6 @@ Finished runs stay in the build folder and are not repeated, so the study can be
 import argparse
 import csv
 import json
-import shutil
 import statistics
 import subprocess
 from collections import Counter
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from study_recovery import JOB, lines_of
+from runs import lines_of, summary_of, train_here, words_for
 
 SEEDS = 5
 BATCH = 64
@@ -66,15 +65,9 @@ def train(build: Path, shared: tuple[str, ...], case: Case, seed: int) -> Path:
     settings = [setting for setting in shared if is_timed(case, seed) or not setting.startswith("straggler")]
     settings += [f"consistency.mode={case.mode}", *case.settings, f"train.seed={seed}"]
     out = build / "study-staleness" / ",".join(setting.split(".", 1)[1] for setting in settings)
-    if not (out / "summary.json").exists():
-        shutil.rmtree(out, ignore_errors=True)
-        command = [build / "bin/paceline", "train", JOB, *[f"--set={setting}" for setting in settings], "--out", out]
-        subprocess.run([str(word) for word in command], stdout=subprocess.DEVNULL, check=True)
+    if not summary_of(out):
+        train_here(words_for(build, out, *settings))
     return out
-
-
-def summary_of(run: Path) -> dict[str, Any]:
-    return dict(json.loads((run / "summary.json").read_text()))
 
 
 def steps_of(run: Path) -> list[list[Any]]:

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/errors.hpp"
+#include "base/scramble.hpp"
 
 namespace paceline::data {
 namespace {
@@ -16,13 +17,6 @@ constexpr std::size_t max_ring_batches = 16;
 constexpr std::size_t ring_bytes = std::size_t{16} << 20;
 // Copying is far quicker, so a batch that takes longer for each sample came from disk.
 constexpr std::chrono::microseconds disk_time{3};
-
-// SplitMix64's finaliser, so that neighbouring numbers give unrelated ones.
-std::uint64_t mixed(std::uint64_t number) {
-  number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9;
-  number = (number ^ number >> 27) * 0x94D049BB133111EB;
-  return number ^ number >> 31;
-}
 
 void copy_changed(const Values& values, Augmentation augmentation, std::uint64_t draw, const std::byte* from,
                   std::byte* to) {
@@ -51,7 +45,7 @@ void gather(const Samples& from, const Draw& draw, Augmentation augmentation, st
   for (std::size_t row = 0; row < draw.samples.size(); ++row) {
     const std::byte* sample = from.row(draw.samples[row]);
     if (augmentation.crop > 0 || augmentation.flip) {
-      copy_changed(from.values, augmentation, mixed(draw.seed + row), sample, &values[row * bytes]);
+      copy_changed(from.values, augmentation, scrambled(draw.seed + row), sample, &values[row * bytes]);
     } else {
       std::memcpy(&values[row * bytes], sample, bytes);
     }

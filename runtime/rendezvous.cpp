@@ -10,6 +10,7 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
+#include "base/files.hpp"
 #include "runtime/launch.hpp"
 #include "runtime/visit.hpp"
 #include "transport/interfaces.hpp"
@@ -73,12 +74,10 @@ std::string notice_text(const Address& listening) {
 }
 
 Notice::Notice(const std::string& key, const Address& listening) : file_(file_for(key)) {
-  const auto draft = file_.string() + ".part";
-  std::ofstream text(draft);
-  text << notice_text(listening);
-  text.close();
-  if (!text || std::rename(draft.c_str(), file_.c_str()) != 0) {
-    throw input_error("cannot write {}: {}; name the coordinator's address instead", file_.string(), errno_text());
+  try {
+    replace_file(file_, [&](std::ostream& text) { text << notice_text(listening); });
+  } catch (const Error& error) {
+    throw input_error("{}; name the coordinator's address instead", error.what());
   }
 }
 

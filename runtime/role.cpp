@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <thread>
+
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/this_coro.hpp>
@@ -20,6 +22,11 @@ using std::chrono::microseconds;
 constexpr std::chrono::milliseconds tick_time{50};
 // How long a failing role tries to tell its peers the cause.
 constexpr std::chrono::seconds last_words_time{1};
+// Also what the event log of a killed process can lack.
+constexpr std::chrono::milliseconds flush_interval{500};
+// At first, the time is checked in every tick.
+constexpr std::chrono::seconds time_check_interval{1};
+constexpr std::int64_t max_unix_us = std::int64_t{1} << 52;
 constexpr std::chrono::milliseconds least_silence = 10 * tick_time;
 // So that a Hello fits what a stranger may send.
 constexpr std::size_t max_job_name_bytes = 256;
@@ -60,20 +67,49 @@ Role::Role(Environment environment, Options options, Identity identity)
       options_(validated(std::move(options))),
       identity_(identity),
       born_(environment_.time->now()),
-      events_(open_event_log()),
+      born_unix_(duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch())),
       changed_(loop()),
       ending_signal_(loop()),
-      last_tick_(born_) {}
+      last_tick_(born_) {
+  if (identity.rank != Options::next_rank) open_event_log();
+}
 
-EventLog Role::open_event_log() const {
-  const auto unix_time = duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch()) - age();
-  return {options_.event_log, {to_string(identity_.kind), identity_.rank / identity_.threads, unix_time}};
+void Role::open_event_log() {
+  if (options_.run_folder.empty()) return;
+  const auto host = host_name();
+  const EventLog::Origin origin{to_string(identity_.kind),           identity_.rank / identity_.threads,
+                                identity_.rank % identity_.threads,  host,
+                                std::thread::hardware_concurrency(), born_unix_};
+  events_ = EventLog(options_.run_folder, origin, options_.trace);
+}
+
+void Role::close_event_log() {
+  if (!events_.is_open() || events_.close()) return;
+  log(Severity::warning, fmt::format("could not write all of {}", events_.path().string()));
 }
 
 void Role::take_rank(std::uint32_t rank) {
   options_.rank = identity_.rank = rank;
-  (void)events_.flush();
-  events_ = open_event_log();
+  open_event_log();
+}
+
+void Role::check_time(Peer& coordinator) {
+  const auto interval = uptime_ < time_check_interval * 10 ? Duration() : time_check_interval;
+  if (!events_.is_open() || awaits_time_ || uptime_ - time_checked_at_ < interval) return;
+  awaits_time_ = true;
+  time_checked_at_ = uptime_;
+  coordinator.send(TimeCheck{(born_unix_ + age()).count()});
+}
+
+void Role::on_time_check(Peer& peer, const TimeCheck& check) {
+  const auto now = born_unix_ + age();
+  if (identity_.kind == RoleKind::coordinator) return peer.send(TimeCheck{check.asked_us, now.count()});
+  const auto is_a_time = [](std::int64_t us) { return us >= 0 && us < max_unix_us; };
+  if (!std::exchange(awaits_time_, false) || !is_a_time(check.asked_us) || !is_a_time(check.answer_us))
+    throw out_of_turn();
+  if (clock_offset_.learn(microseconds(check.asked_us), microseconds(check.answer_us), now)) {
+    events_.record(EventLog::Offset{age(), clock_offset_.value()});
+  }
 }
 
 void Role::log(Severity severity, std::string_view line) const {
@@ -107,6 +143,7 @@ awaitable<void> Role::or_abort(awaitable<void> work) {
 void Role::abort(const Error& error) {
   if (ending_) return;
   told_peers_ = is_in_job();
+  if (told_peers_) events_.record(EventLog::Failure{age(), error.what()});
   for (Peer& peer : peers_) {
     if (told_peers_) peer.send(Abort{error.what(), error.kind()});
   }
@@ -138,6 +175,7 @@ awaitable<void> Role::breathe() {
 
 awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
   while (!role->ending_) co_await role->ending_signal_.wait();
+  role->close_event_log();
   role->listener_.reset();
   for (Peer& peer : role->peers_) {
     // A peer answers our Abort with its own. Until then, cutting the link could lose ours, and with it the cause.
@@ -148,9 +186,6 @@ awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
     co_await peer.close();
   }
   role->tick_alarm_.reset();
-  if (!role->events_.flush()) {
-    role->log(Severity::warning, fmt::format("could not write all of {}", role->options_.event_log.string()));
-  }
   role->ended_ = true;
   role->notify();
 }
@@ -189,6 +224,11 @@ void Role::tick() {
   if (!ending_) {
     peers_.remove_if([](const Peer& peer) { return peer.ended() && !peer.identity(); });
     on_tick(elapsed);
+  }
+  if (uptime_ - flushed_at_ >= flush_interval) {
+    flushed_at_ = uptime_;
+    before_flush();
+    events_.flush();
   }
   notify();
   set_tick();
@@ -281,13 +321,15 @@ void Role::on_control(Peer& peer, Control message) {
     if (is_outsider(peer)) throw out_of_turn();
     peer.expect_end();
   }
-  if (ending_) return;
+  // One who has just been dismissed may have asked before it heard of that.
+  if (ending_ || (!peer.identity() && std::holds_alternative<TimeCheck>(message))) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
   if (const auto* abort_message = std::get_if<Abort>(&message)) {
     const bool input = abort_message->kind == Error::Kind::input;
     return abort(Error(abort_message->cause, input ? Error::Kind::input : Error::Kind::running));
   }
+  if (const auto* check = std::get_if<TimeCheck>(&message)) return on_time_check(peer, *check);
   on_message(peer, std::move(message));
   notify();
 }

@@ -7,12 +7,10 @@
 #include <paceline/servers.hpp>
 
 #include "runtime/peer.hpp"
-#include "runtime/telemetry/event_log.hpp"
+#include "runtime/telemetry/clock_offset.hpp"
 #include "transport/network.hpp"
 
 namespace paceline {
-
-class Role;
 
 /// All that a role knows of the world. A test hands it virtual time and simulated links.
 struct Environment {
@@ -23,22 +21,6 @@ struct Environment {
 
 /// The real world, on the calling coroutine's io_context.
 awaitable<Environment> host_environment(Options options);
-
-/// What the coordinator's process hears of the job. Each may be empty.
-struct Oversight {
-  OnListening on_listening;
-  /// When the job starts, and whenever a worker joins or is evicted.
-  std::function<void(const Status&)> on_change;
-  /// Starts another shard of this rank, which the workers fill from their own copies. Without it, or before the first
-  /// table, a lost shard fails the job. Only for shards of one thread.
-  std::function<void(std::uint32_t rank)> replace_shard;
-};
-/// Each sets `role`, so that it can be aborted.
-awaitable<void> run_coordinator(Environment environment, Options options, Oversight oversight,
-                                std::weak_ptr<Role>* role = nullptr);
-/// One thread of a shard. Its `options.rank` counts the threads of all shards.
-awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
-                          std::weak_ptr<Role>* role = nullptr);
 
 [[nodiscard]] inline double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -62,6 +44,11 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   [[nodiscard]] EventLog& events() { return events_; }
   /// Since the role was made.
   [[nodiscard]] std::chrono::microseconds age() const;
+  /// Unless the job is traced, these two do not even read the time.
+  [[nodiscard]] Microseconds span_start() const { return events_.takes_spans() ? age() : Microseconds(); }
+  void record_span(Microseconds start, std::size_t table, ChunkId chunk) {
+    if (events_.takes_spans()) events_.record(EventLog::Span{start, age(), table, chunk});
+  }
 
   /// Has the waits below test their conditions again.
   void notify() { changed_.notify(); }
@@ -95,6 +82,10 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
                          std::function<bool()> is_moot = {});
   /// For a late worker, which is told its rank.
   void take_rank(std::uint32_t rank);
+  /// Keeps the event log's times aligned with the coordinator's. Call it in each tick, once this role is in the job.
+  void check_time(Peer& coordinator);
+  /// Before the word that lets the coordinator end, since it then reads the logs.
+  void close_event_log();
   /// How long this process was last stopped for, if that was just now.
   [[nodiscard]] Duration recent_pause() const;
   [[nodiscard]] Hello hello() const;
@@ -113,6 +104,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// Whether a peer that is in has no say in the job.
   [[nodiscard]] virtual bool is_outsider(const Peer& /*peer*/) const { return false; }
   virtual void on_tick(Duration /*elapsed*/) {}
+  /// Of the event log, a few times a second.
+  virtual void before_flush() {}
 
  private:
   void on_control(Peer& peer, Control message) final;
@@ -120,7 +113,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   void on_lost(Peer& peer, const Error& error) final;
 
   static awaitable<void> close_when_ending(std::shared_ptr<Role> role);
-  [[nodiscard]] EventLog open_event_log() const;
+  void open_event_log();
+  void on_time_check(Peer& peer, const TimeCheck& check);
   void set_tick();
   void tick();
 
@@ -128,7 +122,9 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   Options options_;
   Identity identity_;
   Instant born_;
+  Microseconds born_unix_;
   EventLog events_;
+  ClockOffset clock_offset_;
   Signal changed_;
   Signal ending_signal_;
   std::unique_ptr<Listener> listener_;
@@ -140,6 +136,9 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   std::unique_ptr<Alarm> tick_alarm_;
   Duration last_pause_{};
   Duration paused_at_{};
+  Duration flushed_at_{};
+  Duration time_checked_at_{};
+  bool awaits_time_ = false;
 
   std::optional<Error> failure_;
   Duration failed_at_{};

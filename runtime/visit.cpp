@@ -1,6 +1,6 @@
 #include "runtime/visit.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace paceline {
 namespace {

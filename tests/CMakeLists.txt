@@ -47,7 +47,8 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
     SOURCES
       kernels/codecs_test.cpp kernels/elements_test.cpp runtime/codec/chunk_codec_test.cpp
       runtime/codec/compression_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
-      runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp runtime/chaos_test.cpp
+      runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp
+      runtime/telemetry/account_test.cpp runtime/chaos_test.cpp
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/membership_test.cpp runtime/replacement_test.cpp
       runtime/replan_test.cpp runtime/ring_test.cpp runtime/simulated_link.cpp runtime/simulation.cpp
@@ -66,7 +67,7 @@ endfunction()
 paceline_fuzzer(checkpoint_fuzz paceline::runtime)
 paceline_fuzzer(wire_fuzz paceline::runtime)
 if(PACELINE_TRAINER)
-  paceline_fuzzer(files_fuzz paceline::train)
+  paceline_fuzzer(files_fuzz paceline::train paceline::telemetry)
 endif()
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)
@@ -87,12 +88,16 @@ if(PACELINE_TRAINER)
       train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints compression failures gpu own_data includes joining modes simulate strangers workloads)
+  foreach(name checkpoints compression failures gpu own_data includes joining manual modes report simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)
     paceline_process_tests(${name} transports)
   endforeach()
+endif()
+
+if(PACELINE_TRAINER AND PACELINE_INSTALL)
+  paceline_process_tests(install)
 endif()
 
 if(on_linux)

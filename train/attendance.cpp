@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <paceline/run_on.hpp>
 
 namespace paceline::train {
@@ -16,6 +16,7 @@ awaitable<void> Attendance::run() {
   epoch_samples_ = co_await prepare();
   total_samples_ = samples_in(job.train.epochs, epoch_samples_);
   lost_before_ = worker.lost();
+  record_facts();
   while (!requests.leaves) {
     const Meeting meeting = meeting_of(worker.states());
     if (meeting.has_saved) break;
@@ -27,6 +28,28 @@ awaitable<void> Attendance::run() {
     }
     co_await take_turn(meeting);
   }
+}
+
+void Attendance::record_facts() {
+  worker.record("model", job.model.name);
+  worker.record("device", describe_device().device);
+  worker.record("data", job.data.path);
+  worker.record("batch", fmt::to_string(job.train.batch));
+  if (job.straggler.kind == "none") return;
+  worker.record("straggler", fmt::format("{}, {:g} ms", job.straggler.kind, job.straggler.delay_ms));
+}
+
+void Attendance::record_metrics(const Metrics& metrics) {
+  const auto record = [&](std::string_view name, double value) {
+    if (value >= 0) worker.record(name, value, metrics.samples);
+  };
+  record("objective", metrics.objective);
+  record("test loss", metrics.test_loss);
+  if (metrics.objective < 0) record("test accuracy", metrics.test_accuracy);
+}
+
+void Attendance::mark_checkpoint(const Snapshot& snapshot) {
+  worker.mark(fmt::format("checkpoint at {} samples", samples_of(snapshot)));
 }
 
 Share Attendance::share() const {
@@ -70,6 +93,7 @@ awaitable<void> Attendance::end_steps(Time::time_point start, bool saves) {
   if (saves && !must_stop()) {
     Snapshot snapshot = co_await take_snapshot();
     auto progress = meeting_of(snapshot.workers).progress.value_or(progress_);
+    mark_checkpoint(snapshot);
     scribe_.start_checkpoint(std::move(snapshot), std::move(progress));
   } else {
     co_await cut();
@@ -80,6 +104,7 @@ awaitable<void> Attendance::end_steps(Time::time_point start, bool saves) {
 awaitable<void> Attendance::report(Metrics metrics) {
   progress_.last = metrics;
   if (!scribe_.is_in_office()) co_return;
+  record_metrics(metrics);
   co_await run_on(compute_, [this] { scribe_.write_metrics(progress_.last); });
   observer.on_evaluation(progress_.last);
 }
@@ -93,6 +118,7 @@ awaitable<void> Attendance::conclude() {
     const bool finished = progress_.last.samples >= total_samples_;
     const auto samples = samples_of(*last_snapshot_);
     const Summary summary = summarise();
+    mark_checkpoint(*last_snapshot_);
     if (stopping_) observer.on_saving();
     std::vector<std::string> findings;
     const bool saved = co_await run_on(compute_, [&] {
@@ -114,6 +140,7 @@ bool Attendance::show_progress(std::uint64_t samples, Time::time_point turn_star
   constexpr std::chrono::milliseconds interval{100};
   if (Time::now() - shown_at_ < interval || !is_chief()) return false;
   shown_at_ = Time::now();
+  if (loss >= 0) worker.record("train loss", loss, samples);
   observer.on_progress({.epoch = static_cast<double>(samples) / static_cast<double>(epoch_samples_),
                         .samples = samples,
                         .train_seconds = progress_.total.train_seconds + seconds_since(turn_start),

@@ -79,6 +79,9 @@ class Attendance : protected Posting {
   Brief brief_;
 
  private:
+  void record_facts();
+  void record_metrics(const Metrics& metrics);
+  void mark_checkpoint(const Snapshot& snapshot);
   [[nodiscard]] Summary summarise() const;
 
   bool stopping_ = false;

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <thread>
 
+#include <fmt/ranges.h>
 #include <paceline/run_on.hpp>
 
 #include "base/errors.hpp"
@@ -40,6 +41,8 @@ class NetworkTraining final : public Attendance {
     co_await run_on(compute_, keep_signals_off_this_thread);
     co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job, worker.rank(), folder); });
     log_seat(learner_->seat());
+    worker.record("classes", fmt::to_string(fmt::join(learner_->lesson().dataset.schema.classes, ", ")));
+    worker.record("optimizer", fmt::format("{} at a rate of {:g}", job.optimizer.name, job.optimizer.lr.value_or(0)));
     epoch_samples_ = learner_->lesson().dataset.train.size();
     course_ = std::make_unique<Course>(job, epoch_samples_);
     table_ = std::make_unique<Table>(co_await declare_table());
@@ -69,13 +72,16 @@ class NetworkTraining final : public Attendance {
     if (meeting.validation && samples >= course_->next_validation(progress_)) {
       progress_.losses.push_back(mean_loss(*meeting.validation));
       progress_.validated_at = samples;
+      if (is_chief()) worker.record("validation loss", progress_.losses.back(), samples);
     }
     // The loss comes first, since it may be what ends the stage.
     while (samples < course_->next_validation(progress_) && course_->advance(progress_, samples)) {
       const Switch& change = progress_.switches.back();
       if (!is_chief()) continue;
-      log(Severity::info,
-          fmt::format("switching to {} at epoch {:.2f}, since {}", change.mode, change.epoch, change.reason));
+      const auto news =
+          fmt::format("switching to {} at epoch {:.2f}, since {}", change.mode, change.epoch, change.reason);
+      log(Severity::info, news);
+      worker.mark(news);
     }
   }
 

@@ -1,7 +1,5 @@
 #include "train/run_folder.hpp"
 
-#include <unistd.h>
-
 #include <fstream>
 
 #include <fmt/chrono.h>
@@ -17,11 +15,16 @@ namespace fs = std::filesystem;
 using OrderedJson = nlohmann::ordered_json;
 
 constexpr int format_version = 1;
-constexpr std::array run_files{"job.toml",          "processes.json", "metrics.jsonl", "summary.json",
-                               "model.safetensors", "checkpoints",    "split.csv",     "users.txt",
-                               "items.txt",         "words.txt",      "topics.txt",    "features.txt"};
+constexpr std::array run_files{"job.toml",    "processes.json", "metrics.jsonl", "summary.json", "model.safetensors",
+                               "checkpoints", "split.csv",      "users.txt",     "items.txt",    "words.txt",
+                               "topics.txt",  "features.txt",   "report.html",   "trace.json"};
 
-Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
+std::tm local_time() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  ::localtime_r(&now, &parts);
+  return parts;
+}
 
 OrderedJson json_of(const Metrics& metrics) {
   OrderedJson json{
@@ -35,20 +38,6 @@ OrderedJson json_of(const Metrics& metrics) {
 }
 
 }  // namespace
-
-void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
-  const auto draft = path.parent_path() / fmt::format(".{}.part", path.filename().string());
-  std::ofstream file(draft, std::ios::binary);
-  if (!file) throw write_error(path);
-  try {
-    write(file);
-    file.close();
-    if (!file || std::rename(draft.c_str(), path.c_str()) != 0) throw write_error(path);
-  } catch (const Error&) {
-    ::unlink(draft.c_str());
-    throw;
-  }
-}
 
 // Making events/ is the one atomic step, so two runs that start at once never share a folder.
 bool RunFolder::claim() const {
@@ -64,7 +53,7 @@ bool RunFolder::claim() const {
 }
 
 RunFolder RunFolder::create(const fs::path& wanted, const Job& job) {
-  const auto name = fmt::format("runs/{:%Y%m%d-%H%M%S}-{}-{}", fmt::localtime(std::time(nullptr)), job.model.name,
+  const auto name = fmt::format("runs/{:%Y%m%d-%H%M%S}-{}-{}", local_time(), job.model.name,
                                 job.stages.empty() ? job.consistency.mode : "stages");
   RunFolder folder(wanted.empty() ? fs::path(name) : wanted);
   for (int attempt = 2; !folder.claim(); ++attempt) {
@@ -99,15 +88,6 @@ void RunFolder::reopen(const Job& job) const {
 bool RunFolder::is_finished() const {
   std::error_code counts_as_absent;
   return fs::exists(path_ / "summary.json", counts_as_absent);
-}
-
-fs::path RunFolder::new_event_log(std::string_view role) const {
-  for (int turn = 1;; ++turn) {
-    auto path = path_ / "events" / fmt::format("{}{}.jsonl", role, turn == 1 ? "" : fmt::format("+{}", turn));
-    std::FILE* file = std::fopen(path.c_str(), "wx");
-    if (file != nullptr) std::fclose(file);
-    if (file != nullptr || errno != EEXIST) return path;
-  }
 }
 
 std::pair<ProcessEntry, std::string> RunFolder::coordinator() const {

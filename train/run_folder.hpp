@@ -1,10 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 
+#include "base/files.hpp"
 #include "models/safetensors.hpp"
 #include "train/job/job.hpp"
 
@@ -54,9 +54,6 @@ struct ProcessEntry {
   std::string address;
 };
 
-/// The file appears whole or not at all. Throws Error.
-void replace_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
-
 /// What a run leaves behind; docs/formats.md describes it. A file appears whole or not at all. Methods throw Error.
 class RunFolder {
  public:
@@ -72,8 +69,6 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path split_file() const { return path_ / "split.csv"; }
   [[nodiscard]] std::filesystem::path model_file() const { return path_ / "model.safetensors"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
-  /// Makes a file that no earlier process of this run has used.
-  [[nodiscard]] std::filesystem::path new_event_log(std::string_view role) const;
   [[nodiscard]] bool is_finished() const;
   /// The coordinator that last ran here, and the name of its job.
   [[nodiscard]] std::pair<ProcessEntry, std::string> coordinator() const;

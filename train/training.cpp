@@ -1,7 +1,7 @@
 #include "train/training.hpp"
 
 #include <boost/asio/co_spawn.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "train/attendance.hpp"
 

@@ -10,7 +10,7 @@
 #include <memory>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "transport/file.hpp"
 

@@ -43,7 +43,7 @@ awaitable<void> take_part(Roles& roles, Launch launch, Site site, Console& conso
   try {
     Muster all = co_await muster(roles, launch, site, wanted, word);
     all.options.log = roles.log();
-    roles.start_shard(all.options, std::nullopt);
+    roles.start_shard(all.options);
     roles.spawn(test_links(all.options, all.tasks[launch.task].host, console));
   } catch (const std::exception&) {
     roles.give_up(std::current_exception());

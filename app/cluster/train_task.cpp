@@ -33,6 +33,7 @@ class Task {
     roles_.catch_signals({SIGINT, SIGTERM, SIGHUP}, [this](int number) { on_signal(number); });
     roles_.spawn(take_part(word));
     const auto failure = roles_.run();
+    if (run_) write_report(run_->folder, job_, console_.log());
     const auto remedy = folder_ ? "; " + how_to_resume(arguments_.program, *folder_) : "";
     if (signal_ != 0) {
       if (launch_.task == 0)
@@ -67,14 +68,14 @@ class Task {
   void start_roles(const Muster& all) {
     const auto& folder = folder_.emplace(all.tasks.front().folder);
     options_ = all.options;
-    Options options = all.options;
+    Options options = options_in(folder, job_, all.options);
     const auto order = all.across_hosts();
     std::uint32_t worker = launch_.task;
     bool works = true;
     for (options.rank = 0; options.rank < options.shards; ++options.rank) {
       const auto task = order[options.rank % order.size()];
       if (task == launch_.task) announce("shard", options);
-      if (task == launch_.task) roles_.start_shard(options, folder);
+      if (task == launch_.task) roles_.start_shard(options);
       if (job_.cluster.colocate) continue;
       works &= task != launch_.task;
       worker -= task < launch_.task ? 1 : 0;

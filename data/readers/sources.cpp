@@ -90,6 +90,22 @@ Error holds_both(const Entry& one, const Entry& other) {
                      other.name());
 }
 
+// In order, without the files that systems hide there.
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  std::error_code error;
+  std::vector<fs::path> paths;
+  for (const auto& entry : fs::directory_iterator(folder, error)) {
+    const auto name = lower(entry.path().filename().string());
+    const bool is_hidden = name.starts_with('.') || name.starts_with("~$") ||
+                           is_one_of(name, {"__macosx", "_success", "thumbs.db", "desktop.ini"});
+    std::error_code is_kept;  // A broken link is named when it is read.
+    if (!is_hidden && !entry.is_other(is_kept)) paths.push_back(entry.path());
+  }
+  if (error) throw input_error("cannot read the folder {}: {}", folder.string(), error.message());
+  std::ranges::sort(paths);
+  return paths;
+}
+
 std::vector<Entry> class_name_files(const fs::path& folder) {
   std::vector<Entry> files;
   for (const auto& path : list_folder(folder)) {
@@ -259,21 +275,6 @@ Sources in_folder(const fs::path& folder, int depth) {
 }
 
 }  // namespace
-
-std::vector<fs::path> list_folder(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> paths;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    const auto name = lower(entry.path().filename().string());
-    const bool is_hidden = name.starts_with('.') || name.starts_with("~$") ||
-                           is_one_of(name, {"__macosx", "_success", "thumbs.db", "desktop.ini"});
-    std::error_code is_kept;  // A broken link is named when it is read.
-    if (!is_hidden && !entry.is_other(is_kept)) paths.push_back(entry.path());
-  }
-  if (error) throw input_error("cannot read the folder {}: {}", folder.string(), error.message());
-  std::ranges::sort(paths);
-  return paths;
-}
 
 Sources find_sources(const fs::path& path) {
   std::error_code error;

@@ -27,7 +27,4 @@ struct Sources {
 /// Recognises the data at a file or a folder. Throws Error if there is none, or it is not clear which is meant.
 [[nodiscard]] Sources find_sources(const std::filesystem::path& path);
 
-/// The files and folders in it, in order, without those that systems hide there. Throws Error.
-[[nodiscard]] std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
-
 }  // namespace paceline::data

@@ -5,7 +5,7 @@
 #include <limits>
 #include <map>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/errors.hpp"
 

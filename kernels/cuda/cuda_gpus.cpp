@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "kernels/cuda/cuda_device.hpp"
 #include "kernels/cuda/status.hpp"

@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <algorithm>
 
 #include <oneapi/dnnl/dnnl.h>
@@ -10,6 +8,9 @@
 #include "models/cpu/image_layers.hpp"
 #include "models/cpu/pooled_convolution.hpp"
 #include "models/relu.hpp"
+
+// Each Clang has an <omp.h> of its own, and Debian installs only one at a time.
+extern "C" void omp_set_num_threads(int threads);
 
 namespace paceline::models {
 namespace {

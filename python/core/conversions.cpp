@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/errors.hpp"
 
@@ -87,6 +87,8 @@ Options options_of(nb::handle role) {
   read(role, "shards", options.shards);
   read(role, "job", options.job);
   read(role, "address", options.address);
+  options.run_folder = field<std::string>(role, "out");
+  read(role, "trace", options.trace);
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
   const auto name = field<std::string>(role, "transport");
   for (const auto transport : {Transport::automatic, Transport::rdma, Transport::shm, Transport::tcp}) {

@@ -8,6 +8,8 @@
 #include <boost/asio/detached.hpp>
 #include <boost/asio/post.hpp>
 
+#include "runtime/serving.hpp"
+
 namespace paceline::python {
 namespace {
 
@@ -51,7 +53,7 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
 
   awaitable<void> coordinate(Options options, Oversight oversight) {
     const Environment environment = co_await host_environment(options);
-    co_await run_coordinator(environment, options, oversight, &coordinator);
+    co_await with_report(options, run_coordinator(environment, options, oversight, &coordinator));
   }
 
   awaitable<void> serve(Options options, OnListening on_listening) {
@@ -166,6 +168,7 @@ bool Host::wait_for_servers_at_exit() {
   struct Remains {
     std::shared_ptr<blocking::Loop> loop;
     std::shared_ptr<Servers> servers;
+    std::shared_ptr<Journal> journal;
   };
   const auto wait_if_all_is_well = [](int status, void* argument) {
     const auto& remains = *static_cast<Remains*>(argument);
@@ -176,8 +179,12 @@ bool Host::wait_for_servers_at_exit() {
       ended.get_future().wait();
     }
     remains.loop->abandon();
+    const std::scoped_lock lock(remains.journal->mutex);
+    for (const auto& [severity, line] : remains.journal->lines) {  // Python's logger is gone.
+      if (severity == Severity::warning) std::fprintf(stderr, "%s\n", line.c_str());
+    }
   };
-  return !halted_ && ::on_exit(wait_if_all_is_well, new Remains{loop_, servers_}) == 0;
+  return !halted_ && ::on_exit(wait_if_all_is_well, new Remains{loop_, servers_, journal_}) == 0;
 #else
   return false;
 #endif

@@ -1,7 +1,5 @@
 // paceline._core, whose calls python/paceline/_core.pyi describes.
 
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,144 +7,20 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <paceline/checkpoint.hpp>
-
 #include "python/core/conversions.hpp"
 #include "python/core/dealing.hpp"
 #include "python/core/host.hpp"
 #include "python/core/rows.hpp"
+#include "python/core/tables.hpp"
 #include "runtime/launch.hpp"
+#include "runtime/telemetry/report.hpp"
 #include "runtime/visit.hpp"
-#include "runtime/worker/worker_role.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline::python {
 namespace {
 
 namespace nb = nanobind;
-
-using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool>;
-using Slots = std::map<std::string, std::map<std::string, Floats>>;
-using States = std::map<std::uint32_t, nb::bytes>;
-
-std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-struct TableHandle {
-  // A view holds this handle, and so the memory.
-  [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values) const {
-    return {const_cast<float*>(values.data()),
-            {values.size()},
-            nb::find(*this),
-            {},
-            nb::dtype<float>(),
-            gpu ? nb::device::cuda::value : nb::device::cpu::value,
-            gpu ? gpu->index : 0};
-  }
-
-  [[nodiscard]] Step& open_step() const {
-    host->require_running();
-    if (!step) throw input_error("no step is under way");
-    return *step;
-  }
-
-  std::shared_ptr<Host> host;
-  std::shared_ptr<Table> table;
-  std::optional<Gpu> gpu;
-  std::string name;
-  std::shared_ptr<Step> step;
-};
-
-awaitable<void> loading_cut(std::shared_ptr<WorkerRole> role, std::string state, const Snapshot* snapshot) {
-  co_await role->cut(std::move(state), nullptr, snapshot);
-}
-
-struct WorkerHandle {
-  TableHandle dense(const std::string& name, const std::vector<Declaration>& declarations, nb::handle settings,
-                    std::optional<std::pair<int, std::uintptr_t>> place) {
-    const Plan plan = plan_of(settings);
-    std::vector<TensorSpec> tensors;
-    TableState blank;
-    for (const auto& [tensor, shape, initial, depth, is_exact] : declarations) {
-      tensors.push_back({tensor, shape,
-                         initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth,
-                         is_exact});
-      blank.tensors[tensor].shape = shape;
-    }
-    std::optional<Gpu> gpu;
-    if (place) gpu = Gpu{place->first, reinterpret_cast<void*>(place->second)};  // NOLINT(performance-no-int-to-ptr)
-    Table table = host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, {}, gpu); });
-    shapes.tables[name] = std::move(blank);
-    return {host, of_this_process(std::move(table)), gpu, name};
-  }
-
-  [[nodiscard]] RowsHandle sparse(const std::string& name, nb::handle rows, nb::handle settings) const {
-    const auto declaring = [&, spec = row_spec_of(rows), integers = nb::cast<bool>(rows.attr("holds_integers")),
-                            plan = plan_of(settings)] {
-      return WorkerRole::of(*worker)->declare_sparse(name, spec, integers, plan);
-    };
-    return {host, of_this_process(host->wait(declaring))};
-  }
-
-  Snapshot snapshot(const nb::bytes& state) const {
-    return host->wait([&, text = text_of(state)] { return worker->snapshot(text); });
-  }
-
-  States load_all(const Snapshot& snapshot, const nb::bytes& state) const {
-    host->call([&] { WorkerRole::of(*worker)->require_sparse_tables(snapshot); });
-    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
-    return states();
-  }
-
-  // Of those who were at the last cut. One who entered there has brought nothing.
-  [[nodiscard]] States states() const {
-    States states;
-    const auto& role = WorkerRole::of(*worker);
-    for (const Rank rank : role->view().members) {
-      const std::string& state = role->states().at(rank.value);
-      states.emplace(rank.value, nb::bytes(state.data(), state.size()));
-    }
-    return states;
-  }
-
-  States cut(const nb::bytes& state) const {
-    (void)host->wait([&, text = text_of(state)] { return worker->cut(text); });
-    return states();
-  }
-
-  States replan(const TableHandle& table, nb::handle settings, const nb::bytes& state) const {
-    host->wait([&, plan = plan_of(settings), text = text_of(state)] {
-      return worker->replan(*table.table, plan.rule, plan.consistency, {}, text);
-    });
-    return states();
-  }
-
-  States load(const TableHandle& table, const std::map<std::string, Floats>& values, const Slots& slots,
-              std::uint64_t samples, const nb::bytes& state) const {
-    Snapshot snapshot = shapes;
-    for (auto& [name, each] : snapshot.tables) {
-      each.clock = table.table->clock();
-      each.samples = samples;
-      for (auto& [key, tensor] : each.tensors) {
-        const auto found = name == table.name ? values.find(key) : values.end();
-        if (found == values.end()) tensor.weights.resize(TensorShape{.shape = tensor.shape}.count());
-        if (found != values.end()) {
-          tensor.weights.assign(found->second.data(), found->second.data() + found->second.size());
-        }
-      }
-    }
-    for (const auto& [tensor, arrays] : slots) {
-      auto& stored = snapshot.tables[table.name].tensors[tensor].slots;
-      for (const auto& [slot, array] : arrays) stored[slot].assign(array.data(), array.data() + array.size());
-    }
-    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
-    return states();
-  }
-
-  std::shared_ptr<Host> host;
-  std::shared_ptr<Worker> worker;
-  Snapshot shapes;
-};
 
 awaitable<std::string> find_route(boost::asio::io_context& loop, Options options, std::string notice) {
   if (options.coordinator.empty()) {
@@ -190,82 +64,23 @@ void bind_host(nb::module_& module) {
              const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
              return std::tuple(status.job, status.absent.empty(), lines_of(status));
            })
-      .def("join",
-           [](const std::shared_ptr<Host>& host, nb::handle role) {
-             Worker worker = host->wait([options = host->heard(options_of(role))] { return Worker::join(options); });
-             host->adopt(WorkerRole::of(worker));
-             return WorkerHandle{host, of_this_process(std::move(worker))};
-           })
+      .def("join", &join_job)
       .def("wait_for_servers", &Host::wait_for_servers)
       .def("wait_for_servers_at_exit", &Host::wait_for_servers_at_exit)
       .def("halt", &Host::halt);
 }
 
-void bind_worker(nb::module_& module) {
-  using Self = const WorkerHandle&;
-  nb::class_<WorkerHandle>(module, "Worker")
-      .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
-      .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
-      .def("call_cut", [](Self self) { self.host->call([&] { self.worker->call_cut(); }); })
-      .def("refuse",
-           [](Self self, const std::string& cause) {
-             self.host->call([&] { self.worker->abort(cause, Error::Kind::input); });
-             self.host->wait([&] { return self.worker->ended(); });
-           })
-      .def("dense", &WorkerHandle::dense, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("sparse", &WorkerHandle::sparse)
-      .def("snapshot", &WorkerHandle::snapshot)
-      .def("load_all", &WorkerHandle::load_all)
-      .def("states", &WorkerHandle::states)
-      .def("cut", &WorkerHandle::cut)
-      .def("replan", &WorkerHandle::replan)
-      .def("load", &WorkerHandle::load)
-      .def("leave", [](Self self) { self.host->wait([&] { return self.worker->leave(); }); });
-}
-
-void bind_table(nb::module_& module) {
-  nb::class_<StepResult>(module, "StepResult")
-      .def_ro("staleness", &StepResult::staleness)
-      .def_ro("bytes_pushed", &StepResult::bytes_pushed)
-      .def_ro("chunks_refused", &StepResult::chunks_refused)
-      .def_ro("chunks_dropped", &StepResult::chunks_dropped)
-      .def_ro("incomplete", &StepResult::incomplete)
-      .def_ro("_cut_due", &StepResult::cut_due);
-
-  using Self = TableHandle&;
-  using Count = std::uint64_t;
-  nb::class_<TableHandle>(module, "Table")
-      .def("weights", [](Self self, std::size_t tensor) { return self.view(self.table->weights(tensor)); })
-      .def("gradient", [](Self self, std::size_t tensor) { return self.view(self.table->gradient(tensor)); })
-      .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
-      .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
-      .def("begin",
-           [](Self self, Count samples) {
-             self.step = of_this_process(self.host->call([&] { return self.table->begin(samples); }));
-           })
-      .def("ready", [](Self self, std::size_t tensor) { self.open_step().ready(tensor); })
-      .def("unused", [](Self self, std::size_t tensor) { self.open_step().unused(tensor); })
-      .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }); })
-      .def("push_pull",
-           [](Self self, Count samples) { return self.host->wait([&] { return self.table->push_pull(samples); }); })
-      .def("push", [](Self self, Count samples) { return self.host->wait([&] { return self.table->push(samples); }); })
-      .def("pull", [](Self self) { return self.host->wait([&] { return self.table->pull(); }); });
-}
-
 void bind_functions(nb::module_& module) {
   using OthersRun = nb::call_guard<nb::gil_scoped_release>;
-  nb::class_<Snapshot>(module, "Snapshot")
-      .def_static(
-          "read", [](const std::string& file) { return read_checkpoint(file); }, OthersRun())
-      .def(
-          "write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun())
-      .def("take_slots", [](Snapshot& self, const std::string& table) {
-        std::map<std::string, std::map<std::string, nb::object>> slots;
-        for (auto& [name, tensor] : self.tables.at(table).tensors) {
-          for (auto& [slot, values] : tensor.slots) slots[name][slot] = array_of(std::move(values));
-        }
-        return slots;
-      });
+  module.def(
+      "make_report",
+      [](const std::vector<std::string>& runs, const std::string& page, bool traces) {
+        std::vector<std::string> lines;
+        make_report({{runs.begin(), runs.end()}, page, traces},
+                    [&](const std::string& line) { lines.push_back(line); });
+        return lines;
+      },
+      OthersRun());
   module.def("check_role", [](nb::handle role) { (void)options_of(role); });
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
   module.def("network_identity", &network_identity);
@@ -293,8 +108,7 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   nanobind::set_leak_warnings(false);  // A model's parameters may hold their table to the very end.
   nanobind::register_exception_translator(paceline::python::translate);
   paceline::python::bind_host(module);
-  paceline::python::bind_worker(module);
-  paceline::python::bind_table(module);
+  paceline::python::bind_tables(module);
   paceline::python::bind_rows(module);
   paceline::python::bind_functions(module);
   paceline::python::bind_dealing(module);

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from paceline._core import ClockResult, StepResult
 from paceline._errors import Error, InputError
-from paceline._options import Options
 from paceline._plans import AdaGrad, Adam, AdamW, Add, Mean, Sgd
 from paceline._sparse import Normal, SparseTable, Uniform
 from paceline._worker import Table, Worker
@@ -24,7 +23,6 @@ __all__ = [
     "InputError",
     "Mean",
     "Normal",
-    "Options",
     "Sgd",
     "SparseTable",
     "StepResult",

@@ -1,10 +1,11 @@
-"""Paceline's servers, for workers that are started elsewhere."""
+"""Paceline's servers, for workers that are started elsewhere, and its reports."""
 
 import argparse
 import logging
 import signal
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 
 from paceline import _core
 from paceline._errors import Error, InputError
@@ -12,11 +13,13 @@ from paceline._options import Role
 
 
 def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
-    settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds")
+    settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds", "out", "trace")
     role = Role(**{name: getattr(arguments, name) for name in settings})
     local_shards = role.shards if arguments.local_shards is None else arguments.local_shards
     if (arguments.shard is None) != (arguments.coordinator is None):
         raise InputError("--shard and --coordinator need each other")
+    if role.trace and not role.out:
+        raise InputError("--trace needs --out")
     if not 0 <= local_shards <= role.shards:
         raise InputError(f"--local-shards is {local_shards}, but the job has {role.shards} shards")
     if arguments.shard is not None:
@@ -36,8 +39,13 @@ def status(host: _core.Host, arguments: argparse.Namespace) -> None:
     print("\n".join(host.status(Role(coordinator=arguments.coordinator, join_seconds=0))[2]))
 
 
+def report(_: _core.Host, arguments: argparse.Namespace) -> None:
+    print("\n".join(_core.make_report(arguments.runs, arguments.out, arguments.trace)))
+
+
 def parser() -> argparse.ArgumentParser:
     command = argparse.ArgumentParser("python -m paceline", description=__doc__)
+    command.add_argument("--version", action="version", version=f"paceline {version('paceline')}")
     commands = command.add_subparsers(required=True, metavar="COMMAND")
 
     example = "example: python -m paceline serve --workers 4 --shards 2 --address node1:7100"
@@ -53,6 +61,8 @@ def parser() -> argparse.ArgumentParser:
     add("--transport", default="auto", choices=["auto", "rdma", "shm", "tcp"])
     add("--join-seconds", type=float, default=Role.join_seconds, help="how long to wait for all roles")
     add("--wait-seconds", type=float, default=Role.wait_seconds, help="when to evict a stuck worker")
+    add("--out", default="", metavar="DIR", help="the workers' run folder, for event logs and the report")
+    add("--trace", action="store_true", help="also write trace.json there")
     add("--shard", type=int, help="run only this shard, for a coordinator elsewhere")
     add("--coordinator", metavar="HOST:PORT", help="where that is")
 
@@ -60,6 +70,14 @@ def parser() -> argparse.ArgumentParser:
     showing = commands.add_parser("status", help="show a running job's members, clocks and waits", epilog=example)
     showing.set_defaults(run=status)
     showing.add_argument("coordinator", metavar="HOST:PORT")
+
+    example = "example: python -m paceline report runs/bsp runs/ssp --out both.html"
+    reporting = commands.add_parser("report", help="make a run's report again, or compare runs", epilog=example)
+    reporting.set_defaults(run=report)
+    add = reporting.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run's folder; it may still be going")
+    add("--out", default="", metavar="FILE", help="by default RUN/report.html, or comparison.html for several")
+    add("--trace", action="store_true", help="also write RUN/trace.json")
     return command
 
 

@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -18,6 +19,8 @@ class Options(TypedDict, total=False):
     join_seconds: float
     silence_seconds: float
     wait_seconds: float
+    out: str | os.PathLike[str]
+    trace: bool
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,5 @@ class Role:
     join_seconds: float = 600  # Scripts load data and models first, and some ranks take much longer.
     silence_seconds: float = 10
     wait_seconds: float = 600
+    out: str = ""
+    trace: bool = False

@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, SupportsFloat
 
 from paceline import _core
 from paceline._errors import Error, InputError, log
@@ -19,6 +20,10 @@ _open: list["Session"] = []
 _guarded_process = 0
 
 
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 class Session:
     def __init__(self, options: Options) -> None:
         if unknown := sorted(options.keys() - Options.__optional_keys__):
@@ -26,8 +31,14 @@ class Session:
         given: dict[str, Any] = {
             "coordinator": os.environ.get("PACELINE_COORDINATOR", ""),
             "transport": os.environ.get("PACELINE_TRANSPORT") or "auto",
+            "out": os.environ.get("PACELINE_OUT", ""),
+            "trace": os.environ.get("PACELINE_TRACE", "") not in ("", "0"),
             **options,
         }
+        if isinstance(given["out"], (str, os.PathLike)) and given["out"]:
+            given["out"] = str(Path(given["out"]).absolute())  # The script may change its folder.
+        elif given["trace"] is True and not given["out"]:
+            raise InputError("a trace needs a folder; give `out`, or set PACELINE_OUT")
         interface = given.pop("interface", "")
         role = Role(**given)
         _core.check_role(role)
@@ -37,6 +48,7 @@ class Session:
         self.before_leaving: Callable[[bool], None] = lambda at_exit: None
         self._host = _core.Host()
         self._has_left = False
+        self._records = bool(role.out)
         with self.halting_on_error():
             place = find_place(role.join_seconds)
             if role.coordinator:
@@ -85,6 +97,21 @@ class Session:
         if place.rank < role.shards:
             self._host.start_shard(role)
         return role
+
+    def record(self, name: str, value: SupportsFloat | str, samples: int) -> None:
+        """With no report to come it does nothing, and so does not wait for a value on a GPU."""
+        if not self._records or self._has_left:
+            return
+        if isinstance(value, str):
+            self.worker.record_text(_encodable(name), _encodable(value))
+        elif samples < 0:
+            raise InputError(f"samples is {samples}, but must be at least 0")
+        else:
+            self.worker.record_value(_encodable(name), float(getattr(value, "detach", lambda: value)()), samples)
+
+    def mark(self, text: str) -> None:
+        if self._records and not self._has_left:
+            self.worker.mark(_encodable(text))
 
     @contextlib.contextmanager
     def halting_on_error(self) -> Iterator[None]:

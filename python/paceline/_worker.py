@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Mapping
 from types import MappingProxyType, TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
 
@@ -194,6 +194,7 @@ class Worker:
                 break
         if snapshot:
             snapshot.write(os.fspath(path))
+            self._session.mark(f"checkpoint {os.fspath(path)}")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Gives the declared tables what save() wrote, with any number of workers and shards. All make this call.
@@ -215,6 +216,10 @@ class Worker:
             return self._worker.load_all(_core.Snapshot.read(file), _RESUMED)
         except Error as error:
             return self._worker.cut(f"cannot resume from {file}: {error}".encode(errors="replace"))
+
+    def record(self, name: str, value: SupportsFloat | str, samples: int = 0) -> None:
+        """Adds to the report: a number as a curve's point after the job's `samples`, and a text as a fact."""
+        self._session.record(name, value, samples)
 
     def _leads(self) -> bool:
         return self.rank == self._worker.members()[0]

@@ -136,11 +136,6 @@ void validate(const Plan& plan) {
   }
 }
 
-std::span<const std::string_view> codec_names() {
-  static constexpr std::array<std::string_view, 4> names{"none", "bf16", "fp16", "top-k"};
-  return names;
-}
-
 double rate_factor(const Schedule& schedule, std::uint64_t position, std::uint64_t samples) {
   const auto at = static_cast<double>(position);
   const auto warmup = static_cast<double>(schedule.warmup_samples);

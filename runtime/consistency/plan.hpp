@@ -19,6 +19,9 @@ constexpr double max_top_k_share = 0.5;
 
 [[nodiscard]] inline bool is_compressed(const Plan& plan) { return plan.consistency.compression.codec != Codec::none; }
 
+/// The preset that it is made from, or else "plugin" or "custom".
+[[nodiscard]] std::string_view mode_of(const Consistency& consistency);
+
 /// Throws Error, naming the setting, if one is out of range.
 void validate(const Plan& plan);
 

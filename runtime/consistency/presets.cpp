@@ -1,9 +1,9 @@
 #include <array>
 
-#include <fmt/format.h>
-#include <paceline/plan.hpp>
+#include <fmt/ranges.h>
 
 #include "base/errors.hpp"
+#include "runtime/consistency/plan.hpp"
 
 namespace paceline {
 
@@ -18,14 +18,15 @@ std::span<const std::string_view> correction_names() {
   return names;
 }
 
+std::span<const std::string_view> codec_names() {
+  static constexpr std::array<std::string_view, 4> names{"none", "bf16", "fp16", "top-k"};
+  return names;
+}
+
 std::span<const std::string_view> mode_names() {
   static constexpr std::array<std::string_view, 9> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",
                                                          "k-sync", "k-batch-sync", "k-async", "k-batch-async"};
   return names;
-}
-
-Consistency mode_preset(std::string_view mode, std::uint32_t staleness) {
-  return mode_preset(mode, ModeSettings{.staleness = staleness});
 }
 
 Consistency mode_preset(std::string_view mode, const ModeSettings& settings) {
@@ -43,6 +44,19 @@ Consistency mode_preset(std::string_view mode, const ModeSettings& settings) {
   if (mode == "k-async") return quorum(true, false);
   if (mode == "k-batch-async") return quorum(false, false);
   throw input_error("there is no mode '{}'; choose from {}", mode, fmt::join(mode_names(), ", "));
+}
+
+std::string_view mode_of(const Consistency& consistency) {
+  if (consistency.plugin) return "plugin";
+  const auto traits = [](const Consistency& each) {
+    const Quorum quorum = each.quorum.value_or(Quorum());
+    return std::array{each.in_rounds,          each.on_ring,    each.staleness.has_value(), each.stretch > 0,
+                      each.quorum.has_value(), quorum.distinct, quorum.drops_late};
+  };
+  for (const auto mode : mode_names()) {
+    if (traits(mode_preset(mode)) == traits(consistency)) return mode;
+  }
+  return "custom";
 }
 
 }  // namespace paceline

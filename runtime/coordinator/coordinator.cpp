@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "runtime/coordinator/agenda.hpp"
 #include "runtime/coordinator/roster.hpp"
 #include "runtime/coordinator/visitors.hpp"
-#include "runtime/role.hpp"
+#include "runtime/serving.hpp"
 
 namespace paceline {
 namespace {
@@ -75,6 +75,7 @@ class Coordinator final : public Role {
     shards_[rank] = nullptr;
     vacancies_.insert(rank);
     roster_.on_shard_lost(rank);
+    events().record(EventLog::Mark{age(), error.what()});
     tell_members(Vacancy{rank});
     log(Severity::warning, fmt::format("{}; its chunks are rebuilt from the workers' copies", error.what()));
     oversight_.replace_shard(rank);
@@ -187,6 +188,7 @@ class Coordinator final : public Role {
   // `cause` names the worker.
   void evict(Rank rank, const std::string& cause) {
     if (ending() || !agenda_->is_member(rank)) return;
+    events().record(EventLog::Eviction{age(), rank, cause});
     // Those that have just left would have been enough: the job is at its end.
     if (const auto remaining = members().size() - 1; remaining + just_left_ < options().min_workers) {
       return abort(running_error("{}; that leaves {} of the {} needed", cause, remaining, options().min_workers));
@@ -348,12 +350,6 @@ awaitable<void> run_coordinator(Environment environment, Options options, Oversi
       std::make_shared<Coordinator>(std::move(environment), std::move(options), std::move(oversight));
   if (role != nullptr) *role = coordinator;
   co_await coordinator->run();
-}
-
-awaitable<void> run_coordinator(Options options, OnListening on_listening) {
-  const Environment environment = co_await host_environment(options);
-  const Oversight oversight{std::move(on_listening)};
-  co_await run_coordinator(environment, options, oversight);
 }
 
 }  // namespace paceline

@@ -46,7 +46,7 @@ class ButterflyRoute final : public Route {
   void begin() override { reduction_.begin(); }
 
   void on_ready(std::uint32_t /*chunk*/, std::uint64_t used) override {
-    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false, false);
+    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, 0, false, false);
     refused_ = false;
     sum_ = reduction_.own_part(0, used, refused_);
     next_ = 0;
@@ -105,7 +105,7 @@ class ButterflyRoute final : public Route {
     }
     const bool applied = reduction_.conclude(0, std::array{sum_});
     table_.chunk_changed(0);
-    reduction_.chunk_done(sum_.counted, refused_ || !applied, sum_.cut_due);
+    reduction_.chunk_done(0, sum_.counted, refused_ || !applied, sum_.cut_due);
   }
 
   WorkerTable& table_;

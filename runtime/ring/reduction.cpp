@@ -97,9 +97,10 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
   return false;
 }
 
-void Reduction::chunk_done(std::uint64_t counted, bool refused, bool cut_due) {
+void Reduction::chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due) {
   const ChunkRequest& request = table_.request();
-  table_.chunk_done({counted + (request.operation == Operation::store ? 0 : request.position), 0, refused, cut_due});
+  table_.chunk_done(chunk,
+                    {counted + (request.operation == Operation::store ? 0 : request.position), 0, refused, cut_due});
 }
 
 void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {

@@ -38,7 +38,7 @@ class Reduction final : private WeightStore {
   /// Ends the operation for a chunk that we own, and leaves the result in the weights. Returns false if refused.
   [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts);
   /// Tells the table, given the samples that all workers counted.
-  void chunk_done(std::uint64_t counted, bool refused, bool cut_due);
+  void chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due);
 
   [[nodiscard]] RingMessage message(std::uint32_t chunk, const Partial& partial) const;
   /// Throws Error if the message cannot be for this table now, or in its next operation.

@@ -47,7 +47,7 @@ class RingRoute final : public Route {
   }
 
   void on_ready(std::uint32_t chunk, std::uint64_t used) override {
-    if (reduction_.moves_nothing()) return reduction_.chunk_done(0, false, false);
+    if (reduction_.moves_nothing()) return reduction_.chunk_done(chunk, 0, false, false);
     State& state = states_[chunk];
     state.used = used;
     state.refused = false;
@@ -157,7 +157,7 @@ class RingRoute final : public Route {
                  state.result);
     }
     table_.chunk_changed(chunk);
-    reduction_.chunk_done(result.counted, state.refused || result.refused != 0, result.cut_due != 0);
+    reduction_.chunk_done(chunk, result.counted, state.refused || result.refused != 0, result.cut_due != 0);
   }
 
   WorkerTable& table_;

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "runtime/link_probe.hpp"
+#include "runtime/serving.hpp"
 #include "runtime/shard/shard_table.hpp"
 #include "runtime/sparse/shard_rows.hpp"
 
@@ -26,6 +27,7 @@ class Shard final : public Role {
     coordinator_->send(greeting);
     co_await until([this] { return dismissed_; });
     record_traffic();
+    close_event_log();
     co_await finish();
   }
 
@@ -67,7 +69,7 @@ class Shard final : public Role {
       for (auto& [index, table] : tables_) table->on_view(view);
     });
     if (ending()) return;
-    record_traffic();
+    check_time(*coordinator_);
     coordinator_->send(ViewSeen{generation_});
   }
 
@@ -95,6 +97,7 @@ class Shard final : public Role {
     if (&peer == coordinator_) return Role::on_peer_lost(peer, error);
     const Rank worker{peer.rank()};
     coordinator_->send(Eviction{worker, error.what()});
+    events().record(EventLog::Eviction{age(), worker, error.what()});
     fence(worker);
   }
 
@@ -142,6 +145,12 @@ class Shard final : public Role {
                   ours != nullptr ? ours->kind() : Error::Kind::running));
     }
   }
+
+  void on_tick(Duration /*elapsed*/) override {
+    if (!workers_.empty() && !dismissed_) check_time(*coordinator_);
+  }
+
+  void before_flush() override { record_traffic(); }
 
   void record_traffic() {
     EventLog::Traffic traffic{.at = age()};

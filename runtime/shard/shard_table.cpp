@@ -280,6 +280,7 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
 }
 
 void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
+  const auto began = role_.span_start();
   if (codec_) codec_->before_round(chunk);
   const bool is_applied = updater_->apply(chunk, parts_, occasion);
   std::uint64_t used = 0;
@@ -288,6 +289,7 @@ void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
     if (!is_applied) refuse(chunk, part.worker, "its result would overflow");
   }
   if (codec_ && is_applied) codec_->after_round(chunk, used);
+  role_.record_span(began, index_, states_[chunk].id);
 }
 
 void ShardTable::send_due(Rank worker) {

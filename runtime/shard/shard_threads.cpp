@@ -7,7 +7,7 @@
 #include <boost/asio/detached.hpp>
 #include <boost/asio/post.hpp>
 
-#include "runtime/role.hpp"
+#include "runtime/serving.hpp"
 
 namespace paceline {
 namespace {
@@ -54,9 +54,6 @@ class FurtherThread {
   FurtherThread(asio::io_context& first_loop, Options options, std::uint32_t thread, std::shared_ptr<Outcome> outcome) {
     options.rank += thread;
     if (!options.address.empty()) options.address = Address{Address::parse(options.address).host}.text();
-    if (!options.event_log.empty()) {
-      options.event_log.replace_extension(fmt::format(".{}{}", thread, options.event_log.extension().string()));
-    }
     if (options.log) {
       options.log = [&first_loop, log = options.log](Severity severity, std::string_view line) {
         asio::post(first_loop, [log, severity, text = std::string(line)] { log(severity, text); });

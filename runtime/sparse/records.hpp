@@ -7,17 +7,12 @@
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <paceline/sparse_table.hpp>
 
+#include "base/scramble.hpp"
 #include "transport/arena.hpp"
 
 namespace paceline {
 
-/// SplitMix64's scrambler. Its upper half places a key on a shard, and so is part of the wire format.
-[[nodiscard]] constexpr std::uint64_t scrambled(std::uint64_t bits) {
-  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-  bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-  return bits ^ bits >> 31;
-}
-
+/// Part of the wire format.
 [[nodiscard]] constexpr std::size_t shard_of(RowKey key, std::size_t shards) {
   return (scrambled(key) >> 32) * shards >> 32;
 }

@@ -177,7 +177,9 @@ class ShardRows final : public Holding {
   void carry_out(std::span<const Rank> workers) {
     pushes_.clear();
     for (const Rank worker : workers) pushes_.push_back(&clients_.at(worker).push);
+    const auto began = role_.span_start();
     store_.apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1));
+    role_.record_span(began, index_, ChunkId{});
     for (const Rank worker : workers) {
       Client& client = clients_.at(worker);
       client.stage = Stage::due;

@@ -114,13 +114,14 @@ awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples) {
   request_.samples = samples;
   request_.cut = role_.calls_cut() ? 1 : 0;
   for (std::size_t place = 0; place < push_.size(); ++place) assign(key_of(push_[place]), place);
+  const auto reads = waited_;
   result_.bytes_pushed = push_.size() * push_.record_bytes();
   co_await exchange(true);
   age_cache();
   push_.clear();
   const auto now = role_.age();
   role_.events().record(
-      EventLog::Step{began_, index_, clock_, samples, now - began_ - waited_, waited_, result_.staleness});
+      EventLog::Step{began_, index_, clock_, samples, now - began_ - waited_, waited_, result_.staleness, reads});
   began_ = now;
   waited_ = {};
   clock_ = clock_ + 1;

@@ -37,6 +37,7 @@ void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_by
 void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
 void fields(auto& io, ViewSeen& v)    { io(v.generation); }
 void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer, v.samples); }
+void fields(auto& io, TimeCheck& v)   { io(v.asked_us, v.answer_us); }
 void fields(auto& io, Vacancy& v)     { io(v.shard); }
 void fields(auto& io, LinkSpeed& v)   { io(v.bytes_per_second, v.round_trip_seconds); }
 void fields(auto& io, Rest& v)        { io(v.generation); }

@@ -210,8 +210,15 @@ struct Roll {
   std::vector<std::string> reached_at;  ///< The address of the coordinator's host that each one came by.
 };
 
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe,
-                             Eviction, Break, Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy>;
+/// To the coordinator, which sends it back with its own time. Both count microseconds from 1970.
+struct TimeCheck {
+  std::int64_t asked_us = 0;
+  std::int64_t answer_us = 0;
+};
+
+using Control =
+    std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe, Eviction, Break,
+                 Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy, TimeCheck>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

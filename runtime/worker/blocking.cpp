@@ -52,15 +52,6 @@ Worker::Worker(Options options)
 std::vector<std::uint32_t> Worker::members() const {
   return loop_->call([this] { return worker_.members(); });
 }
-std::uint32_t Worker::lost() const {
-  return loop_->call([this] { return worker_.lost(); });
-}
-std::vector<Transport> Worker::transports() const {
-  return loop_->call([this] { return worker_.transports(); });
-}
-bool Worker::asked_to_stop() const {
-  return loop_->call([this] { return worker_.asked_to_stop(); });
-}
 void Worker::call_cut() {
   loop_->call([this] { worker_.call_cut(); });
 }
@@ -71,12 +62,19 @@ Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule
 }
 
 std::vector<std::string> Worker::cut(std::string state) { return loop_->wait(worker_.cut(std::move(state))); }
-Snapshot Worker::snapshot(std::string state, Snapshot spare) {
-  return loop_->wait(worker_.snapshot(std::move(state), std::move(spare)));
-}
+Snapshot Worker::snapshot(std::string state) { return loop_->wait(worker_.snapshot(std::move(state))); }
 void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapshot))); }
 void Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule, std::string state) {
   loop_->wait(worker_.replan(table.table_, rule, consistency, schedule, std::move(state)));
+}
+void Worker::record(std::string_view name, double value, std::uint64_t samples) {
+  loop_->call([&] { worker_.record(name, value, samples); });
+}
+void Worker::record(std::string_view name, std::string_view text) {
+  loop_->call([&] { worker_.record(name, text); });
+}
+void Worker::mark(std::string_view text) {
+  loop_->call([&] { worker_.mark(text); });
 }
 void Worker::leave() { loop_->wait(worker_.leave()); }
 

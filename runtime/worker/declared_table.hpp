@@ -21,6 +21,9 @@ class DeclaredTable {
   [[nodiscard]] Clock clock() const { return clock_; }
   [[nodiscard]] std::uint64_t samples() const { return samples_; }
 
+  /// True once for each plan that it has had.
+  bool take_news_of_plan() { return std::exchange(plan_is_new_, false); }
+
   /// Throws Error if an operation is under way.
   void require_idle() const {
     if (busy_) throw input_error("table '{}' has an operation under way; finish that first", spec_.name);
@@ -39,6 +42,7 @@ class DeclaredTable {
   Clock clock_;
   std::uint64_t samples_ = 0;
   bool busy_ = false;
+  bool plan_is_new_ = true;
 };
 
 }  // namespace paceline

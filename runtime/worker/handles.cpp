@@ -131,6 +131,15 @@ awaitable<void> Worker::replan(const Table& table, Rule rule, Consistency consis
                                std::string state) {
   return holding(role_, role_->replan(table.table_, {rule, consistency, schedule}, std::move(state)));
 }
+
+void Worker::record(std::string_view name, double value, std::uint64_t samples) {
+  role_->events().record(EventLog::Metric{role_->age(), name, value, samples});
+}
+void Worker::record(std::string_view name, std::string_view text) {
+  role_->events().record(EventLog::Fact{role_->age(), name, text});
+}
+void Worker::mark(std::string_view text) { role_->events().record(EventLog::Mark{role_->age(), text}); }
+
 awaitable<void> Worker::leave() { return holding(role_, role_->leave()); }
 void Worker::abort(const std::string& cause, Error::Kind kind) { role_->abort(Error(cause, kind)); }
 

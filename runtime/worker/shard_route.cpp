@@ -56,8 +56,8 @@ class ShardRoute final : public Route {
     }
     const bool has_read = bytes != 0 || is_coded;
     if (has_read || fetches()) table_.chunk_changed(chunk);
-    table_.chunk_done({reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
-                       has_read ? std::optional(reply.version) : std::nullopt});
+    table_.chunk_done(chunk, {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0,
+                              reply.dropped != 0, has_read ? std::optional(reply.version) : std::nullopt});
   }
 
   void on_vacancy() override {
@@ -100,7 +100,7 @@ class ShardRoute final : public Route {
 
   void do_without(std::uint32_t chunk) {
     if (fetches()) table_.chunk_changed(chunk);
-    table_.chunk_done({.cut_due = true, .missed = true});
+    table_.chunk_done(chunk, {.cut_due = true, .missed = true});
   }
 
   WorkerTable& table_;

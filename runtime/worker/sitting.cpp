@@ -20,6 +20,30 @@ awaitable<void> WorkerRole::take_part(Errand& errand) {
   } while (view_.mending);
   late_ = false;
   events().record(EventLog::Cut{began, view_.generation, age() - began});
+  for (const auto& table : tables_) {
+    if (table->take_news_of_plan() && events().is_open()) record_plan(*table);
+  }
+}
+
+void WorkerRole::record_plan(const DeclaredTable& table) {
+  const Consistency& consistency = table.spec().plan.consistency;
+  EventLog::Plan plan{
+      .at = age(),
+      .table = table.index(),
+      .mode = mode_of(consistency),
+      .waits = consistency.staleness || consistency.plugin || (consistency.quorum && consistency.quorum->distinct),
+      .bound = consistency.plugin ? std::nullopt : consistency.staleness,
+      .compression = codec_names()[static_cast<std::size_t>(consistency.compression.codec)],
+      .transport = "none",
+      .workers = view_.members.size()};
+  // A link to another host is the one that counts.
+  for (const Peer* peer : data_peers()) {
+    const LinkInfo& link = peer->link().info();
+    if (plan.is_remote) break;
+    plan.transport = to_string(link.transport);
+    plan.is_remote = link.transport != Transport::shm && link.local_host != link.remote_host;
+  }
+  events().record(plan);
 }
 
 awaitable<void> WorkerRole::mend() {

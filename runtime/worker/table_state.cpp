@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "kernels/update.hpp"
 #include "runtime/worker/worker_role.hpp"

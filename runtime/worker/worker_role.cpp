@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "runtime/sparse/sparse_state.hpp"
 #include "runtime/worker/table_state.hpp"
@@ -212,6 +212,7 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
 
 awaitable<void> WorkerRole::leave() {
   require_between_steps();
+  close_event_log();
   tell_shards(Farewell{});
   neighbours_.halt(true);
   if (!late_) coordinator_->send(Farewell{});
@@ -236,6 +237,7 @@ void WorkerRole::on_coordinator_message(Control message) {
     on_view(std::move(*view));
   } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
     if (eviction->rank.value == options().rank) return drop_out(running_error("evicted: {}", eviction->cause));
+    events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
     std::erase(survivors_, eviction->rank);
     ++lost_;
     neighbours_.fence(eviction->rank);
@@ -263,6 +265,7 @@ void WorkerRole::on_view(View view) {
   vacancies_.clear();
   survivors_ = view_.members;
   lost_ = view_.lost;
+  check_time(*coordinator_);
   neighbours_.seats().resize(view_.workers);
   if (view_.task == Task::resume && !view_.mending) calls_cut_ = false;
 }
@@ -306,7 +309,9 @@ void WorkerRole::on_tick(Duration elapsed) {
   // Even at a cut, so that the coordinator knows whose GPU hangs.
   if (std::ranges::any_of(dense_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
   auto pulse = vitals_.on_tick(elapsed, activity);
-  if (!pulse || survivors_.empty() || !coordinator_->is_flushed()) return;
+  if (survivors_.empty() || !coordinator_->is_flushed()) return;
+  check_time(*coordinator_);
+  if (!pulse) return;
   if (!tables_.empty()) {
     pulse->clock = tables_.front()->clock();
     pulse->samples = tables_.front()->samples();

@@ -102,6 +102,7 @@ class WorkerRole final : public Role {
   awaitable<void> declare_late(TableSpec spec, const Errand& declaration);
 
   awaitable<void> take_part(Errand& errand);
+  void record_plan(const DeclaredTable& table);
   awaitable<void> sit(Errand& errand);
   awaitable<void> meet(const Errand& errand, bool first);
   [[nodiscard]] Standing standing() const;

@@ -39,6 +39,7 @@ awaitable<void> WorkerTable::allocate() {
 // The tensors lie where they did: only the chunks depend on the owners.
 awaitable<void> WorkerTable::open() {
   layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
+  ready_at_.resize(layout_.chunks.size());
   co_await allocate();
   if (gpu_) co_await gpu_->open();
   if (on_ring()) {
@@ -61,6 +62,7 @@ awaitable<void> WorkerTable::close() {
 void WorkerTable::take_plan(const Replan& replan) {
   spec_.plan = replan.plan;
   planned_in_ = replan.since;
+  plan_is_new_ = true;
 }
 
 awaitable<void> WorkerTable::show_weights() {
@@ -192,7 +194,9 @@ void WorkerTable::send_ready() {
   const auto end = gpu_ ? gpu_->release(marked_chunks_) : marked_chunks_;
   for (; !is_cut_short() && ready_chunks_ < end; ++ready_chunks_) {
     role_.vitals().note_progress();
+    ready_at_[ready_chunks_] = role_.span_start();
     route_->on_ready(ready_chunks_, used_segments(layout_.chunks[ready_chunks_]));
+    if (gpu_ && ready_chunks_ + 1 == layout_.chunks.size()) gpu_ended_ = role_.age();
   }
 }
 
@@ -200,7 +204,8 @@ void WorkerTable::chunk_changed(std::uint32_t chunk) {
   if (gpu_) gpu_->on_arrival(chunk);
 }
 
-void WorkerTable::chunk_done(const Outcome& outcome) {
+void WorkerTable::chunk_done(std::uint32_t chunk, const Outcome& outcome) {
+  role_.record_span(ready_at_[chunk], index_, ChunkId{chunk});
   samples_ = std::max(samples_, outcome.position);
   result_.staleness = std::max(result_.staleness, outcome.staleness);
   result_.chunks_refused += outcome.refused ? 1 : 0;
@@ -255,7 +260,7 @@ awaitable<void> WorkerTable::move_array(Operation operation, std::size_t array) 
 awaitable<StepResult> WorkerTable::finish() {
   const ChunkRequest step = request_;
   const auto began = began_;
-  const auto computed = role_.age();
+  auto computed = role_.age();
   while (true) {
     co_await await_progress();
     if (!is_over()) continue;
@@ -267,10 +272,14 @@ awaitable<StepResult> WorkerTable::finish() {
     }
     begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.
   }
+  computed = std::max(computed, gpu_ended_);  // The program had only given the GPU its work.
+  const auto wait = role_.age() - computed;
   if (pushes(step.operation)) {
-    role_.events().record(EventLog::Step{began, index_, step.clock, step.samples, computed - began,
-                                         role_.age() - computed, result_.staleness});
+    const auto staleness = step.operation == Operation::push ? std::nullopt : std::optional(result_.staleness);
+    role_.events().record(EventLog::Step{began, index_, step.clock, step.samples, computed - began, wait, staleness});
     clock_ = step.clock + 1;
+  } else {
+    role_.events().record(EventLog::Pull{computed, index_, step.clock, wait, result_.staleness});
   }
   co_return result_;
 }

@@ -116,7 +116,7 @@ class WorkerTable final : public DeclaredTable {
   };
   /// The chunk's weights have been overwritten, by a put or by this worker.
   void chunk_changed(std::uint32_t chunk);
-  void chunk_done(const Outcome& outcome);
+  void chunk_done(std::uint32_t chunk, const Outcome& outcome);
 
  private:
   friend class GpuCopy;
@@ -153,6 +153,8 @@ class WorkerTable final : public DeclaredTable {
   std::size_t chunks_done_ = 0;
   StepResult result_;
   std::chrono::microseconds began_{};
+  std::chrono::microseconds gpu_ended_{};
+  std::vector<std::chrono::microseconds> ready_at_;  // By chunk, for the trace.
 
   std::vector<std::atomic<Mark>> marks_;
   std::atomic<bool> doorbell_rung_ = false;

@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "data/readers/corpus.hpp"
 #include "data/readers/ratings.hpp"

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <sstream>
 
 #include "data/readers/cache.hpp"
 #include "data/readers/corpus.hpp"
@@ -10,6 +11,8 @@
 #include "data/readers/ratings.hpp"
 #include "data/readers/regression.hpp"
 #include "data/readers/split_file.hpp"
+#include "runtime/telemetry/page.hpp"
+#include "runtime/telemetry/trace.hpp"
 #include "tests/fuzz/input_file.hpp"
 #include "train/saved_model.hpp"
 
@@ -38,6 +41,15 @@ void read_split(const std::string& path) {
   for (const auto& part : data::read_split(path, train, 6, 0).parts_for(2)) check(!part.empty(), "each has a part");
 }
 
+void report_on(const std::string& path) {
+  const History history({read_role_log(path, true)});
+  const std::array accounts{account_of(history, "run")};
+  std::ostringstream page;
+  write_page(page, accounts);
+  check(page.str().find("<script") == std::string::npos, "a log's texts stay texts");
+  write_trace(page, history, accounts[0]);
+}
+
 void parse(std::string_view parser, const std::string& path) {
   const LogSink quiet = [](Severity, std::string_view) {};
   if (parser == "ratings") return (void)data::read_ratings({path}, {}, quiet);
@@ -45,6 +57,7 @@ void parse(std::string_view parser, const std::string& path) {
   if (parser == "regression") return (void)data::read_regression({path}, "", {}, quiet);
   if (parser == "arrays") return read_samples(data::Format::arrays, path);
   if (parser == "cifar") return read_samples(data::Format::cifar, path);
+  if (parser == "events") return report_on(path);
   if (parser == "split") return read_split(path);
   if (parser == "model") return (void)train::SavedModel(path);
   check(parser == "csv" || parser == "libsvm", "PACELINE_PARSER names a parser");

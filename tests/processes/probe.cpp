@@ -19,7 +19,7 @@
 #include <thread>
 
 #include <boost/asio/io_context.hpp>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <paceline/paceline.hpp>
 
 namespace {

@@ -24,7 +24,7 @@ class Joining(TrainingTest):
             self.wait_for_epochs(out)
             joiner.send_signal(signal.SIGINT)
             self.assertIn("left the job", self.finish(joiner, 130)[0])
-            self.assertIn('"event":"step"', (out / "events/worker-late.jsonl").read_text())
+            self.assertIn('"event":"step"', (out / "events/worker-2.jsonl").read_text())
             self.wait_for_epochs(out)
             launcher.terminate()
             output, errors = self.finish(launcher, 143)

@@ -45,7 +45,7 @@ class Simulate(TrainingTest):
         (row,) = self.rows("--from", out, "--mode=asp", "--set=cluster.workers=1", "--link-gbit=1e6", "--latency-us=0")
         steps = summary_of(out)["samples"] / 32
         self.assertAlmostEqual(row["steps_per_second"], steps / (sum(slow_us) / 1e6), delta=0.01)
-        log.write_text("{}\nnonsense\n")
+        log.write_text(log.read_text().splitlines()[0] + "\nnonsense\n")
         self.assertIn("worker-0.jsonl:2: ", self.error_line(self.start(PACELINE, "simulate", "--from", out), 2))
 
     def test_a_recorded_clock_of_local_steps_counts_as_several(self):

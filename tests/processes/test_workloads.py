@@ -5,7 +5,9 @@ import os
 import random
 import signal
 import struct
+import unittest
 from collections import Counter
+from pathlib import Path
 
 from rig import PACELINE, SOURCE, TRANSPORTS
 from training import TrainingTest, metrics_of, model_of, pids_of, summary_of
@@ -58,14 +60,21 @@ class OnEveryTransport(WorkloadTest):
 
 class Workloads(WorkloadTest):
     def test_the_job_files_lower_their_objectives(self):
-        for name in ("mf-planted", "lda-fortunes", "lasso-planted"):
-            out = self.scratch / name
-            job = (SOURCE / f"conf/{name}.toml", "--set", "train.epochs=5", "--out", out)
-            self.assertEqual(self.finish(self.start(PACELINE, "train", *job, cwd=SOURCE))[1], "")
-            objectives = [line["objective"] for line in metrics_of(out)]
-            self.assertLess(objectives[4], 0.97 * objectives[0], name)
-            self.assertEqual(summary_of(out)["objective"], objectives[4])
-            self.assertIn("this command is for networks", self.error_line(self.start(PACELINE, "eval", out), 2))
+        self.assert_job_file_lowers_its_objective("mf-planted")
+        self.assert_job_file_lowers_its_objective("lasso-planted")
+
+    @unittest.skipUnless(Path("/usr/share/games/fortunes").is_dir(), "Debian's package fortunes is not installed")
+    def test_the_job_file_for_fortunes_does_too(self):
+        self.assert_job_file_lowers_its_objective("lda-fortunes")
+
+    def assert_job_file_lowers_its_objective(self, name):
+        out = self.scratch / name
+        job = (SOURCE / f"conf/{name}.toml", "--set", "train.epochs=5", "--out", out)
+        self.assertEqual(self.finish(self.start(PACELINE, "train", *job))[1], "")
+        objectives = [line["objective"] for line in metrics_of(out)]
+        self.assertLess(objectives[4], 0.97 * objectives[0], name)
+        self.assertEqual(summary_of(out)["objective"], objectives[4])
+        self.assertIn("this command is for networks", self.error_line(self.start(PACELINE, "eval", out), 2))
 
     def test_the_counts_are_conserved_through_deaths_joins_and_resharding(self):
         for mode in ("bsp", "ssp", "asp"):

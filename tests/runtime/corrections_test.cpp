@@ -193,7 +193,8 @@ TEST(Corrections, ThatMakeNoSenseAreRefusedWithTheReason) {
   EXPECT_THAT(refusal(Sgd{}, asp(), Correction::dana), HasSubstr("needs a rule with momentum"));
   EXPECT_THAT(refusal(AdamW{}, asp(), Correction::dynsgd), HasSubstr("needs SGD"));
   EXPECT_THAT(refusal(Sgd{}, bsp(), Correction::dutta), HasSubstr("no push is stale"));
-  EXPECT_THAT(refusal(Sgd{}, mode_preset("k-async", 0), Correction::scaled), HasSubstr("a quorum applies their mean"));
+  EXPECT_THAT(refusal(Sgd{}, mode_preset("k-async", {.staleness = 0}), Correction::scaled),
+              HasSubstr("a quorum applies their mean"));
   EXPECT_THAT(refusal(Add{}, asp(), Correction::dc_asgd), HasSubstr("the rule Add"));
   EXPECT_EQ(refusal(Adam{}, ssp(2), Correction::dc_asgd), "(no error)");
 }

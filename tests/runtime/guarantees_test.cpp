@@ -222,7 +222,8 @@ TEST(OnePlanSuitsEveryMode, TheRateAndTheScheduleCountAllWorkers) {
     Simulation world(3);
     const auto work = [&](Worker& worker) -> awaitable<void> {
       const Schedule schedule{.kind = Schedule::Kind::cosine, .total_samples = 3200};
-      const Table table = co_await worker.dense("t", toy_tensors, Sgd{.lr = 0.1F}, mode_preset(mode, 2), schedule);
+      const Table table =
+          co_await worker.dense("t", toy_tensors, Sgd{.lr = 0.1F}, mode_preset(mode, {.staleness = 2}), schedule);
       fill_gradient(table, 1);
       while (table.samples() < 3200) {
         co_await world.sleep(worker.rank() == 0 ? 60ms : 20ms);
@@ -244,12 +245,12 @@ TEST(NoBadNumberIsStored, ABadChunkIsDroppedAndItsSenderNamed) {
     for (const auto mode : mode_names()) {
       Simulation world(4);
       const auto work = [&](Worker& worker) -> awaitable<void> {
-        const Table table = co_await worker.dense("t", toy_tensors, Adam{}, mode_preset(mode, 1));
+        const Table table = co_await worker.dense("t", toy_tensors, Adam{}, mode_preset(mode, {.staleness = 1}));
         fill_gradient(table, 1);
         if (worker.rank() == 1) table.gradient(1)[1234] = bad;
         const StepResult result = co_await table.push_pull(1);
         // An overflow has no single sender, so under BSP it costs the whole round of that chunk.
-        const bool shares_blame = std::isfinite(bad) && mode_preset(mode, 1).in_rounds;
+        const bool shares_blame = std::isfinite(bad) && mode_preset(mode, {.staleness = 1}).in_rounds;
         EXPECT_EQ(result.chunks_refused, worker.rank() == 1 || shares_blame ? 1U : 0U) << mode << " " << bad;
         const Snapshot snapshot = co_await worker.snapshot();
         const TensorState& tensor = snapshot.tables.at("t").tensors.at("b");

@@ -32,7 +32,8 @@ void expect_all_name_the_victim(const std::function<void(Simulation&, const std:
       Options options = job_of(3, 2);
       options.min_workers = 3;
       auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
-        const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, mode_preset(mode_names()[seed], 2));
+        const Table table =
+            co_await worker.dense("t", toy_tensors, Sgd{}, mode_preset(mode_names()[seed], {.staleness = 2}));
         while (true) {
           co_await table.push_pull(1);
           co_await world.sleep(world.random_duration(200ms));

@@ -26,7 +26,8 @@ Duration longest_step(std::string_view mode, const std::function<void(Simulation
   Duration longest{};
   world.schedule("", 1s, [&] { strike(world); });
   const auto errors = world.run(job_of(4, 2), [&](Worker& worker) -> awaitable<void> {
-    const Table table = co_await worker.dense("t", toy_tensors, Sgd{.momentum = 0.9F}, mode_preset(mode, 2));
+    const Table table =
+        co_await worker.dense("t", toy_tensors, Sgd{.momentum = 0.9F}, mode_preset(mode, {.staleness = 2}));
     while (table.clock() < 300) {
       const auto start = world.elapsed();
       co_await world.sleep(40ms);
@@ -178,7 +179,7 @@ TEST(Joining, ALateWorkerStartsAtTheHighestClockWithTheRulesStateKept) {
     std::uint64_t highest = 0;
     std::uint64_t entered_at = 0;
     const auto errors = world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
-      const Table table = co_await worker.dense("t", toy_tensors, Adam{}, mode_preset(mode, 2));
+      const Table table = co_await worker.dense("t", toy_tensors, Adam{}, mode_preset(mode, {.staleness = 2}));
       if (worker.rank() == 2) {
         entered_at = table.clock();
         EXPECT_THAT(worker.states(), ElementsAre("here", "here", ""));

@@ -86,8 +86,8 @@ TEST(PublicApi, AProgramThatNeverLeavesEndsItsJob) {
 
 TEST(PublicApi, AShardsThreadThatCannotStartFailsTheJobWithItsCause) {
   const Scratch scratch;
-  std::filesystem::create_directory(scratch.path() / "log.1.jsonl");
-  Options options{.shard_threads = 2, .event_log = scratch.path() / "log.jsonl"};
+  std::filesystem::create_directories(scratch.path() / "events/shard-0.1.jsonl");
+  Options options{.shard_threads = 2, .run_folder = scratch.path()};
   Servers servers(options);
   EXPECT_THAT(servers.failure(), HasSubstr("cannot write the event log"));
 }

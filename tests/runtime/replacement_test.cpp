@@ -59,7 +59,7 @@ class Outage {
   awaitable<void> work(Worker& worker) {
     const std::vector<float> initial(6000, first_value);
     const std::vector<TensorSpec> tensors{{"w", {initial.size()}, initial}};
-    const Table table = co_await worker.dense("t", tensors, Add{}, mode_preset(mode_, 2));
+    const Table table = co_await worker.dense("t", tensors, Add{}, mode_preset(mode_, {.staleness = 2}));
     if (worker.rank() == 0) plan_faults();
     bool has_replanned = false;
     while (table.clock() < 60) {
@@ -73,7 +73,7 @@ class Outage {
       if (!result.cut_due) continue;
       const std::vector before(table.weights(0).begin(), table.weights(0).end());
       if (worker.rank() == 3 && !std::exchange(has_replanned, true)) {
-        co_await worker.replan(table, Add{}, mode_preset(mode_, 3), {}, "passing");
+        co_await worker.replan(table, Add{}, mode_preset(mode_, {.staleness = 3}), {}, "passing");
       } else {
         co_await worker.cut("passing");
       }

@@ -132,7 +132,8 @@ TEST(Replan, SurvivesDeathsAndJoinsAtAnyMoment) {
     const auto work = [&](Worker& worker) -> awaitable<void> {
       const auto plan_at = [&](std::uint64_t clock) {
         const auto choice = (seed + 1) * (clock / 3 + 7) * 2654435761U >> 8;
-        return choice % 3 == 0 ? allreduce() : mode_preset(mode_names()[choice / 3 % mode_names().size()], 1);
+        return choice % 3 == 0 ? allreduce()
+                               : mode_preset(mode_names()[choice / 3 % mode_names().size()], {.staleness = 1});
       };
       const Consistency first = plan_at(0);
       const Table table = co_await worker.dense("t", toy_tensors, Add{}, first);

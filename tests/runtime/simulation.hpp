@@ -6,7 +6,7 @@
 
 #include <paceline/worker.hpp>
 
-#include "runtime/role.hpp"
+#include "runtime/serving.hpp"
 
 namespace paceline::test {
 

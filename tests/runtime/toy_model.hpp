@@ -14,7 +14,7 @@ using Weights = std::vector<std::vector<float>>;
 inline const std::vector<TensorSpec> toy_tensors{{"a", {3}}, {"b", {71, 53}}, {"c", {0}}, {"d", {}}, {"e", {2501}}};
 
 inline bool drops_late(std::string_view mode) {
-  const auto quorum = mode_preset(mode, 0).quorum;
+  const auto quorum = mode_preset(mode, {.staleness = 0}).quorum;
   return quorum && quorum->drops_late;
 }
 

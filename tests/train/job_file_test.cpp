@@ -61,6 +61,16 @@ TEST(JobFile, ListsColumnsAndPathsSurviveBeingWritten) {
   EXPECT_THAT(error_in(clean, {"data.sharding=stratifed"}), HasSubstr("did you mean stratified?"));
 }
 
+TEST(JobFile, ItsDataMayLieBesideItButAnOverrideStartsHere) {
+  Scratch scratch;
+  const auto data = scratch.write("beside.csv", "");
+  const auto file = scratch.write("my.toml", "[data]\npath = 'beside.csv'\ntest = 'absent.csv'");
+  EXPECT_EQ(train::load_job(file).data.path, data);
+  EXPECT_EQ(train::load_job(file).data.test, std::filesystem::absolute("absent.csv"));
+  const std::vector overrides{"data.path=beside.csv"s};
+  EXPECT_EQ(train::load_job(file, overrides).data.path, std::filesystem::absolute("beside.csv"));
+}
+
 TEST(JobFile, OverridesNeedNoQuotesAndTheLastWins) {
   const Job job =
       load(clean, {"consistency.mode=asp", "model.name=\"cnn\"", "data.path=/1", "train.epochs = 0.5",
@@ -121,6 +131,9 @@ TEST(JobFile, EverySettingIsInTheManualAndEveryShippedFileLoads) {
   for (const auto& setting : train::settings_of(job)) {
     EXPECT_NE(manual.find(fmt::format("| `{}` |", setting.key)), std::string::npos) << setting.key;
   }
+  std::size_t rows = 0;
+  for (auto at = manual.find("## Settings"); at < manual.find("## Models"); at = manual.find("\n| `", at + 1)) ++rows;
+  EXPECT_EQ(rows - 1, train::settings_of(job).size()) << "the manual has a key that the code lacks";
   for (const auto& entry : std::filesystem::directory_iterator(in_source("conf"))) {
     if (entry.path().extension() != ".toml") continue;
     EXPECT_EQ(error_of([&] { return train::load_job(entry.path()); }), "(no error)");

@@ -64,6 +64,7 @@ std::span<const std::string_view> workload_names() {
 bool is_workload(std::string_view model) { return std::ranges::count(workload_names(), model) > 0; }
 
 void complete(Job& job) {
+  if (job.log.trace && !job.log.events) throw input_error("a trace is made from the event log, so it needs log.events");
   if (is_workload(job.model.name)) complete_workload(job);
   auto& optimizer = job.optimizer;
   const bool adagrad = optimizer.name == "adagrad";
@@ -127,6 +128,7 @@ Options options_of(const Job& job) {
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
           .window = static_cast<std::uint32_t>(cluster.window),
           .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)},
+          .trace = job.log.trace,
           .plugins = std::move(plugins)};
 }
 

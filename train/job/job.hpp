@@ -120,6 +120,11 @@ struct Job {
     std::int64_t keep = 3;
     double grace_seconds = 4;
   } checkpoint;
+
+  struct Log {
+    bool events = true;
+    bool trace = false;
+  } log;
 };
 
 /// The models that are no networks, and lie in sparse tables.

@@ -6,7 +6,7 @@
 #include <set>
 #include <sstream>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <toml++/toml.h>
 
 #include "base/errors.hpp"
@@ -312,6 +312,12 @@ Job load_job(const std::filesystem::path& file, std::span<const std::string> ove
   Job job;
   Loader loader(job);
   if (!file.empty()) loader.read_file(file);
+  for (std::string* path : {&job.data.path, &job.data.test}) {
+    std::error_code absent;
+    const auto beside = file.parent_path() / *path;
+    if (!path->empty() && !std::filesystem::exists(*path, absent) && std::filesystem::exists(beside, absent))
+      *path = beside;
+  }
   for (const auto& text : overrides) loader.read_override(text);
   if (workers) job.cluster.workers = *workers;
   job.stages = loader.stages(job.consistency);

@@ -116,6 +116,8 @@ std::vector<Setting> settings_of(Job& job) {
                       {"checkpoint.every_seconds", &job.checkpoint.every_seconds, {0, 1e7}},
                       {"checkpoint.keep", &job.checkpoint.keep, {1, 1e6}},
                       {"checkpoint.grace_seconds", &job.checkpoint.grace_seconds, {0, 1e7}},
+                      {"log.events", &job.log.events},
+                      {"log.trace", &job.log.trace},
                   });
   return settings;
 }

@@ -92,13 +92,19 @@ class Job:
         """average() for the validation loss, by which `switch` decides."""
         replica = self._replica
 
-        def note(words: list[Word], _: int) -> str:
+        def note(words: list[Word], leader: int) -> str:
+            if leader == self.rank:
+                self.record("reported loss", _mean(words))
             replica.losses = [*replica.losses[-replica.method.switch_window :], _mean(words)]
             reason = replica.method.reason_to_switch(replica.samples, replica.losses)
             replica.switch_reason = replica.switch_reason or reason
             return ""
 
         return _mean(self._member.attend(Errand("report", _number(loss), _number(weight), note))[0])
+
+    def record(self, name: str, value: SupportsFloat | str) -> None:
+        """Adds to report.html: a number as a curve's point, and a text as a fact. It waits for nobody."""
+        self._session.record(name, value, self.samples)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The lowest rank writes the model, its embeddings, the optimizer, `state` and the progress, atomically."""
@@ -112,6 +118,7 @@ class Job:
                 write_checkpoint(file, self._replica.export() | residuals, self._replica.embeddings.export())
             except Error as error:
                 return str(error)
+            self._session.mark(f"checkpoint {file}")
             return _DONE
 
         if (outcome := self._member.attend(Errand("save", run=write))[1]) != _DONE:

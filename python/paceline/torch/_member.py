@@ -284,7 +284,9 @@ class Member:
         replica, worker, table = self.replica, self._worker, self._shared.table
         if decision.move is Move.SWITCH:
             if worker.rank == decision.leader:
-                log.info("switching to asp at %d samples: %s", replica.samples, replica.switch_reason)
+                news = f"switching to asp at {replica.samples} samples: {replica.switch_reason}"
+                log.info("%s", news)
+                self._session.mark(news)
             self._set_weights_aside()
             self._start_pushing()
             return worker.replan(table, replica.method.pushing_plan, self._word())

@@ -74,10 +74,7 @@ class Worker {
   [[nodiscard]] std::uint32_t rank() const { return worker_.rank(); }
   [[nodiscard]] std::uint32_t workers() const { return worker_.workers(); }
   [[nodiscard]] std::vector<std::uint32_t> members() const;
-  [[nodiscard]] std::uint32_t lost() const;
-  [[nodiscard]] bool asked_to_stop() const;
   [[nodiscard]] std::vector<std::string> states() const { return worker_.states(); }
-  [[nodiscard]] std::vector<Transport> transports() const;
 
   [[nodiscard]] Table dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
                             Schedule schedule = {}, std::optional<Gpu> gpu = {});
@@ -86,9 +83,12 @@ class Worker {
                                             Schedule schedule = {});
   void call_cut();
   std::vector<std::string> cut(std::string state = {});
-  [[nodiscard]] Snapshot snapshot(std::string state = {}, Snapshot spare = {});
+  [[nodiscard]] Snapshot snapshot(std::string state = {});
   void load(Snapshot snapshot);
   void replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule = {}, std::string state = {});
+  void record(std::string_view name, double value, std::uint64_t samples);
+  void record(std::string_view name, std::string_view text);
+  void mark(std::string_view text);
   void leave();
 
  private:

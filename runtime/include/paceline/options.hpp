@@ -55,8 +55,11 @@ struct Options {
 
   Timeouts timeouts;
   LogSink log;
-  /// Where this role writes its event log; nowhere if empty.
-  std::filesystem::path event_log;
+  /// Where this role writes its event log, and the coordinator report.html at the job's end; nowhere if empty. All
+  /// roles give the same folder. If it holds an earlier job, this one counts as its resumption.
+  std::filesystem::path run_folder;
+  /// Whether the log has each chunk and update too, and the coordinator writes trace.json.
+  bool trace = false;
   /// The libraries that a shard may load a Policy from.
   std::vector<std::filesystem::path> plugins;
 };

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <paceline/error.hpp>
@@ -39,7 +40,8 @@ class Worker {
   [[nodiscard]] std::uint32_t lost() const;
   /// What each worker brought to the last cut, by rank. This is how a late worker learns where the others stand.
   [[nodiscard]] std::vector<std::string> states() const;
-  /// Whether the coordinator has asked the workers to save and leave, as on a signal. It calls for a cut when it does.
+  /// Whether the coordinator has asked the workers to save and leave, as `paceline train` does on a signal. It then
+  /// calls for a cut.
   [[nodiscard]] bool asked_to_stop() const;
   /// The transport of each link that carries tensors.
   [[nodiscard]] std::vector<Transport> transports() const;
@@ -73,6 +75,12 @@ class Worker {
   /// samples carry over, and so does the rule's state if the rule is the same. A late worker declares the first plan.
   [[nodiscard]] boost::asio::awaitable<void> replan(const Table& table, Rule rule, Consistency consistency,
                                                     Schedule schedule = {}, std::string state = {});
+
+  /// These three add to the report, if there is an Options::run_folder: a point of a curve, after the job has trained
+  /// on `samples`; a fact, such as a setting; and a moment, such as a "checkpoint". Texts are cut at 4 KiB.
+  void record(std::string_view name, double value, std::uint64_t samples);
+  void record(std::string_view name, std::string_view text);
+  void mark(std::string_view text);
 
   /// The others go on without this worker. The job ends when the last has left.
   [[nodiscard]] boost::asio::awaitable<void> leave();

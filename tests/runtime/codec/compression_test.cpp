@@ -202,9 +202,9 @@ TEST(Compression, APlanThatNoCodecCanServeIsRefusedWithTheReason) {
     return error_of([&] { validate(Plan{Sgd{}, consistency}); });
   };
   EXPECT_THAT(verdict(compressed(allreduce(), Codec::bf16)), HasSubstr("bf16 cannot serve a ring"));
-  EXPECT_THAT(verdict(compressed(mode_preset("k-sync", 0), Codec::top_k)),
+  EXPECT_THAT(verdict(compressed(mode_preset("k-sync", {.staleness = 0}), Codec::top_k)),
               HasSubstr("top-k cannot serve a quorum that drops"));
-  EXPECT_EQ(verdict(compressed(mode_preset("k-async", 0), Codec::top_k)), "(no error)");
+  EXPECT_EQ(verdict(compressed(mode_preset("k-async", {.staleness = 0}), Codec::top_k)), "(no error)");
   EXPECT_THAT(verdict({.compression = {Codec::top_k, 0.6}}), HasSubstr("at most 0.5"));
   const auto errors = Simulation(0).run(job_of(1), [&](Worker& worker) -> awaitable<void> {
     const Table table = co_await worker.dense("t", long_tensors, Add{}, bsp());

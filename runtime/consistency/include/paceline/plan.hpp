@@ -17,7 +17,7 @@ struct Add {};
 struct Mean {};
 
 // Each optimizer's settings mean what they do in torch.optim. `lr` is the rate for the synchronous global batch.
-// When pushes are applied singly, momentum is DANA: Nesterov's step, with one buffer for each worker.
+// When pushes are applied singly, momentum is by default DANA: Nesterov's step, with one buffer for each worker.
 
 struct Sgd {
   float lr = 1e-3F;
@@ -144,8 +144,6 @@ struct Consistency {
 [[nodiscard]] Consistency allreduce();
 
 [[nodiscard]] std::span<const std::string_view> mode_names();
-/// The preset called `mode`; a mode with no use for `staleness` ignores it. Throws Error if there is none.
-[[nodiscard]] Consistency mode_preset(std::string_view mode, std::uint32_t staleness);
 
 /// Each mode takes what it has a use for.
 struct ModeSettings {
@@ -153,6 +151,7 @@ struct ModeSettings {
   std::uint32_t stretch = 12;
   std::uint32_t quorum = 2;
 };
-[[nodiscard]] Consistency mode_preset(std::string_view mode, const ModeSettings& settings);
+/// The preset called `mode`. Throws Error if there is none.
+[[nodiscard]] Consistency mode_preset(std::string_view mode, const ModeSettings& settings = {});
 
 }  // namespace paceline

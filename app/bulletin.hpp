@@ -5,11 +5,11 @@
 
 namespace paceline::app {
 
-/// A process that the local launcher started prints nothing. It writes lines to this descriptor, each a Report and then
-/// a text.
-constexpr int report_descriptor = 3;
+/// A process that the local launcher started prints nothing. It writes lines to this descriptor, each a Bulletin and
+/// then a text.
+constexpr int bulletin_descriptor = 3;
 
-enum class Report : char {
+enum class Bulletin : char {
   listening = 'a',  ///< The coordinator's address.
   started = 's',    ///< Every role has joined.
   line = 'l',
@@ -21,6 +21,6 @@ enum class Report : char {
 };
 
 /// Any thread.
-using ReportSink = std::function<void(Report, std::string_view)>;
+using BulletinSink = std::function<void(Bulletin, std::string_view)>;
 
 }  // namespace paceline::app

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "python/core/host.hpp"
+
+namespace paceline::python {
+
+/// Returns a _core.Worker.
+nanobind::object join_job(const std::shared_ptr<Host>& host, nanobind::handle role);
+
+/// Worker, its dense tables and its snapshots.
+void bind_tables(nanobind::module_& module);
+
+}  // namespace paceline::python

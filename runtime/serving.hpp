@@ -1,0 +1,26 @@
+#pragma once
+
+#include "runtime/role.hpp"
+
+/// What stands behind <paceline/servers.hpp>.
+namespace paceline {
+
+/// What the coordinator's process hears of the job. Each may be empty.
+struct Oversight {
+  OnListening on_listening;
+  /// When the job starts, and whenever a worker joins or is evicted.
+  std::function<void(const Status&)> on_change;
+  /// Starts another shard of this rank, which the workers fill from their own copies. Without it, or before the first
+  /// table, a lost shard fails the job. Only for shards of one thread.
+  std::function<void(std::uint32_t rank)> replace_shard;
+};
+/// Each sets `role`, so that it can be aborted.
+awaitable<void> run_coordinator(Environment environment, Options options, Oversight oversight,
+                                std::weak_ptr<Role>* role = nullptr);
+/// Writes the report when `coordinator` has ended, however it did.
+awaitable<void> with_report(Options options, awaitable<void> coordinator);
+/// One thread of a shard. Its `options.rank` counts the threads of all shards.
+awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
+                          std::weak_ptr<Role>* role = nullptr);
+
+}  // namespace paceline

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "runtime/telemetry/account.hpp"
+
+namespace paceline {
+
+/// What held a run back, in plain text.
+struct Finding {
+  std::string headline;
+  std::string evidence;
+  std::string advice;                  ///< May be empty.
+  std::vector<std::string> incidents;  ///< Switches, losses and dropped pushes.
+};
+
+[[nodiscard]] Finding verdict_on(const Account& account);
+
+}  // namespace paceline

@@ -1,0 +1,100 @@
+"""The last commit, far from this checkout. `make test-distribution` runs this as root, with Debian's archive at hand.
+
+Each system is a Debian root from debootstrap that has only git and make.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+from readme import block, run_library_example
+from rig import BUILD, SOURCE, ProcessTest
+
+ENTER = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && mount --rbind /sys "$0/sys" && exec chroot "$@"'
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libbenchmark-dev libsodium-dev
+    libxxhash-dev libzip-dev libpng-dev libturbojpeg0-dev libboost1.81-dev"""
+
+
+class FreshDebian(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.base = BUILD.parent / "debian"
+        if not cls.base.exists():
+            draft = cls.base.with_suffix(".part")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            command = ["debootstrap", "--variant=minbase", "--include=git,make", "bookworm", draft]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            draft.rename(cls.base)
+
+    def new_root(self):
+        root = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD.parent))) / "root"
+        subprocess.run(["cp", "-a", self.base, root], check=True)
+        for name in ("/etc/hosts", "/etc/resolv.conf"):
+            shutil.copy(name, f"{root}{name}")
+        subprocess.run(["git", "clone", "--quiet", SOURCE, root / "srv/paceline"], check=True)
+        return root
+
+    def run_in(self, root, script, user="root", status=0):
+        """The mounts end with the script, since they are in a namespace of its own."""
+        shell = ["env", "-i", "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin", "HOME=/srv", "bash", "-ec"]
+        command = ["unshare", "--mount", "sh", "-c", ENTER, root, f"--userspec={user}", root, *shell]
+        result = subprocess.run(
+            [*command, f"cd /srv/paceline\n{script}"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+        with (BUILD.parent / f"{self._testMethodName}.log").open("a") as log:
+            log.write(result.stdout)
+        self.assertEqual(result.returncode, status, result.stdout[-20_000:])
+        return result.stdout
+
+    def assert_trained(self, output):
+        self.assertGreater(float(re.search(r"done: test accuracy ([\d.]+)%", output)[1]), 89)
+
+    def assert_readme_works(self, output):
+        self.assert_trained(output)
+        self.assertIn("100% tests passed", output)
+
+    def test_the_readme_and_the_debian_package(self):
+        root, bare = self.new_root(), self.new_root()
+        self.assert_readme_works(self.run_in(root, f"set -x; PS4='+ $SECONDS s: '\n{block('sh')}\nmake package"))
+        shutil.copy(*root.glob("srv/paceline/build/package/*.deb"), bare / "srv/paceline.deb")
+        self.run_in(bare, "apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq install /srv/paceline.deb")
+        self.assert_trained(self.run_in(bare, "cd /tmp; paceline train /usr/share/paceline/conf/fashion-mlp.toml"))
+
+    def test_without_root(self):
+        root = self.new_root()
+        self.run_in(root, "chown -R nobody /srv; apt-get -qq update; mv /usr/bin/apt-get /usr/bin/apt-get.off")
+        self.assertIn("Put micromamba", self.run_in(root, "make run", "nobody", 2))
+        self.assertTrue(shutil.which("micromamba"), "this test needs micromamba")
+        shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
+        shutil.copy(os.environ.get("SSL_CERT_FILE", CERTIFICATES), root / "srv/trusted.crt")
+        (root / "srv/.condarc").write_text("ssl_verify: /srv/trusted.crt\n")
+        self.assertIn("Fashion-MNIST is not here", self.run_in(root, "make run", "nobody", 2))
+        self.run_in(root, "mv /usr/bin/apt-get.off /usr/bin/apt-get")
+        self.assert_readme_works(self.run_in(root, block("sh"), "nobody"))
+
+    def test_it_compiles_for_arm64(self):
+        root = self.new_root()
+        packages = " ".join(f"{name}:arm64" for name in ARM64_LIBRARIES.split())
+        script = f"""dpkg --add-architecture arm64; apt-get -qq update
+            DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {packages} \\
+                g++-aarch64-linux-gnu cmake ninja-build pkg-config libcli11-dev nlohmann-json3-dev
+            cmake --preset arm64; cmake --build --preset arm64; aarch64-linux-gnu-readelf -h build/arm64/bin/paceline"""
+        self.assertRegex(self.run_in(root, script), r"Machine: +AArch64")
+
+
+class FetchContent(ProcessTest):
+    def test_a_project_builds_the_readme_from_a_git_url(self):
+        finding = f"""include(FetchContent)
+            FetchContent_Declare(paceline GIT_REPOSITORY file://{SOURCE} GIT_TAG main)
+            FetchContent_MakeAvailable(paceline)"""
+        run_library_example(self, finding, BUILD / "bin/paceline")

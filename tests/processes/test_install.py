@@ -1,0 +1,39 @@
+"""What `cmake --install` leaves, used from another folder than it was installed in."""
+
+import re
+
+from readme import run_library_example
+from rig import BUILD, ProcessTest
+
+
+class Installed(ProcessTest):
+    def setUp(self):
+        super().setUp()
+        self.finish(self.start("cmake", "--install", BUILD, "--prefix", self.scratch / "first"))
+        self.prefix = (self.scratch / "first").rename(self.scratch / "moved")
+        self.program = self.prefix / "bin/paceline"
+
+    def output_of(self, *words):
+        return self.finish(self.start(self.program, *words))[0]
+
+    def test_a_project_finds_the_library_and_builds_the_readme(self):
+        compiler = re.search(
+            r'CMAKE_CXX_COMPILER "(.*)"', next(BUILD.glob("CMakeFiles/*/CMakeCXXCompiler.cmake")).read_text()
+        )[1]
+        flags = (f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DCMAKE_CXX_COMPILER={compiler}")
+        run_library_example(self, "find_package(paceline 0.1 REQUIRED)", self.program, *flags)
+
+    def test_the_command_trains_an_installed_job_file(self):
+        self.assertIn(
+            "done: objective", self.output_of("train", self.prefix / "share/paceline/conf/lasso-planted.toml")
+        )
+        self.assertIn("Apache License", (self.prefix / "share/doc/paceline/copyright").read_text())
+
+    def test_it_has_a_version_and_an_example_for_each_subcommand(self):
+        self.assertRegex(self.output_of("--version"), r"^paceline \d+\.\d+\.\d+\n$")
+        names = re.findall(
+            r"^  ([a-z]+) ", re.split("subcommands:", self.output_of("--help"), flags=re.IGNORECASE)[1], re.MULTILINE
+        )
+        self.assertEqual(len(names), 10)
+        for name in names:
+            self.assertRegex(self.output_of(name, "--help"), rf"Example.*:\s+.*paceline {name}")

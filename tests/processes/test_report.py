@@ -1,0 +1,94 @@
+"""report.html and trace.json as files. test_browser.py looks at the page."""
+
+import collections
+import itertools
+import json
+import signal
+
+from rig import PACELINE
+from training import TrainingTest, summary_of
+
+STRAGGLER = ("cluster.workers=3", "straggler.kind=fixed", "straggler.delay_ms=50", "train.epochs=1")
+
+
+def slices_of(out):
+    """By the role's name and the slice's: the start, the end and the arguments of each."""
+    events = json.loads((out / "trace.json").read_text())["traceEvents"]
+    names = {
+        event["pid"]: event["args"]["name"].split(" on ")[0] for event in events if event["name"] == "process_name"
+    }
+    starts = {event["id"]: event for event in events if event["ph"] == "b"}
+    slices = collections.defaultdict(list)
+    for event in events:
+        if event["ph"] in "Xe":
+            start = starts[event["id"]] if event["ph"] == "e" else event
+            slices[names[event["pid"]], event["name"]].append(
+                (start["ts"], event["ts"] + event.get("dur", 0), start["args"])
+            )
+    return slices
+
+
+class Report(TrainingTest):
+    def run_with(self, *settings, flags=()):
+        words, out = self.command(*settings)
+        return out, self.finish(self.start(*words, *flags))[0]
+
+    def report(self, *words):
+        return self.start(PACELINE, "report", *words)
+
+    def test_the_verdict_names_a_straggler_in_every_mode_that_waits_for_one(self):
+        for mode in ("bsp", "ssp", "allreduce"):
+            out, output = self.run_with(*STRAGGLER, f"consistency.mode={mode}", "consistency.staleness=1")
+            self.assertIn("Worker 0 held the others back.", output)
+            self.assertIn("Worker 0 held the others back.", (out / "report.html").read_text())
+        self.assertNotIn(
+            "held the others", self.run_with(*STRAGGLER, "consistency.mode=asp", "straggler.base_ms=20")[1]
+        )
+
+    def test_it_is_rebuilt_the_same_and_overwrites_nothing_else(self):
+        out, _ = self.run_with()
+        page = (out / "report.html").read_bytes()
+        (out / "report.html").unlink()
+        self.finish(self.report(f"{out}/"))
+        self.assertEqual((out / "report.html").read_bytes(), page)
+        self.assertIn("never overwritten", self.error_line(self.report(out, "--out", out / "job.toml"), 2))
+        self.assertIn("there is no run in", self.error_line(self.report(out, self.data), 2))
+        self.assertIn("1 to 10 runs", self.error_line(self.report(*[out] * 11), 2))
+        self.assertFalse((self.scratch / "comparison.html").exists())
+
+    def test_a_run_has_one_while_it_goes_when_it_is_stopped_and_when_it_fails(self):
+        launcher, out = self.start_under_way()
+        self.wait_for(lambda: "No step" not in self.finish(self.report(out))[0])
+        launcher.send_signal(signal.SIGINT)
+        self.finish(launcher, 130)
+        self.assertIn("checkpoint at", (out / "report.html").read_text())
+        launcher, out = self.start_training("optimizer.lr=1e20")
+        self.finish(launcher, 1)
+        self.assertIn("<h2>The run failed.</h2><p>training diverged", (out / "report.html").read_text())
+
+    def test_without_events_there_is_none(self):
+        out, _ = self.run_with("log.events=false")
+        self.assertEqual([*out.glob("report.html"), *out.glob("events/*")], [])
+        self.assertIn("has no event log", self.error_line(self.report(out), 2))
+        self.assertIn("log.events", self.error_line(self.start(*self.command("log.events=false")[0], "--trace"), 2))
+
+    def test_in_the_trace_each_update_lies_between_the_last_pass_and_the_first_answer(self):
+        out, _ = self.run_with(*STRAGGLER, "model.hidden=[8]", flags=["--trace"])
+        slices = slices_of(out)
+        updates = slices["shard 0", "update"]
+        self.assertEqual(len(updates), summary_of(out)["samples"] // 48)
+        for worker in ("worker 0", "worker 1", "worker 2"):
+            for start, end, _ in updates:
+                self.assertTrue(any(sent <= start and end <= back for sent, back, _ in slices[worker, "chunk"]))
+            track = sorted(
+                each[:2] for (role, name), all in slices.items() for each in all if role == worker and name != "chunk"
+            )
+            for before, after in itertools.pairwise(track):
+                self.assertEqual(before[1], after[0])
+        self.assertGreater(len(slices["worker 1", "wait for worker 0"]), len(updates) / 2)
+
+    def test_a_run_of_100000_steps_has_a_small_one(self):
+        job = ("cluster.workers=1", "cluster.colocate=true", "model.hidden=[]", "train.batch=1", "train.epochs=157")
+        out, _ = self.run_with(*job, "optimizer.lr=0.001", "checkpoint.every_seconds=0.02")
+        self.assertIn("100,480", (out / "report.html").read_text())
+        self.assertLess((out / "report.html").stat().st_size, 200_000)
