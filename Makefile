@@ -7,6 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Where scripts/install-packages cannot use apt, it makes this environment.
 export PATH := $(CURDIR)/build/conda/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(CURDIR)/build/conda:$(CMAKE_PREFIX_PATH)
 # Some clusters have a variable of this name for something else.
 ifneq ($(origin DATA),command line)
 DATA :=

@@ -84,8 +84,8 @@ endif()
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests trainer
     SOURCES data/dataset_test.cpp data/split_file_test.cpp data/text_formats_test.cpp data/workload_formats_test.cpp
-      models/gpu_checks_test.cpp models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp train/run_folder_test.cpp
-      train/saved_model_test.cpp train/straggler_test.cpp
+      models/gpu_checks_test.cpp models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp
+      train/progress_test.cpp train/run_folder_test.cpp train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
   foreach(name checkpoints compression failures gpu own_data includes joining manual modes report simulate strangers workloads)

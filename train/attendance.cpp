@@ -15,12 +15,12 @@ Attendance::Attendance(Posting posting) : Posting(std::move(posting)), scribe_(j
 awaitable<void> Attendance::run() {
   epoch_samples_ = co_await prepare();
   total_samples_ = samples_in(job.train.epochs, epoch_samples_);
-  lost_before_ = worker.lost();
   record_facts();
   while (!requests.leaves) {
     const Meeting meeting = meeting_of(worker.states());
     if (meeting.has_saved) break;
     stopping_ = meeting.stops;
+    lost_counted_ = std::max(lost_counted_, meeting.lost_counted);
     if (meeting.progress) {
       progress_ = *meeting.progress;
       informed_ = true;
@@ -72,7 +72,8 @@ Metrics Attendance::metrics_at(std::uint64_t samples) const {
 std::string Attendance::take_brief() {
   Brief brief = std::exchange(brief_, {.planned = brief_.planned, .held = brief_.held, .is_sound = brief_.is_sound});
   if (informed_) brief.progress = progress_;
-  brief.since.workers_lost = worker.lost() - std::exchange(lost_before_, worker.lost());
+  brief.lost = worker.lost();
+  brief.lost_counted = lost_counted_;
   brief.stops = stopping_ || must_stop();
   return text_of(brief);
 }
@@ -140,7 +141,7 @@ bool Attendance::show_progress(std::uint64_t samples, Time::time_point turn_star
   constexpr std::chrono::milliseconds interval{100};
   if (Time::now() - shown_at_ < interval || !is_chief()) return false;
   shown_at_ = Time::now();
-  if (loss >= 0) worker.record("train loss", loss, samples);
+  if (!is_workload(job.model.name)) worker.record("train loss", loss, samples);
   observer.on_progress({.epoch = static_cast<double>(samples) / static_cast<double>(epoch_samples_),
                         .samples = samples,
                         .train_seconds = progress_.total.train_seconds + seconds_since(turn_start),

@@ -85,7 +85,7 @@ class Attendance : protected Posting {
   [[nodiscard]] Summary summarise() const;
 
   bool stopping_ = false;
-  std::uint32_t lost_before_ = 0;
+  std::uint32_t lost_counted_ = 0;
   std::optional<Snapshot> last_snapshot_;
   Time::time_point shown_at_;
 };

@@ -1,5 +1,7 @@
 #include "train/progress.hpp"
 
+#include <utility>
+
 #include <nlohmann/json.hpp>
 
 #include "base/errors.hpp"
@@ -23,7 +25,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
                                                 has_outer_rule, workload)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, has_saved)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, has_saved,
+                                   lost, lost_counted)
 
 namespace {
 
@@ -36,9 +39,7 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.bytes_pushed += one.bytes_pushed;
   total.pushes_dropped += one.pushes_dropped;
   total.staleness_max = std::max(total.staleness_max, one.staleness_max);
-  if (!keeps_time) return;
-  total.train_seconds += one.train_seconds;
-  total.workers_lost += one.workers_lost;
+  if (keeps_time) total.train_seconds += one.train_seconds;
 }
 
 // A worker that is lost leaves a gap, or has the others count the shares differently.
@@ -62,6 +63,7 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
   models::Score validation;
   std::vector<Share> shares;
   std::vector<Share> held;
+  std::uint32_t lost = 0;
   for (const auto& text : briefs) {
     if (text.empty()) continue;
     const auto json = Json::parse(text);
@@ -77,6 +79,11 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
     meeting.is_sound |= brief.is_sound;
     meeting.stops |= brief.stops;
     meeting.has_saved |= brief.has_saved;
+    lost = std::max(lost, brief.lost);
+    meeting.lost_counted = std::max(meeting.lost_counted, brief.lost_counted);
+  }
+  if (meeting.progress && lost > meeting.lost_counted) {
+    meeting.progress->total.workers_lost += lost - std::exchange(meeting.lost_counted, lost);
   }
   meeting.is_dealt = cover_all(held);
   const bool covered = cover_all(shares);

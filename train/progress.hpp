@@ -57,6 +57,9 @@ struct Brief {
   bool is_sound = false;    ///< A workload's tables have been repaired, and nobody has pushed since.
   bool stops = false;
   bool has_saved = false;  ///< The job's last files are written.
+  /// The evictions that it has heard of, and how many of them `progress` has. Workers hear of one at different cuts.
+  std::uint32_t lost = 0;
+  std::uint32_t lost_counted = 0;
 };
 
 /// The briefs of one cut, made one.
@@ -69,6 +72,7 @@ struct Meeting {
   bool is_sound = false;
   bool stops = false;
   bool has_saved = false;
+  std::uint32_t lost_counted = 0;
 };
 
 [[nodiscard]] std::string text_of(const Brief& brief);

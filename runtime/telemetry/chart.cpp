@@ -89,7 +89,7 @@ std::string drawn(const Line& line, const Axis& x, const Axis& y) {
 }  // namespace
 
 std::string lines(std::string_view title, std::string_view x_name, std::span<const Line> lines,
-                  std::span<const Flag> flags) {
+                  std::span<const Flag> flags, bool from_zero) {
   double widest = 0;
   double lowest = HUGE_VAL;
   double highest = -HUGE_VAL;
@@ -101,6 +101,7 @@ std::string lines(std::string_view title, std::string_view x_name, std::span<con
     }
   }
   if (lowest > highest) return "";
+  if (from_zero) lowest = std::min(lowest, 0.0);
   for (const Flag& flag : flags) widest = std::max(widest, flag.x);
   const Axis x(0, widest, left_edge, right_edge);
   const Axis y(lowest, highest, bottom_edge, top_edge);

@@ -27,7 +27,7 @@ struct Bar {
 };
 
 [[nodiscard]] std::string lines(std::string_view title, std::string_view x_name, std::span<const Line> lines,
-                                std::span<const Flag> flags);
+                                std::span<const Flag> flags, bool from_zero = false);
 [[nodiscard]] std::string bars(std::string_view title, std::string_view x_name, std::span<const Bar> bars);
 
 }  // namespace paceline::chart

@@ -119,7 +119,7 @@ std::vector<Account::Mark> shown_marks(const Account& run) {
 std::string marks_part(const Account& run) {
   std::vector<Cells> rows;
   for (const auto& mark : shown_marks(run)) rows.push_back({time_text(mark.at), keyed(mark_style(mark), mark.text)});
-  if (rows.empty()) return note("No switch, loss or checkpoint.");
+  if (rows.empty()) return note("No switch, death or checkpoint.");
   const auto more = run.marks.size() - rows.size();
   return R"(<div class="facts">)" + table({}, rows) + "</div>" +
          (more > 0 ? note(fmt::format("And {} more.", count_text(more))) : "");
@@ -146,9 +146,9 @@ std::string curves_part(Runs runs) {
   }
   if (runs.size() == 1) {
     legend = fmt::format("Dashed lines: {} &nbsp; {} &nbsp; {} &nbsp; {}", keyed("change", "switch"),
-                         keyed("loss", "loss or failure"), keyed("checkpoint", "checkpoint"), keyed("other", "other"));
+                         keyed("loss", "death or failure"), keyed("checkpoint", "checkpoint"), keyed("other", "other"));
   } else if (!flags.empty()) {
-    legend += "A dashed line is a switch or a loss.";
+    legend += "A dashed line is a switch or a death.";
   }
   std::string charts;
   for (const auto& name : names) {
@@ -166,7 +166,7 @@ std::string curves_part(Runs runs) {
     }
     charts += chart::lines(name, "seconds", by_time, flags) + chart::lines(name, "samples", by_samples, {});
   }
-  charts += chart::lines("pushes a second, of all workers", "seconds", rates, flags);
+  charts += chart::lines("pushes a second, of all workers", "seconds", rates, flags, true);
   return fmt::format(R"({}<div class="columns charts">{}</div>)", note(legend), charts);
 }
 

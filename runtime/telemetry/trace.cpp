@@ -70,16 +70,17 @@ class TraceWriter {
         arguments);
   }
 
-  // Chunks overlap, so they are asynchronous events.
+  // Chunks overlap, so they are asynchronous events. A local id keeps them with their process.
   void add_worker(const RoleLog& log) {
     const Track track = open_track(log, first_worker_process + log.rank, "steps");
     for (const auto& span : log.spans) {
       const auto begin = history_.time_of(span.at);
       const auto end = history_.time_of(span.end);
       if (end <= begin) continue;
-      add(track, R"("ph":"b","cat":"chunk","id":{},"ts":{},"name":"chunk","args":{{"table":{},"chunk":{}}})",
+      add(track,
+          R"("ph":"b","cat":"chunk","id2":{{"local":"{}"}},"ts":{},"name":"chunk","args":{{"table":{},"chunk":{}}})",
           ++last_id_, begin.count(), span.table, span.chunk.value);
-      add(track, R"("ph":"e","cat":"chunk","id":{},"ts":{},"name":"chunk")", last_id_, end.count());
+      add(track, R"("ph":"e","cat":"chunk","id2":{{"local":"{}"}},"ts":{},"name":"chunk")", last_id_, end.count());
     }
   }
 

@@ -84,7 +84,9 @@ Finding blame_some(const Account& account, const std::vector<std::uint32_t>& cul
 Finding blame_all(const Account& account, Microseconds waiting) {
   const RoleLog::Plan& plan = plan_with_most(account, &TimeSplit::waiting);
   std::string advice = "With the consistency mode asp, no step would wait.";
-  if (plan.bound == 0U) {
+  if (&plan != &account.periods.back().plan) {
+    advice = fmt::format("Most of that was under {}, so switch earlier.", plan.mode);
+  } else if (plan.bound == 0U) {
     advice = "The consistency mode ssp, with a staleness of 3, would let them even out.";
   } else if (plan.bound) {
     advice = fmt::format("Raise the staleness from {}, or choose the consistency mode asp.", *plan.bound);
@@ -158,7 +160,7 @@ Finding main_finding(const Account& account) {
   if (communicates) return blame_communication(account);
   return {"Nothing held this run back.",
           fmt::format("The workers computed for {} of their time.", percent_text(time.share(time.compute))),
-          "Only more or faster workers would speed it up." + crowding_in(account)};
+          crowding_in(account).empty() ? "More or faster workers would speed it up." : "More cores would speed it up."};
 }
 
 std::vector<std::string> incidents_in(const Account& account) {

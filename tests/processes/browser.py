@@ -72,7 +72,8 @@ class Browser:
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
         self.events.clear()
         self.call("Page.navigate", url=file.as_uri())
-        self._test.wait_for(lambda: self.value("location.protocol == 'file:' && document.readyState == 'complete'"))
+        while "Page.loadEventFired" not in [event.get("method") for event in self.events]:
+            self.events.append(self._next_message())
 
     def each(self, selector, expression="e.textContent"):
         return self.value(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")

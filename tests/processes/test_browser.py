@@ -13,9 +13,13 @@ MARKUP = "<img src=x onerror=alert(1)>&amp;\"'<!--"
 
 
 class Page(TrainingTest):
+    def setUp(self):
+        super().setUp()
+        self.browser = Browser(self)
+
     def look_at(self, file, name):
         """Returns the browser, once the page has shown that it loads nothing and fits a phone and a laptop."""
-        browser = Browser(self)
+        browser = self.browser
         for width in (380, 1200):
             browser.open(file, width)
             self.assertEqual(browser.value("document.documentElement.scrollWidth"), width)
@@ -51,7 +55,7 @@ class Page(TrainingTest):
         job = ("cluster.workers=3", "straggler.kind=rotating", "straggler.delay_ms=20", "train.epochs=10")
         switched = self.finished(*job, "consistency.mode=switch", out=self.scratch / "switch")
         browser = self.look_at(switched / "report.html", "switch")
-        self.assertIn("it switched from bsp to asp", browser.each("#verdict")[0])
+        self.assertIn("it switched from allreduce to asp", browser.each("#verdict")[0])
         self.assertIn(summary_of(switched)["switch_reason"], browser.each("#marks")[0])
         self.assertEqual(len(browser.each("#curves figure:first-child .flag.change")), 1)
         self.assertGreater(len(browser.each("#staleness rect")), 1)

@@ -17,11 +17,11 @@ def slices_of(out):
     names = {
         event["pid"]: event["args"]["name"].split(" on ")[0] for event in events if event["name"] == "process_name"
     }
-    starts = {event["id"]: event for event in events if event["ph"] == "b"}
+    starts = {event["id2"]["local"]: event for event in events if event["ph"] == "b"}
     slices = collections.defaultdict(list)
     for event in events:
         if event["ph"] in "Xe":
-            start = starts[event["id"]] if event["ph"] == "e" else event
+            start = starts[event["id2"]["local"]] if event["ph"] == "e" else event
             slices[names[event["pid"]], event["name"]].append(
                 (start["ts"], event["ts"] + event.get("dur", 0), start["args"])
             )
