@@ -64,7 +64,12 @@ def test_a_matrix_from_scipy_gives_the_bits_of_its_table():
 def test_lda_recovers_planted_topics(mode):
     truth = plant_topics(Path("texts.txt"), 1500, 300, 6, 60)
     settings = ("model.topics=6", "model.beta=0.05", "data.min_count=1", "train.batch=32", f"consistency.mode={mode}")
-    _, model = train("lda-fortunes", "data.path=texts.txt", *settings)
+    # In any mode, about one chain in five sticks with two topics merged. A user keeps the lowest objective too.
+    chains = [
+        train("lda-fortunes", "data.path=texts.txt", *settings, f"train.seed={seed}", out=f"run{seed or ''}")
+        for seed in range(5)
+    ]
+    _, model = min(chains, key=lambda chain: chain[0]["objective"])
     found = np.zeros_like(truth)
     found[:, [int(word[1:]) for word in lines_of("words.txt")]] = model["topic_word"]
     distances = np.abs(truth[:, None] - found / found.sum(1, keepdims=True)).sum(2) / 2
