@@ -4,6 +4,7 @@
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "base/errors.hpp"
+#include "base/files.hpp"
 #include "train/job/job_file.hpp"
 #include "train/lesson.hpp"
 

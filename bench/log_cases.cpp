@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <fmt/format.h>
+
+#include "base/errors.hpp"
 #include "bench/cases.hpp"
 #include "runtime/telemetry/event_log.hpp"
 

@@ -19,9 +19,10 @@ RowChannel::RowChannel(Peer& peer, Lane lane, Window window, Source source)
 }
 
 void RowChannel::pump() {
+  const std::size_t stride_floats = stride_bytes_ / sizeof(float);
   for (std::size_t at = 0; at < buffers_.size() && peer_ != nullptr; ++at) {
     if (buffers_[at].notes.busy) continue;
-    const auto piece = source_(arena_->floats() + at * stride_bytes_ / sizeof(float));
+    const auto piece = source_(arena_->floats() + at * stride_floats);
     if (!piece) return;
     peer_->link().lend(Header::of(lane_, piece->message), arena_->span().subspan(at * stride_bytes_, piece->bytes),
                        buffers_[at]);

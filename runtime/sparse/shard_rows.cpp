@@ -66,7 +66,7 @@ class ShardRows final : public Holding {
     bytes_in_ += payload.bytes().size();
     if (request.kind == Kind::read) {
       require_records(payload, sizeof(RowKey), format().window.slot_bytes / format().row_bytes());
-      client.reads.push_back(std::move(payload));
+      client.reads.push_back(std::exchange(payload, {}));
     } else if (request.kind == Kind::push) {
       take_push(worker, client, payload);
     } else if (request.kind == Kind::store) {
@@ -224,7 +224,8 @@ class ShardRows final : public Holding {
   void write_records(Client& client, float* buffer, RowChannel::Piece& piece) const {
     const Records& records = store_.records();
     while (client.fetched < records.size() && piece.bytes + records.record_bytes() <= format().window.slot_bytes) {
-      std::memcpy(buffer + piece.bytes / sizeof(float), records[client.fetched++], records.record_bytes());
+      const std::size_t floats = piece.bytes / sizeof(float);
+      std::memcpy(buffer + floats, records[client.fetched++], records.record_bytes());
       piece.bytes += records.record_bytes();
     }
     piece.message.is_last = client.fetched >= records.size() ? 1 : 0;

@@ -56,7 +56,7 @@ struct Account {
   struct Mark {
     enum class Kind : std::uint8_t { change, loss, checkpoint, other };
 
-    Microseconds at;
+    Microseconds at{};
     Kind kind = Kind::other;
     std::string text;
   };

@@ -42,7 +42,7 @@ struct RoleLog {
     std::uint64_t samples = 0;
   };
   struct Mark {
-    Microseconds at;
+    Microseconds at{};
     std::string text;
     std::optional<Rank> evicted;
   };

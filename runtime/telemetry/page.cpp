@@ -174,7 +174,8 @@ std::vector<std::pair<std::string, std::string>> facts_about(const Account& run)
   std::vector<std::string> modes;
   for (const auto& [plan, begin, time] : run.periods) {
     if (modes.size() == max_marks) break;
-    modes.push_back(plan.mode + (plan.bound > 0U ? fmt::format(" with a bound of {}", *plan.bound) : ""));
+    const auto bound = plan.bound.value_or(0);
+    modes.push_back(plan.mode + (bound > 0 ? fmt::format(" with a bound of {}", bound) : ""));
   }
   const RoleLog::Plan plan = run.periods.empty() ? RoleLog::Plan() : run.periods.back().plan;
   std::vector<std::pair<std::string, std::string>> facts{

@@ -43,8 +43,9 @@ std::string time_text(std::chrono::duration<double> time) {
 std::string bytes_text(double bytes) {
   constexpr std::array units{"kB", "MB", "GB", "TB", "PB"};
   std::size_t unit = 0;
-  for (bytes /= 1000; bytes >= 999.5 && unit + 1 < units.size(); bytes /= 1000) ++unit;
-  return with_unit(bytes, units.at(unit));
+  double amount = bytes / 1000;
+  for (; unit + 1 < units.size() && amount >= 999.5; ++unit) amount /= 1000;
+  return with_unit(amount, units.at(unit));
 }
 
 std::string count_text(std::uint64_t count) {

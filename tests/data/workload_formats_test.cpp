@@ -59,8 +59,7 @@ TEST_F(WorkloadFormats, RatingsAreTheSameHoweverTheyWereSaved) {
   for (const auto* content : {
            "user,item,rating\n10,2,4.5\n9,1,3\n9,2,1\n",
            "9,1,3\n9,2,1\n10,2,4.5",
-           "\xEF\xBB\xBFRatings of "
-           "May\r\n\r\nRating;MovieId;UserId;time\r\n4,5;2;10;7\r\n3;1;9;7\r\n;;;\r\n1;2;9;7\r\n",
+           "\xEF\xBB\xBFMay\r\n\r\nRating;MovieId;UserId;time\r\n4,5;2;10;7\r\n3;1;9;7\r\n;;;\r\n1;2;9;7\r\n",
            "rating_id,user_id,movie_id,rating\n1,9,1,3\n2,9,2,1\n3,10,2,4.5\n",
            "User-ID;ISBN;Book-Rating\n9;1;3\n9;2;1\n10;2;4,5\n",
            ",who,what,how good\n0,9,1,3\n1,9,2,1\n2,10,2,4.5\n",

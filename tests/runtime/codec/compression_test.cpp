@@ -1,3 +1,4 @@
+#include "kernels/update.hpp"
 #include "runtime/worker/worker_role.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
