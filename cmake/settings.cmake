@@ -39,6 +39,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_cxx_options(-Wno-subobject-linkage)
   # GCC 12 sees overlapping copies in std::string's operator+ (its bug 105329).
   add_cxx_options($<$<VERSION_LESS:${CMAKE_CXX_COMPILER_VERSION},13>:-Wno-restrict>)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  add_cxx_options(-Wno-deprecated-declarations)  # It fires inside libstdc++ 12's stable_sort.
 endif()
 if(PACELINE_SANITIZE)
   add_cxx_options(-fsanitize=${PACELINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
