@@ -6,7 +6,7 @@ import pty
 import struct
 import tomllib
 
-from rig import PACELINE, TRANSPORTS
+from rig import PACELINE, SOURCE, TRANSPORTS
 from training import JOB, TRAIN_SAMPLES, TrainingTest
 
 
@@ -20,7 +20,8 @@ def weights_of(model):
 
 class Train(TrainingTest):
     def test_the_shipped_job_learns_fashion_mnist(self):
-        output = self.finish(self.start(PACELINE, "train", JOB))[0]
+        data = self.finish(self.start(SOURCE / "scripts/find-data"))[0].strip()
+        output = self.finish(self.start(PACELINE, "train", JOB, f"--set=data.path={SOURCE / data}"))[0]
         (out,) = (self.scratch / "runs").iterdir()
         self.assertGreaterEqual(json.loads((out / "summary.json").read_text())["test_accuracy"], 0.89)
         header = header_of((out / "model.safetensors").read_bytes())
