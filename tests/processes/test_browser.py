@@ -93,6 +93,12 @@ class Page(TrainingTest):
         self.assertEqual(browser.value("document.title"), f"Paceline: run{MARKUP}")
 
 
+def step_ends_of(out, worker):
+    """By clock. A step whose weights are back before its pass ends has no slice of communication."""
+    slices = [each for (role, _), named in slices_of(out).items() if role == worker for each in named]
+    return {at["clock"]: end for _, end, at in sorted(slices, key=lambda each: each[1]) if "clock" in at}
+
+
 class Clocks(TrainingTest):
     def test_a_host_whose_clock_is_hours_off_is_aligned_in_the_trace(self):
         launcher, out = self.start_under_way("log.trace=true", "model.hidden=[8]")
@@ -103,6 +109,5 @@ class Clocks(TrainingTest):
         self.finish(launcher, 143)
         self.finish(joiner)
         self.assertRegex((out / "events/worker-2.jsonl").read_text(), r'"offset_us":(17999|18000)\d{6}}')
-        slices = slices_of(out)
-        ends = [{at["clock"]: end for _, end, at in slices[name, "communicate"]} for name in ("worker 0", "worker 2")]
+        ends = step_ends_of(out, "worker 0"), step_ends_of(out, "worker 2")
         self.assertLess(statistics.median(abs(ends[0][clock] - end) for clock, end in ends[1].items()), 2500)
