@@ -28,7 +28,8 @@ def switched_hosts(count: int, megabits: int) -> Iterator[list[Host]]:
     prefix = f"paceline-{os.getpid()}"
     switch = f"{prefix}-switch"
     hosts = [Host(f"{prefix}-{index}", f"198.18.0.{index + 1}") for index in range(count)]
-    limit = f"root tbf rate {megabits}mbit burst 32kb latency 10ms"
+    # With a bucket smaller than one of the kernel's 64 KiB packets, a fast link falls well short of its rate.
+    limit = f"root tbf rate {megabits}mbit burst {32 if megabits <= 100 else 128}kb latency 10ms"
     with contextlib.ExitStack() as cleanup:
         for namespace in (switch, *(host.namespace for host in hosts)):
             run(f"ip netns add {namespace}")
