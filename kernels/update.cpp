@@ -1,6 +1,7 @@
 #include "kernels/update.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -51,28 +52,39 @@ struct Place {
 #undef PACELINE_RULE
 
 // Takes its arguments by value, so that the compiler knows that no store changes them.
-template <class D, class Step>
-std::int32_t update_range(D d, const Step step, const Operands operands, std::size_t begin, std::size_t end) {
+template <class D, class Step, class Terms>
+std::int32_t update_range(D d, const Step step, const Operands operands, const Terms later_terms, std::size_t begin,
+                          std::size_t end) {
   const hn::RebindToSigned<D> bits;
   auto highest = hn::Zero(bits);
   const Term first = operands.terms.front();
   for (std::size_t at = begin; at < end; at += hn::Lanes(d)) {
     const Place<D> place{at, highest};
     auto g = hn::Mul(place.all(first.weight), place.load(first.values));
-    for (const Term& term : operands.terms.subspan(1))
-      g = hn::MulAdd(place.all(term.weight), place.load(term.values), g);
+    for (const Term& term : later_terms) g = hn::MulAdd(place.all(term.weight), place.load(term.values), g);
     const auto w = place.load(operands.weights);
     place.store(apply(step, place, w, g, operands.state[0], operands.state[1]), operands.new_weights);
   }
   return hn::GetLane(hn::MaxOfLanes(bits, highest));
 }
 
+// With a fixed number of terms, the compiler takes the rule's branches out of the loop. Left in, they can halve its
+// speed, depending on where the linker puts it.
+template <class Step>
+std::int32_t update_vectors(const Step& step, const Operands& operands, std::size_t end) {
+  const hn::ScalableTag<float> d;
+  const auto later_terms = operands.terms.subspan(1);
+  if (later_terms.empty()) return update_range(d, step, operands, std::array<Term, 0>(), 0, end);
+  if (later_terms.size() == 1) return update_range(d, step, operands, std::array{later_terms[0]}, 0, end);
+  return update_range(d, step, operands, later_terms, 0, end);
+}
+
 template <class Step>
 float update_all(const Step& step, const Operands& operands) {
-  const hn::ScalableTag<float> d;
-  const auto whole = operands.count - operands.count % hn::Lanes(d);
-  return std::bit_cast<float>(std::max(update_range(d, step, operands, 0, whole),
-                                       update_range(hn::CappedTag<float, 1>(), step, operands, whole, operands.count)));
+  const auto whole = operands.count - operands.count % hn::Lanes(hn::ScalableTag<float>());
+  const auto tail_peak =
+      update_range(hn::CappedTag<float, 1>(), step, operands, operands.terms.subspan(1), whole, operands.count);
+  return std::bit_cast<float>(std::max(update_vectors(step, operands, whole), tail_peak));
 }
 
 float update_on_target(const UpdateStep& step, const Operands& operands) {
