@@ -42,6 +42,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 elseif(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   add_cxx_options(-Wno-deprecated-declarations)  # It fires inside libstdc++ 12's stable_sort.
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Vector code uses NEON. GCC 12 crashes on the update rules for SVE, whose vectors also cannot go in an array.
+  add_compile_definitions("HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+endif()
 if(PACELINE_SANITIZE)
   add_cxx_options(-fsanitize=${PACELINE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PACELINE_SANITIZE})
