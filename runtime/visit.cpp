@@ -54,7 +54,7 @@ awaitable<std::shared_ptr<Visitor>> visit(Options options, const Control* call) 
 
 std::string doing(const Status::Process& process) {
   if (process.has_left) return "has left";
-  constexpr std::array<std::string_view, 4> names{"between steps", "computing", "waiting", "at a cut"};
+  constexpr std::array<std::string_view, 5> names{"between steps", "computing", "waiting", "at a cut", "blocked"};
   const auto name = names.at(static_cast<std::size_t>(process.pulse.activity) % names.size());
   return process.pulse.seconds < 1 ? std::string(name) : fmt::format("{} for {:.0f} s", name, process.pulse.seconds);
 }

@@ -59,9 +59,18 @@ void restore(const RowsHandle& self, const Flat<const RowKey>& keys, const Flat<
   self.host->wait([&] { return import_rows(self.rows(), state); });
 }
 
+nb::object initial_rows(nb::handle rows, const Flat<const RowKey>& keys) {
+  const RowSpec spec = row_spec_of(rows);
+  const RowFormat format(TableSpec{.rows = RowShape{.width = spec.width, .initial = spec.initial}});
+  std::vector<float> values(keys.size() * spec.width);
+  for (std::size_t at = 0; at < keys.size(); ++at) format.write_initial_row(keys(at), &values[at * spec.width]);
+  return array_of(std::move(values));
+}
+
 }  // namespace
 
 void bind_rows(nb::module_& module) {
+  module.def("initial_rows", initial_rows);
   nb::class_<ClockResult>(module, "ClockResult")
       .def_ro("staleness", &ClockResult::staleness)
       .def_ro("rows_cached", &ClockResult::rows_cached)
@@ -75,6 +84,7 @@ void bind_rows(nb::module_& module) {
   using Keys = const Flat<const RowKey>&;
   nb::class_<RowsHandle>(module, "Rows")
       .def_prop_ro("clocks", [](Self self) { return self.rows().clock().value; })
+      .def_prop_ro("stored", [](Self self) { return self.rows().rows_stored(); })
       .def_prop_ro("samples", [](Self self) { return self.rows().samples(); })
       .def(
           "read",
@@ -87,10 +97,12 @@ void bind_rows(nb::module_& module) {
            [](Self self, Keys keys, const Flat<const std::uint8_t>& rows) {
              self.host->call([&] { self.rows().inc(span_of(keys), std::as_bytes(span_of(rows))); });
            })
-      .def("clock",
-           [](Self self, std::uint64_t samples) {
-             return self.host->wait([&] { return self.rows().end_clock(samples); });
-           })
+      .def(
+          "clock",
+          [](Self self, std::uint64_t samples, float rate) {
+            return self.host->wait([&] { return self.rows().end_clock(samples, rate); });
+          },
+          nb::arg(), nb::arg("rate") = 1.0F)
       .def("export", exported)
       .def("restore", restore);
 }

@@ -148,6 +148,11 @@ void bind_worker(nb::module_& module) {
   nb::class_<WorkerHandle>(module, "Worker")
       .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
       .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
+      .def("lost", [](Self self) { return self.host->call([&] { return WorkerRole::of(*self.worker)->lost(); }); })
+      .def("set_blocked",
+           [](Self self, bool is_blocked) {
+             self.host->call([&] { WorkerRole::of(*self.worker)->set_blocked(is_blocked); });
+           })
       .def("call_cut", [](Self self) { self.host->call([&] { self.worker->call_cut(); }); })
       .def("record_value",
            [](Self self, const std::string& name, double value, std::uint64_t samples) {

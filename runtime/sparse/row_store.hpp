@@ -11,7 +11,8 @@ namespace paceline {
 struct RowPush {
   std::vector<float> records;
   std::uint64_t samples = 0;
-  std::uint64_t rows_refused = 0;
+  float rate = 1;  ///< A factor on the rule's learning rate. A round takes that of its first push with samples.
+  std::uint32_t rows_refused = 0;
   std::uint64_t rows_without_room = 0;
 };
 

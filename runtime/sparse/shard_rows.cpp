@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <deque>
 #include <map>
 
@@ -130,7 +132,8 @@ class ShardRows final : public Holding {
   static bool receive(Client& client) {
     if (std::exchange(client.stage, Stage::receiving) != Stage::none) return false;
     client.push.records.clear();
-    client.push.rows_refused = client.push.rows_without_room = 0;
+    client.push.rows_refused = 0;
+    client.push.rows_without_room = 0;
     return true;
   }
 
@@ -146,6 +149,8 @@ class ShardRows final : public Holding {
     std::ranges::copy(payload.bytes(), reinterpret_cast<std::byte*>(records.data() + before));
     if (client.request.is_last == 0) return;
     client.push.samples = client.request.samples;
+    client.push.rate = std::bit_cast<float>(client.request.rate_bits);
+    if (!std::isfinite(client.push.rate) || client.push.rate < 0) throw out_of_turn();
     const bool needs_samples = format().takes_gradients && !records.empty();
     if (client.push.samples > max_push_samples || (needs_samples && client.push.samples == 0)) throw out_of_turn();
     client.stage = Stage::held;
@@ -202,7 +207,8 @@ class ShardRows final : public Holding {
                              .cut = cut_due_ ? std::uint8_t{1} : std::uint8_t{0},
                              .generation = generation_,
                              .clock = scheduler_.lowest_clock(),
-                             .samples = samples_}};
+                             .samples = samples_,
+                             .rows_stored = static_cast<std::uint32_t>(store_.records().size())}};
     if (!client.reads.empty()) {
       if (request.clock.value - scheduler_.lowest_clock().value > request.most_lag) return std::nullopt;
       store_.read(client.reads.front().bytes(), buffer);

@@ -1,13 +1,15 @@
 #include "runtime/sparse/worker_rows.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "runtime/worker/worker_role.hpp"
 
 namespace paceline {
 namespace {
 
-constexpr std::uint64_t any_lag = ~std::uint64_t{0};
+constexpr std::uint32_t any_lag = ~std::uint32_t{0};
 // Between the moments at which the loop may answer heartbeats.
 constexpr std::size_t keys_per_breath = std::size_t{1} << 20;
 
@@ -50,7 +52,7 @@ awaitable<void> WorkerRows::read(std::span<const RowKey> keys, std::span<std::by
   require_batch(keys.size(), rows.size());
   begin(Kind::read);
   for (const auto bound : {spec_.plan.consistency.staleness, staleness}) {
-    if (bound) request_.most_lag = std::min<std::uint64_t>(request_.most_lag, *bound);
+    if (bound) request_.most_lag = std::min(request_.most_lag, *bound);
   }
   keys_ = keys;
   rows_ = rows;
@@ -104,14 +106,16 @@ void WorkerRows::inc(std::span<const RowKey> keys, std::span<const std::byte> ro
   }
 }
 
-awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples) {
+awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples, float rate) {
   require_batch(0, 0);
+  if (!std::isfinite(rate) || rate < 0) throw input_error("the rate of table '{}' is scaled by {}", spec_.name, rate);
   if (samples > max_push_samples) throw input_error("a clock has {} samples, and the limit is 2^40", samples);
   if (samples == 0 && format_.takes_gradients && push_.size() > 0) {
     throw input_error("table '{}' has gradients to push, which cannot be a mean over 0 samples", spec_.name);
   }
   begin(Kind::push);
   request_.samples = samples;
+  request_.rate_bits = std::bit_cast<std::uint32_t>(rate);
   request_.cut = role_.calls_cut() ? 1 : 0;
   for (std::size_t place = 0; place < push_.size(); ++place) assign(key_of(push_[place]), place);
   const auto reads = waited_;
@@ -128,6 +132,12 @@ awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples) {
   const ClockResult result = std::exchange(result_, {});
   require_all_stored();
   co_return result;
+}
+
+std::uint64_t WorkerRows::rows_stored() const {
+  std::uint64_t total = 0;
+  for (const Leg& leg : legs_) total += leg.rows_stored;
+  return total;
 }
 
 // With no bound, a row would never be fetched again.
@@ -248,6 +258,7 @@ void WorkerRows::on_message(Peer& peer, const Header& header, Lease lease) {
   }
   if (answer.kind != Kind::read || leg.places.empty()) samples_ = std::max(samples_, answer.samples);
   if (answer.kind == Kind::push) result_.cut_due |= answer.cut != 0;
+  leg.rows_stored = answer.rows_stored;
   result_.rows_refused += answer.rows_refused;
   rows_without_room_ += answer.rows_without_room;
   if (answer.rows_without_room > 0) full_shard_ = peer.name();

@@ -22,7 +22,10 @@ class WorkerRows final : public DeclaredTable {
   awaitable<void> read(std::span<const RowKey> keys, std::span<std::byte> rows, std::optional<std::uint32_t> staleness);
   void inc(RowKey key, std::size_t element, const void* value);
   void inc(std::span<const RowKey> keys, std::span<const std::byte> rows);
-  awaitable<ClockResult> end_clock(std::uint64_t samples);
+  /// `rate` is a factor on the rule's learning rate, for this push.
+  awaitable<ClockResult> end_clock(std::uint64_t samples, float rate = 1);
+  /// On all shards, as of their last answers.
+  [[nodiscard]] std::uint64_t rows_stored() const;
 
   // The rest give and take whole tables, and are meant for when no worker pushes.
 
@@ -48,6 +51,7 @@ class WorkerRows final : public DeclaredTable {
     std::vector<std::size_t> places;  // In the batch, or in the push.
     std::size_t sent = 0;
     std::size_t answered = 0;
+    std::uint32_t rows_stored = 0;
     bool is_sending = false;
     bool is_open = false;
   };

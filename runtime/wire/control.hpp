@@ -168,7 +168,8 @@ struct Welcome {
   std::vector<TableSpec> tables;
 };
 
-enum class Activity : std::uint8_t { between_steps, computing, waiting, at_cut };
+/// A worker is `blocked` while its program waits for other ranks outside this job.
+enum class Activity : std::uint8_t { between_steps, computing, waiting, at_cut, blocked };
 
 /// Worker to coordinator, a few times a second.
 struct Pulse {

@@ -306,6 +306,7 @@ void WorkerRole::on_tick(Duration elapsed) {
   if (lost_shard_ && lost_shard_for_ > 2 * options().timeouts.silence) return drop_out(*lost_shard_);
   Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
   for (const auto& table : tables_) activity = std::max(activity, table->activity());
+  if (is_blocked_ && activity < Activity::waiting) activity = Activity::blocked;
   // Even at a cut, so that the coordinator knows whose GPU hangs.
   if (std::ranges::any_of(dense_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
   auto pulse = vitals_.on_tick(elapsed, activity);

@@ -56,6 +56,8 @@ class WorkerRole final : public Role {
 
   void call_cut() { calls_cut_ = true; }
   [[nodiscard]] bool calls_cut() const { return calls_cut_; }
+  /// Whether the program waits for other ranks outside this job, which the job's status then shows.
+  void set_blocked(bool is_blocked) { is_blocked_ = is_blocked; }
   [[nodiscard]] bool asked_to_stop() const { return asked_to_stop_; }
   /// Stops all tables on the ring, until it has been formed again.
   void break_ring();
@@ -142,6 +144,7 @@ class WorkerRole final : public Role {
   bool at_cut_ = false;
   bool calls_cut_ = false;
   bool asked_to_stop_ = false;
+  bool is_blocked_ = false;
 
   bool late_;  // Until its first cut is over.
   std::optional<Welcome> welcome_;
