@@ -1,7 +1,6 @@
 #include "python/core/host.hpp"
 
 #include <cstdlib>
-#include <future>
 #include <list>
 
 #include <boost/asio/co_spawn.hpp>
@@ -161,6 +160,19 @@ void Host::start_shard(Options options) {
 
 void Host::wait_for_servers() {
   wait([this] { return servers_->end(); });
+}
+
+bool Host::servers_end_within(double seconds) {
+  require_running();
+  if (!servers_ended_.valid()) {
+    std::promise<void> ended;
+    servers_ended_ = ended.get_future();
+    asio::co_spawn(context(), servers_->end(),
+                   [ended = std::move(ended)](const std::exception_ptr& /*kept*/) mutable { ended.set_value(); });
+  }
+  const LogsOnExit logs{*this};
+  const nb::gil_scoped_release others_run;
+  return servers_ended_.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready;
 }
 
 bool Host::wait_for_servers_at_exit() {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <future>
 #include <mutex>
 
 #include "python/core/interrupts.hpp"
@@ -34,7 +35,9 @@ class Host {
   void start_shard(Options options);
   /// Returns when the job has ended, and throws if it failed.
   void wait_for_servers();
-  /// Has the process do that as it exits, unless with an error, which Python does not tell its own exit handlers.
+  /// Whether that call would return at once, after a wait that no signal ends. For one thread at a time.
+  bool servers_end_within(double seconds);
+  /// Has the process wait as it exits, unless with an error, which Python does not tell its own exit handlers.
   /// Returns false where that cannot be done.
   bool wait_for_servers_at_exit();
   /// Ends the roles without leaving, as the death of this process would. A coordinator first tells the job `cause`.
@@ -79,6 +82,7 @@ class Host {
   std::shared_ptr<Journal> journal_;
   std::shared_ptr<blocking::Loop> loop_;
   std::shared_ptr<Servers> servers_;
+  std::future<void> servers_ended_;
   std::once_flag halting_;
   std::atomic<bool> halted_ = false;
 };

@@ -64,7 +64,19 @@ void bind_host(nb::module_& module) {
              const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
              return std::tuple(status.job, status.absent.empty(), lines_of(status));
            })
+      .def("pulses",
+           [](Host& host, nb::handle role) {
+             const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
+             std::vector<std::tuple<std::uint32_t, int, double, std::uint64_t>> pulses;
+             for (const auto& process : status.processes) {
+               if (process.kind != RoleKind::worker || process.has_left) continue;
+               const Pulse& pulse = process.pulse;
+               pulses.emplace_back(process.rank, static_cast<int>(pulse.activity), pulse.seconds, pulse.clock.value);
+             }
+             return pulses;
+           })
       .def("join", &join_job)
+      .def("servers_end_within", &Host::servers_end_within)
       .def("wait_for_servers", &Host::wait_for_servers)
       .def("wait_for_servers_at_exit", &Host::wait_for_servers_at_exit)
       .def("halt", &Host::halt);

@@ -1,6 +1,6 @@
 """The cuts that a job of the table API needs, to let a late worker in or to have a lost shard replaced."""
 
-from paceline import _core
+from paceline._session import Session
 
 PASSING = b"passing"  # Brought to such a cut, which the script did not ask for.
 
@@ -11,8 +11,8 @@ class Cuts:
     That is after the table that was declared last; or, if the loop leaves it out, after a table's second push.
     """
 
-    def __init__(self, worker: _core.Worker) -> None:
-        self._worker = worker
+    def __init__(self, session: Session) -> None:
+        self._session = session  # Each table holds this object, and so keeps the worker in its job.
         self._last = ""
         self._pushed_since_due: set[str] | None = None
 
@@ -30,6 +30,6 @@ class Cuts:
             self._pushed_since_due = set()
         if table == self._last or (has_pushed and table in self._pushed_since_due):
             self.on_cut()
-            self._worker.cut(PASSING)
+            self._session.worker.cut(PASSING)
         elif has_pushed:
             self._pushed_since_due.add(table)

@@ -1,30 +1,43 @@
 """A process's part in one job, from finding the others to its end."""
 
-import atexit
-import contextlib
-import multiprocessing.util
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 from paceline import _core
-from paceline._errors import Error, InputError, log
+from paceline._errors import InputError, log
 from paceline._launchers import Place, find_place
+from paceline._lifetime import Lifetime
 from paceline._options import LATE, Options, Role
 
 _MOST_SHARDS = 1024
-_open: list["Session"] = []
-_guarded_process = 0
+BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT = range(4)  # The runtime's enum Activity.
+
+
+class WorkerStatus(NamedTuple):
+    """What a worker last told the coordinator, which it does twice a second."""
+
+    rank: int
+    activity: int
+    seconds: float  # Since it last made progress.
+    clock: int  # Of its first table.
 
 
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _as_visitor(role: Role) -> Role:
+    """A question to the coordinator needs no event log."""
+    return replace(role, out="", trace=False)
+
+
 class Session:
+    """Once nothing refers to it, it leaves its job in the background, without calling `before_leaving`."""
+
     def __init__(self, options: Options) -> None:
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             raise InputError(f"there is no option '{unknown[0]}'; see docs/pytorch.md for those that there are")
@@ -46,8 +59,8 @@ class Session:
             role = replace(role, address=_core.address_on(interface))
 
         self.before_leaving: Callable[[bool], None] = lambda at_exit: None
-        self._host = _core.Host()
-        self._has_left = False
+        self._lifetime = Lifetime(self)
+        self._host = self._lifetime.host
         self._records = bool(role.out)
         with self.halting_on_error():
             place = find_place(role.join_seconds)
@@ -60,11 +73,11 @@ class Session:
             self.worker = self._host.join(role)
         self.coordinator = role.coordinator
         self.is_late = role.rank == LATE
-        _guard_exit()
-        _open.append(self)
+        self._visitor = replace(_as_visitor(role), join_seconds=0)
+        self._lifetime.begin(self.worker)
 
     def _visit(self, role: Role, rank: int | None) -> Role:
-        job, has_started, _ = self._host.status(role)
+        job, has_started, _ = self._host.status(_as_visitor(role))
         if not has_started and rank is None:
             raise InputError(f"the job at {role.coordinator} waits for its first workers; give this one a rank")
         return replace(role, job=job, rank=LATE if has_started or rank is None else rank)
@@ -91,7 +104,7 @@ class Session:
         if place.gather:
             notice = place.gather(notice)[0]
         role = replace(role, coordinator=named if has_port and not notice else "")
-        role = replace(role, coordinator=self._host.find_route(role, notice))
+        role = replace(role, coordinator=self._host.find_route(_as_visitor(role), notice))
         if place.rank == 0:
             log.info("further workers can join with PACELINE_COORDINATOR=%s", role.coordinator)
         if place.rank < role.shards:
@@ -100,7 +113,7 @@ class Session:
 
     def record(self, name: str, value: SupportsFloat | str, samples: int) -> None:
         """With no report to come it does nothing, and so does not wait for a value on a GPU."""
-        if not self._records or self._has_left:
+        if not self._records or self._lifetime.has_left:
             return
         if isinstance(value, str):
             self.worker.record_text(_encodable(name), _encodable(value))
@@ -110,66 +123,35 @@ class Session:
             self.worker.record_value(_encodable(name), float(getattr(value, "detach", lambda: value)()), samples)
 
     def mark(self, text: str) -> None:
-        if self._records and not self._has_left:
+        if self._records and not self._lifetime.has_left:
             self.worker.mark(_encodable(text))
 
-    @contextlib.contextmanager
-    def halting_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.halt(error)
-            raise
+    def status(self) -> list[WorkerStatus]:
+        """Of the workers that have not left; none once this one has. Any thread may call it, at any time.
+
+        It raises Error if the coordinator does not answer.
+        """
+        if self._lifetime.has_left:
+            return []
+        with self._lifetime.background_call() as may_call:
+            # On a host of its own, so that Ctrl-C in this wait does not halt the job.
+            return [WorkerStatus(*pulse) for pulse in _core.Host().pulses(self._visitor)] if may_call else []
+
+    def halting_on_error(self) -> AbstractContextManager[None]:
+        return self._lifetime.halting_on_error()
 
     def halt(self, error: BaseException) -> None:
         """Drops out as a dying process would. The others go on, unless the coordinator is here."""
-        self._forget()
-        self._host.halt(f"rank 0 ended with {type(error).__name__}: {error}".removesuffix(": "))
-
-    def _forget(self) -> None:
-        self._has_left = True
-        if self in _open:
-            _open.remove(self)
+        self._lifetime.halt(error)
 
     def leave(self, at_exit: bool = False) -> None:
-        if not self._has_left:
-            self._has_left = True
-            with self.halting_on_error():
-                self.before_leaving(at_exit)
-                self.worker.leave()
+        self._lifetime.leave(at_exit)
 
-    def close(self, once_python_has_ended: bool = False) -> None:
+    def close(self) -> None:
         """The others may need this process's shard, so it waits for them."""
+        self._lifetime.close()
+
+    def close_in_background(self) -> None:
+        """Leaves now. The shard serves on, and is freed when the others have left."""
         self.leave()
-        if self in _open:
-            with self.halting_on_error():
-                if not (once_python_has_ended and self._host.wait_for_servers_at_exit()):
-                    self._host.wait_for_servers()
-            self._forget()
-
-
-def _close_all(exits_properly: bool) -> None:
-    if os.getpid() != _guarded_process:
-        return
-    # At a prompt, the last exception may be long past.
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    if error is not None and not (isinstance(error, SystemExit) and not error.code):
-        for session in list(_open):
-            session.halt(error)
-    for end, how in ((Session.leave, True), (Session.close, exits_properly)):
-        for session in list(_open):
-            try:
-                end(session, how)
-            except Error as failure:
-                log.warning("%s", failure)
-
-
-def _guard_exit() -> None:
-    global _guarded_process
-    if _guarded_process != os.getpid():
-        _guarded_process = os.getpid()
-        _open.clear()  # They are a parent's.
-        if multiprocessing.parent_process() is None or multiprocessing.get_start_method(allow_none=True) == "spawn":
-            atexit.register(_close_all, True)
-        else:  # A forked child ends with no exit handlers.
-            multiprocessing.util.Finalize(None, _close_all, (False,), exitpriority=0)
+        self._lifetime.close_in_background()

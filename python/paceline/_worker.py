@@ -12,6 +12,7 @@ from paceline import _core
 from paceline._arrays import Array, Home, assign, host_floats, is_tensor
 from paceline._cuts import PASSING, Cuts
 from paceline._errors import Error, InputError
+from paceline._lifetime import is_failure
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
 from paceline._session import Session
@@ -98,12 +99,15 @@ class Table:
 
 
 class Worker:
-    """Joins a job: that of the launcher or process group, or the one at `coordinator`. It leaves at exit."""
+    """Joins a job: that of the launcher or process group, or the one at `coordinator`.
+
+    It leaves at exit, or once nothing refers to it or to one of its tables.
+    """
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._session = Session(options)
         self._worker = self._session.worker
-        self._cuts = Cuts(self._worker)
+        self._cuts = Cuts(self._session)
         self._rings: dict[tuple[tuple[int, ...], str], Table] = {}
 
     @property
@@ -232,4 +236,4 @@ class Worker:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.close() if error is None else self._session.halt(error)
+        self._session.halt(error) if error is not None and is_failure(error) else self.close()
