@@ -9,6 +9,7 @@ import contextlib
 import faulthandler
 import functools
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -18,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from habits import DRAWS_PER_DEAL, HABITS, OPTIMIZERS, STALE_MODES, draw
-from ranks import started, tell
+from ranks import started, tell, wait_for
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
@@ -124,15 +125,15 @@ def assert_same(got, expected):
 def run_draws(draws, reference, candidate, folder, rank):
     """Writes a file for each draw that it begins, and stops at the first that goes wrong, with a file that says why."""
     torch.backends.cudnn.enabled = False  # It rounds to TF32, and its recurrent layers have no second derivative.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, (folder / f"{rank}.stack").open("w"), chain=True)  # Says where, and dies.
     for index, drawn in enumerate(draws):
         (folder / f"{index}.begun").touch()
+        signal.alarm(HANG_S)
         try:
-            with (folder / f"{rank}.stack").open("w") as stack:
-                faulthandler.dump_traceback_later(HANG_S, exit=True, file=stack)
-                expected = reference(drawn)
-                assert_same(candidate(drawn), expected)
-                dist.barrier()
-                faulthandler.cancel_dump_traceback_later()
+            expected = reference(drawn)
+            assert_same(candidate(drawn), expected)
+            dist.barrier()
         except Exception as error:
             words = [habit.refusal for habit in drawn.habits if habit.refusal]
             is_allowed = isinstance(error, paceline.InputError) and any(each in str(error) for each in words)
@@ -147,6 +148,7 @@ def failures_in(draws, size, reference, candidate):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with started(functools.partial(run_draws, draws, reference, candidate, folder), size) as (processes, _):
+                wait_for((folder / "0.begun").exists)
                 while not any(folder.glob("*.stopped")) and not any(process.exitcode for process in processes):
                     if all(process.exitcode == 0 for process in processes):
                         break
