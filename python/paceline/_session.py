@@ -14,7 +14,7 @@ from paceline._lifetime import Lifetime
 from paceline._options import LATE, Options, Role
 
 _MOST_SHARDS = 1024
-BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT = range(4)  # The runtime's enum Activity.
+BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT, BLOCKED = range(5)  # The runtime's enum Activity.
 
 
 class WorkerStatus(NamedTuple):
@@ -136,6 +136,10 @@ class Session:
         with self._lifetime.background_call() as may_call:
             # On a host of its own, so that Ctrl-C in this wait does not halt the job.
             return [WorkerStatus(*pulse) for pulse in _core.Host().pulses(self._visitor)] if may_call else []
+
+    def background_call(self) -> AbstractContextManager[bool]:
+        """Yields whether a second thread may still use the worker."""
+        return self._lifetime.background_call()
 
     def halting_on_error(self) -> AbstractContextManager[None]:
         return self._lifetime.halting_on_error()

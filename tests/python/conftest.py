@@ -1,6 +1,28 @@
 import os
+import subprocess
+import sys
 
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the wrapper's tests keep tensors")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda":
+        # In another process, since ranks are forked and CUDA does not survive that.
+        check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+        if subprocess.run([sys.executable, "-c", check]).returncode != 0:
+            raise pytest.UsageError("--device cuda needs a GPU that PyTorch can use")
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """It is the default device of each forked rank."""
+    is_wrappers = request.node.get_closest_marker("wrapper") is not None
+    monkeypatch.setenv("TEST_DEVICE", request.config.getoption("device") if is_wrappers else "cpu")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # So that a reference in this process starts no CUDA.
 
 
 @pytest.fixture(autouse=True)

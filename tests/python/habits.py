@@ -977,6 +977,7 @@ class ParameterOutsideTheModel(Script):
     """A learnt weight of the loss. The script averages its gradient."""
 
     traits, excludes = "trained collectives", "functional new-optimizer"
+    refusal = "that is not the model's"
 
     def trained(self):
         self.log_variance = nn.Parameter(torch.zeros(()))

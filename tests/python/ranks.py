@@ -25,7 +25,14 @@ def wait_for(condition):
     return value
 
 
+def _take_device():
+    if (device := os.environ["TEST_DEVICE"]) != "cpu":
+        torch.set_default_device(device)
+        torch.backends.cudnn.enabled = False  # It rounds to TF32, and adds in any order.
+
+
 def _run(function, rank, size, folder):
+    _take_device()
     if rank < size:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     try:
@@ -57,7 +64,7 @@ def outcomes(function, size, outsiders=0):
         wait_for(lambda: not any(process.is_alive() for process in processes))
         assert {process.exitcode for process in processes} <= {0, 1, -9}
         files = [folder / f"{rank}.result" for rank in range(len(processes))]
-        return [torch.load(file, weights_only=False) if file.exists() else None for file in files]
+        return [torch.load(file, "cpu", weights_only=False) if file.exists() else None for file in files]
 
 
 def results(function, size, outsiders=0):

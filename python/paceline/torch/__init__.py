@@ -1,6 +1,6 @@
 """Trains a PyTorch model on Paceline. See docs/pytorch.md."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, Unpack
 
 import torch
@@ -13,15 +13,41 @@ from paceline.torch._method import Method
 from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
 from paceline.torch._sampler import Sampler
+from paceline.torch._steps import open_jobs
 
 __all__ = ["Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
 
-_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
+_WRAPPERS = (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def _require_unwrapped(model: object) -> None:
+    if isinstance(model, _WRAPPERS):
+        raise InputError(f"the model is already wrapped in {type(model).__name__}; give prepare() the plain model")
+    for part in model.children() if isinstance(model, torch.nn.Module) else ():
+        _require_unwrapped(part)
+
+
+def _input_device(device_ids: Sequence[int | str | torch.device] | None) -> torch.device | None:
+    if not device_ids:
+        return None
+    if len(device_ids) > 1:
+        raise InputError("device_ids names several devices, but each worker has one; start a rank for each")
+    return torch.device("cuda", device_ids[0]) if isinstance(device_ids[0], int) else torch.device(device_ids[0])
+
+
+def _end_earlier_jobs(model: torch.nn.Module) -> None:
+    """Parameters belong to one job."""
+    ids = set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()
+    for steps in open_jobs():
+        if not ids.isdisjoint(map(id, steps.member.shared.parameters)):
+            steps.is_replaced = True
+            steps.member.session.close_in_background()
 
 
 def prepare(
     model: torch.nn.Module,
-    optimizer: _Optimizer,
+    optimizer: _Optimizer = None,  # type: ignore[assignment]
     consistency: str = "bsp",
     *,
     staleness: int = 3,
@@ -37,16 +63,26 @@ def prepare(
     state: Mapping[str, Stateful] | None = None,
     broadcast_buffers: bool = True,
     count_samples: Callable[..., int] = first_dimension,
+    device_ids: Sequence[int | str | torch.device] | None = None,
+    process_group: object = None,
+    output_device: object = None,
+    find_unused_parameters: bool = False,
+    static_graph: bool = False,
+    gradient_as_bucket_view: bool = False,
+    bucket_cap_mb: float | None = None,
     **options: Unpack[Options],
 ) -> tuple[Model, _Optimizer]:
     """Joins the other ranks, and returns the model in a wrapper and the same optimizer. All start from rank 0's.
 
-    `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `state` names what else must be the same on all
-    workers, such as a scheduler or a loss scaler: it is saved, resumed and given to a newcomer. `count_samples` gets
-    the arguments of each training pass. `compression` is none, bf16, fp16 or top-k.
+    `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `state` names what is to be saved, resumed and
+    given to a newcomer besides optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the
+    arguments of each training pass. `compression` is none, bf16, fp16 or top-k. `device_ids` moves the inputs, as under
+    DDP, whose flags from `output_device` on are taken and not needed.
     """
-    if isinstance(model, (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
-        raise InputError(f"the model is already wrapped in {type(model).__name__}; give prepare() the plain model")
+    _require_unwrapped(model)
+    if process_group is not None and process_group.size() != torch.distributed.get_world_size():  # type: ignore[attr-defined]
+        raise InputError("process_group has only some of the ranks, but a job has all; leave it out")
+    input_device = _input_device(device_ids)
     switch = (switch_threshold, switch_window, switch_earliest, switch_latest)
     method = Method(
         consistency,
@@ -59,5 +95,9 @@ def prepare(
         compression,
         top_k_share,
     )
-    job = Job(Replica(model, optimizer, state or {}, method), options)
-    return Model(model, job, count_samples), optimizer
+    replica = Replica(model, optimizer, state or {}, method)
+    _end_earlier_jobs(model)
+    job = Job(replica, options)
+    if optimizer is not None:
+        vars(optimizer)["_paceline_job"] = job  # The job lasts while the script has either. No copy takes this along.
+    return Model(model, job, count_samples, input_device), optimizer

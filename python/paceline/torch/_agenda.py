@@ -9,6 +9,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+# A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
+EVALUATING_CALLS = ("average", "report")
+
 
 @dataclass(frozen=True)
 class Word:
@@ -16,9 +19,14 @@ class Word:
     steps: int = 0
     lineage: int = 0
     weights: int = 0  # A checksum, as is the next.
-    buffers: int = 0
+    buffers: int | None = None  # None where they are each worker's own.
     pushes: bool = False  # The table holds weights, and not means of gradients.
     has_new_weights: bool = False  # For that table.
+    edits: int = 0  # A checksum of which parameters the script has changed, if the job is to have those changes.
+    edit_waits: int = 0  # The meetings that those have waited through.
+    batches: int = 0  # Its steps, and those that it skipped.
+    has_new_rows: bool = False
+    wants_frozen: bool = False  # Its frozen parameters are not the leader's.
     wants_switch: bool = False
     is_repairing: bool = False  # It came out of a round, which it must finish.
     is_new: bool = True  # It entered at this meeting, so it can know of no errand.
@@ -37,8 +45,11 @@ class Word:
 
 class Move(enum.Enum):
     SEND_ALL = enum.auto()
+    SEND_FROZEN = enum.auto()
     SWITCH = enum.auto()
     STORE_WEIGHTS = enum.auto()
+    STORE_EDITS = enum.auto()
+    STORE_ROWS = enum.auto()
     SEND_BUFFERS = enum.auto()
     RUN_ERRAND = enum.auto()
     PART = enum.auto()
@@ -51,23 +62,51 @@ class Decision:
     concerned: frozenset[int] = frozenset()
 
 
+def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
+    """All ranks usually make the same edit, some steps apart, and one such as `w *= 0.5` must count once.
+
+    So it waits until each of the others has made it too, or has passed that step without. The newest copy is stored.
+    """
+    editors = {rank: word for rank, word in words.items() if word.edits}
+    if not editors:
+        return None
+    leader = min(editors, key=lambda rank: (editors[rank].edit_waits, rank))
+    lead = editors[leader]
+    for word in words.values():
+        has_passed = lead.edit_waits > 0 and word.batches > lead.batches
+        if not (word.edits or word.errand or word.is_new or has_passed):
+            return None
+    return Decision(Move.STORE_EDITS, leader, frozenset(r for r, word in editors.items() if word.edits == lead.edits))
+
+
 def decide(words: Mapping[int, Word]) -> Decision:
+    compares_weights = not any(word.errand in EVALUATING_CALLS for word in words.values())
+
     def merit(rank: int) -> tuple[int, ...]:
         word = words[rank]
-        return word.era, word.has_new_weights, 0 if word.pushes else word.steps, -rank
+        return word.era, word.has_new_weights, 0 if word.pushes else word.steps, not word.wants_frozen, -rank
 
     def standing(word: Word) -> tuple[int, ...]:
-        return (word.era, True) if word.pushes else (word.era, False, word.steps, word.lineage, word.weights)
+        weights = word.weights if compares_weights else 0
+        return (word.era, True) if word.pushes else (word.era, False, word.steps, word.lineage, weights)
 
     leader = max(words, key=merit)
     lead = words[leader]
     if behind := frozenset(rank for rank, word in words.items() if standing(word) != standing(lead)):
         return Decision(Move.SEND_ALL, leader, behind)
-    if lead.wants_switch and not any(word.is_repairing for word in words.values()):
+    if behind := frozenset(rank for rank, word in words.items() if word.wants_frozen):
+        return Decision(Move.SEND_FROZEN, leader, behind)
+    is_repairing = any(word.is_repairing for word in words.values())
+    if lead.wants_switch and not is_repairing:
         return Decision(Move.SWITCH, leader)
     if lead.has_new_weights:
         return Decision(Move.STORE_WEIGHTS, leader)
-    if behind := frozenset(rank for rank, word in words.items() if word.buffers != lead.buffers):
+    if decision := _decide_on_edits(words):
+        return decision
+    if loaders := frozenset(rank for rank, word in words.items() if word.has_new_rows):
+        return Decision(Move.STORE_ROWS, min(loaders), loaders)
+    behind = frozenset(rank for rank, word in words.items() if word.buffers not in (None, lead.buffers))
+    if behind and lead.buffers is not None:
         return Decision(Move.SEND_BUFFERS, leader, behind)
     callers = frozenset(rank for rank, word in words.items() if not word.is_new)
     if callers and all(words[rank].errand for rank in callers):

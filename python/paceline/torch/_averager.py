@@ -1,6 +1,8 @@
 """Averages gradients while backward runs, as DistributedDataParallel does."""
 
+import dataclasses
 import functools
+import weakref
 import zlib
 from collections.abc import Callable, Iterable
 
@@ -8,174 +10,260 @@ import torch
 
 from paceline import _core
 from paceline._errors import InputError
-from paceline.torch._notes import Notes, Tally
+from paceline.torch._gradient_views import GradientViews
+from paceline.torch._notes import Notes, Part, Tally
 from paceline.torch._replica import Replica
+from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared
 
+_OUT_OF_STEP = (
+    "some workers made a backward pass that the others did not, and it would be mixed into their next step; for one "
+    "that is no training, such as a saliency map, call model.module and clear the gradients afterwards"
+)
 
-def _after_backward(action: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(action)
 
-
-def _is_in_backward() -> bool:
+def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def _on_gradient(owner: "weakref.ref[Averager]", at: int, parameter: torch.Tensor) -> None:
+    """The parameters may outlive a job that the script has dropped."""
+    if averager := owner():
+        averager.on_gradient(at, parameter)
+
+
+def _remove(hooks: Iterable[torch.utils.hooks.RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
 class Averager:
-    """A gradient is copied into the table as it is made, and the mean that comes back is a view of the table."""
+    """As under DDP, a call of the wrapper arms the next backward pass, and any other pass is the worker's own.
+
+    A step averages whatever has not been averaged by then.
+    """
 
     def __init__(
         self, worker: _core.Worker, replica: Replica, shared: Shared, notes: Notes, meet: Callable[[], None]
     ) -> None:
         self._worker, self._replica, self._shared, self._notes, self._meet = worker, replica, shared, notes, meet
+        self._views = GradientViews(shared)
         self.leads = False
+        self.workers = 1
         self.is_repairing = False
-        self.accumulates = False
-        self._cut_due = False
-        self._has_stepped = True  # Since the last round.
+        self.is_armed = False
+        self.is_always_armed = False  # The script trains without calling the wrapper.
+        self.is_meeting_due = False
+        self._rounds = 0  # Since the last step.
+        self._is_evaluating = False  # As of the last backward pass, and the next as of the last round.
+        self._was_evaluating = False
         self._last_round = 0
-        self._samples = 0
-        self._owes_a_round = False
-        self._end_is_queued = False
+        self.has_own_gradients = False  # That no round has averaged.
+        self._has_new_gradients = False  # From this backward pass.
+        self._has_grown = False  # A gradient has, since it left.
+        self._has_backward = False  # Through the wrapper's outputs, since the last step.
+        self._end: weakref.ref[Callable[[], None]] | None = None
         self._sent: set[int] | None = None  # While a round is open.
+        self._before = (0, 0)  # The table's clock and samples as it opened.
         # Reentrant checkpoints make the gradient of a shared parameter in parts, so it must wait for the end.
         self._in_parts: set[int] = set()
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, at))
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(_on_gradient, weakref.ref(self), at))
             for at, parameter in enumerate(shared.parameters)
         ]
+        self._remove_hooks = weakref.finalize(self, _remove, hooks)
 
     def stop(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._remove_hooks()
+        self._views.detach()
+
+    def before_fork(self) -> None:
+        """The table's memory would be shared with the child."""
+        if self._sent is None and self._shared.home.gpu is None:
+            self._views.detach()
 
     @property
     def wants_to_meet(self) -> bool:
         """Only where a newcomer can fall in: after the optimizer's step and whatever follows it."""
-        if not self._has_stepped or self._owes_a_round or _is_in_backward():
+        if self._rounds > 0:
             return False
         replica = self._replica
         replica.switch_reason = replica.switch_reason or replica.method.reason_to_switch(replica.samples, [])
-        return self._cut_due or replica.wants_switch
+        return self.is_meeting_due or replica.wants_switch
 
-    def before_pass(self, samples: int) -> None:
-        if not _is_in_backward():
-            self._recover()
-            self._samples += samples
-
-    # An inner backward pass, as of a reentrant checkpoint, would end too early; the outputs' is the outermost.
-    def after_pass(self, outputs: Iterable[torch.Tensor]) -> None:
-        for output in outputs:
-            if output.grad_fn is not None:
-                output.register_hook(self._on_output)
+    def on_output(self, call: Pass) -> None:
+        """An inner backward pass, as of a reentrant checkpoint, would end too early; the outputs' is the outermost."""
+        self.recover()
+        self._has_backward = self._has_backward or call.is_training
+        self._is_evaluating = not call.is_training
+        if call.averages:
+            self._queue_end()
 
     def before_step(self) -> None:
-        self._recover()
-        if self._owes_a_round:
-            self._end_round()
+        self.recover()
+        if self._rounds > 0 and not self.has_own_gradients:
+            return
+        has_gradients = any(parameter.grad is not None for parameter in self._shared.parameters)
+        if has_gradients or (self._has_backward and self._rounds == 0):
+            self._end_round(is_late=True)
 
     def after_step(self) -> None:
-        self._has_stepped = True
+        self._rounds = 0
+        self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = False
         self._replica.lineage = zlib.crc32(self._notes.header(), self._last_round % 2**32)
 
     def before_meeting(self) -> None:
         """A cut may overwrite the table."""
         if not self.is_repairing:
-            self._recover()
-        for parameter, view in zip(self._shared.parameters, self._shared.incoming, strict=True):
-            if parameter.grad is not None and parameter.grad.data_ptr() == view.data_ptr():
-                parameter.grad = parameter.grad.clone()
-        self._cut_due = False
+            self.recover()
+            self._views.protect(with_gradients=True)
+            self._was_evaluating = False
+        self.is_meeting_due = False
 
-    def _recover(self) -> None:
-        """From a backward pass that raised, and so never came to its end. The others wait for that round."""
-        self._end_is_queued = False
-        if self._sent is not None:
-            self._end_round()
+    def after_meeting(self) -> None:
+        if not self.is_repairing:
+            self._views.restore()
 
-    def _on_output(self, _: torch.Tensor) -> None:
-        self._owes_a_round = True
-        self._queue_end()
+    @property
+    def _is_end_queued(self) -> bool:
+        """A backward pass that raises drops its callbacks."""
+        return self._end is not None and self._end() is not None
+
+    def recover(self) -> None:
+        """From a backward pass that raised. Its round counts for nothing, and the others make theirs again."""
+        if self._sent is None or self._is_end_queued:
+            return
+        unused = [at for at in range(len(self._shared.parameters)) if at not in self._sent]
+        self._exchange(Part(unused, again=True), 1)
+        self._shared.samples.on_failed_backward()
+        self._views.restore()
+        self._views.detach()
+        self._has_backward = False
 
     def _queue_end(self) -> None:
-        if not self._end_is_queued and not self.accumulates:
-            self._end_is_queued = True
-            _after_backward(self._on_end)
+        if not self._is_end_queued:
+            callback = functools.partial(self._on_end)
+            self._end = weakref.ref(callback)
+            self._has_new_gradients = self._has_grown = False
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _on_end(self) -> None:
-        self._end_is_queued = False
-        if self._sent is not None or any(self._shared.parameters[at].grad is not None for at in self._in_parts):
-            self._end_round()
+        self._end = None
+        if self._has_new_gradients:  # torch.autograd.grad() leaves none.
+            self._end_round(is_late=False)
 
-    def _on_gradient(self, at: int, parameter: torch.Tensor) -> None:
-        self._owes_a_round = True
-        if self.accumulates:
-            return
-        self._queue_end()
+    def on_gradient(self, at: int, parameter: torch.Tensor) -> None:
+        if not self._is_end_queued:
+            self.recover()
+            if not (self.is_armed or self.is_always_armed):
+                self.has_own_gradients = True
+                return
+            self._queue_end()
+        self.has_own_gradients = self._has_new_gradients = True
         if self._sent is not None and at in self._sent:
             self._in_parts.add(at)
-        if at in self._in_parts or parameter.grad is None:
+            self._has_grown = True
+        gradient = parameter.grad
+        # A hook of the script's may yet change the gradient.
+        if gradient is None or at in self._in_parts or len(parameter._post_accumulate_grad_hooks) > 1:
             return
-        sent = self._open_round()
-        self._shared.outgoing[at].copy_(self._take_gradient(at))
+        sent = self._open_round(1)
+        self._stage(at, gradient, is_from_autograd=True)
         sent.add(at)
         self._shared.ready(at)
 
-    def _open_round(self) -> set[int]:
+    def _open_round(self, weight: int) -> set[int]:
         if self._sent is None:
+            self._views.protect(with_gradients=False)
             self._before = self._shared.table.clock, self._shared.table.samples
-            self._shared.table.begin(1)  # All count alike, as under DDP.
+            self._shared.begin(weight)
             self._sent = set()
         return self._sent
 
-    def _take_gradient(self, at: int) -> torch.Tensor:
-        parameter = self._shared.parameters[at]
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
+    def _stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
         if gradient.layout != torch.strided:
             raise InputError(f"'{self._shared.names[at]}' has a sparse gradient, which is not supported")
-        return gradient.detach()
+        self._views.stage(at, gradient, is_from_autograd)
 
-    def _end_round(self) -> None:
-        shared = self._shared
-        sent = self._open_round()
-        unused, grown = [], {}
-        for at, parameter in enumerate(shared.parameters):
-            if at in sent and parameter.grad is not None:
-                grown[at] = self._take_gradient(at)
-            elif parameter.grad is not None:
-                shared.outgoing[at].copy_(self._take_gradient(at))
-            elif at not in sent:
+    def _stage_all(self, skipped: set[int]) -> list[int]:
+        """Returns those that have no gradient."""
+        unused = []
+        for at, parameter in enumerate(self._shared.parameters):
+            if at in skipped:
+                continue
+            if (gradient := parameter.grad) is None:
                 unused.append(at)
-        tally = self._exchange(unused, bool(grown))
-        if tally.again:
-            for at, rest in grown.items():
-                shared.outgoing[at].add_(rest)
-            tally = self._exchange(unused, False)
+            else:
+                self._stage(at, gradient, is_from_autograd=False)
+        return unused
 
-        for parameter, mean, is_used in zip(shared.parameters, shared.incoming, tally.used.tolist(), strict=True):
+    def _end_round(self, is_late: bool) -> None:
+        shared, replica = self._shared, self._replica
+        replica.embeddings.before_round()
+        unused = self._stage_all(self._open_round(1))  # All workers count alike, as under DDP.
+        is_extra = self._was_evaluating or (is_late and self._rounds > 0)
+        has_grown = self._has_grown and not is_late
+        part = Part(unused, shared.samples.count, has_grown, self._rounds == 0, is_extra)
+        tally = self._exchange(part, 1)
+        if has_grown:
+            part = dataclasses.replace(part, unused=self._stage_all(set()), again=False)
+        while tally.again:
+            tally = self._exchange(part, 1)
+        if tally.is_out_of_step:
+            self._worker.refuse(_OUT_OF_STEP)
+
+        for at, is_used in enumerate(tally.used.tolist()):
             if is_used:
-                parameter.grad = mean.detach() if parameter.dtype == torch.float32 else mean.to(parameter.dtype)
-        self._replica.samples += tally.samples
-        self._samples = 0
-        self._owes_a_round = self._has_stepped = False
-        if tally.has_drifted:
+                self._views.give_mean(at)
+        self._views.restore()
+        replica.embeddings.after_round(self.workers)
+        replica.samples += tally.samples
+        shared.take_samples()
+        self._rounds += 1
+        self._was_evaluating = self._is_evaluating
+        self.has_own_gradients = self.is_armed = False
+        if tally.wants_meeting:
             self._worker.call_cut()
 
-    def _exchange(self, unused: list[int], again: bool) -> Tally:
+    def skip_round(self, counts: bool) -> None:
+        """Takes part with no gradient. If it `counts`, the others' sum is divided by a number that includes it."""
+        self.recover()
+        self._views.protect(with_gradients=True)
+        leads, self.leads = self.leads, False  # Its buffers and settings are out of date.
+        part = Part(list(range(len(self._shared.parameters))))
+        while self._exchange(part, int(counts)).again:
+            pass
+        self._views.restore()
+        self.leads = leads
+        self._rounds += 1
+
+    def share_buffers(self) -> None:
+        """For a second pass before the first one's backward, which under DDP sees the leader's buffers too."""
+        if self._notes.has_changed_buffers():
+            self._views.protect(with_gradients=True)
+            self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1)
+            self._views.restore()
+
+    def _exchange(self, part: Part, weight: int) -> Tally:
         shared = self._shared
         while True:
-            self._open_round()
+            self._open_round(weight)
             self._sent = None
             clock, samples = self._before
-            for at in unused:
+            for at in part.unused:
                 shared.table.unused(at)
-            self._notes.write(shared.outgoing_notes, clock, self._samples, again, unused, self.leads)
+            self._notes.write(shared.outgoing_notes, clock, part, self.leads)
             result = shared.finish()
             if not result.incomplete:
-                self._cut_due |= result._cut_due
+                self.is_meeting_due |= result._cut_due
                 self._last_round = clock
                 return self._notes.read(shared.incoming_notes, clock, shared.table.samples - samples, self.leads)
             self.is_repairing = True  # A shard is lost. Our gradients are still in the table.
             self._meet()
             self.is_repairing = False
+
+    def forget_rounds(self) -> None:
+        """It has been given the leader's state."""
+        if not self.is_repairing:
+            self._rounds = 0
+            self._has_backward = False

@@ -1,26 +1,43 @@
 """Embeddings whose rows lie on the shards."""
 
-import dataclasses
 import functools
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from paceline import _core
 from paceline._errors import InputError
-from paceline._plans import AdaGrad, Adam, AdamW, Plan, Sgd
-from paceline._sparse import CACHE_BYTES, Initial, Normal, RowSpec, SparseTable
-from paceline.torch._method import Method
+from paceline._plans import AdaGrad, Adam, AdamW, Sgd
+from paceline._sparse import CACHE_BYTES, Initial, Normal, RowSpec, keys_of
+from paceline.torch._row_values import RowValues, checksum_of
+
+if TYPE_CHECKING:
+    from paceline.torch._embeddings import RowTable
+
+_MOST_DENSE_FLOATS = 1 << 28  # A larger table's state_dict() has only the rows that were trained.
+
+
+class _WithGradient(torch.autograd.Function):
+    """Makes rows depend on the embedding's parameter, and hands their gradient to `take`."""
+
+    @staticmethod
+    def forward(ctx: Any, norm: torch.Tensor, rows: torch.Tensor, take: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        ctx.take, ctx.device = take, norm.device
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        ctx.take(gradient)
+        return torch.ones(2, dtype=torch.float32, device=ctx.device), None, None
 
 
 class ShardedRows(torch.nn.Module):
-    """What Embedding and EmbeddingBag share. It has no parameter: `rule` runs on the shards, at each optimizer step.
+    """What Embedding and EmbeddingBag share. `rule` runs on the shards, at each optimizer step.
 
-    With None for `num_embeddings`, any 64-bit id will do.
+    With None for `num_embeddings`, any 64-bit id will do. Its one parameter, of two numbers, stands for the rows
+    wherever a script freezes, clears or scales gradients, or schedules a learning rate.
     """
 
     def __init__(
@@ -41,51 +58,113 @@ class ShardedRows(torch.nn.Module):
             padding_idx += num_embeddings
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.rule = rule
+        self.gradient_norm = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32))
         self._spec = RowSpec.of(embedding_dim, np.float32, initial, shard_bytes, cache_bytes)
-        self._table: SparseTable | None = None
+        self._table: RowTable | None = None
+        self._values: RowValues | None = None  # Outside a job; or loaded, and not yet on the shards.
+        self._has_left_rows_behind = False
         self._like = torch.empty(0)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, rule={self.rule}"
 
     def rows(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The ids that have been trained, and their rows. Call it after job.sync()."""
-        keys, values = self._open_table().rows()
-        return torch.from_numpy(keys.view(np.int64)), torch.from_numpy(values)
+        """The ids that have been trained or loaded, and their rows."""
+        entries = self._all_values().entries()
+        return entries["ids"], entries["rows"]
 
-    def _open_table(self) -> SparseTable:
-        if self._table is None:
-            raise InputError("this embedding's rows lie on the shards, so it works only from prepare() to job.close()")
-        return self._table
+    def _all_values(self) -> RowValues:
+        if self._values is not None:
+            return self._values
+        if self._table is not None:
+            return self._table.values()
+        if self._has_left_rows_behind:
+            raise InputError(
+                "this embedding's rows stayed on the shards of a job that has ended, since they are too many to copy "
+                "unasked; take its state_dict() or call job.save() before that"
+            )
+        raise InputError("this embedding has no rows yet; they come only from prepare() or from load_state_dict()")
+
+    def _weight(self) -> torch.Tensor:
+        if self.num_embeddings is None:
+            raise InputError("an embedding with no bound on its ids has no twin in torch.nn; use rows() or state_dict()")
+        values = self._all_values().first(self.num_embeddings)
+        if self._values is not None:  # So that a script can write to it, as to any state_dict().
+            self._values = values
+        weight = torch.from_numpy(values.rows)
+        if self.padding_idx is not None:
+            weight[self.padding_idx] = 0
+        return weight
 
     @torch.compiler.disable
     def _look_up(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
         """Each id's place among some rows, those rows, and the place of the padding."""
-        table = self._open_table()
         keys, places = torch.unique(ids, return_inverse=True)
         if self.num_embeddings is not None and len(keys) > 0 and not 0 <= keys[0] <= keys[-1] < self.num_embeddings:
             raise InputError(f"the ids go from {keys[0]} to {keys[-1]}, but there are {self.num_embeddings} embeddings")
-        rows = table.read_rows(keys)
+        source = self._table if self._values is None and self._table else self._all_values()
+        rows = torch.from_numpy(source.read(keys_of(keys))).to(keys.device)
         is_real = torch.ones_like(keys, dtype=torch.bool) if self.padding_idx is None else keys != self.padding_idx
         padding = next(iter((~is_real).nonzero().flatten().tolist()), None)
         if padding is not None:
             rows[padding] = 0
-        if torch.is_grad_enabled():
-            rows.requires_grad_().register_hook(functools.partial(_push, table, keys, is_real))
+        if torch.is_grad_enabled() and self.gradient_norm.requires_grad:
+            rows = _WithGradient.apply(self.gradient_norm, rows, functools.partial(self._offer, keys, is_real))
         return places, rows.to(self._like.dtype), padding
 
+    def _offer(self, keys: torch.Tensor, is_real: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self._table is None:
+            raise InputError(
+                "this embedding is in no job, so it cannot be trained; call prepare(), or freeze it with "
+                "requires_grad_(False), or replace it with its to_torch()"
+            )
+        self._table.gradient.offer(keys[is_real].long(), gradient[is_real])
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Self:
-        """So that half() and its kin change what it returns."""
+        """So that half() and its kin change what it returns, and not its parameter."""
         self._like = fn(self._like)
-        super()._apply(fn, *args, **kwargs)
+        super()._apply(lambda tensor: tensor.to(self._like.device), *args, **kwargs)
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._values is None and self._table is None and not self._has_left_rows_behind:
+            return
+        is_dense = self.num_embeddings is not None and self.num_embeddings * self.embedding_dim <= _MOST_DENSE_FLOATS
+        entries = {"weight": self._weight()} if is_dense else self._all_values().entries()
+        if self._table is not None and self._values is None:
+            self._table.shown_checksum = checksum_of(entries)
+        destination.update({prefix + name: tensor for name, tensor in entries.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        errors: list[str],
+    ) -> None:
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        names = ("ids", "rows", "seed") if "ids" in given or self.num_embeddings is None else ("weight",)
+        unexpected_keys.extend(prefix + name for name in given if name not in names)
+        if missing := [prefix + name for name in names if name not in given]:
+            return missing_keys.extend(missing)
+        entries = {name: given[name] for name in names}
+        try:
+            if "weight" in entries and len(entries["weight"]) != self.num_embeddings:
+                raise ValueError(f"it has {len(entries['weight'])} rows, and not {self.num_embeddings}")
+            values = RowValues.of(self._spec, entries)
+        except ValueError as error:
+            return errors.append(f"cannot load the embedding '{prefix.removesuffix('.')}': {error}")
+        # Rows that were swapped out and back, as for an average's evaluation, are no news.
+        is_old = self._table is not None and self._table.shown_checksum == checksum_of(entries)
+        self._values = None if is_old else values
+        return None
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_table": None}
-
-
-def _push(table: SparseTable, keys: torch.Tensor, is_real: torch.Tensor, gradient: torch.Tensor) -> None:
-    table.inc_rows(keys[is_real], gradient[is_real])
+        """A copy has the rows, and belongs to no job."""
+        return {**super().__getstate__(), "_table": None, "_values": self._all_values() if self._table else self._values}
 
 
 class Embedding(ShardedRows):
@@ -93,6 +172,11 @@ class Embedding(ShardedRows):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return F.embedding(*self._look_up(input))
+
+    def to_torch(self) -> torch.nn.Embedding:
+        """A copy that needs no Paceline."""
+        weight = self._weight().to(self._like, copy=True)
+        return torch.nn.Embedding.from_pretrained(weight, not self.gradient_norm.requires_grad, self.padding_idx)
 
 
 class EmbeddingBag(ShardedRows):
@@ -114,78 +198,13 @@ class EmbeddingBag(ShardedRows):
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         places, rows, padding = self._look_up(input)
-        return F.embedding_bag(
-            places,
-            rows,
-            None if offsets is None else offsets.to(places.dtype),
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
-        )
+        offsets = None if offsets is None else offsets.to(places.dtype)
+        return F.embedding_bag(places, rows, offsets, per_sample_weights=per_sample_weights, **self._settings(padding))
 
+    def _settings(self, padding: int | None) -> dict[str, Any]:
+        return {"mode": self.mode, "include_last_offset": self.include_last_offset, "padding_idx": padding}
 
-class Embeddings:
-    """Those of one model, as tables of its job."""
-
-    def __init__(self, module: torch.nn.Module, scales_loss: bool, method: Method) -> None:
-        # As for a tied parameter, the first of its names in the alphabet.
-        found = sorted(module.named_modules(remove_duplicate=False), key=lambda entry: entry[0], reverse=True)
-        names = {layer: name for name, layer in found if isinstance(layer, ShardedRows)}
-        self._layers = dict(sorted((name, layer) for layer, name in names.items()))
-        self._method = method
-        self._rows: dict[str, _core.Rows] = {}
-        for name in self._layers:
-            if method.consistency not in ("bsp", "ssp", "asp") or method.steps_per_push > 1:
-                raise InputError(f"'{name}' lies on the shards, which needs bsp, ssp or asp, and no local steps")
-            if scales_loss:
-                raise InputError(f"'{name}' lies on the shards, where a loss scaler cannot unscale it; use bfloat16")
-
-    def declare(self, worker: _core.Worker) -> None:
-        method = self._method
-        for name, layer in self._layers.items():
-            plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
-            # Otherwise all embeddings would start with the same row for an id.
-            spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
-            self._rows[name] = worker.sparse(f"rows of {name}", spec, plan)
-            layer._table = SparseTable(self._rows[name], layer._spec, lambda is_due: None)
-
-    def step(self) -> InputError | None:
-        """Returns the error of a table that is full, since the others wait for the rest of the step."""
-        failure = None
-        for rows in self._rows.values():
-            try:
-                rows.clock(1)  # All workers count alike, as under DDP.
-            except InputError as error:
-                failure = failure or error
-        return failure
-
-    def stop(self) -> None:
-        for layer in self._layers.values():
-            layer._table = None
-
-    def export(self) -> dict[str, Any]:
-        """While the others wait."""
-        result = {}
-        for name, rows in self._rows.items():
-            keys, values, slots, steps = rows.export()
-            width = self._layers[name].embedding_dim
-            result[name] = {
-                "ids": torch.from_numpy(keys.view(np.int64)),
-                "rows": torch.from_numpy(values.reshape(-1, width)),
-                "slots": {slot: torch.from_numpy(array.reshape(-1, width)) for slot, array in slots.items()},
-                "steps": torch.from_numpy(steps.view(np.int32)),
-            }
-        return result
-
-    def require_fit(self, exported: Mapping[str, Any]) -> None:
-        ours = {name: layer.embedding_dim for name, layer in self._layers.items()}
-        if (theirs := {name: saved["rows"].shape[1] for name, saved in exported.items()}) != ours:
-            raise InputError(f"its embeddings have the widths {theirs}, but this model's {ours}")
-
-    def restore(self, exported: Mapping[str, Any]) -> None:
-        """While the others wait, and before their next cut."""
-        for name, saved in exported.items():
-            slots = {slot: array.numpy().reshape(-1) for slot, array in saved["slots"].items()}
-            keys, steps = saved["ids"].numpy().view(np.uint64), saved["steps"].numpy().view(np.uint32)
-            self._rows[name].restore(keys, saved["rows"].numpy().reshape(-1), slots, steps)
+    def to_torch(self) -> torch.nn.EmbeddingBag:
+        """A copy that needs no Paceline."""
+        weight, is_frozen = self._weight().to(self._like, copy=True), not self.gradient_norm.requires_grad
+        return torch.nn.EmbeddingBag.from_pretrained(weight, is_frozen, **self._settings(self.padding_idx))

@@ -13,8 +13,7 @@ import torch
 from paceline._errors import Error, InputError
 
 _FORMAT = "paceline-torch"
-_VERSION = 2
-_DENSE_VERSION = 1  # Serves a model without embeddings, and more releases read it.
+_VERSION = 3  # Each has only added keys.
 
 
 def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
@@ -23,21 +22,22 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
             state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         cause = next((line.strip() for line in str(error).splitlines() if "nsupported" in line), "")
-        raise InputError(f"the state of an optimizer or of `state` must be tensors and plain values. {cause}") from None
+        raise InputError(f"the state of optimizers, schedulers and `state` must be tensors and plain values. {cause}") from None
     return state
 
 
-def write_checkpoint(path: Path, state: dict[str, Any], embeddings: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     """The file appears whole or not at all."""
     plain = io.BytesIO()
-    torch.save({"state": state["state"], "groups": state["optimizer"]["param_groups"]}, plain)
+    groups = [each["optimizer"]["param_groups"] for each in (state, *state["unnamed"].values()) if "optimizer" in each]
+    others = [each for each in state["unnamed"].values() if "optimizer" not in each]
+    torch.save({"state": state["state"], "groups": groups, "others": others}, plain)
     load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
-    rest = {"version": _VERSION, "embeddings": embeddings} if embeddings else {"version": _DENSE_VERSION}
     draft = path.with_name(f"{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            torch.save({"format": _FORMAT, **rest, **state}, file)
+            torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -64,6 +64,6 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"it is damaged, or no checkpoint: {error}") from None
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise InputError("job.save() did not write it; load a plain state_dict with load_state_dict()")
-    if state["version"] not in (_DENSE_VERSION, _VERSION):
+    if state["version"] not in range(1, _VERSION + 1):
         raise InputError(f"it is of version {state['version']}, which needs a later release of Paceline")
     return state

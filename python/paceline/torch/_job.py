@@ -1,13 +1,11 @@
-import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import SupportsFloat
 
 import torch
 
-from paceline._errors import Error, InputError
+from paceline._errors import Error, InputError, log
 from paceline._options import Options
 from paceline._session import Session
 from paceline.torch._agenda import Word
@@ -15,6 +13,8 @@ from paceline.torch._files import read_checkpoint, write_checkpoint
 from paceline.torch._member import Errand, Member
 from paceline.torch._pusher import Pusher, require_own_memory
 from paceline.torch._replica import Replica
+from paceline.torch._steps import Steps
+from paceline.torch._watchdog import watchdog
 
 _DONE = "done"
 _ABSENT = "absent"
@@ -33,7 +33,8 @@ class Job:
     """A script's view of its job, as `model.job`.
 
     sync(), average(), report(), save() and resume() each wait until every worker has made the same call, and hold back
-    none that has steps left to take. Afterwards all have the same weights and buffers.
+    none that has steps left to take. Afterwards all have the same weights and buffers, except that average() and
+    report() leave weights that the script has swapped in.
     """
 
     def __init__(self, replica: Replica, options: Options) -> None:
@@ -41,9 +42,12 @@ class Job:
             require_own_memory(replica)
         self._replica = replica
         self._session = Session(options)
-        with self._session.halting_on_error():
+        with self._session.halting_on_error(), torch.inference_mode(False):
             self._member = Member(replica, self._session)
+        self._steps = Steps(self._member)
         self._steps_on_entry = replica.steps
+        self._workers_lost = 0
+        watchdog.start()
 
     @property
     def rank(self) -> int:
@@ -63,11 +67,13 @@ class Job:
     @property
     def samples(self) -> int:
         """That all workers together have trained on, as of this worker's last exchange."""
+        if self._steps.has_uncounted_step:
+            raise InputError("job.samples counts calls of the wrapped model, but the last step followed none; call that")
         return self._replica.samples
 
     @property
     def steps(self) -> int:
-        """Of this worker's optimizer. A newcomer or a resumed job goes on from the leading worker's."""
+        """This worker's. A newcomer or a resumed job goes on from the leading worker's."""
         return self._replica.steps
 
     @property
@@ -82,11 +88,11 @@ class Job:
         return self._session.coordinator
 
     def sync(self) -> None:
-        self._member.attend(Errand("sync"))
+        self._steps.attend(Errand("sync"))
 
     def average(self, value: SupportsFloat, weight: float = 1) -> float:
         """The mean of a number over all workers. A weight is usually the count of samples behind it."""
-        return _mean(self._member.attend(Errand("average", _number(value), _number(weight)))[0])
+        return _mean(self._steps.attend(Errand("average", _number(value), _number(weight)))[0])
 
     def report(self, loss: SupportsFloat, weight: float = 1) -> float:
         """average() for the validation loss, by which `switch` decides."""
@@ -100,28 +106,37 @@ class Job:
             replica.switch_reason = replica.switch_reason or reason
             return ""
 
-        return _mean(self._member.attend(Errand("report", _number(loss), _number(weight), note))[0])
+        return _mean(self._steps.attend(Errand("report", _number(loss), _number(weight), note))[0])
 
     def record(self, name: str, value: SupportsFloat | str) -> None:
         """Adds to report.html: a number as a curve's point, and a text as a fact. It waits for nobody."""
-        self._session.record(name, value, self.samples)
+        self._session.record(name, value, self._replica.samples)
+
+    def stats(self) -> dict[str, float]:
+        """Numbers for any logger; docs/pytorch.md lists them. It waits for nobody."""
+        if not self._member.has_left:
+            self._workers_lost = self._session.worker.lost()
+        job = {"workers": self.workers, "workers_lost": self._workers_lost, "samples": self._replica.samples}
+        return {**job, "steps": self.steps, **self._member.shared.stats.numbers()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The lowest rank writes the model, its embeddings, the optimizer, `state` and the progress, atomically."""
-        file = Path(path)
+        """The lowest rank writes the model, its optimizers, schedulers, scaler, `state` and progress, atomically."""
+        file, replica = Path(path), self._replica
+        replica.require_fit_for_a_file()
 
         def write(_: list[Word], writer: int) -> str:
             if writer != self.rank:
                 return ""
             try:
-                residuals = {"residuals": self._member.residuals} if self._member.residuals else {}
-                write_checkpoint(file, self._replica.export() | residuals, self._replica.embeddings.export())
+                state = replica.export(replica.frozen | replica.trained) | {"unnamed": replica.unnamed.export()}
+                shards = {"residuals": self._member.residuals, "embeddings": replica.embeddings.export()}
+                write_checkpoint(file, state | {key: value for key, value in shards.items() if value})
             except Error as error:
                 return str(error)
             self._session.mark(f"checkpoint {file}")
             return _DONE
 
-        if (outcome := self._member.attend(Errand("save", run=write))[1]) != _DONE:
+        if (outcome := self._steps.attend(Errand("save", run=write))[1]) != _DONE:
             raise Error(outcome or f"the worker that was writing {file} is lost; save again")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
@@ -132,6 +147,8 @@ class Job:
         file = Path(path)
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
+        if os.path.lexists(file):
+            self._replica.require_fit_for_a_file()
 
         def read(_: list[Word], reader: int) -> str:
             if reader != self.rank:
@@ -146,7 +163,7 @@ class Job:
             self._member.restart_from(state)
             return _DONE
 
-        if (outcome := self._member.attend(Errand("resume", run=read))[1]) not in (_DONE, _ABSENT):
+        if (outcome := self._steps.attend(Errand("resume", run=read))[1]) not in (_DONE, _ABSENT):
             raise InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost")
         return outcome == _DONE
 
@@ -154,18 +171,12 @@ class Job:
         """Leaves the job, as at exit, and the model is then a plain one. With a shard, it waits for the rest."""
         self._session.close()
 
-    def _before_pass(self, samples: int) -> None:
-        if not self._member.has_left:
-            self._member.before_pass(samples)
-
-    def _after_pass(self, outputs: Iterable[torch.Tensor]) -> None:
-        if not self._member.has_left:
-            self._member.engine.after_pass(outputs)
-
-    @contextlib.contextmanager
-    def _no_sync(self) -> Iterator[None]:
-        before, self._member.engine.accumulates = self._member.engine.accumulates, True
-        try:
-            yield
-        finally:
-            self._member.engine.accumulates = before
+    def _on_wrapped_again(self) -> None:
+        if self._member.has_left:
+            return
+        if self._replica.method.consistency != "bsp" or self._replica.method.steps_per_push > 1:
+            raise InputError(
+                "the prepared model is being wrapped in DistributedDataParallel, which would make every step wait for "
+                "all ranks; use prepare() in DDP's place, and turn off a trainer's own wrapping"
+            )
+        log.warning("the prepared model is wrapped in DistributedDataParallel too, so gradients are averaged twice")

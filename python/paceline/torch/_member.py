@@ -1,7 +1,6 @@
-"""A worker's side of a job: its steps, and its meetings with the others."""
+"""A worker's meetings with the others."""
 
 import json
-import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from paceline._errors import Error, InputError, log
 from paceline._session import Session
-from paceline.torch._agenda import Decision, Move, Word, decide
+from paceline.torch._agenda import EVALUATING_CALLS, Decision, Move, Word, decide
 from paceline.torch._averager import Averager
 from paceline.torch._notes import Notes
 from paceline.torch._post import Post
@@ -23,14 +22,6 @@ from paceline.torch._shared import TABLE, Shared
 
 # Each move that is undone stands for a process that came or went.
 _MOST_MOVES = 200
-
-# A hook that held its member would be copied and pickled with the model.
-_members: "weakref.WeakKeyDictionary[torch.nn.Module, Member]" = weakref.WeakKeyDictionary()
-
-
-def _on_load(module: torch.nn.Module, _: object) -> None:
-    if member := _members.get(module):
-        member.on_load()
 
 
 @dataclass
@@ -43,43 +34,47 @@ class Errand:
     run: Callable[[list[Word], int], str] | None = None
 
 
+def lone_call_error(name: str) -> str:
+    return (
+        f"only some workers called job.{name}(), which waits for all; call it on every rank. For a file that rank 0 "
+        "alone writes, use torch.save()"
+    )
+
+
 class Member:
     def __init__(self, replica: Replica, session: Session) -> None:
-        self.replica, self._session, self._worker = replica, session, session.worker
+        self.replica, self.session, self._worker = replica, session, session.worker
         self.members = [0]
+        self.has_left = False
+        self.may_edit = not session.is_late  # A newcomer's script must not reset the job.
+        self.lone_call = ""  # One that the others trained on past, and left without.
+        self.others_call = ""  # One that others were making at the last meeting.
+        self.meetings = 0
         self._is_new = True
-        self._may_load = not session.is_late  # A newcomer's script must not reset the job.
-        self._has_new_weights = False
         self._new_weights: dict[str, NDArray[np.float32]] = {}
-        # Of a compressed table: as of this meeting, for a checkpoint; and from one, to be loaded.
+        self._edit_waits: int | None = None  # While the script's edits are to become the job's.
+        self._wants_frozen = False
+        self._taken_buffers: int | None = None  # The leader's checksum, which a cache of another size would never reach.
+        # The shards' state for the table: as of this meeting, for a checkpoint; and from one, to be loaded.
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
         self._errand: Errand | None = None
         self._outcome = ""
-        self._depth = 0  # An optimizer's step may call that of its base class.
-        self._has_closure = False
-        self._has_passed = False  # Since the last step.
-        self._has_loaded = False
+        self._on_arrival = (0, 0)  # At the errand: the table's samples, and the workers that had been lost.
         self._warnings: set[str] = set()
 
         order = list(replica.trained) if session.is_late else self._agree_on_model()
         notes = Notes(replica) if replica.method.averages_first else None
+        self.shared = Shared(self._worker, replica, order, len(notes) if notes else 0)
         self._post = Post(self._worker)
-        self._shared = Shared(self._worker, replica, order, len(notes) if notes else 0)
-        replica.embeddings.declare(self._worker)
+        replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
-            Averager(self._worker, replica, self._shared, notes, self.meet) if notes else Pusher(replica, self._shared)
+            Averager(self._worker, replica, self.shared, notes, self.meet) if notes else Pusher(replica, self.shared)
         )
         replica.era = 1 if self._worker.rank == 0 else 0
+        if self._worker.rank != 0:
+            replica.embeddings.drop_loaded_rows()
         self._follow(self._worker.states() if session.is_late else self._worker.cut(self._word()))
-
-        _members.update(dict.fromkeys(replica.module.modules(), self))
-        self._hooks = [
-            replica.optimizer.register_step_pre_hook(self._before_step),
-            replica.optimizer.register_step_post_hook(self._after_step),
-            *(part.register_load_state_dict_post_hook(_on_load) for part in replica.module.modules()),
-        ]
-        session.before_leaving = self._stop
 
     def _agree_on_model(self) -> list[str]:
         """Returns the order of rank 0's parameters."""
@@ -90,117 +85,74 @@ class Member:
             self._worker.refuse(difference)
         return list(order)
 
-    @property
-    def has_left(self) -> bool:
-        return not self._hooks
-
-    def _stop(self, at_exit: bool) -> None:
+    def stop(self, at_exit: bool) -> None:
         """A push may wait for the others, which a process that exits with an error must not."""
-        while self._hooks:
-            self._hooks.pop().remove()
-        for part in self.replica.module.modules():
-            _members.pop(part, None)
-        self.engine.stop()
-        self.replica.embeddings.stop()
-        if isinstance(self.engine, Pusher) and not self._has_loaded and not at_exit:
-            self.engine.push()
+        with self.shared.waiting, torch.inference_mode(False):
+            self.has_left = True
+            if isinstance(self.engine, Averager):
+                self.engine.stop()
+            elif not at_exit:
+                self.engine.hold_edits()
+                self.engine.flush()
+            self.replica.embeddings.stop(keeps_rows=not at_exit)
 
-    def _warn_once(self, text: str) -> None:
+    def warn_once(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
             log.warning("%s", text)
 
-    def before_pass(self, samples: int) -> None:
-        self._has_passed = True
-        if not self._has_closure:
-            self._depth = 0  # A step that raised never came to its end.
-        self.replica.require_still_frozen()
-        if isinstance(self.engine, Averager) and self.engine.wants_to_meet:
-            self.meet()
-        self.engine.before_pass(samples)
+    def share_edits(self) -> None:
+        """Gives the job the weights and rows that the script has loaded or changed. All workers meet for that."""
+        self._edit_waits = 0
+        while self._edit_waits is not None:
+            with self.session.halting_on_error(), self.shared.waiting:
+                self._worker.call_cut()
+                self.replica.embeddings.end_clocks()
+                self.shared.table.push(0)
+            self._meet()
 
-    def _before_step(self, _: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        self._depth += 1
-        if self._depth > 1:
-            return
-        self._has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        self._note_loads()
-        if self._has_new_weights:
-            self._summon()
-            self.meet()
-        self.engine.before_step()
-
-    def _after_step(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth > 0:
-            return
-        if not self._has_passed:
-            self._warn_once("a step followed no call of the wrapped model, so job.samples cannot count its batch")
-        self._may_load, self._has_passed = True, False
-        self.replica.steps += 1
-        failure = self.replica.embeddings.step()
-        self.engine.after_step()
-        if isinstance(self.engine, Pusher) and self.engine.wants_to_meet:
-            self.meet()
-        if failure:
-            raise failure
-
-    def on_load(self) -> None:
-        """Of a state_dict, into the model or a part of it."""
-        self._has_loaded = True
-
-    def _note_loads(self) -> None:
-        """Weights that were swapped out and back, as for an average's evaluation, are no news."""
-        has_loaded, self._has_loaded = self._has_loaded, False
-        if has_loaded and isinstance(self.engine, Averager):
-            self.replica.lineage = zlib.crc32(b"loaded", self.replica.lineage)
-        if has_loaded and isinstance(self.engine, Pusher) and self.engine.has_changes():
-            self._has_new_weights = self._may_load
-            self.engine.forget_local_steps() if self._may_load else self.engine.drop_changes()
-
-    def _summon(self) -> None:
-        self._worker.call_cut()
-        self._shared.table.push(0)
+    def undo_edits(self) -> None:
+        self.replica.embeddings.drop_loaded_rows()
+        if isinstance(self.engine, Pusher):
+            self.engine.undo_edits()
 
     def attend(self, errand: Errand) -> tuple[list[Word], str]:
         """Returns the words of all who made the same call, and its outcome."""
         if self.has_left:
             raise InputError(f"job.{errand.name}() was called after job.close()")
+        self._on_arrival = self.shared.table.samples, self._worker.lost()
         self._errand, expected = errand, len(self.members)
+        self._edit_waits = 0 if self._shares_at_errand else None
         while not (result := self._meet()):
             pass
+        self._edit_waits = None
         if len(result[0]) < expected:
-            self._warn_once(f"some workers left or were lost without calling job.{errand.name}(), which all must")
+            self.warn_once(f"some workers left or were lost without calling job.{errand.name}(), which all must")
         return result
 
     def meet(self) -> None:
         self._meet()
 
     def _meet(self) -> tuple[list[Word], str] | None:
-        with self._session.halting_on_error():
-            self._note_loads()
+        with self.session.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
+            if not self.may_edit:
+                self.undo_edits()
             if isinstance(self.engine, Averager):
                 self.engine.before_meeting()
-            elif self._has_new_weights:
-                self._set_weights_aside()
             else:
-                self.engine.push()
-            return self._follow(self._arrive())
+                self.engine.hold_edits()
+                self.engine.flush()
+            return self._follow(self._worker.cut(self._word()))
 
-    def _arrive(self) -> dict[int, bytes]:
-        saves = (
-            self._errand is not None and self._errand.name == "save" and self._worker.rank == self._worker.members()[0]
-        )
-        if not saves or self.replica.method.compression == "none":
-            return self._worker.cut(self._word())
+    def _fetch_residuals(self) -> None:
+        """Those of a codec, and DiLoCo's outer momentum."""
         slots = self._worker.snapshot(self._word()).take_slots(TABLE)
+        by_name = {name: slots.get(name, {}) for name in self.shared.names}
         self.residuals = {
             self._kind_of_push: {
-                name: {slot: torch.from_numpy(values) for slot, values in slots[name].items() if "residual" in slot}
-                for name in self._shared.names
+                name: {slot: torch.from_numpy(values) for slot, values in each.items()} for name, each in by_name.items()
             }
         }
-        return self._worker.states()
 
     @property
     def _kind_of_push(self) -> str:
@@ -209,26 +161,29 @@ class Member:
     def _load(self, weights: dict[str, NDArray[np.float32]], samples: int) -> dict[int, bytes]:
         residuals = self._new_residuals.pop(self._kind_of_push, {})
         slots = {
-            name: {slot: each.numpy() for slot, each in residuals.get(name, {}).items()} for name in self._shared.names
+            name: {slot: each.numpy() for slot, each in residuals.get(name, {}).items()} for name in self.shared.names
         }
-        return self._worker.load(self._shared.table, weights, slots, samples, self._word())
-
-    def _set_weights_aside(self) -> None:
-        """The next cut overwrites them."""
-        self._has_new_weights = True
-        self._new_weights = copies_of(self._shared)
+        return self._worker.load(self.shared.table, weights, slots, samples, self._word())
 
     def _word(self) -> bytes:
         replica, engine, errand = self.replica, self.engine, self._errand or Errand("")
-        averages = isinstance(engine, Averager)
+        averages, shares_edits = isinstance(engine, Averager), self._edit_waits is not None
+        buffers = self._taken_buffers
+        if buffers is None and (replica.method.broadcast_buffers or errand.name not in ("", "join")):
+            buffers = replica.buffers.checksum()
         return Word(
             era=replica.era,
             steps=replica.steps,
             lineage=replica.lineage,
             weights=replica.weights_checksum() if averages else 0,
-            buffers=replica.buffers_checksum(),
+            buffers=buffers,
             pushes=not averages,
-            has_new_weights=self._has_new_weights,
+            has_new_weights=bool(self._new_weights),
+            edits=engine.edits_checksum if isinstance(engine, Pusher) and shares_edits else 0,
+            edit_waits=self._edit_waits or 0,
+            batches=replica.steps + (engine.skipped_steps if isinstance(engine, Pusher) else 0),
+            has_new_rows=(shares_edits or self._is_new) and replica.embeddings.has_loaded_rows,
+            wants_frozen=self._wants_frozen,
             wants_switch=averages and replica.wants_switch,
             is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
@@ -242,89 +197,169 @@ class Member:
         """The agenda, until the workers part."""
         callers: list[Word] = []
         outcome = ""
+        had_unequal_weights = has_residuals = False
         for _ in range(_MOST_MOVES):
             words = {rank: Word.decode(state) for rank, state in states.items()}
             outcome = outcome or max(word.outcome for word in words.values())
+            had_unequal_weights |= len({word.weights for word in words.values() if word.errand}) > 1
+            self.others_call = max(word.errand for word in words.values())
             decision = decide(words)
-            if decision.move is Move.RUN_ERRAND:
-                callers = [words[rank] for rank in sorted(decision.concerned)]
-                if len(names := sorted({word.errand for word in callers})) > 1:
-                    self._worker.refuse(f"some workers call job.{names[0]}() where others call job.{names[1]}()")
-                errand, self._errand = self._errand, None
-                if names[0] in ("sync", "average"):
-                    break
-                if isinstance(self.engine, Pusher):
-                    self.engine.show_weights()
-                self._outcome = errand.run(callers, decision.leader) if errand and errand.run else ""
-                loads = "gradients" in self._new_residuals and isinstance(self.engine, Averager)
-                states = self._load({}, self._shared.table.samples) if loads else self._worker.cut(self._word())
-            elif decision.move is Move.PART:
+            if decision.move is Move.PART:
                 break
-            else:
+            if decision.move is not Move.RUN_ERRAND:
                 states = self._make(decision, words[decision.leader])
+                continue
+            callers = [words[rank] for rank in sorted(decision.concerned)]
+            name = self._check_call(callers)
+            if name == "save" and self.replica.method.has_state_on_shards and not has_residuals:
+                has_residuals = True
+                self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._word())
+                states = self._worker.states()
+                continue
+            errand, self._errand = self._errand, None
+            if name in ("sync", "average", "join"):
+                break
+            states = self._run(errand, callers, decision.leader)
         else:
             raise Error("the workers cannot agree on their buffers or weights; give all of them the same model")
         self._part(sorted(states))
+        if had_unequal_weights and isinstance(self.engine, Averager):
+            self._worker.call_cut()  # A script may have swapped weights in, and may swap them back.
         return (callers, outcome) if callers else None
+
+    def _check_call(self, callers: list[Word]) -> str:
+        if len(names := sorted({word.errand for word in callers})) > 1:
+            self._worker.refuse(f"some workers call job.{names[0]}() where others call job.{names[1]}()")
+        samples, lost = self._on_arrival
+        is_alone = self._errand is not None and len(callers) == 1 < len(self.members) and self._worker.lost() == lost
+        if is_alone and self.shared.table.samples > samples:
+            self.lone_call = names[0]
+            if isinstance(self.engine, Averager):  # The weights that they trained have left with them.
+                raise InputError(lone_call_error(self.lone_call))
+        return names[0]
+
+    def _run(self, errand: Errand | None, callers: list[Word], leader: int) -> dict[int, bytes]:
+        if isinstance(self.engine, Pusher):
+            self.engine.show_weights()
+        self._outcome = errand.run(callers, leader) if errand and errand.run else ""
+        if "gradients" in self._new_residuals and isinstance(self.engine, Averager):
+            return self._load({}, self.shared.table.samples)
+        return self._worker.cut(self._word())
 
     def _part(self, members: list[int]) -> None:
         self.members = members
+        self.meetings += 1
         self._is_new = False
         self._outcome = ""
+        self._taken_buffers = None
         self.residuals, self._new_residuals = {}, {}
-        if isinstance(self.engine, Averager):
-            self.engine.leads = self._worker.rank == members[0]
+        engine = self.engine
+        engine.workers = len(members)
+        is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and engine.edits_checksum != 0
+        self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_errand else None)
+        if isinstance(engine, Averager):
+            engine.leads = self._worker.rank == members[0]
+            engine.after_meeting()
         else:
-            self.engine.workers = len(members)
-            self.engine.wants_to_meet = False
-            self.engine.show_weights()
+            engine.is_meeting_due = False
+            engine.show_weights()
+            engine.release_edits()
+
+    @property
+    def _shares_at_errand(self) -> bool:
+        return self._errand is not None and self._errand.name not in (*EVALUATING_CALLS, "resume")
 
     def _make(self, decision: Decision, lead: Word) -> dict[int, bytes]:
         """Each move ends with a cut."""
-        replica, worker, table = self.replica, self._worker, self._shared.table
-        if decision.move is Move.SWITCH:
-            if worker.rank == decision.leader:
-                news = f"switching to asp at {replica.samples} samples: {replica.switch_reason}"
-                log.info("%s", news)
-                self._session.mark(news)
-            self._set_weights_aside()
-            self._start_pushing()
-            return worker.replan(table, replica.method.pushing_plan, self._word())
-        if decision.move is Move.STORE_WEIGHTS and self._has_new_weights:
-            self._has_new_weights = False
-            weights, self._new_weights = self._new_weights, {}
-            return self._load(weights, replica.samples)
-        if decision.move is Move.SEND_BUFFERS and worker.rank == decision.leader:
-            self._post.send(replica.buffers())
-        elif decision.move is Move.SEND_ALL and worker.rank == decision.leader:
-            self._post.send(replica.export(not lead.pushes) | {"description": replica.description()})
-        elif worker.rank in decision.concerned and (state := self._post.receive()) is not None:
-            self._take(state, decision.leader, lead) if decision.move is Move.SEND_ALL else replica.take_buffers(state)
+        replica, worker, engine = self.replica, self._worker, self.engine
+        leads, is_concerned = worker.rank == decision.leader, worker.rank in decision.concerned
+        match decision.move:
+            case Move.SWITCH:
+                return self._switch(leads)
+            case Move.STORE_WEIGHTS if self._new_weights:
+                weights, self._new_weights = self._new_weights, {}
+                return self._load(weights, replica.samples)
+            case Move.STORE_EDITS if is_concerned and isinstance(engine, Pusher):
+                weights = engine.edited_weights() if leads else {}
+                engine.release_edits()
+                if leads:
+                    return self._load(weights, self.shared.table.samples)
+            case Move.STORE_ROWS if is_concerned:
+                if leads:
+                    replica.embeddings.store_loaded_rows()
+                replica.embeddings.drop_loaded_rows()
+            case Move.SEND_ALL if leads:
+                self._post.send(self._export(lead))
+            case Move.SEND_ALL if is_concerned and (state := self._post.receive()) is not None:
+                self._take(state, decision.leader, lead)
+            case Move.SEND_FROZEN if leads:
+                self._wants_frozen = False
+                self._post.send_tensors(replica.frozen_in_order())
+            case Move.SEND_FROZEN if is_concerned:
+                self._wants_frozen = not self._post.receive_tensors(replica.frozen_in_order())
+            case Move.SEND_BUFFERS if leads:
+                self._post.send(replica.buffers.tensors())
+            case Move.SEND_BUFFERS if is_concerned and (state := self._post.receive()) is not None:
+                replica.take_buffers(state)
+                self._taken_buffers = lead.buffers
         return worker.cut(self._word())
 
+    def _switch(self, leads: bool) -> dict[int, bytes]:
+        replica = self.replica
+        if leads:
+            news = f"switching to asp at {replica.samples} samples: {replica.switch_reason}"
+            log.info("%s", news)
+            self.session.mark(news)
+        self._new_weights = copies_of(self.shared)
+        self._start_pushing()
+        return self._worker.replan(self.shared.table, replica.method.pushing_plan, self._word())
+
     def _start_pushing(self) -> None:
-        accumulates = self.engine.accumulates
-        self.engine.stop()
-        self.engine = Pusher(self.replica, self._shared)
-        self.engine.accumulates = accumulates
+        if isinstance(self.engine, Averager):
+            self.engine.after_meeting()
+            self.engine.stop()
+            self.engine = Pusher(self.replica, self.shared)
+
+    def _export(self, lead: Word) -> dict[str, Any]:
+        """Frozen parameters, which may be most of a model, follow only for a worker that has others."""
+        replica = self.replica
+        state = replica.export({} if lead.pushes else replica.trained)
+        is_start = replica.era == 1 and replica.steps == 0
+        return state | {
+            "unnamed": {} if is_start else replica.unnamed.export(),
+            "frozen": replica.frozen_checksum(),
+            "description": replica.description(),
+        }
 
     def _take(self, state: dict[str, Any], leader: int, lead: Word) -> None:
-        replica = self.replica
-        if self._is_new and (
-            difference := first_difference(replica.description(), self._worker.rank, state["description"], leader)
-        ):
+        replica, is_late = self.replica, self._is_new and self.session.is_late
+        ours = replica.description()
+        if is_late and (difference := first_difference(ours, self._worker.rank, state["description"], leader)):
             raise InputError(difference)
-        if not lead.pushes and (replica.era, replica.steps, replica.lineage) == (lead.era, lead.steps, lead.lineage):
-            self._warn_once("this worker's weights had drifted from the others'; name any loss scaler in `state`")
+        is_resumed = replica.era != lead.era and not self._is_new
+        if not (self._is_new or is_resumed or lead.pushes):
+            self._warn_of_repair(lead)
+        if not (replica.method.broadcast_buffers or is_late or is_resumed):
+            state["buffers"] = {}
+        if is_resumed:
+            replica.embeddings.drop_loaded_rows()
         replica.take(state)
         replica.era, replica.lineage = lead.era, lead.lineage
-        self._has_new_weights, self._new_weights = False, {}
-        if lead.pushes and isinstance(self.engine, Averager):
+        self._wants_frozen = state["frozen"] != replica.frozen_checksum()
+        self._new_weights, self._taken_buffers = {}, None
+        if lead.pushes:
             self._start_pushing()
-        if lead.pushes and self._is_new and self._session.is_late:  # Each worker's momentum is its own.
+        self.engine.release_edits() if isinstance(self.engine, Pusher) else self.engine.forget_rounds()
+        if lead.pushes and is_late and replica.optimizer:  # Each worker's momentum is its own.
             for slots in replica.optimizer.state.values():
                 if isinstance(slots.get("momentum_buffer"), torch.Tensor):
                     slots["momentum_buffer"].zero_()
+
+    def _warn_of_repair(self, lead: Word) -> None:
+        if (self.replica.steps, self.replica.lineage) == (lead.steps, lead.lineage):
+            self.warn_once("this worker's weights had drifted from the leader's, and have been replaced by those")
+        elif self._errand is None:
+            self.warn_once("this worker had not taken the leader's steps, and has been given the leader's state")
 
     def restart_from(self, state: Mapping[str, Any]) -> None:
         """At a meeting, whose next moves give it to the others."""
@@ -332,8 +367,10 @@ class Member:
             self.replica.embeddings.restore(state.get("embeddings", {}))
         except InputError as error:  # The old rows are gone.
             self._worker.refuse(f"cannot resume: {error}")
+        self.replica.embeddings.drop_loaded_rows()
         self.replica.take(state)
         self.replica.era += 1
-        self._new_residuals = dict(state.get("residuals", {}))
+        self._new_residuals, self._taken_buffers = dict(state.get("residuals", {})), None
         if isinstance(self.engine, Pusher):
-            self._set_weights_aside()
+            self.engine.release_edits()
+            self._new_weights = copies_of(self.shared)

@@ -49,6 +49,11 @@ class Method:
         return self.consistency == "switch" or (self.consistency == "bsp" and self.steps_per_push == 1)
 
     @property
+    def has_state_on_shards(self) -> bool:
+        """Beyond the weights: a codec's residuals, or DiLoCo's outer momentum."""
+        return self.compression != "none" or self.consistency == "diloco"
+
+    @property
     def first_plan(self) -> Plan:
         return replace(self.pushing_plan, rule=Mean(), consistency="bsp") if self.averages_first else self.pushing_plan
 
@@ -58,6 +63,10 @@ class Method:
         rule = Sgd(lr=0.7, momentum=0.9, nesterov=True) if self.consistency == "diloco" else Sgd(lr=1)
         mode = {"switch": "asp", "local-sgd": "bsp", "diloco": "bsp"}.get(self.consistency, self.consistency)
         return Plan(rule, mode, self.staleness, compression=self.compression, top_k_share=self.top_k_share)
+
+    def require_fit_for_scaler(self) -> None:
+        if self.compression == "top-k" and self.averages_first:
+            raise InputError("top-k would keep gradients past a change of the loss scaler's scale; use bf16 or fp16")
 
     def reason_to_switch(self, samples: int, losses: list[float]) -> str:
         """Empty if there is none."""

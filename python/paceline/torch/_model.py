@@ -1,11 +1,24 @@
+import collections
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.utils._pytree import tree_map_only
 
+from paceline._errors import InputError
 from paceline.torch._job import Job
+from paceline.torch._join import StandBy, announce_pass
+from paceline.torch._member import Errand
+from paceline.torch._samples import Pass
+
+_PREFIX = "module."
+_ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # Of a model that it is about to wrap.
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -23,61 +36,179 @@ def first_dimension(*args: object, **kwargs: object) -> int:
     return next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.dim() > 0), 1)
 
 
-class Model(torch.nn.Module):
-    """The script's model, as `module`, and its `job`. Other attributes, and the keys of its state, are the model's.
+class Model(torch.nn.Module, Joinable):
+    """The script's model, as `module`, and its `job`. Other attributes, and all names in it, are the model's.
 
     A copy of it belongs to no job.
     """
 
-    def __init__(self, module: torch.nn.Module, job: Job, count_samples: Callable[..., int]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, job: Job, count_samples: Callable[..., int], input_device: torch.device | None
+    ) -> None:
         super().__init__()
-        self.module = module
-        self.training = module.training
-        self.job = job
-        self._count_samples = count_samples
+        self._modules["module"] = module
+        own = {"job": job, "require_backward_grad_sync": True, "_count_samples": count_samples}
+        vars(self).update(own, _input_device=input_device, _join_config=None, training=module.training)
+        Joinable.__init__(self)
+        if not isinstance(module, torch.jit.ScriptModule):  # For code that reaches into them, as functional_call() does.
+            vars(self).update(_parameters=module._parameters, _buffers=module._buffers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or "job" not in self.__dict__:
+        if self._input_device is not None:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._input_device), (args, kwargs))
+        if "job" not in self.__dict__ or not (torch.is_grad_enabled() or self._join_config.enable):
             return self.module(*args, **kwargs)
-        self._before_pass(args, kwargs)
+        call = self._before_pass(args, kwargs)
         output = self.module(*args, **kwargs)
-        self._after_pass(output)
+        self._after_pass(call, output)
         return output
 
     @torch.compiler.disable
-    def _before_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.job._before_pass(self._count_samples(*args, **kwargs))
+    def _before_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass | None:
+        steps, has_gradients = self.job._steps, torch.is_grad_enabled()
+        if steps.is_replaced and has_gradients:
+            raise InputError("prepare() has wrapped this model again; call the new wrapper, and not the old one")
+        if steps.member.has_left:
+            return None
+        if self._join_config.enable:
+            announce_pass(self, has_gradients and self.require_backward_grad_sync)
+        if not has_gradients:
+            return None
+        call = Pass(self._count_samples(*args, **kwargs), self.module.training, self.require_backward_grad_sync)
+        steps.before_pass(call)
+        return call
 
     @torch.compiler.disable
-    def _after_pass(self, output: object) -> None:
-        self.job._after_pass(tensors_in(output))
+    def _after_pass(self, call: Pass | None, output: object) -> None:
+        if call is not None:
+            self.job._steps.after_pass(call, tensors_in(output))
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, backward() only accumulates. The next one outside, or the optimizer's step, averages the sum."""
-        return self.job._no_sync() if "job" in self.__dict__ else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The gradients of calls within it only accumulate. The next call's, or the optimizer's step, averages the sum."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    @contextlib.contextmanager
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Iterator[None]:
+        """Lets ranks have unequal numbers of batches, as DDP's does. With no process group it ends as sync() does."""
+        if not dist.is_initialized():
+            yield
+            if enable:
+                self.job._steps.attend(Errand("join"))
+            return
+        try:
+            counts = divide_by_initial_world_size
+            with Join([self], enable, throw_on_early_termination, divide_by_initial_world_size=counts):
+                yield
+        finally:
+            Joinable.__init__(self)
+
+    def join_hook(self, **settings: Any) -> JoinHook:
+        return StandBy(self, self.job._steps, settings.get("divide_by_initial_world_size", True))
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.job._steps.member.shared.parameters[0].device
+
+    @property
+    def join_process_group(self) -> Any:
+        return dist.group.WORLD
+
+    def register_comm_hook(self, state: object, hook: object) -> None:
+        if state not in (None, self.join_process_group) or hook is not allreduce_hook:  # That one only averages.
+            raise InputError("DDP's communication hooks are not supported; give prepare() a `compression` instead")
+
+    def _set_static_graph(self) -> None:
+        """Any graph works without it."""
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        self.module.add_module(name, module)
+
+    def register_buffer(self, *args: Any, **kwargs: Any) -> None:
+        self.module.register_buffer(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def _has_ddps_keys(self, keys: list[str]) -> bool:
+        """A model may have a part of that name itself."""
+        prefix = _PREFIX * (1 + hasattr(self.module, "module"))
+        is_prefixed = bool(keys) and all(key.startswith(_PREFIX) for key in keys)
+        return is_prefixed and any(key.startswith(prefix) for key in keys)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """It also takes DDP's keys, which start with "module."."""
+        if "job" in self.__dict__:
+            self.job._steps.follow_update_by_hand()
+        if self._has_ddps_keys(list(state_dict)):
+            metadata = getattr(state_dict, "_metadata", {})
+            state_dict = collections.OrderedDict((key.removeprefix(_PREFIX), value) for key, value in state_dict.items())
+            inner = {f"{key}.".removeprefix(_PREFIX)[:-1]: value for key, value in metadata.items() if key}
+            vars(state_dict)["_metadata"] = inner
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Called when a module that holds this one is loaded, as torch.compile's is."""
-        renamed = {
-            f"{prefix}module.{key[len(prefix) :]}": state_dict.pop(key)
-            for key in list(state_dict)
-            if key.startswith(prefix)
-        }
-        state_dict.update(renamed)
+        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        if not self._has_ddps_keys(names):
+            state_dict.update({prefix + _PREFIX + name: state_dict.pop(prefix + name) for name in names})
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "module" or name.startswith("__"):
+            if name in ("module", "job") or name.startswith("__"):
                 raise
+        job = self.__dict__.get("job")
+        if job is None:
             return getattr(self.module, name)
+        if name == _ASKED_BY_DDP:
+            job._on_wrapped_again()
+        if not hasattr(self.module, name) and name in (ddps := self._ddps_attributes()):
+            return ddps[name]
+        value = getattr(self.module, name)
+        if inspect.ismethod(value) and torch.is_grad_enabled() and self.require_backward_grad_sync:
+            job._steps.arm()  # It may be a forward pass by another name.
+        return value
+
+    def _ddps_attributes(self) -> dict[str, Any]:
+        device = self._input_device
+        return {
+            "device": self.join_device,
+            "device_ids": None if device is None else [device.index],
+            "output_device": None if device is None else device.index,
+            "process_group": self.join_process_group,
+            "broadcast_buffers": self.job._replica.method.broadcast_buffers,
+            "require_forward_param_sync": True,
+        }
+
+    def _is_models(self, name: str) -> bool:
+        return "module" in self.__dict__.get("_modules", ()) and not (
+            name == "module" or name in self.__dict__ or hasattr(type(self), name)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module" and value is not self.module and "job" in self.__dict__:
+            is_same = set(map(id, value.parameters())) == set(map(id, self.module.parameters()))
+            if not is_same:
+                raise InputError("the wrapper's module cannot be replaced; call prepare() on the new one")
+        is_part = isinstance(value, (torch.nn.Module, torch.nn.Parameter))
+        if self._is_models(name) and (is_part or hasattr(self.module, name)):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.module, name) if self._is_models(name) else super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("job", "_count_samples")}

@@ -8,21 +8,36 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.modules.batchnorm import _NormBase
 
-from paceline._errors import InputError
-from paceline.torch._replica import Replica, bytes_of
+from paceline.torch._buffers import bytes_of, overwrite
+from paceline.torch._replica import Replica
 from paceline.torch._words import floats_for, read_sealed, write_sealed
 
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
-_SAMPLES, _AGAIN, _FIRST_USED = range(3)
+_SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _FIRST_USED = range(5)
+_MOST_CACHE_BYTES = 1 << 12  # A larger buffer that is not persistent is nearly always a constant.
+_LAYOUT = struct.Struct("<q")  # A hash of the sizes of the buffers that follow it.
+
+
+@dataclass(frozen=True)
+class Part:
+    """A worker's own in a round."""
+
+    unused: list[int]
+    samples: int = 0
+    again: bool = False  # Its gradient is not the one that it means to give, so all must make the round again.
+    is_first: bool = False  # Since its last step.
+    is_extra: bool = False  # It follows a round that was no training, or adds to a gradient that was averaged.
 
 
 @dataclass(frozen=True)
 class Tally:
     samples: int
-    again: bool  # Some worker's gradient grew after it had left.
+    again: bool
+    is_out_of_step: bool  # Some workers' extra round has met the others' next step.
     used: NDArray[np.float32]  # By parameter: above 0 if some worker had a gradient.
-    has_drifted: bool  # This worker has not taken the steps that the leader has.
+    wants_meeting: bool  # This worker has not taken the leader's steps, or has buffers that no round can carry.
 
 
 def _is_number(value: object) -> bool:
@@ -32,22 +47,30 @@ def _is_number(value: object) -> bool:
 class Notes:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
+        shared = set(map(id, replica.trained.values()))
         self._settings = [
             (number, key, len(group[key]) if key == "betas" else 0)
-            for number, group in enumerate(replica.optimizer.param_groups)
+            for number, group in enumerate(replica.optimizer.param_groups if replica.optimizer else ())
             for key in _SCHEDULED
             if key in group and all(map(_is_number, group[key] if key == "betas" else [group[key]]))
+            if not shared.isdisjoint(map(id, group["params"]))
         ]
         self._header = struct.Struct(f"<I{sum(max(width, 1) for _, _, width in self._settings)}d")
-        # Those that a checkpoint leaves out are constants and caches.
-        saved = replica.module.state_dict().keys() if replica.method.broadcast_buffers else ()
-        self._buffers = [
-            (name, replica.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], buffer.nbytes)
-            for name, buffer in replica.buffers().items()
-            if name in saved
-        ]
+        broadcasts = replica.method.broadcast_buffers
+        # A cache's size may differ between workers, so caches share a fixed room.
+        slots = replica.buffers.slots() if broadcasts else []
+        self._room = sum(slot.tensor.nbytes for slot in slots if slot.is_persistent and slot.tensor is not None)
+        self._room += _MOST_CACHE_BYTES if any(not slot.is_persistent for slot in slots) else 0
+        self._slots = sorted(slots, key=lambda slot: not slot.is_persistent)
+        self._owners = [part._buffers for part in replica.module.modules()] if broadcasts else []
+        self._slot_count = sum(map(len, self._owners))
+        self._carried: list[torch.Tensor] = []
+        self._layout = 0
+        self._has_other_news = False
+        self._rest = self._sort_buffers()
+        self._shared_bytes = bytes_of(self._carried)  # The leader's, in the last round.
         self._first_word = _FIRST_USED + len(replica.trained)
-        size = self._header.size + sum(size for *_, size in self._buffers)
+        size = self._header.size + _LAYOUT.size + self._room
         self._floats = np.zeros(self._first_word + floats_for(size), np.float32)
         self._tensor = torch.from_numpy(self._floats)
 
@@ -55,28 +78,57 @@ class Notes:
         return len(self._floats)
 
     def header(self) -> bytes:
-        groups = self._replica.optimizer.param_groups
         values: list[float] = []
         for number, key, width in self._settings:
-            values.extend(groups[number][key] if width else [groups[number][key]])
+            value = self._groups[number][key]
+            values.extend(value if width else [value])
         return self._header.pack(self._replica.lineage, *values)
 
-    def _current_buffers(self) -> list[torch.Tensor]:
-        buffers = [getattr(owner, attribute) for _, owner, attribute, _ in self._buffers]
-        for buffer, (name, _, _, size) in zip(buffers, self._buffers, strict=True):
-            if buffer is None or buffer.nbytes != size:
-                raise InputError(f"buffer '{name}' has changed its size; set broadcast_buffers=False")
-        return buffers
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._replica.optimizer.param_groups if self._replica.optimizer else []
 
-    def write(self, to: torch.Tensor, clock: int, samples: int, again: bool, unused: list[int], leads: bool) -> None:
+    def _sort_buffers(self) -> list[tuple[int, int]]:
+        """Finds those that fit into a round, and returns the identities and versions of the rest."""
+        if (count := sum(map(len, self._owners))) != self._slot_count:
+            self._slot_count = count
+            self._slots = sorted(self._replica.buffers.slots(), key=lambda slot: not slot.is_persistent)
+        self._carried, sizes, rest, room = [], [], [], self._room
+        for slot in self._slots:
+            buffer = slot.tensor
+            size = -1 if buffer is None or buffer.nbytes > room else buffer.nbytes
+            sizes.append(size)
+            if buffer is not None and size >= 0:
+                self._carried.append(buffer)
+                room -= size
+            elif buffer is not None:
+                rest.append((id(buffer), 0 if buffer.is_inference() else buffer._version))
+        self._layout = hash(tuple(sizes))
+        return rest
+
+    def has_changed_buffers(self) -> bool:
+        """Since the last round, among those that a training pass may read. It reads no running statistics."""
+        self._sort_buffers()
+        statistics = {id(slot.tensor) for slot in self._slots if isinstance(slot.owner, _NormBase)}
+        start = 0
+        for buffer in self._carried:
+            if id(buffer) not in statistics and bytes_of([buffer]) != self._shared_bytes[start : start + buffer.nbytes]:
+                return True
+            start += buffer.nbytes
+        return False
+
+    def write(self, to: torch.Tensor, clock: int, part: Part, leads: bool) -> None:
         floats = self._floats
-        floats[_SAMPLES], floats[_AGAIN] = samples, again
+        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra
         floats[_FIRST_USED : self._first_word] = 1
-        for at in unused:
+        for at in part.unused:
             floats[_FIRST_USED + at] = 0
-        buffers = self._current_buffers()
+        rest = self._sort_buffers()
+        self._has_other_news, self._rest = leads and rest != self._rest, rest
         if leads:
-            write_sealed(self.header() + bytes_of(buffers), clock, floats[self._first_word :])
+            self._shared_bytes = bytes_of(self._carried)
+            data = self.header() + _LAYOUT.pack(self._layout) + self._shared_bytes
+            write_sealed(data, clock, floats[self._first_word :])
         else:
             floats[self._first_word :] = 0
         to.copy_(self._tensor)
@@ -85,31 +137,34 @@ class Notes:
         """Takes over the leader's buffers and settings, if it took part."""
         total = mean.cpu().numpy() * np.float32(workers)
         data = None if leads else read_sealed(total[self._first_word :], clock)
-        has_drifted = False
+        wants_meeting = self._has_other_news
         if data is not None:
             lineage, *values = self._header.unpack_from(data)
-            has_drifted = lineage != self._replica.lineage
             self._take_settings(values)
-            self._take_buffers(data[self._header.size :])
-        return Tally(round(total[_SAMPLES]), total[_AGAIN] > 0, total[_FIRST_USED : self._first_word], has_drifted)
+            has_same_sizes = _LAYOUT.unpack_from(data, self._header.size) == (self._layout,)
+            if has_same_sizes:
+                self._shared_bytes = data[self._header.size + _LAYOUT.size :]
+                self._take_buffers(self._shared_bytes)
+            wants_meeting = lineage != self._replica.lineage or not has_same_sizes
+        samples, again, first, extra = total[:_FIRST_USED].tolist()
+        used = total[_FIRST_USED : self._first_word]
+        return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_meeting)
 
     def _take_settings(self, values: Iterable[float]) -> None:
         rest = iter(values)
         for number, key, width in self._settings:
-            group = self._replica.optimizer.param_groups[number]
+            group = self._groups[number]
             value: Any = tuple(next(rest) for _ in range(width)) if width else next(rest)
             if group[key] != value:
                 group[key] = value
 
-    # Through .data, since a graph that awaits its own backward pass may have saved one.
     def _take_buffers(self, data: bytes) -> None:
-        if not self._buffers:
+        if not self._carried:
             return
-        buffers = self._current_buffers()
-        raw = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(buffers[0].device)
+        raw = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._carried[0].device)
         start = 0
-        for buffer in buffers:
+        for buffer in self._carried:
             part, start = raw[start : start + buffer.nbytes], start + buffer.nbytes
             if buffer.numel() > 0:
                 aligned = part if part.storage_offset() % buffer.element_size() == 0 else part.clone()
-                buffer.data.copy_(aligned.view(buffer.dtype).view(buffer.shape))
+                overwrite(buffer, aligned.view(buffer.dtype).view(buffer.shape))

@@ -1,6 +1,7 @@
 """Pushes the change that the worker's own optimizer made, and reads the job's weights."""
 
 import math
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from paceline._errors import InputError, log
+from paceline.torch._edits import EditHistory, find_edits
+from paceline.torch._optimizers import is_sharded
 from paceline.torch._replica import Replica
+from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared, flat_copy
 
 
@@ -21,55 +25,83 @@ def require_own_memory(replica: Replica) -> None:
 
 
 class Pusher:
-    """A float32 parameter is a view of the table, and any other is filled from there.
+    """The table's incoming side holds the weights as they were read, and the parameters have memory of their own.
 
-    Between pushes, the table's outgoing side holds the weights as they were read.
+    While there are steps to push, its outgoing side holds the weights as the last step left them. Whatever differs from
+    those is the script's edit.
     """
 
     def __init__(self, replica: Replica, shared: Shared) -> None:
         self._replica, self._shared = replica, shared
         self.workers = 1
-        self.wants_to_meet = False
-        self.accumulates = False
-        self.samples = 0  # Since the last push.
+        self.is_meeting_due = False
+        self.skipped_steps = 0
+        self._has_steps = False  # That are not pushed yet.
         self._local_steps = 0
+        self._has_backward = False  # Since the last step.
+        self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
+        self._gains = [1.0] * len(shared.parameters)
+        self._history = EditHistory()
+        self._held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
-        method = replica.method
-        self._is_single = method.pushing_plan.consistency != "bsp"
-        is_proportional = isinstance(replica.optimizer, (torch.optim.SGD, torch.optim.ASGD))
-        self._is_adaptive = not is_proportional and method.steps_per_push == 1
-        for parameter, view in zip(shared.parameters, shared.incoming, strict=True):
-            if parameter.dtype == torch.float32:
-                parameter.data = view
-
-    def stop(self) -> None:
-        pass
-
-    def before_pass(self, samples: int) -> None:
-        self.samples += samples
-
-    def after_pass(self, outputs: Iterable[torch.Tensor]) -> None:
-        pass
+        self._optimizer: torch.optim.Optimizer | None = None  # Of the last step.
+        self._is_single = replica.method.pushing_plan.consistency != "bsp"
 
     @property
-    def _gain(self) -> float:
-        """On a change, beyond the shards' 1/P."""
+    def _after_last_step(self) -> list[torch.Tensor]:
+        return self._shared.outgoing if self._has_steps else self._shared.incoming
+
+    def on_output(self, call: Pass) -> None:
+        """A step that the loss scaler skipped still ends a clock, or the others would soon wait for it."""
+        method = self._replica.method
+        if not call.is_training or call.has_backward:
+            return
+        may_have_skipped = self._has_backward and self._replica.unnamed.scaler and method.steps_per_push == 1
+        if may_have_skipped and all(each.grad is None or not each.grad.any() for each in self._shared.parameters):
+            self.skip_step()
+        self._has_backward = True
+
+    def skip_step(self) -> None:
+        self.skipped_steps += 1
+        self._local_steps += 1
+        if self._local_steps >= self._replica.method.steps_per_push:
+            self.end_clock()
+
+    def end_clock(self) -> None:
+        """With an empty push, which touches no weight."""
+        with self._shared.waiting:
+            self._replica.embeddings.end_clocks()
+            self.is_meeting_due |= self._shared.table.push(0)._cut_due
+        self._local_steps = 0
+
+    def _gain_of(self, optimizer: torch.optim.Optimizer | None) -> float:
+        """On its change, beyond the shards' 1/P."""
+        method = self._replica.method
         if not self._is_single:
             return 1
-        if self._replica.method.push_scale is not None:
-            return self._replica.method.push_scale * self.workers
-        return math.sqrt(self.workers) if self._is_adaptive else 1
+        if method.push_scale is not None:
+            return method.push_scale * self.workers
+        is_proportional = optimizer is None or isinstance(optimizer, (torch.optim.SGD, torch.optim.ASGD))
+        return 1 if is_proportional or method.steps_per_push > 1 else math.sqrt(self.workers)
 
-    def before_step(self) -> None:
+    def take_optimizer(self, optimizer: torch.optim.Optimizer | None, places: Iterable[int]) -> None:
+        """That is about to change the parameters at `places`. None stands for the script's own update."""
+        if optimizer and is_sharded(optimizer):
+            raise InputError(f"{type(optimizer).__name__} needs the same gradient on all ranks; use bsp, or a plain optimizer")
+        self._optimizer, gain = optimizer, self._gain_of(optimizer)
+        for at in places:
+            self._gains[at] = gain
+
+    def adjust_settings(self) -> None:
         self.restore_settings()
-        optimizer, method = self._replica.optimizer, self._replica.method
+        optimizer, method, gain = self._optimizer, self._replica.method, self._gain_of(self._optimizer)
         looks_ahead = self._is_single and method.correction == "auto" and method.steps_per_push == 1
-        for group in optimizer.param_groups:
+        for group in optimizer.param_groups if optimizer else ():
             if looks_ahead and isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]:
                 self._set_for_this_step(group, "nesterov", True)
             # So that it decays as much for each sample as under BSP.
-            if self._gain != 1 and (isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")):
-                self._set_for_this_step(group, "weight_decay", group["weight_decay"] / self._gain)
+            if gain != 1 and (isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")):
+                self._set_for_this_step(group, "weight_decay", group["weight_decay"] / gain)
 
     def _set_for_this_step(self, group: dict[str, Any], key: str, value: object) -> None:
         self._own_settings.append((group, key, group[key]))
@@ -80,53 +112,104 @@ class Pusher:
             group, key, value = self._own_settings.pop()
             group[key] = value
 
-    def after_step(self) -> None:
+    def after_step(self, ends_batch: bool) -> None:
+        """A second optimizer's step on the same batch travels with the next push."""
         self.restore_settings()
-        self._local_steps += 1
-        if self._local_steps == self._replica.method.steps_per_push:
-            self.push()
+        self._has_backward = False
+        self._local_steps += ends_batch
+        if self._local_steps >= self._replica.method.steps_per_push:
+            self._push([parameter.detach() for parameter in self._shared.parameters])
+        else:
+            self._remember()
 
-    def push(self) -> None:
-        """Whatever steps have not been pushed yet."""
-        if self._local_steps == 0:
-            return
-        shared, gain = self._shared, self._gain
-        shared.table.begin(max(self.samples, 1))
-        self._local_steps = self.samples = 0
-        for at in reversed(range(len(shared.parameters))):
-            change = shared.outgoing[at].sub_(shared.parameters[at].detach())
-            if gain != 1:
-                change.mul_(gain)
+    def _remember(self) -> None:
+        for parameter, remembered in zip(self._shared.parameters, self._shared.outgoing, strict=True):
+            remembered.copy_(parameter.detach())
+        self._has_steps = True
+
+    def flush(self) -> None:
+        """Pushes whatever steps have not been pushed yet."""
+        if self._has_steps:
+            self._push(self._shared.outgoing)
+        self._local_steps = 0
+
+    def _push(self, weights: list[torch.Tensor]) -> None:
+        shared = self._shared
+        samples = shared.take_samples() - self._samples_ahead
+        self._samples_ahead = max(1 - samples, 0)
+        shared.begin(max(samples, 1))
+        self._local_steps, self._has_steps = 0, False
+        for at in reversed(range(len(weights))):
+            as_read, precision = shared.incoming[at], shared.parameters[at].dtype
+            as_read = as_read if precision == torch.float32 else as_read.to(precision).float()
+            change = torch.sub(as_read, weights[at], out=shared.outgoing[at])
+            if self._gains[at] != 1:
+                change.mul_(self._gains[at])
             shared.ready(at)
-        shared.table.unused(len(shared.parameters))
+        shared.table.unused(len(weights))
         result = shared.finish()
-        self.wants_to_meet |= result._cut_due
+        self.is_meeting_due |= result._cut_due
         self.show_weights()
         if result.chunks_refused:
             self._drop_bad_state()
 
     def show_weights(self) -> None:
+        """An edited parameter stays as it is, and so does the knowledge of what it was."""
         shared = self._shared
-        for parameter, view, as_read in zip(shared.parameters, shared.incoming, shared.outgoing, strict=True):
-            if parameter.data_ptr() != view.data_ptr():
-                parameter.data.copy_(view)
-            as_read.copy_(parameter.detach())
+        for at, (parameter, as_read) in enumerate(zip(shared.parameters, shared.incoming, strict=True)):
+            if at in self._held:
+                as_read.copy_(self._held[at])
+            else:
+                parameter.data.copy_(as_read)
         self._replica.samples = shared.table.samples
 
-    def has_changes(self) -> bool:
-        pairs = zip(self._shared.parameters, self._shared.outgoing, strict=True)
-        return not all(torch.equal(parameter.detach().float(), as_read) for parameter, as_read in pairs)
+    def take_routine_edits(self) -> bool:
+        """Makes them a part of the next push, at 1/P each. Returns False if an edit must reach the job whole."""
+        shared, before = self._shared, self._after_last_step
+        edits = find_edits(shared.parameters, before)
+        if not edits:
+            return True
+        changes = {at: shared.parameters[at].detach() - before[at].to(shared.parameters[at].dtype) for at in edits}
+        step = self._replica.steps
+        if not all([self._history.is_routine(at, step, changes[at], before[at]) for at in edits]):  # noqa: C419
+            return False
+        for at, change in changes.items():
+            if self._gains[at] not in (0, 1):
+                shared.incoming[at].add_(change, alpha=1 - 1 / self._gains[at])
+        self._remember()
+        return True
 
-    def drop_changes(self) -> None:
-        for parameter, as_read in zip(self._shared.parameters, self._shared.outgoing, strict=True):
-            parameter.data.copy_(as_read)
+    def undo_edits(self) -> None:
+        before = self._after_last_step
+        for at in find_edits(self._shared.parameters, before):
+            self._shared.parameters[at].data.copy_(before[at])
 
-    def forget_local_steps(self) -> None:
-        self._local_steps = 0
+    def hold_edits(self) -> None:
+        """Before anything overwrites the table."""
+        before = self._after_last_step
+        self._held = {at: before[at].clone() for at in find_edits(self._shared.parameters, before)}
+
+    def release_edits(self) -> None:
+        self._held = {}
+
+    @property
+    def edits_checksum(self) -> int:
+        """Of which parameters are edited; 0 for none."""
+        return zlib.crc32(repr(sorted(self._held)).encode()) | 1 if self._held else 0
+
+    def edited_weights(self) -> dict[str, NDArray[np.float32]]:
+        """The job's weights as they were just read, with the numbers that the script changed."""
+        shared, result = self._shared, {}
+        for at, (name, weights) in enumerate(zip(shared.names, shared.incoming, strict=True)):
+            parameter, strides = shared.parameters[at].detach(), weights.stride()
+            if at in self._held:
+                weights = torch.where(parameter != self._held[at].to(parameter.dtype), parameter, weights)
+            result[name] = flat_copy(weights, strides)
+        return result
 
     def _drop_bad_state(self) -> None:
         """It would spoil every later push."""
-        state = self._replica.optimizer.state
+        state = self._optimizer.state if self._optimizer else {}
         spoilt = []
         for name, parameter in self._replica.trained.items():
             tensors = [value for value in state.get(parameter, {}).values() if isinstance(value, torch.Tensor)]
@@ -139,4 +222,5 @@ class Pusher:
 
 
 def copies_of(shared: Shared) -> dict[str, NDArray[np.float32]]:
-    return {name: flat_copy(parameter) for name, parameter in zip(shared.names, shared.parameters, strict=True)}
+    triples = zip(shared.names, shared.parameters, shared.incoming, strict=True)
+    return {name: flat_copy(parameter, view.stride()) for name, parameter, view in triples}

@@ -1,20 +1,23 @@
 """What a worker holds of the job, and must have in common with the others."""
 
-import copy
 import dataclasses
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from paceline._arrays import Home
 from paceline._errors import InputError
-from paceline.torch._embedding import Embeddings
+from paceline.torch import _optimizers
+from paceline.torch._buffers import Buffers
+from paceline.torch._embeddings import Embeddings
 from paceline.torch._method import Method
+from paceline.torch._post import pieces_of
+from paceline.torch._unnamed import Unnamed
 
 _PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
+_PREPARE_AGAIN = "make that change before prepare(), or call prepare() again after it"
 
 
 class Stateful(Protocol):
@@ -27,20 +30,9 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(torch.empty_like(tensor, device="meta").stride())
 
 
-def bytes_of(tensors: Iterable[torch.Tensor]) -> bytes:
-    parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel() > 0]
-    if len({part.device for part in parts}) > 1:
-        parts = [part.cpu() for part in parts]
-    return bytes(torch.cat(parts).cpu().numpy().data) if parts else b""
-
-
-def _plain(value: Any) -> Any:
-    """With Python's numbers for NumPy's, which a safe reader refuses."""
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value
+def is_ignored(tensor: torch.Tensor) -> bool:
+    """DDP's mark for what is each rank's own."""
+    return bool(getattr(tensor, "_ddp_ignored", False))
 
 
 def _require_supported(name: str, tensor: torch.Tensor) -> None:
@@ -52,39 +44,52 @@ def _require_supported(name: str, tensor: torch.Tensor) -> None:
         raise InputError(f"'{name}' is {tensor.dtype}, but only float32, bfloat16 and float16 can be trained")
 
 
+def _require_arguments(module: object, optimizer: object, extras: Mapping[str, object]) -> None:
+    if not isinstance(module, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise InputError("prepare() takes one torch.nn.Module and one torch.optim.Optimizer, or none")
+    for name, extra in extras.items():
+        if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
+            raise InputError(f"state['{name}'] needs the methods state_dict() and load_state_dict()")
+
+
+def outside_error(parameter: torch.Tensor) -> InputError:
+    return InputError(
+        f"the optimizer has a parameter of shape {tuple(parameter.shape)} that is not the model's, so nothing would "
+        "keep it the same on all workers; make it part of the model, or set its _ddp_ignored to True if the script "
+        "sees to that. For one optimizer of several models, prepare each without it"
+    )
+
+
 class Replica:
     def __init__(
-        self, module: torch.nn.Module, optimizer: torch.optim.Optimizer, extras: Mapping[str, Stateful], method: Method
+        self,
+        module: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        extras: Mapping[str, Stateful],
+        method: Method,
     ) -> None:
-        if not isinstance(module, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-            raise InputError("prepare() takes one torch.nn.Module and one torch.optim.Optimizer")
-        for name, extra in extras.items():
-            if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
-                raise InputError(f"state['{name}'] needs the methods state_dict() and load_state_dict()")
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            _require_supported(name, tensor)
-        for name, layer in module.named_modules():
-            if isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and layer.sparse:
-                raise InputError(
-                    f"'{name}' has sparse gradients, which are not supported; set sparse=False, "
-                    "or use paceline.torch.Embedding"
-                )
-
+        _require_arguments(module, optimizer, extras)
         self.module, self.optimizer, self.extras, self.method = module, optimizer, dict(extras), method
+        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        every = list(module.named_parameters(remove_duplicate=False))
+        self._own = {name: each for name, each in every if name in ignored or is_ignored(each)}
+        own_ids = set(map(id, self._own.values()))
         # A tied parameter has the first of its names in the alphabet, so that the order of declaring is no matter.
         names: dict[torch.nn.Parameter, str] = {}
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            names[parameter] = min(name, names.get(parameter, name))
-        self._names = names
+        for name, parameter in every:
+            if id(parameter) not in own_ids:
+                names[parameter] = min(name, names.get(parameter, name))
+        self.known_ids = own_ids | set(map(id, names))
         self.trained = {name: parameter for parameter, name in names.items() if parameter.requires_grad}
-        self._frozen = {name: parameter for parameter, name in names.items() if not parameter.requires_grad}
-        if not self.trained:
-            raise InputError("the model has no parameter that requires a gradient")
-        self._order()
-        scales_loss = any(isinstance(extra, torch.amp.GradScaler) and extra.is_enabled() for extra in extras.values())
-        if scales_loss and method.compression == "top-k" and method.averages_first:
-            raise InputError("top-k would keep gradients past a change of the loss scaler's scale; use bf16 or fp16")
-        self.embeddings = Embeddings(module, scales_loss, method)
+        self.frozen = {name: parameter for parameter, name in names.items() if not parameter.requires_grad}
+        self.buffers = Buffers(module, ignored, method.broadcast_buffers)
+        self._require_trainable()
+        self._forms = [(name, each, each.shape, each.device) for name, each in self.trained.items()]
+        self.embeddings = Embeddings(module, optimizer, method)
+        self._names = {id(each): name for each, name in names.items() if name not in self.embeddings.norm_names}
+        self.unnamed = Unnamed(self._names, [optimizer, *extras.values()])
+        if self.unnamed.scaler:
+            method.require_fit_for_scaler()
         self.home = Home.of(self.trained.items())
 
         self.era = 0  # Rises when the job starts or resumes. A worker of an earlier one needs everything.
@@ -94,106 +99,125 @@ class Replica:
         self.losses: list[float] = []
         self.switch_reason = ""
 
+    def _require_trainable(self) -> None:
+        for name, tensor in (self.trained | self.frozen | self.buffers.tensors()).items():
+            _require_supported(name, tensor)
+        for name, layer in self.module.named_modules():
+            is_embedding = isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag))
+            if is_embedding and layer.sparse and any(layer.weight is each for each in self.trained.values()):
+                raise InputError(
+                    f"'{name}' has sparse gradients, which are not supported; set sparse=False, "
+                    "or use paceline.torch.Embedding"
+                )
+        if not self.trained:
+            raise InputError("the model has no parameter that requires a gradient")
+        for parameter in _optimizers.parameters_of(self.optimizer) if self.optimizer else ():
+            if id(parameter) not in self.known_ids and not is_ignored(parameter):
+                raise outside_error(parameter)
+
     @property
     def wants_switch(self) -> bool:
         return self.switch_reason != "" and self.method.consistency == "switch"
 
-    def _order(self) -> list[str]:
-        """The names of the optimizer's parameters, as its state numbers them."""
-        try:
-            return [self._names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
-        except KeyError as error:
-            raise InputError(
-                f"the optimizer has a parameter of shape {tuple(error.args[0].shape)} that is not the model's; "
-                "make it part of the model"
-            ) from None
-
-    def require_still_frozen(self) -> None:
-        for name, parameter in self._frozen.items():
+    def require_same_form(self) -> None:
+        for name, parameter in self.frozen.items():
             if parameter.requires_grad:
-                raise InputError(f"'{name}' was frozen at prepare(); to train it later, freeze it after that call")
+                raise InputError(f"'{name}' was frozen at prepare(); to train it later, call prepare() again")
+        for name, parameter, shape, device in self._forms:
+            if parameter.shape != shape or parameter.device != device or parameter.dtype not in _PRECISIONS:
+                now = f"{parameter.dtype} of shape {tuple(parameter.shape)} on {parameter.device}"
+                raise InputError(f"'{name}' has become {now} since prepare(); {_PREPARE_AGAIN}")
+
+    def new_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for name, parameter in self.module.named_parameters():
+            if id(parameter) not in self.known_ids and not is_ignored(parameter):
+                yield name, parameter
+
+    def require_no_new_parameters(self) -> None:
+        for name, _ in self.new_parameters():
+            raise InputError(f"'{name}' was added to the model or replaced since prepare(); {_PREPARE_AGAIN}")
+
+    def require_fit_for_a_file(self) -> None:
+        """A checkpoint is one worker's state."""
+        self.require_no_new_parameters()
+        remedy = "write each rank's state with torch.save() instead"
+        for name, parameter in self._own.items():
+            if parameter.requires_grad:
+                raise InputError(f"'{name}' is marked as each rank's own, which one file cannot hold; {remedy}")
+        if self.optimizer and _optimizers.is_sharded(self.optimizer):
+            raise InputError(f"each rank holds a part of the optimizer's state, which one file cannot hold; {remedy}")
 
     def description(self) -> dict[str, str]:
         """What must be the same on all workers. The trained parameters come first, and in their order."""
         result = {}
-        for name, tensor in (self.trained | self._frozen).items():
+        for name, tensor in (self.trained | self.frozen).items():
             kind = "trained" if name in self.trained else "frozen"
             strides = f" with strides {tensor.stride()}" if not tensor.is_contiguous() else ""
             result[f"parameter '{name}'"] = f"{kind} {tensor.dtype} of shape {tuple(tensor.shape)}{strides}"
-        for name, tensor in self.buffers().items():
-            result[f"buffer '{name}'"] = f"{tensor.dtype}"
-        result["the optimizer"] = f"{type(self.optimizer).__name__} with {len(self.optimizer.param_groups)} group(s)"
+        for slot in self.buffers.slots():
+            result[f"buffer '{slot.name}'"] = "present"
+        if self.optimizer:
+            result["the optimizer"] = f"{type(self.optimizer).__name__} with {len(self.optimizer.param_groups)} group(s)"
         result["the state"] = str(sorted(self.extras))
         return result | {f"the setting {name}": repr(value) for name, value in dataclasses.asdict(self.method).items()}
-
-    def buffers(self) -> dict[str, torch.Tensor]:
-        return dict(sorted(self.module.named_buffers()))
-
-    def buffers_checksum(self) -> int:
-        return zlib.crc32(bytes_of(self.buffers().values()))
 
     def weights_checksum(self) -> int:
         bits = (p.detach().view(torch.int32 if p.element_size() == 4 else torch.int16) for p in self.trained.values())
         return int(torch.stack([each.sum(dtype=each.dtype).long() for each in bits]).sum())
 
-    def take_buffers(self, values: Mapping[str, torch.Tensor]) -> None:
-        ours = self.buffers()
-        for name, value in values.items():
-            if name in ours and (ours[name].shape, ours[name].dtype) == (value.shape, value.dtype):
-                ours[name].data.copy_(value)
-            else:  # It is a cache, and has grown.
-                owner, _, attribute = name.rpartition(".")
-                device = ours.get(name, next(iter(self.trained.values()))).device
-                setattr(self.module.get_submodule(owner), attribute, value.to(device))
+    def frozen_in_order(self) -> list[torch.Tensor]:
+        return [self.frozen[name] for name in sorted(self.frozen)]
 
-    def export(self, with_trained: bool = True) -> dict[str, Any]:
-        parameters = self._frozen | (self.trained if with_trained else {})
+    def frozen_checksum(self) -> int:
+        checksum = 0
+        for parameter in self.frozen_in_order():
+            for piece in pieces_of(parameter):
+                checksum = zlib.crc32(piece.cpu().numpy().data, checksum)
+        return checksum
+
+    def take_buffers(self, values: Mapping[str, torch.Tensor]) -> None:
+        self.buffers.take(values, self._forms[0][3])
+
+    def export(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        has_state = self.optimizer is not None and not _optimizers.is_sharded(self.optimizer)
         return {
-            "parameters": {name: parameter.detach() for name, parameter in parameters.items()},
-            "buffers": self.buffers(),
-            "optimizer": _plain(self.optimizer.state_dict()),
-            "optimizer_order": self._order(),
-            "state": {name: _plain(extra.state_dict()) for name, extra in self.extras.items()},
+            "parameters": {name: each.detach() for name, each in parameters.items() if id(each) in self._names},
+            "buffers": self.buffers.tensors(),
+            **(_optimizers.export_state(self.optimizer, self._names) if self.optimizer and has_state else {}),
+            "state": {name: _optimizers.plain(extra.state_dict()) for name, extra in self.extras.items()},
             "progress": {name: getattr(self, name) for name in ("steps", "samples", "losses", "switch_reason")},
         }
 
     def require_fit(self, exported: Mapping[str, Any]) -> None:
-        ours = self.trained | self._frozen
-        for name in sorted(ours.keys() | exported["parameters"].keys()):
+        ours = {name: each for name, each in (self.trained | self.frozen).items() if id(each) in self._names}
+        for name in sorted((ours.keys() | exported["parameters"].keys()) - self._own.keys()):
             here, there = (
                 tuple(side[name].shape) if name in side else "missing" for side in (ours, exported["parameters"])
             )
             if here != there:
                 raise InputError(f"parameter '{name}' is {there} there, but {here} in this model")
+        self.buffers.require_fit(exported["buffers"])
         self.embeddings.require_fit(exported.get("embeddings", {}))
         if sorted(exported["state"]) != sorted(self.extras):
             raise InputError(f"it has the state {sorted(exported['state'])}, but prepare() got {sorted(self.extras)}")
-        if sorted(exported["optimizer_order"]) != sorted(self._order()):
-            raise InputError("its optimizer has other parameters than this one")
-        theirs, groups = exported["optimizer"]["param_groups"], self.optimizer.param_groups
-        if [len(group["params"]) for group in theirs] != [len(group["params"]) for group in groups]:
-            raise InputError("its optimizer has other parameter groups than this one")
+        if ("optimizer" in exported) != (self.optimizer is not None):
+            here, there = ("an", "no") if self.optimizer else ("no", "an")
+            raise InputError(f"its job gave prepare() {there} optimizer, but this one gave it {here} optimizer")
+        if self.optimizer:
+            _optimizers.require_fit(self.optimizer, self._names, exported)
 
     def take(self, exported: Mapping[str, Any]) -> None:
-        ours = self.trained | self._frozen
-        for name, value in exported["parameters"].items():
-            ours[name].data.copy_(value)
+        ours = self.trained | self.frozen
+        for name in ours.keys() & exported["parameters"].keys():
+            ours[name].data.copy_(exported["parameters"][name])
         self.take_buffers(exported["buffers"])
-        self.optimizer.load_state_dict(self._in_our_order(exported["optimizer"], exported["optimizer_order"]))
+        if self.optimizer and "optimizer" in exported:
+            _optimizers.load_state(self.optimizer, self._names, exported)
         for name, state in exported["state"].items():
             self.extras[name].load_state_dict(state)
+        self.unnamed.take(exported.get("unnamed", {}))
         for name, value in exported["progress"].items():
             setattr(self, name, value)
-
-    def _in_our_order(self, state: dict[str, Any], their_order: list[str]) -> dict[str, Any]:
-        if their_order == self._order():
-            return state
-        theirs = {name: number for number, name in enumerate(their_order)}
-        numbers = (theirs[name] for name in self._order())
-        groups = [copy.copy(group) for group in state["param_groups"]]
-        for group in groups:
-            group["params"] = [next(numbers) for _ in group["params"]]
-        return state | {"param_groups": groups}
 
 
 def first_difference(ours: Mapping[str, str], our_rank: int, theirs: Mapping[str, str], their_rank: int) -> str:

@@ -1,5 +1,7 @@
 """The table of a model's trained parameters, and its memory as tensors."""
 
+import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,17 +11,42 @@ from numpy.typing import NDArray
 from paceline import _core
 from paceline._errors import InputError
 from paceline.torch._replica import Replica, dense_strides
+from paceline.torch._samples import Samples
+from paceline.torch._stats import Stats
 
 TABLE = "model"
 _NOTES = "(notes)"
 
 
-def flat_copy(tensor: torch.Tensor) -> NDArray[np.float32]:
+def flat_copy(tensor: torch.Tensor, strides: Sequence[int]) -> NDArray[np.float32]:
     """On the host, and in the order that a table keeps it in."""
     flat = torch.empty(tensor.numel(), dtype=torch.float32, device="cpu")
-    flat.as_strided(tensor.shape, dense_strides(tensor)).copy_(tensor.detach())
+    flat.as_strided(tensor.shape, strides).copy_(tensor.detach())
     values: NDArray[np.float32] = flat.numpy()
     return values
+
+
+class Waiting:
+    """Entered for whatever may wait for other workers. It keeps the watchdog's thread and the script's apart."""
+
+    def __init__(self, stats: Stats) -> None:
+        self.lock = threading.RLock()
+        self.since: float | None = None
+        self._stats = stats
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        self._depth += 1
+        if self._depth == 1:
+            self.since = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self.since is not None:
+            self._stats.wait_seconds += time.monotonic() - self.since
+            self.since = None
+        self.lock.release()
 
 
 class Shared:
@@ -29,11 +56,15 @@ class Shared:
         self.names = list(order)
         self.parameters = [replica.trained[name] for name in order]
         self.home = replica.home
+        self.samples = Samples()
+        self.stats = Stats()
+        self.waiting = Waiting(self.stats)
         gives_values = worker.rank == 0 and not replica.method.averages_first
-        declarations = [
-            (name, tuple(parameter.shape), flat_copy(parameter) if gives_values else None, depth, False)
-            for depth, (name, parameter) in enumerate(zip(order, self.parameters, strict=True))
-        ]
+        declarations = []
+        for depth, (name, parameter) in enumerate(zip(order, self.parameters, strict=True)):
+            values = flat_copy(parameter, dense_strides(parameter)) if gives_values else None
+            is_norm = name in replica.embeddings.norm_names  # Known only when backward() ends.
+            declarations.append((name, tuple(parameter.shape), values, -1 if is_norm else depth, is_norm))
         declarations.append((_NOTES, (note_floats,), None, -1, True))
         try:
             self.table = worker.dense(TABLE, declarations, replica.method.first_plan, self.home.gpu)
@@ -53,10 +84,23 @@ class Shared:
         flat: torch.Tensor = self.home.view(memory, [parameter.numel()])
         return flat.as_strided(parameter.shape, dense_strides(parameter))
 
+    def begin(self, samples: int) -> None:
+        with self.waiting.lock:
+            self.table.begin(samples)
+
     def ready(self, at: int) -> None:
         self.home.catch_up()
         self.table.ready(at)
 
     def finish(self) -> _core.StepResult:
         self.home.catch_up()
-        return self.table.finish()
+        with self.waiting:
+            result = self.table.finish()
+        self.stats.add(result)
+        return result
+
+    def take_samples(self) -> int:
+        count = self.samples.count
+        self.samples.clear()
+        self.stats.own_samples += count
+        return count

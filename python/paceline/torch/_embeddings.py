@@ -1,0 +1,208 @@
+"""A model's sharded embeddings, as tables of its job."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from paceline import _core
+from paceline._errors import InputError
+from paceline._plans import Plan
+from paceline.torch._embedding import ShardedRows
+from paceline.torch._method import Method
+from paceline.torch._optimizers import parameters_of
+from paceline.torch._row_gradient import RowGradient
+from paceline.torch._row_values import RowValues
+from paceline.torch._unnamed import live_training_objects
+
+# Of the host's memory: what a worker copies of an embedding as it closes its job. Others on the host do the same.
+_MOST_KEPT_SHARE = 1 / 32
+
+
+def _group_of(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any] | None:
+    return next((group for group in optimizer.param_groups if any(each is parameter for each in group["params"])), None)
+
+
+class RowTable:
+    """One embedding's. It keeps `owner`, and so the job, alive for as long as the embedding is."""
+
+    def __init__(
+        self, name: str, layer: ShardedRows, worker: _core.Worker, method: Method, waiting: AbstractContextManager[None]
+    ) -> None:
+        # Otherwise all embeddings would start with the same row for an id.
+        self._spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
+        plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
+        self.rows = worker.sparse(f"rows of {name}", self._spec, plan)
+        self.gradient = RowGradient(name, layer.gradient_norm)
+        self.shown_checksum: int | None = None  # Of the last state_dict(), if there has been no step since.
+        self.owner: object = None
+        self._waiting = waiting
+        self._first_slot_value = getattr(layer.rule, "initial_accumulator_value", 0)
+
+    def read(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
+        rows = np.empty((len(keys), self._spec.width), np.float32)
+        with self._waiting:
+            self.rows.read(keys, rows.reshape(-1).view(np.uint8), None)
+        return rows
+
+    def values(self) -> RowValues:
+        with self._waiting:
+            keys, values, _, _ = self.rows.export()
+        return RowValues(self._spec, keys, values.reshape(-1, self._spec.width))
+
+    def store(self, loaded: RowValues) -> None:
+        """The rule's state stays, as an optimizer's does when weights are loaded. While the others wait."""
+        old_keys, _, old_slots, old_steps = self.rows.export()
+        width = self._spec.width
+        is_new = (loaded.rows != _core.initial_rows(self._spec, loaded.keys).reshape(-1, width)).any(1)
+        keys = np.union1d(old_keys, loaded.keys[is_new])
+        places = np.searchsorted(keys, old_keys)
+        slots = {name: np.full((len(keys), width), self._first_slot_value, np.float32) for name in old_slots}
+        for name, slot in slots.items():
+            slot[places] = old_slots[name].reshape(-1, width)
+        steps = np.zeros(len(keys), np.uint32)
+        if len(old_steps) > 0:
+            steps[places] = old_steps
+        flat = {name: slot.reshape(-1) for name, slot in slots.items()}
+        self.rows.restore(keys, loaded.read(keys).reshape(-1), flat, steps)
+        self.shown_checksum = None
+
+
+class Embeddings:
+    def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None, method: Method) -> None:
+        # As for a tied parameter, the first of its names in the alphabet.
+        every = module.named_modules(remove_duplicate=False)
+        found = sorted((entry for entry in every if isinstance(entry[1], ShardedRows)), key=lambda entry: entry[0])
+        names = {layer: name for name, layer in reversed(found)}
+        self._layers = dict(sorted((name, layer) for layer, name in names.items()))
+        self.norm_names = {f"{name}.gradient_norm".removeprefix(".") for name, _ in found}
+        self._method = method
+        self._tables: dict[str, RowTable] = {}
+        self._first_rates: dict[str, Any] = {}
+        self._taken: dict[str, tuple[tuple[torch.Tensor, torch.Tensor] | None, float]] = {}  # With the rate's factor.
+        for name in self._layers:
+            if method.consistency not in ("bsp", "ssp", "asp") or method.steps_per_push > 1:
+                raise InputError(f"'{name}' lies on the shards, which needs bsp, ssp or asp, and no local steps")
+        if optimizer:
+            self._enter_into(optimizer)
+
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
+    def _enter_into(self, optimizer: torch.optim.Optimizer) -> None:
+        """An embedding has a rule of its own, so it is trained even if the script gives it to no optimizer."""
+        outside = [each.gradient_norm for each in self._layers.values() if not _group_of(optimizer, each.gradient_norm)]
+        others = [each for each in live_training_objects() if isinstance(each, torch.optim.Optimizer)] if outside else []
+        taken = {id(parameter) for other in others for parameter in parameters_of(other)}
+        for norm in (each for each in outside if id(each) not in taken):
+            optimizer.param_groups[0]["params"].append(norm)
+            optimizer.param_groups[0].get("param_names", []).append("gradient_norm")
+        for name, layer in self._layers.items():
+            self._first_rates[name] = (_group_of(optimizer, layer.gradient_norm) or {}).get("lr")
+
+    def declare(self, worker: _core.Worker, waiting: AbstractContextManager[None]) -> None:
+        for name, layer in self._layers.items():
+            self._tables[name] = layer._table = RowTable(name, layer, worker, self._method, waiting)
+            layer._has_left_rows_behind = False
+
+    def keep_alive(self, owner: object) -> None:
+        for table in self._tables.values():
+            table.owner = owner
+
+    def stop(self, keeps_rows: bool) -> None:
+        most_bytes = _MOST_KEPT_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+        for name, table in self._tables.items():
+            layer = self._layers[name]
+            table.gradient.stop()
+            layer._table, layer._has_left_rows_behind = None, True
+            if keeps_rows and layer._values is None and table.rows.stored * layer.embedding_dim * 4 <= most_bytes:
+                layer._values = table.values()
+
+    def before_round(self) -> None:
+        for table in self._tables.values():
+            table.gradient.follow_script()
+
+    def after_round(self, workers: int) -> None:
+        for table in self._tables.values():
+            table.gradient.note_norm(workers)
+
+    def take_gradients(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+        """Of the embeddings that `optimizer` is about to step. A fused one unscales gradients itself, or skips."""
+        for name, table in self._tables.items():
+            if (group := _group_of(optimizer, table.gradient.norm)) is None:
+                continue
+            scale = scaler.get_scale() if scaler else 1
+            is_unscaled = getattr(optimizer, "grad_scale", None) is None
+            if getattr(optimizer, "found_inf", False):
+                table.gradient.norm.grad = None
+            gradient = table.gradient.take(scale, 1) if is_unscaled else table.gradient.take(1, scale)
+            first = group.get("max_lr") or group.get("initial_lr") or self._first_rates.get(name)
+            first = first or optimizer.defaults.get("lr")
+            self._taken[name] = gradient, float(group["lr"] / first) if first else 1
+
+    def push(self) -> InputError | None:
+        """Returns the error of a table that is full, since the others wait for the rest of the step."""
+        taken, self._taken = self._taken, {}
+        failure = None
+        for name, table in self._tables.items() if taken else ():
+            gradient, rate = taken.get(name, (None, 1))
+            table.shown_checksum = None
+            try:
+                if gradient is not None and len(gradient[0]) > 0:
+                    ids, rows = (part.cpu().contiguous().numpy().reshape(-1) for part in gradient)
+                    table.rows.inc(ids.view(np.uint64), rows.view(np.uint8))
+                table.rows.clock(1, rate)  # All workers count alike, as under DDP.
+            except InputError as error:
+                failure = failure or error
+        return failure
+
+    def end_clocks(self, weight: int = 0) -> None:
+        """With no gradient."""
+        for table in self._tables.values():
+            table.rows.clock(weight)
+
+    @property
+    def has_loaded_rows(self) -> bool:
+        return any(layer._values is not None for layer in self._layers.values())
+
+    def store_loaded_rows(self) -> None:
+        for name, layer in self._layers.items():
+            if layer._values is not None:
+                self._tables[name].store(layer._values)
+
+    def drop_loaded_rows(self) -> None:
+        for layer in self._layers.values():
+            layer._values = None
+
+    def export(self) -> dict[str, Any]:
+        """While the others wait."""
+        result = {}
+        for name, table in self._tables.items():
+            keys, values, slots, steps = table.rows.export()
+            width = self._layers[name].embedding_dim
+            result[name] = {
+                "ids": torch.from_numpy(keys.view(np.int64)),
+                "rows": torch.from_numpy(values.reshape(-1, width)),
+                "slots": {slot: torch.from_numpy(array.reshape(-1, width)) for slot, array in slots.items()},
+                "steps": torch.from_numpy(steps.view(np.int32)),
+            }
+        return result
+
+    def require_fit(self, exported: Mapping[str, Any]) -> None:
+        ours = {name: layer.embedding_dim for name, layer in self._layers.items()}
+        if (theirs := {name: saved["rows"].shape[1] for name, saved in exported.items()}) != ours:
+            raise InputError(f"its embeddings have the widths {theirs}, but this model's {ours}")
+
+    def restore(self, exported: Mapping[str, Any]) -> None:
+        """While the others wait, and before their next cut."""
+        for name, saved in exported.items():
+            slots = {slot: array.numpy().reshape(-1) for slot, array in saved["slots"].items()}
+            keys, steps = saved["ids"].numpy().view(np.uint64), saved["steps"].numpy().view(np.uint32)
+            self._tables[name].rows.restore(keys, saved["rows"].numpy().reshape(-1), slots, steps)
+            self._tables[name].shown_checksum = None
