@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 
 def pytest_addoption(parser):
@@ -22,7 +23,15 @@ def device(request, monkeypatch):
     """It is the default device of each forked rank."""
     is_wrappers = request.node.get_closest_marker("wrapper") is not None
     monkeypatch.setenv("TEST_DEVICE", request.config.getoption("device") if is_wrappers else "cpu")
-    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # So that a reference in this process starts no CUDA.
+    if not is_wrappers:
+        return
+    tests, backward = os.getpid(), torch.autograd.backward
+
+    def only_in_a_rank(*args, **kwargs):
+        assert os.getpid() != tests, "beside a GPU, no rank could be forked after this; use ranks.apart()"
+        return backward(*args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "backward", only_in_a_rank)
 
 
 @pytest.fixture(autouse=True)

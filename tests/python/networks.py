@@ -1,18 +1,40 @@
 """Small networks, seeded batches, and the references that a job is held to."""
 
+import functools
+import multiprocessing
+
 import torch
+from ranks import apart
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import paceline.torch
 
 
+def drawn_on_cpu(build):
+    """So that a seed gives the same weights on every device."""
+
+    @functools.wraps(build, updated=())
+    def on_device(*args, **kwargs):
+        with torch.device("cpu"):
+            model = build(*args, **kwargs)
+        return model.to(torch.get_default_device())
+
+    return on_device
+
+
+def device_type():
+    return torch.get_default_device().type
+
+
+@drawn_on_cpu
 def mlp(seed=0):
     """Large enough for every shard to own chunks of it."""
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(12, 97), nn.Tanh(), nn.Linear(97, 61), nn.Tanh(), nn.Linear(61, 5))
 
 
+@drawn_on_cpu
 def normalised(seed=0):
     torch.manual_seed(seed)
     layers = [nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.Tanh()]
@@ -20,6 +42,7 @@ def normalised(seed=0):
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
+@drawn_on_cpu
 class Transformer(nn.Module):
     def __init__(self, seed=0):
         super().__init__()
@@ -35,7 +58,8 @@ class Transformer(nn.Module):
 
 
 def batch(rank, step, size=8):
-    inputs = torch.randn(size, 12, generator=torch.Generator().manual_seed(1000 * step + rank))
+    inputs = torch.randn(size, 12, generator=torch.Generator().manual_seed(1000 * step + rank), device="cpu")
+    inputs = inputs.to(torch.get_default_device())
     return inputs, inputs[:, :5].argmax(1)
 
 
@@ -63,9 +87,26 @@ def train(model, optimizer, ranks, steps, scheduler=None):
     return model.state_dict()
 
 
+def alone_on(batches, optimizer=sgd, scheduler=lambda _: None):
+    """One process's weights. Each step is on the mean loss of some batches, given by their ranks and steps."""
+
+    def run():
+        model = mlp()
+        own = optimizer(model)
+        schedule = scheduler(own)
+        for each in batches:
+            own.zero_grad()
+            (sum(loss_of(model, *which) for which in each) / len(each)).backward()
+            own.step()
+            if schedule:
+                schedule.step()
+        return model.state_dict()
+
+    return run() if multiprocessing.parent_process() else apart(run)
+
+
 def alone(ranks, steps, optimizer=sgd):
-    model = mlp()
-    return train(model, optimizer(model), ranks, steps)
+    return alone_on([[(rank, step) for rank in ranks] for step in steps], optimizer)
 
 
 def prepared(model, optimizer=sgd, *arguments, **settings):

@@ -75,6 +75,11 @@ def results(function, size, outsiders=0):
     return values
 
 
+def apart(function):
+    """Its result, from a process of its own. On a GPU this one must never train, since CUDA does not survive a fork."""
+    return results(lambda _: function(), 0, outsiders=1)[0]
+
+
 def tell(name, text=""):
     Path(f"{name}.part").write_text(text)
     Path(f"{name}.part").rename(name)

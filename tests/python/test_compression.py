@@ -6,23 +6,31 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import assert_all_equal
+from networks import assert_all_equal, device_type, drawn_on_cpu
 from ranks import die, results
 from torch import nn
 
 import paceline
 import paceline.torch
 
+pytestmark = pytest.mark.wrapper
+
+
+@drawn_on_cpu
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(40, 200), nn.BatchNorm1d(200), nn.ReLU(), nn.Linear(200, 4))
+
 
 def prepared(consistency, compression, **options):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(40, 200), nn.BatchNorm1d(200), nn.ReLU(), nn.Linear(200, 4))
+    model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.5)
     return paceline.torch.prepare(model, optimizer, consistency, compression=compression, **options)
 
 
 def loss_on(model, rank, step):
-    inputs = torch.randn(64, 40, generator=torch.Generator().manual_seed(1000 * rank + step))
+    inputs = torch.randn(64, 40, generator=torch.Generator().manual_seed(1000 * rank + step), device="cpu")
+    inputs = inputs.to(torch.get_default_device())
     return F.cross_entropy(model(inputs), inputs[:, :4].argmax(1))
 
 
@@ -96,12 +104,20 @@ def test_residuals_of_gradients_are_not_resumed_as_changes():
         return work
 
     results(run("bsp", "with", 20), 1)
-    state = torch.load("with")
+    state = torch.load("with", "cpu")
     assert state.pop("residuals")["gradients"]["0.weight"]["residual/0"].any()
     torch.save(state, "without")
     assert_all_equal([results(run("local-sgd", file, 40), 1)[0] for file in ("with", "without")])
 
 
-def test_top_k_refuses_a_loss_scaler():
-    with pytest.raises(paceline.InputError, match="past a change of the loss scaler's scale"):
-        prepared("bsp", "top-k", state={"scaler": torch.amp.GradScaler("cpu")})
+def test_top_k_refuses_a_loss_scaler_named_or_not():
+    def run(_):
+        scaler = torch.amp.GradScaler(device_type())
+        with pytest.raises(paceline.InputError, match="past a change of the loss scaler's scale"):
+            prepared("bsp", "top-k", state={"scaler": scaler})
+        model, optimizer = prepared("bsp", "top-k")
+        scaler.scale(loss_on(model, 0, 0)).backward()
+        with pytest.raises(paceline.InputError, match="past a change of the loss scaler's scale"):
+            scaler.step(optimizer)
+
+    results(run, 1)

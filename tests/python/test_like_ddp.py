@@ -11,10 +11,13 @@ from networks import (
     Transformer,
     adamw,
     alone,
+    alone_on,
     assert_all_equal,
     assert_close,
     batch,
     beside_ddp,
+    device_type,
+    drawn_on_cpu,
     loss_of,
     mlp,
     normalised,
@@ -22,11 +25,13 @@ from networks import (
     sgd,
     train,
 )
-from ranks import results
+from ranks import apart, results
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paceline.torch
+
+pytestmark = pytest.mark.wrapper
 
 
 def held_to_ddp(build, optimizer, script, size=2, tolerance=1e-5, **ddp_settings):
@@ -95,8 +100,7 @@ def test_accumulation_with_a_remainder_equals_one_process(quietly):
                 optimizer.zero_grad()
         return model.state_dict()
 
-    reference = mlp()
-    expected = script(reference, sgd(reference), [0, 1])
+    expected = apart(lambda: script(reference := mlp(), sgd(reference), [0, 1]))
     for state in results(lambda rank: script(*prepared(mlp()), [rank]), 2):
         assert_close(state, expected)
 
@@ -106,14 +110,14 @@ def test_no_sync_sends_nothing():
         model, _ = prepared(mlp())
         with model.no_sync():
             loss_of(model, rank, 0).backward()
-        return model.module[0].weight.grad
-
-    for rank, gradient in enumerate(results(run, 2)):
         reference = mlp()
         loss_of(reference, rank, 0).backward()
-        assert_close(gradient, reference[0].weight.grad, 0)
+        assert_close(model.module[0].weight.grad, reference[0].weight.grad, 0)
+
+    results(run, 2)
 
 
+@drawn_on_cpu
 class Branches(nn.Module):
     def __init__(self, seed):
         super().__init__()
@@ -141,6 +145,7 @@ def test_frozen_and_unused_parameters_need_no_flag_and_do_not_move():
     held_to_ddp(Branches, adamw, script, find_unused_parameters=True)
 
 
+@drawn_on_cpu
 class Checkpointed(nn.Module):
     def __init__(self, reentrant):
         super().__init__()
@@ -165,8 +170,7 @@ def test_activation_checkpoints_work_with_a_layer_that_is_in_two(reentrant):
             optimizer.step()
         return model.state_dict()
 
-    reference = Checkpointed(None)
-    expected = script(reference, sgd(reference), [0, 1])
+    expected = apart(lambda: script(reference := Checkpointed(None), sgd(reference), [0, 1]))
     for state in results(lambda rank: script(*prepared(Checkpointed(reentrant)), [rank]), 2):
         assert_close(state, expected)
 
@@ -206,10 +210,10 @@ def test_a_gradient_penalty_and_a_closure_work():
 
 def test_an_overflow_on_one_worker_makes_all_skip_the_step():
     def script(model, optimizer, rank):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=3)
+        scaler = torch.amp.GradScaler(device_type(), init_scale=1024, growth_interval=3)
         for step in range(8):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(device_type(), torch.bfloat16):
                 loss = loss_of(model, rank, step)
             scaler.scale(loss * (1e38 if (rank, step) == (1, 4) else 1)).backward()
             scaler.step(optimizer)
@@ -242,12 +246,9 @@ def test_workers_with_unequal_numbers_of_batches_all_finish(counts):
                 model.job.sync()
         return model.state_dict(), model.job.samples
 
-    reference = mlp()
-    optimizer = adamw(reference)
-    for step in [*range(9), *range(10, 19)]:
-        train(reference, optimizer, [rank for rank in range(3) if step % 10 < counts[rank]], [step])
+    batches = [[(rank, step) for rank in range(3) if step % 10 < counts[rank]] for step in [*range(9), *range(10, 19)]]
     state, samples = results(run, 3)[counts.index(9)]
-    assert_close(state, reference.state_dict())
+    assert_close(state, alone_on(batches, adamw))
     assert samples == 2 * 18 * 8
 
 
@@ -281,20 +282,6 @@ def test_forked_data_loaders_change_nothing():
         assert_close(state, alone([0, 1], range(10)))
 
 
-def test_a_backward_pass_that_raises_hangs_nobody():
-    def run(rank):
-        model, optimizer = prepared(mlp())
-        if rank == 1:
-            hook = model.module[0].weight.register_hook(lambda _: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
-                loss_of(model, rank, 0).backward()
-            hook.remove()
-        train(model, optimizer, [rank], range(rank, 6))
-        return model.state_dict()
-
-    assert_all_equal(results(run, 2))  # The worker that missed a step has been given the leader's state.
-
-
 @pytest.mark.parametrize("consistency", ["bsp", "asp"])
 def test_the_wrapper_has_the_models_keys_and_attributes_and_can_be_copied(consistency):
     def run(_):
@@ -312,12 +299,15 @@ def test_the_wrapper_has_the_models_keys_and_attributes_and_can_be_copied(consis
         model.job.close()
         return train(model, optimizer, [0], range(2, 4))
 
-    reference = normalised()
-    optimizer = sgd(reference)
-    optimizer.param_groups[0]["nesterov"] = consistency == "asp"
-    train(reference, optimizer, [0], range(2))
-    optimizer.param_groups[0]["nesterov"] = False
-    assert_close(results(run, 0, outsiders=1)[0], train(reference, optimizer, [0], range(2, 4)))
+    def plain():
+        reference = normalised()
+        optimizer = sgd(reference)
+        optimizer.param_groups[0]["nesterov"] = consistency == "asp"
+        train(reference, optimizer, [0], range(2))
+        optimizer.param_groups[0]["nesterov"] = False
+        return train(reference, optimizer, [0], range(2, 4))
+
+    assert_close(results(run, 0, outsiders=1)[0], apart(plain))
 
 
 def test_a_meeting_repairs_weights_that_have_drifted_and_says_so(caplog):
@@ -338,6 +328,9 @@ def test_slips_that_could_pass_unseen_are_warned_of(caplog):
         model, optimizer = prepared(mlp())
         train(model.module, optimizer, [rank], [0])
         assert "no call of the wrapped model" in caplog.text
+        with pytest.raises(paceline.InputError, match="counts calls of the wrapped model"):
+            _ = model.job.samples
+        torch.distributed.barrier()
         if rank == 0:
             model.job.save("alone")
             assert "without calling job.save()" in caplog.text

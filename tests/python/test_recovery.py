@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import adamw, alone, assert_all_equal, assert_close, loss_of, mlp, normalised, prepared, sgd, train
+from networks import adamw, alone, alone_on, assert_all_equal, assert_close, loss_of, mlp, normalised, prepared, sgd, train
 from ranks import die, hear, outcomes, results, servers, started, tell, wait_for
 
 import paceline
 import paceline.torch
+
+pytestmark = pytest.mark.wrapper
 
 SAMPLE = Path(__file__).parents[1] / "samples/torch-v1.ckpt"
 
@@ -36,12 +38,10 @@ def test_under_bsp_the_rest_go_on_as_if_the_dead_had_left():
             train(model, optimizer, [rank], [step])
         return model.state_dict(), model.job.workers, model.job.place, model.job.samples
 
-    reference = mlp()
-    optimizer = sgd(reference)
-    for ranks, steps in (([0, 1, 2, 3], range(4)), ([0, 2, 3], range(4, 8)), ([0, 2], range(8, 12))):
-        train(reference, optimizer, ranks, steps)
+    ranks = ([0, 1, 2, 3], [0, 2, 3], [0, 2])
+    expected = alone_on([[(rank, step) for rank in ranks[step // 4]] for step in range(12)])
     for place, (state, *counts) in enumerate(results(run, 4)[::2]):
-        assert_close(state, reference.state_dict())
+        assert_close(state, expected)
         assert counts == [2, place, 8 * 4 * 9]
 
 
@@ -146,11 +146,8 @@ def test_under_bsp_a_newcomer_steps_with_the_others_state_and_settings(tracks_sc
 
     states, (*_, entry) = zip(*results(run, 2, outsiders=1), strict=True)
     assert_all_equal(states)
-    reference = mlp()
-    optimizer = adamw(reference)
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5, 15, 70], 0.5)
-    train(reference, optimizer, [0, 1], range(entry), scheduler)
-    assert_close(states[0], train(reference, optimizer, [0, 1, 2], range(entry, entry + 20), scheduler))
+    batches = [[(rank, step) for rank in range(2 + (step >= entry))] for step in range(entry + 20)]
+    assert_close(states[0], alone_on(batches, adamw, lambda own: torch.optim.lr_scheduler.MultiStepLR(own, [5, 15, 70], 0.5)))
 
 
 @pytest.mark.parametrize("consistency", ["ssp", "switch"])
@@ -204,7 +201,7 @@ def test_a_newcomer_with_other_settings_is_refused_and_the_job_goes_on(optimizer
     assert complaint in str(error)
 
 
-@pytest.mark.parametrize(("consistency", "size"), [("bsp", 2), ("asp", 1), ("switch", 1)])
+@pytest.mark.parametrize(("consistency", "size"), [("bsp", 2), ("asp", 1), ("switch", 1), ("diloco", 2)])
 def test_a_hundred_adam_steps_equal_fifty_and_fifty_on_other_shards(consistency, size):
     def run(rank, until, shards):
         model, optimizer, scheduler = scheduled(normalised(until), consistency, shards=shards, switch_latest=80)
@@ -262,7 +259,7 @@ def test_a_bad_file_is_reported_on_every_worker_and_changes_nothing():
             Path("flipped").write_bytes(whole[:20000] + bytes([whole[20000] ^ 1]) + whole[20001:])
             Path("empty").touch()
             torch.save(model.state_dict(), "plain")
-            torch.save(torch.load("good") | {"version": 3}, "later")
+            torch.save(torch.load("good", "cpu") | {"version": 4}, "later")
             shutil.copy(SAMPLE, "other")
         complaints = {"short": "damaged", "flipped": "checksum", "empty": "damaged", "plain": "load_state_dict"}
         complaints |= {"later": "later release", "other": "parameter '0.bias' is", ".": "directory"}

@@ -1,15 +1,27 @@
 """What is not supported is refused by name."""
 
+import copy
 import os
 
 import pytest
 import torch
-from networks import loss_of, mlp, prepared, sgd, train
+from networks import assert_close, loss_of, mlp, prepared, sgd, train
 from ranks import outcomes, results
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import paceline
 import paceline.torch
+
+pytestmark = pytest.mark.wrapper
+
+
+def wrapped():
+    """Without the constructor's look for GPUs."""
+    model = nn.DataParallel.__new__(nn.DataParallel)
+    nn.Module.__init__(model)
+    model.module = mlp()
+    return model
 
 
 def sharing_memory():
@@ -26,7 +38,7 @@ def sharing_memory():
         (nn.Sequential(nn.LazyLinear(3)), {}, "'0.weight' belongs to a lazy module"),
         (nn.Sequential(nn.Embedding(3, 3, sparse=True)), {}, "'0' has sparse gradients"),
         (mlp().requires_grad_(False), {}, "no parameter that requires a gradient"),
-        (nn.DataParallel(mlp()), {}, "already wrapped in DataParallel"),
+        (wrapped(), {}, "already wrapped in DataParallel"),
         (sharing_memory(), {"consistency": "asp"}, "'0.weight' and '1.weight' share memory"),
         (mlp(), {"consistency": "k-sync"}, "'k-sync' is not supported; choose from bsp, ssp"),
         (mlp(), {"consistency": "ssp", "staleness": -1}, "staleness cannot be -1"),
@@ -35,7 +47,9 @@ def sharing_memory():
         (mlp(), {"correction": "dutta"}, "'dutta' is not supported"),
         (mlp(), {"switch_threshold": float("nan")}, "switch_threshold is nan"),
         (mlp(), {"state": {"epoch": 3}}, r"state\['epoch'\] needs the methods"),
-        (mlp(), {"find_unused_parameters": True}, "no option 'find_unused_parameters'"),
+        (mlp(), {"find_unused": True}, "no option 'find_unused'"),
+        (mlp(), {"device_ids": [0, 1]}, "several devices"),
+        (nn.Sequential(wrapped()), {}, "already wrapped in DataParallel"),
         (mlp(), {"transport": "udp"}, "no transport 'udp'"),
         (mlp(), {"interface": "nowhere0"}, "nowhere0"),
         (mlp(), {"wait_seconds": "long"}, "wait_seconds cannot be 'long'"),
@@ -60,7 +74,10 @@ def test_an_optimizer_of_other_parameters():
     ],
 )
 def test_a_worker_that_differs_is_named_on_all(model, settings, complaint):
-    for error in outcomes(lambda rank: bool(prepared(model, **settings) if rank == 2 else prepared(mlp())), 3):
+    def run(rank):
+        prepared(model.to(torch.get_default_device()), **settings) if rank == 2 else prepared(mlp())
+
+    for error in outcomes(run, 3):
         assert isinstance(error, paceline.InputError)
         assert complaint in str(error)
         assert "on worker 2" in str(error)
@@ -80,7 +97,6 @@ def test_what_changes_after_prepare():
     def run(_):
         module = mlp()
         module[0].bias.requires_grad_(False)
-        module.register_buffer("seen", torch.zeros(2))
         model, optimizer = prepared(module)
         module[0].bias.requires_grad_(True)
         with pytest.raises(paceline.InputError, match=r"'0\.bias' was frozen at prepare"):
@@ -95,10 +111,77 @@ def test_what_changes_after_prepare():
                 os._exit(7 if "forked" in str(error) else 1)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
-        module.seen = torch.zeros(3)
-        train(model, optimizer, [0], [0])
+    results(run, 1)
 
-    assert "buffer 'seen' has changed its size" in str(outcomes(run, 1)[0])
+
+def new_head(model):
+    model.module[4] = nn.Linear(61, 5)
+    return sgd(model.module[4])
+
+
+def assigned(model):
+    model.load_state_dict(mlp(1).state_dict(), assign=True)
+    return sgd(model)
+
+
+def with_an_outsider(model):
+    return torch.optim.SGD([*model.parameters(), nn.Parameter(torch.zeros(7))], 0.1)
+
+
+def widened(model):
+    model.module[4].bias.data = torch.zeros(1)
+    return sgd(model)
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp"])
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (new_head, r"'4\.weight' was added to the model or replaced"),
+        (assigned, r"'0\.weight' was added to the model or replaced"),
+        (with_an_outsider, r"shape \(7,\) that is not the model's"),
+        (widened, r"'4\.bias' has become torch\.float32 of shape \(1,\)"),
+        (lambda model: sgd(model.double()), r"'0\.weight' has become torch\.float64"),
+    ],
+)
+def test_parameters_that_the_job_does_not_know_are_never_stepped(change, complaint, consistency):
+    def run(_):
+        model, _ = prepared(mlp(), sgd, consistency)
+        optimizer = change(model)
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(paceline.InputError, match=complaint):
+            train(model, optimizer, [0], [0])
+        assert_close(model.state_dict(), before, 0)
+
+    results(run, 1)
+
+
+def test_when_stale_optimizers_that_would_never_see_the_jobs_weights():
+    def run(rank):
+        model, _ = paceline.torch.prepare(mlp(), None, "asp")
+        masters = [nn.Parameter(parameter.detach().clone()) for parameter in model.parameters()]
+        optimizer = torch.optim.SGD(masters, 0.1)
+        with pytest.raises(paceline.InputError, match="such as master weights"):
+            for step in range(3):
+                loss_of(model, rank, step).backward()
+                for master, parameter in zip(masters, model.parameters(), strict=True):
+                    master.grad, parameter.grad = parameter.grad, None
+                optimizer.step()
+                nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters).detach(), model.parameters())
+        with pytest.raises(paceline.InputError, match="ZeroRedundancyOptimizer needs the same gradient"):
+            ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step()
+
+    results(run, 2)
+
+
+def test_a_file_that_could_hold_only_one_ranks_own_parameters():
+    def run(_):
+        module = mlp()
+        module[0].bias._ddp_ignored = True
+        with pytest.raises(paceline.InputError, match=r"'0\.bias' is marked as each rank's own"):
+            prepared(module)[0].job.save("file")
+
+    results(run, 1)
 
 
 def test_a_call_after_close():

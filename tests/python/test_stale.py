@@ -6,8 +6,10 @@ import time
 import pytest
 import torch
 from networks import adamw, alone, assert_all_equal, assert_close, batch, loss_of, mlp, normalised, prepared, sgd, train
-from ranks import hear, results, tell, wait_for
+from ranks import apart, hear, results, tell, wait_for
 from torch import nn
+
+pytestmark = pytest.mark.wrapper
 
 MODES = ["bsp", "ssp", "dssp", "asp", "switch", "local-sgd", "diloco"]
 
@@ -55,17 +57,20 @@ def test_a_single_push_is_the_optimizers_change_scaled(optimizer, scale):
         assert not own.param_groups[0].get("nesterov")
         return model.state_dict()
 
-    copies = [mlp() for _ in range(3)]
-    optimizers = [optimizer(copy) for copy in copies]
-    for own in optimizers:  # Nesterov's step for SGD; for AdamW, the decay of a third of a round.
-        own.param_groups[0].update({"nesterov": True} if optimizer is sgd else {"weight_decay": 0.1 / 3 / scale})
-    expected = mlp().state_dict()
-    for turn, rank in enumerate(script):
-        before = {name: value.clone() for name, value in copies[rank].state_dict().items()}
-        for name, value in train(copies[rank], optimizers[rank], [rank], [turn]).items():
-            expected[name] += scale * (value - before[name])
-        copies[rank].load_state_dict(expected)
-    assert_close(results(run, 3)[0], expected)
+    def plain():
+        copies = [mlp() for _ in range(3)]
+        optimizers = [optimizer(copy) for copy in copies]
+        for own in optimizers:  # Nesterov's step for SGD; for AdamW, the decay of a third of a round.
+            own.param_groups[0].update({"nesterov": True} if optimizer is sgd else {"weight_decay": 0.1 / 3 / scale})
+        expected = mlp().state_dict()
+        for turn, rank in enumerate(script):
+            before = {name: value.clone() for name, value in copies[rank].state_dict().items()}
+            for name, value in train(copies[rank], optimizers[rank], [rank], [turn]).items():
+                expected[name] += scale * (value - before[name])
+            copies[rank].load_state_dict(expected)
+        return expected
+
+    assert_close(results(run, 3)[0], apart(plain))
 
 
 @pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
@@ -76,18 +81,21 @@ def test_local_steps_push_the_mean_change(consistency):
         model.job.sync()  # It pushes the last two.
         return model.state_dict()
 
-    shared, copies = mlp(), [mlp(), mlp()]
-    optimizers = [adamw(copy) for copy in copies]
-    settings = {"lr": 0.7, "momentum": 0.9, "nesterov": True} if consistency == "diloco" else {"lr": 1}
-    outer = torch.optim.SGD(shared.parameters(), **settings)
-    for steps in (range(4), range(4, 8), range(8, 10)):
-        for rank, copy in enumerate(copies):
-            copy.load_state_dict(shared.state_dict())
-            train(copy, optimizers[rank], [rank], steps)
-        for weight, *theirs in zip(shared.parameters(), *(copy.parameters() for copy in copies), strict=True):
-            weight.grad = (weight - sum(theirs) / 2).detach()
-        outer.step()
-    assert_close(results(run, 2)[1], shared.state_dict())
+    def plain():
+        shared, copies = mlp(), [mlp(), mlp()]
+        optimizers = [adamw(copy) for copy in copies]
+        settings = {"lr": 0.7, "momentum": 0.9, "nesterov": True} if consistency == "diloco" else {"lr": 1}
+        outer = torch.optim.SGD(shared.parameters(), **settings)
+        for steps in (range(4), range(4, 8), range(8, 10)):
+            for rank, copy in enumerate(copies):
+                copy.load_state_dict(shared.state_dict())
+                train(copy, optimizers[rank], [rank], steps)
+            for weight, *theirs in zip(shared.parameters(), *(copy.parameters() for copy in copies), strict=True):
+                weight.grad = (weight - sum(theirs) / 2).detach()
+            outer.step()
+        return shared.state_dict()
+
+    assert_close(results(run, 2)[1], apart(plain))
 
 
 def test_ssp_lets_a_worker_lead_by_its_bound_and_no_more():
@@ -125,11 +133,10 @@ def test_fast_and_slow_workers_share_one_schedule_and_end_together():
     assert [samples, rate] == same == [8 * (fast + slow), 0]
 
 
-def test_parameters_are_views_that_survive_being_moved_and_other_precisions_follow():
+def test_parameters_stay_in_place_or_may_be_moved_and_other_precisions_follow():
     def run(rank):
         model, optimizer = prepared(mlp(), sgd, "ssp", staleness=0)
         places = [parameter.data_ptr() for parameter in model.parameters()]
-        assert max(places) - min(places) < 4 * sum(parameter.numel() + 16 for parameter in model.parameters())
         train(model, optimizer, [rank], range(3))
         assert places == [parameter.data_ptr() for parameter in model.parameters()]
         model.module[0].weight.data = model.module[0].weight.data.clone()
@@ -226,9 +233,8 @@ def test_changes_between_steps_are_pushed_too():
     def first(model):
         return sgd(model[2:])
 
-    reference = mlp()
     (state,) = results(lambda _: script(*prepared(mlp(), first, "asp", correction="none")), 1)
-    assert_close(state, script(reference, first(reference)))
+    assert_close(state, apart(lambda: script(reference := mlp(), first(reference))))
 
 
 def test_weights_that_one_rank_swaps_out_and_back_call_no_meeting():

@@ -1,0 +1,123 @@
+"""Scripts that change their weights or optimizer after prepare(), with several workers."""
+
+import copy
+import time
+
+import pytest
+import torch
+from networks import adamw, alone, assert_all_equal, assert_close, loss_of, mlp, prepared, sgd, train
+from ranks import results
+
+import paceline.torch
+
+pytestmark = pytest.mark.wrapper
+
+STALE_MODES = ["ssp", "asp", "local-sgd", "diloco"]
+
+
+def still(model):
+    return torch.optim.Adam(model.parameters(), 0)
+
+
+@pytest.mark.parametrize("consistency", STALE_MODES)
+@pytest.mark.parametrize("editors", [(0, 1, 2), (1,)])
+def test_an_edit_counts_once_and_whole_though_the_ranks_reach_it_apart(consistency, editors):
+    def edit(layers):
+        layers[0].weight.data.mul_(0.5)
+        layers[4].bias.data[2] = 7
+
+    def run(rank):
+        model, optimizer = prepared(mlp(), still, consistency)
+        for step in range(25):
+            time.sleep(0.02 * (rank == 2 and step < 6))
+            if step == 6 and rank in editors:
+                edit(model.module)
+            train(model, optimizer, [rank], [step])
+        model.job.sync()
+        return model.state_dict()
+
+    edit(expected := mlp())
+    assert_all_equal([expected.state_dict(), *results(run, 3)])
+
+
+@pytest.mark.parametrize("consistency", ["ssp", "asp"])
+def test_an_edit_in_every_step_counts_once_for_all_ranks_whatever_the_optimizer(consistency):
+    def run(rank):
+        model, optimizer = prepared(mlp(), still, consistency)
+        for step in range(40):
+            model.module[0].bias.data.add_(0.01)
+            train(model, optimizer, [rank], [step])
+        model.job.sync()
+        return model.module[0].bias - mlp()[0].bias
+
+    assert_close(results(run, 4)[0].detach(), torch.full([97], 0.4), 1e-5)
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp", "local-sgd"])
+@pytest.mark.parametrize("swappers", [(0,), (0, 1)])
+def test_weights_that_are_swapped_in_to_be_evaluated_stay_the_ranks_own(consistency, swappers):
+    def run(rank):
+        model, optimizer = prepared(mlp(), sgd, consistency)
+        train(model, optimizer, [rank], range(3))
+        own = copy.deepcopy(model.state_dict())
+        if rank in swappers:
+            model.module.load_state_dict(mlp(5).state_dict())
+        with torch.inference_mode():
+            model.job.average(1)
+            model.job.report(1)
+        assert torch.equal(model.module[0].weight, mlp(5)[0].weight) == (rank in swappers)
+        if rank in swappers:
+            model.module.load_state_dict(own)
+        train(model, optimizer, [rank], range(3, 6))
+        model.job.sync()
+        return model.state_dict()
+
+    assert_close(results(run, 2)[1], alone([0, 1], range(6)), 1e-5 if consistency == "bsp" else 0.05)
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp"])
+def test_weights_that_only_rank_0_loads_reach_the_others_unasked(consistency):
+    def run(rank):
+        model, optimizer = prepared(mlp(), still, consistency)
+        train(model, optimizer, [rank], range(2))
+        if rank == 0:
+            model.module.load_state_dict(mlp(5).state_dict())
+        return train(model, optimizer, [rank], range(12))
+
+    assert_all_equal([mlp(5).state_dict(), *results(run, 2)])
+
+
+def new_optimizer(model, rank):
+    train(model, sgd(model), [rank], range(2))
+    train(model, adamw(model), [rank], range(2, 60))
+
+
+def two_optimizers(model, rank):
+    optimizers = adamw(model.module[:2]), sgd(model.module[2:])
+    for step in range(60):
+        model.zero_grad()
+        loss_of(model, rank, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def by_hand(model, rank):
+    for step in range(60):
+        model.zero_grad()
+        loss_of(model, rank, step).backward()
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad, alpha=-0.2)
+
+
+@pytest.mark.parametrize("script", [new_optimizer, two_optimizers, by_hand])
+def test_when_stale_any_way_of_updating_trains_the_jobs_weights(script):
+    def run(rank):
+        model, _ = paceline.torch.prepare(mlp(), consistency="ssp")
+        script(model, rank)
+        assert model.job.samples > 8 * 110
+        model.job.sync()
+        assert model.job.steps == 60
+        assert sum(loss_of(model.module, 9, step) for step in range(20)) / 20 < 0.8
+        return model.state_dict()
+
+    assert_all_equal(results(run, 2))

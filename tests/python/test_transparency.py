@@ -1,0 +1,171 @@
+"""The wrapper changes nothing about a model that a script could see, while its job lasts and afterwards."""
+
+import gc
+import io
+import os
+import pickle
+import tracemalloc
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from networks import alone, assert_all_equal, assert_close, batch, drawn_on_cpu, loss_of, mlp, prepared, sgd, train
+from ranks import results, wait_for
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import paceline
+import paceline.torch
+
+pytestmark = pytest.mark.wrapper
+
+
+@drawn_on_cpu
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.scale, self.temperature = mlp(), nn.Parameter(torch.ones(1)), 1.0
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, inputs):
+        return self.layers(inputs) * self.scale / self.temperature
+
+
+def test_names_and_attributes_are_the_models():
+    def run(_):
+        model, _ = prepared(module := Tempered())
+        for listing in ("named_parameters", "named_buffers", "named_modules"):
+            assert list(getattr(model, listing)()) == list(getattr(module, listing)())
+        assert model.get_parameter("scale") is model.get_parameter("module.scale") is module.scale
+        model.temperature *= 0.5
+        model.seen = torch.ones(1)
+        assert (module.temperature, module.seen.item()) == (0.5, 1)
+        weights = dict(model.named_parameters()) | {"scale": torch.zeros(1)}
+        assert not torch.func.functional_call(model, weights, batch(0, 0)[0]).any()
+        state = {name: value + 1 for name, value in module.state_dict().items()}
+        for holder, prefix in ((model, ""), (nn.Sequential(model), "0.")):
+            for ddps in ("module.", ""):
+                module.scale.data.zero_()
+                holder.load_state_dict({prefix + ddps + name: value for name, value in state.items()})
+                assert_close(module.state_dict(), state, 0)
+
+    results(run, 1)
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp"])
+def test_a_pickled_module_or_optimizer_holds_nothing_of_ours(consistency):
+    def run(_):
+        model, optimizer = prepared(mlp(), sgd, consistency)
+        train(model, optimizer, [0], range(2))
+        torch.save(model.module, file := io.BytesIO())
+        assert b"paceline" not in file.getvalue() + pickle.dumps(optimizer)
+
+    results(run, 1)
+
+
+def test_wrapped_again_in_ddp_it_trains_alike_under_bsp_and_is_refused_when_stale():
+    def run(rank):
+        with pytest.raises(paceline.InputError, match="being wrapped in DistributedDataParallel"):
+            DistributedDataParallel(prepared(mlp(), sgd, "ssp")[0])
+        model, optimizer = prepared(mlp())
+        train(DistributedDataParallel(model), optimizer, [rank], range(5))
+        return model.state_dict()
+
+    assert_close(results(run, 2), [alone([0, 1], range(5))] * 2)
+
+
+@pytest.mark.parametrize("broadcast_buffers", [True, False])
+def test_a_cache_stays_each_ranks_own_and_a_buffer_may_grow(broadcast_buffers):
+    def run(rank):
+        module = Tempered()
+        module.register_buffer("cache", torch.zeros(2), persistent=False)
+        model, optimizer = prepared(module, broadcast_buffers=broadcast_buffers)
+        with torch.inference_mode():
+            module.cache = torch.ones(3 + rank)
+        module.seen = torch.full([5000], 1.0 + rank)
+        train(model, optimizer, [rank], range(3))
+        unasked = module.seen[0].item()
+        model.job.sync()
+        return len(module.cache), unasked, module.seen[0].item()
+
+    assert results(run, 2) == [(3, 1, 1), (4, 1 if broadcast_buffers else 2, 1)]
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp"])
+def test_a_forked_child_keeps_the_weights_and_gradients_of_its_moment(consistency):
+    def run(rank):
+        model, optimizer = prepared(mlp(), sgd, consistency)
+        if next(model.parameters()).is_cuda:  # No child can use a GPU's memory.
+            model, optimizer = prepared(mlp().cpu(), sgd, consistency)
+        with torch.device("cpu"):
+            train(model, optimizer, [rank], range(2))
+            bias = model.module[4].bias
+            at_fork, (reading, writing) = (bias.tolist(), bias.grad.tolist()), os.pipe()
+            if (child := os.fork()) == 0:
+                os.read(reading, 1)
+                os._exit((bias.tolist(), bias.grad.tolist()) != at_fork)
+            train(model, optimizer, [rank], range(5))
+        os.write(writing, b".")
+        return os.waitpid(child, 0)[1]
+
+    assert results(run, 2) == [0, 0]
+
+
+@pytest.mark.parametrize("consistency", ["bsp", "ssp"])
+@pytest.mark.parametrize("keeps_module", [False, True])
+def test_a_job_that_is_dropped_or_replaced_frees_what_it_held(consistency, keeps_module):
+    def run(rank):
+        def files():
+            return len(list(Path("/proc/self/fd").iterdir()))
+
+        module, modules, most = mlp(), weakref.WeakSet(), None
+        for _ in range(5):
+            modules.add(module := module if keeps_module else mlp())
+            model, optimizer = prepared(module, sgd, consistency)
+            train(model, optimizer, [rank], range(2))
+            most = most or files()
+        wait_for(lambda: gc.collect() >= 0 and files() <= most and len(modules) == 1)
+        old = model
+        prepared(module)
+        with pytest.raises(paceline.InputError, match="call the new wrapper"):
+            loss_of(old, rank, 0)
+
+    results(run, 2)
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_frozen_base_is_not_copied_and_travels_only_if_it_differs(is_alike):
+    def run(rank):
+        module = mlp()
+        torch.manual_seed(0 if is_alike else rank)
+        module.base = nn.Parameter(torch.rand(2000, 4000).t(), requires_grad=False)  # 32 MB.
+        module.base.data = module.base.data.contiguous()
+        module.odd = nn.Parameter(torch.rand(3, 5).t().half(), requires_grad=False)
+        sums = []
+        original = paceline.torch._post.Post._send_piece
+        paceline.torch._post.Post._send_piece = lambda *args: sums.append(1) or original(*args)
+        tracemalloc.start()
+        prepared(module)
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+        assert (len(sums) > 60) == (rank == 0 and not is_alike)
+        return module.base[::7], module.odd
+
+    assert_all_equal(results(run, 2))
+
+
+def test_stats_are_numbers_about_the_job():
+    def run(rank):
+        model, optimizer = prepared(mlp(), sgd, "ssp", staleness=2)
+        train(model, optimizer, [rank], range(10))
+        model.job.sync()
+        model.job.close()
+        return model.job.stats()
+
+    for stats in results(run, 2):
+        assert {type(value) for value in stats.values()} == {int, float}
+        assert [stats[name] for name in ("workers", "workers_lost", "steps", "samples")] == [2, 0, 10, 160]
+        assert stats["bytes_pushed"] >= 10 * 4 * sum(each.numel() for each in mlp().parameters())
+        assert stats["mean_staleness"] <= stats["max_staleness"] <= 2
+        assert 0 < stats["wait_fraction"] < 1
+        assert stats["own_samples_per_second"] * stats["seconds"] == pytest.approx(80)
