@@ -9,8 +9,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-# A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
-EVALUATING_CALLS = ("average", "report")
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Word:
     is_repairing: bool = False  # It came out of a round, which it must finish.
     is_new: bool = True  # It entered at this meeting, so it can know of no errand.
     errand: str = ""  # The call of Job that brought it here.
+    is_evaluating: bool = False  # Its call is one that leaves the script's edits alone.
     value: float = 0
     weight: float = 0
     outcome: str = ""  # Of the errand, from the worker that ran it.
@@ -80,7 +79,7 @@ def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
 
 
 def decide(words: Mapping[int, Word]) -> Decision:
-    compares_weights = not any(word.errand in EVALUATING_CALLS for word in words.values())
+    compares_weights = not any(word.is_evaluating for word in words.values())
 
     def merit(rank: int) -> tuple[int, ...]:
         word = words[rank]

@@ -134,10 +134,10 @@ class Averager:
         if self._sent is None or self._is_end_queued:
             return
         unused = [at for at in range(len(self._shared.parameters)) if at not in self._sent]
+        self._views.detach()
         self._exchange(Part(unused, again=True), 1)
         self._shared.samples.on_failed_backward()
         self._views.restore()
-        self._views.detach()
         self._has_backward = False
 
     def _queue_end(self) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from paceline._errors import Error, InputError, log
 from paceline._session import Session
-from paceline.torch._agenda import EVALUATING_CALLS, Decision, Move, Word, decide
+from paceline.torch._agenda import Decision, Move, Word, decide
 from paceline.torch._averager import Averager
 from paceline.torch._notes import Notes
 from paceline.torch._post import Post
@@ -22,6 +22,8 @@ from paceline.torch._shared import TABLE, Shared
 
 # Each move that is undone stands for a process that came or went.
 _MOST_MOVES = 200
+# A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
+_EVALUATING_CALLS = ("average", "report")
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Member:
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
         self._errand: Errand | None = None
+        self._is_evaluating = False
         self._outcome = ""
         self._on_arrival = (0, 0)  # At the errand: the table's samples, and the workers that had been lost.
         self._warnings: set[str] = set()
@@ -123,9 +126,10 @@ class Member:
         self._on_arrival = self.shared.table.samples, self._worker.lost()
         self._errand, expected = errand, len(self.members)
         self._edit_waits = 0 if self._shares_at_errand else None
+        self._is_evaluating = errand.name in _EVALUATING_CALLS
         while not (result := self._meet()):
             pass
-        self._edit_waits = None
+        self._edit_waits, self._is_evaluating = None, False
         if len(result[0]) < expected:
             self.warn_once(f"some workers left or were lost without calling job.{errand.name}(), which all must")
         return result
@@ -188,6 +192,7 @@ class Member:
             is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
             errand=errand.name,
+            is_evaluating=self._is_evaluating,
             value=errand.value,
             weight=errand.weight,
             outcome=self._outcome,
@@ -267,7 +272,7 @@ class Member:
 
     @property
     def _shares_at_errand(self) -> bool:
-        return self._errand is not None and self._errand.name not in (*EVALUATING_CALLS, "resume")
+        return self._errand is not None and self._errand.name not in (*_EVALUATING_CALLS, "resume")
 
     def _make(self, decision: Decision, lead: Word) -> dict[int, bytes]:
         """Each move ends with a cut."""

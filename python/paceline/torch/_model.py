@@ -177,7 +177,7 @@ class Model(torch.nn.Module, Joinable):
             return ddps[name]
         value = getattr(self.module, name)
         if inspect.ismethod(value) and torch.is_grad_enabled() and self.require_backward_grad_sync:
-            job._steps.arm()  # It may be a forward pass by another name.
+            job._steps.arm(True)  # It may be a forward pass by another name.
         return value
 
     def _ddps_attributes(self) -> dict[str, Any]:

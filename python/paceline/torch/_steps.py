@@ -115,9 +115,9 @@ class Steps:
         self._checksum, self._has_unseen_edit = None, not self._stepped
         return result
 
-    def arm(self) -> None:
+    def arm(self, averages: bool) -> None:
         if isinstance(self.member.engine, Averager):
-            self.member.engine.is_armed = True
+            self.member.engine.is_armed = averages
 
     def before_pass(self, call: Pass) -> None:
         if is_in_backward():  # A checkpoint makes it again.
@@ -161,8 +161,7 @@ class Steps:
         return sum(parameter._version for parameter in self._shared.parameters)
 
     def after_pass(self, call: Pass, outputs: Iterable[torch.Tensor]) -> None:
-        if call.averages:
-            self.arm()
+        self.arm(call.averages)
         hook, is_opaque = functools.partial(self._on_output, call), True
         for output in outputs:
             if output.grad_fn is not None:
