@@ -6,6 +6,7 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
+#include "base/close_on_fork.hpp"
 #include "transport/network.hpp"
 #include "transport/shm/shm_upgrade.hpp"
 #include "transport/socket_stream.hpp"
@@ -91,8 +92,11 @@ awaitable<void> accept_all(std::shared_ptr<Door> door) {
   auto& loop = door->host->loop;
   while (door->acceptor.is_open()) {
     error_code error;
-    auto socket = co_await door->acceptor.async_accept(asio::redirect_error(asio::use_awaitable, error));
+    co_await door->acceptor.async_wait(tcp::acceptor::wait_read, asio::redirect_error(asio::use_awaitable, error));
     if (!door->acceptor.is_open()) break;
+    tcp::socket socket(loop);
+    close_on_fork([&] { return door->acceptor.accept(socket, error) ? -1 : socket.native_handle(); });
+    if (error == asio::error::would_block) continue;
     if (error) {
       asio::steady_timer pause(loop, accept_pause);
       co_await pause.async_wait(asio::use_awaitable);
@@ -113,7 +117,12 @@ tcp::acceptor open_acceptor(asio::io_context& loop, const Address& address) {
   try {
     const auto found = tcp::resolver(loop).resolve(address.host, std::to_string(address.port));
     const auto endpoint = found.begin()->endpoint();
-    tcp::acceptor acceptor(loop, endpoint.protocol());
+    tcp::acceptor acceptor(loop);
+    close_on_fork([&] {
+      acceptor.open(endpoint.protocol());
+      return acceptor.native_handle();
+    });
+    acceptor.non_blocking(true);
     acceptor.set_option(tcp::acceptor::reuse_address(true));
     if (address.host == "::") acceptor.set_option(asio::ip::v6_only(false));
     acceptor.bind(endpoint);

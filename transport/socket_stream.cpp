@@ -5,6 +5,8 @@
 #include <boost/asio/use_awaitable.hpp>
 #include <boost/asio/write.hpp>
 
+#include "base/close_on_fork.hpp"
+
 namespace paceline {
 namespace {
 
@@ -53,7 +55,8 @@ awaitable<void> SocketStream::connect(Address address) {
   }
   for (const auto& candidate : candidates) {
     (void)socket_.close(error);
-    co_await socket_.async_connect(candidate, into(error));
+    close_on_fork([&] { return socket_.open(candidate.protocol(), error) ? -1 : socket_.native_handle(); });
+    if (!error) co_await socket_.async_connect(candidate, into(error));
     if (!error || !abandoned_.empty()) break;
   }
   throw_on(error);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "base/close_on_fork.hpp"
 #include "base/errors.hpp"
 #include "runtime/telemetry/phrases.hpp"
 
@@ -54,6 +55,7 @@ EventLog::EventLog(const std::filesystem::path& run, const Origin& origin, bool 
       throw input_error("cannot write the event log {}: {}", path_.string(), errno_text(cause));
     }
   }
+  close_on_fork(::fileno(file_.get()));  // A child's exit would write the buffered lines a second time.
   write_line(file_.get(),
              R"("format":"paceline-events","version":{},"role":"{}","rank":{},"thread":{},"host":{},"cores":{},)"
              R"("unix_us":{})",

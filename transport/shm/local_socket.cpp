@@ -6,6 +6,8 @@
 #include <array>
 #include <cstring>
 
+#include "base/close_on_fork.hpp"
+
 namespace paceline::local_socket {
 namespace {
 
@@ -13,7 +15,8 @@ constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 template <class Call>
 File open_with(const std::string& name, Call call, const char* failure) {
-  auto socket = File::opened(::socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0), "open a Unix socket");
+  const auto open = [] { return ::socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0); };
+  auto socket = File::opened(close_on_fork(open), "open a Unix socket");
   sockaddr_un address{.sun_family = AF_UNIX};
   const auto length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
@@ -45,7 +48,8 @@ File listen(const std::string& name) {
 File connect(const std::string& name) { return open_with(name, ::connect, "the peer is on another host"); }
 
 File accept(const File& listener) {
-  return File::opened(::accept4(listener.get(), nullptr, nullptr, socket_flags), "accept on a Unix socket");
+  const auto open = [&] { return ::accept4(listener.get(), nullptr, nullptr, socket_flags); };
+  return File::opened(close_on_fork(open), "accept on a Unix socket");
 }
 
 bool send(int socket, std::uint64_t word, int file) {

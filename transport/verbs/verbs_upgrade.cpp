@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/close_on_fork.hpp"
 #include "base/module.hpp"
 #include "transport/address.hpp"
 #include "transport/loop/watched_file.hpp"
@@ -57,7 +58,8 @@ class VerbsUpgrade final : public Upgrade {
   std::shared_ptr<Link> make_link(int socket, LinkInfo info) override {
     trial_.reset();
     if (!dialled_.empty()) info.reason += fmt::format(" (through {})", dialled_);
-    return make_verbs_link(loop_, std::move(queue_pair_), File::duplicate(socket), !dialled_.empty(), std::move(info));
+    File copy(close_on_fork([socket] { return File::duplicate(socket).release(); }));
+    return make_verbs_link(loop_, std::move(queue_pair_), std::move(copy), !dialled_.empty(), std::move(info));
   }
 
  private:

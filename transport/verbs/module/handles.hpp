@@ -8,6 +8,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
+#include "base/close_on_fork.hpp"
 #include "base/errors.hpp"
 
 namespace paceline::verbs {
@@ -45,6 +46,7 @@ inline void make_non_blocking(int descriptor) {
   EventChannel channel(created(rdma_create_event_channel(), "open rdma_cm (is the rdma_ucm kernel module loaded?)"),
                        rdma_destroy_event_channel);
   make_non_blocking(channel->fd);
+  close_on_fork(channel->fd);  // Its connections and ports last for as long as it is open.
   return channel;
 }
 
