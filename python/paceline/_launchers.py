@@ -4,18 +4,17 @@ import functools
 import itertools
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from paceline import _core
-from paceline._errors import Error, InputError
+from paceline._errors import InputError
+from paceline._store import gather
 
-# Every rank starts its jobs, and its exchanges, in the same order.
-_jobs = itertools.count()
-_exchanges = itertools.count()
+_jobs = itertools.count()  # Every rank starts its jobs in the same order.
+_stores: dict[int, Any] = {}  # By process. A forked child must neither use nor destroy its parent's connection.
 
 
 @dataclass(frozen=True)
@@ -23,35 +22,23 @@ class Place:
     rank: int
     size: int
     gather: Callable[[str], list[str]] | None = None  # Every rank's word, if the launcher has a way.
-    key: str = ""  # Otherwise rank 0 leaves a notice under this.
+    key: str = ""  # Otherwise rank 0 leaves a notice under this, if there is one.
     on_one_host: bool = False
 
 
-@functools.cache
 def _launchers_store(patience_seconds: float) -> Any:
     import torch.distributed
 
     if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
         raise InputError("RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not; start with torchrun")
-    return next(torch.distributed.rendezvous("env://", timeout=timedelta(seconds=patience_seconds)))[0]
-
-
-def _gather(store: Any, rank: int, size: int, patience_seconds: float, word: str) -> list[str]:
-    # torchrun keeps its store when it starts the ranks again.
-    prefix = f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_exchanges)}"
-    store.set(f"{prefix}/{rank}", word)
-    # The store's own wait would not answer Ctrl-C.
-    deadline = time.monotonic() + patience_seconds
-    for other in range(size):
-        while not store.check([f"{prefix}/{other}"]):
-            if time.monotonic() > deadline:
-                raise Error(f"rank {other} did not join within {patience_seconds:g} s; look at that process")
-            time.sleep(0.01)
-    return [store.get(f"{prefix}/{other}").decode() for other in range(size)]
+    if os.getpid() not in _stores:
+        timeout = timedelta(seconds=patience_seconds)
+        _stores[os.getpid()] = next(torch.distributed.rendezvous("env://", timeout=timeout))[0]
+    return _stores[os.getpid()]
 
 
 def _place_in(store: Any, rank: int, size: int, patience_seconds: float) -> Place:
-    return Place(rank, size, functools.partial(_gather, store, rank, size, patience_seconds))
+    return Place(rank, size, functools.partial(gather, store, rank, size, patience_seconds))
 
 
 def _number_in(variable: str) -> int | None:
@@ -92,5 +79,5 @@ def find_place(patience_seconds: float) -> Place | None:
         return _place_in(_launchers_store(patience_seconds) if found[1] > 1 else None, *found, patience_seconds)
     if launch := _core.detect_launch():
         rank, size, key, on_one_host = launch
-        return Place(rank, size, key=f"{key}-{next(_jobs)}", on_one_host=on_one_host)
+        return Place(rank, size, key=key and f"{key}-{next(_jobs)}", on_one_host=on_one_host)
     return None
