@@ -41,8 +41,9 @@ std::string quality_of(const train::Metrics& metrics) {
   return fmt::format("objective {:.6g}{}", metrics.objective, test);
 }
 
-awaitable<void> coordinate(Options options, Oversight oversight) {
+awaitable<void> coordinate(Options options, Oversight oversight, bool reports) {
   const Environment environment = co_await host_environment(options);
+  if (reports) co_return co_await run_coordinator_in_folder(environment, options, oversight);
   co_await run_coordinator(environment, options, oversight);
 }
 
@@ -82,8 +83,7 @@ void Roles::start_coordinator(Options options, std::optional<train::RunFolder> f
       sink_(Bulletin::warning, error.what());
     }
   };
-  auto coordinator = coordinate(options, {std::move(on_listening), on_change});
-  spawn(reports ? with_report(options, std::move(coordinator)) : std::move(coordinator));
+  spawn(coordinate(options, {std::move(on_listening), on_change}, reports));
 }
 
 void Roles::start_shard(Options options) {

@@ -1,13 +1,14 @@
 add_subdirectory(consistency)
 add_subdirectory(telemetry)
 
+find_package(nlohmann_json REQUIRED CONFIG)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(paceline_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp serving.cpp table_spec.cpp
-    visit.cpp
+    checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp running_jobs.cpp serving.cpp
+    table_spec.cpp visit.cpp
     codec/chunk_codec.cpp codec/shard_codec.cpp codec/worker_codec.cpp
     coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
@@ -19,4 +20,4 @@ paceline_library(runtime
     worker/blocking.cpp worker/blocking_loop.cpp worker/declaring.cpp worker/gpu_copy.cpp worker/handles.cpp
     worker/shard_route.cpp worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
-  PRIVATE paceline::kernels paceline::telemetry PkgConfig::paceline_xxhash)
+  PRIVATE paceline::kernels paceline::telemetry PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include <boost/asio/co_spawn.hpp>
+#include <boost/asio/detached.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
@@ -24,8 +25,20 @@ namespace fs = std::filesystem;
 constexpr std::chrono::milliseconds notice_interval{50};
 // An address that swallows packets holds the next one up for only so many looks.
 constexpr int looks_per_address = 5;
+// How long the other addresses get once one has refused us, which may be for a NAT on that route alone.
+constexpr int looks_after_refusal = 60;
+constexpr int looks_before_warning = 600;
+// Starts the word that task 0 says in a roll call for a task that was refused.
+constexpr std::string_view refused_prefix = "refused: ";
 
-fs::path file_for(const std::string& key) { return private_folder() / ("coordinator-" + key); }
+fs::path file_for(const std::string& key) {
+  if (key.empty()) {
+    throw input_error(
+        "the launcher gives its job no name to find task 0 by; give every task the coordinator's "
+        "HOST:PORT as cluster.coordinator, or in Python as address");
+  }
+  return private_folder() / ("coordinator-" + key);
+}
 
 std::string text_of(const fs::path& file) {
   std::error_code only_a_nudge;
@@ -51,6 +64,8 @@ struct Search {
   std::set<std::string> trying;
   std::string found;
   std::string trouble;
+  std::set<std::string> failed;
+  std::string refused_at;
 };
 
 awaitable<void> try_address(std::shared_ptr<Search> search, Options options) {
@@ -59,8 +74,51 @@ awaitable<void> try_address(std::shared_ptr<Search> search, Options options) {
     if (search->found.empty()) search->found = options.coordinator;
   } catch (const Error& error) {
     search->trouble = error.what();
+    search->failed.insert(options.coordinator);
+    if (error.kind() == Error::Kind::input) search->refused_at = options.coordinator;
   }
   search->trying.erase(options.coordinator);
+}
+
+// Empty if there can be none.
+fs::path refusal_stem(const std::string& key) {
+  try {
+    return file_for(key) += ".refused-";
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// Task 0 answers the roll call in place of each task that has left a refusal.
+awaitable<void> speak_for_refused(asio::io_context& loop, Options options, std::uint32_t tasks,
+                                  std::weak_ptr<void> roll_call) {
+  const auto stem = refusal_stem(options.job);
+  asio::steady_timer pause(loop);
+  while (!stem.empty() && !roll_call.expired()) {
+    std::error_code ignored;
+    for (const auto& entry : fs::directory_iterator(stem.parent_path(), ignored)) {
+      if (!entry.path().string().starts_with(stem.string())) continue;
+      RollCall call{.tasks = tasks};
+      std::string cause;
+      std::getline(std::ifstream(entry.path()) >> call.task >> std::ws, cause);
+      call.word = fmt::format("{}task {} cannot join: {}", refused_prefix, call.task, cause);
+      if (fs::remove(entry.path(), ignored)) asio::co_spawn(loop, call_roll(options, call), asio::detached);
+    }
+    pause.expires_after(notice_interval);
+    co_await pause.async_wait(asio::use_awaitable);
+  }
+}
+
+awaitable<void> require_admission(Options options, std::uint32_t task) {
+  try {
+    (void)co_await ask_status(options);
+  } catch (const Error& error) {
+    if (const auto stem = refusal_stem(options.job); error.kind() == Error::Kind::input && !stem.empty()) {
+      replace_file(fmt::format("{}{}", stem.string(), task),
+                   [&](std::ostream& text) { text << task << ' ' << error.what() << '\n'; });
+    }
+    throw;
+  }
 }
 
 }  // namespace
@@ -95,11 +153,18 @@ awaitable<std::string> find_coordinator(asio::io_context& loop, Options options,
     search->trouble = fmt::format("{} names no address to try; if the hosts share no home folder", file.string());
   asio::steady_timer pause(loop);
   std::size_t next = 0;
+  int looks_left = looks_after_refusal;
   for (int look = 0; search->found.empty(); ++look) {
     if (look * notice_interval > patience) {
       throw running_error("task 0 was not found in {:g} s: {}, {}", seconds(patience), search->trouble, remedy);
     }
     const auto candidates = candidates_in(text.empty() ? text_of(file) : text);
+    if (!search->refused_at.empty() && (search->failed.size() >= candidates.size() || --looks_left == 0)) {
+      co_return search->refused_at;
+    }
+    if (look == looks_before_warning && options.log) {
+      options.log(Severity::warning, fmt::format("still looking for task 0: {}, {}", search->trouble, remedy));
+    }
     if (!candidates.empty() && (search->trying.empty() || look % looks_per_address == 0)) {
       options.coordinator = candidates[next++ % candidates.size()];
       if (search->trying.insert(options.coordinator).second) {
@@ -110,6 +175,20 @@ awaitable<std::string> find_coordinator(asio::io_context& loop, Options options,
     co_await pause.async_wait(asio::use_awaitable);
   }
   co_return search->found;
+}
+
+awaitable<Roll> call_roll_of_tasks(asio::io_context& loop, Options options, RollCall call) {
+  const auto under_way = std::make_shared<bool>();
+  if (call.task == 0) {
+    asio::co_spawn(loop, speak_for_refused(loop, options, call.tasks, under_way), asio::detached);
+  } else {
+    co_await require_admission(options, call.task);
+  }
+  const Roll roll = co_await call_roll(options, call);
+  for (const auto& word : roll.words) {
+    if (word.starts_with(refused_prefix)) throw input_error("{}", word.substr(refused_prefix.size()));
+  }
+  co_return roll;
 }
 
 std::string shared_route(const std::vector<std::string>& networks, const Roll& roll, std::uint32_t task,

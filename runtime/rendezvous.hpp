@@ -27,10 +27,14 @@ class Notice {
   std::filesystem::path file_;
 };
 
-/// Returns an address in the notice at which the coordinator answers. Without its `text`, it waits for the one whose
-/// key is `options.job`. `remedy` says what the user can set if that fails.
+/// Returns an address in the notice at which the coordinator answers, or else one at which it refuses this task.
+/// Without its `text`, it waits for the one whose key is `options.job`. `remedy` says what to set if that fails.
 awaitable<std::string> find_coordinator(boost::asio::io_context& loop, Options options, std::string text,
                                         std::string remedy);
+
+/// call_roll(), for a launcher's tasks. One that the coordinator refuses, as for its secret, throws at once and leaves
+/// the cause in the private folder, where no stranger can. If task 0 sees it there, the others throw it too.
+awaitable<Roll> call_roll_of_tasks(boost::asio::io_context& loop, Options options, RollCall call);
 
 /// For the task that says `networks[task]` of network_identity() in a roll call, and came by `dialled`. Loopback is no
 /// address to give others, so tasks on the coordinator's host get one that a task elsewhere came by.

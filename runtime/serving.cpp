@@ -1,17 +1,25 @@
 #include "runtime/serving.hpp"
 
+#include "runtime/running_jobs.hpp"
 #include "runtime/telemetry/report.hpp"
 
 namespace paceline {
 
-awaitable<void> with_report(Options options, awaitable<void> coordinator) {
+awaitable<void> run_coordinator_in_folder(Environment environment, Options options, Oversight oversight,
+                                          std::weak_ptr<Role>* role) {
+  std::optional<CoordinatorFile> file;
+  oversight.on_listening = [&, tell = std::move(oversight.on_listening)](const std::string& address) {
+    if (!options.run_folder.empty()) file.emplace(options, address);
+    if (tell) tell(address);
+  };
   std::exception_ptr failure;
   try {
-    co_await std::move(coordinator);
+    co_await run_coordinator(environment, options, oversight, role);
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::input) throw;
     failure = std::current_exception();
   }
+  file.reset();
   if (!options.run_folder.empty()) report_on_run(options.run_folder, options.trace, options.log);
   if (failure) std::rethrow_exception(failure);
 }
@@ -19,7 +27,7 @@ awaitable<void> with_report(Options options, awaitable<void> coordinator) {
 awaitable<void> run_coordinator(Options options, OnListening on_listening) {
   const Environment environment = co_await host_environment(options);
   const Oversight oversight{std::move(on_listening)};
-  co_await with_report(options, run_coordinator(environment, options, oversight));
+  co_await run_coordinator_in_folder(environment, options, oversight);
 }
 
 }  // namespace paceline

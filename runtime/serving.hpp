@@ -17,8 +17,9 @@ struct Oversight {
 /// Each sets `role`, so that it can be aborted.
 awaitable<void> run_coordinator(Environment environment, Options options, Oversight oversight,
                                 std::weak_ptr<Role>* role = nullptr);
-/// Writes the report when `coordinator` has ended, however it did.
-awaitable<void> with_report(Options options, awaitable<void> coordinator);
+/// The same. With a run folder, it leaves its address there while it runs, and the report however it ends.
+awaitable<void> run_coordinator_in_folder(Environment environment, Options options, Oversight oversight,
+                                          std::weak_ptr<Role>* role = nullptr);
 /// One thread of a shard. Its `options.rank` counts the threads of all shards.
 awaitable<void> run_shard(Environment environment, Options options, OnListening on_listening,
                           std::weak_ptr<Role>* role = nullptr);

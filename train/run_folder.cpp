@@ -90,18 +90,6 @@ bool RunFolder::is_finished() const {
   return fs::exists(path_ / "summary.json", counts_as_absent);
 }
 
-std::pair<ProcessEntry, std::string> RunFolder::coordinator() const {
-  const auto path = path_ / "processes.json";
-  std::ifstream file(path);
-  if (!file) throw running_error("the run in {} has not started", path_.string());
-  try {
-    const OrderedJson entry = OrderedJson::parse(file).at(0);
-    return {{.host = entry.at("host"), .address = entry.at("address")}, entry.at("job")};
-  } catch (const OrderedJson::exception&) {
-    throw input_error("{} names no coordinator", path.string());
-  }
-}
-
 void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
   OrderedJson list = OrderedJson::array();
   for (const auto& [role, rank, host, pid, address] : processes) {

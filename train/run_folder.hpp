@@ -70,8 +70,6 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path model_file() const { return path_ / "model.safetensors"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   [[nodiscard]] bool is_finished() const;
-  /// The coordinator that last ran here, and the name of its job.
-  [[nodiscard]] std::pair<ProcessEntry, std::string> coordinator() const;
 
   /// Readies it for `job` to go on in.
   void reopen(const Job& job) const;

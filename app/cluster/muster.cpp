@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/rendezvous.hpp"
-#include "runtime/visit.hpp"
 #include "train/lesson.hpp"
 #include "transport/interfaces.hpp"
 
@@ -37,9 +36,10 @@ awaitable<Address> start_coordinator(Roles& roles, Options options, std::string 
 }
 
 // Throws any task's error.
-awaitable<Roll> exchange(const Launch& launch, const Options& options, const TaskWord& word, Muster& all) {
+awaitable<Roll> exchange(Roles& roles, const Launch& launch, const Options& options, const TaskWord& word,
+                         Muster& all) {
   const RollCall call{launch.task, launch.tasks, Json(word).dump(-1, ' ', false, Json::error_handler_t::replace)};
-  const Roll roll = co_await call_roll(options, call);
+  const Roll roll = co_await call_roll_of_tasks(roles.loop(), options, call);
   all.tasks.clear();
   for (const auto& text : roll.words) {
     const TaskWord& task = all.tasks.emplace_back(Json::parse(text).get<TaskWord>());
@@ -103,21 +103,23 @@ awaitable<Muster> muster(Roles& roles, Launch launch, Site site, Options options
     if (address.is_wildcard()) address.host = "127.0.0.1";
     options.coordinator = address.text();
   } else if (site.coordinator.empty()) {
-    auto search = find_coordinator(roles.loop(), options, "", "set cluster.coordinator or cluster.interface");
+    Options heard = options;
+    heard.log = roles.log();
+    auto search = find_coordinator(roles.loop(), heard, "", "set cluster.coordinator or cluster.interface");
     options.coordinator = co_await std::move(search);
   } else {
     options.coordinator = site.coordinator;
   }
 
   Muster all;
-  const Roll roll = co_await exchange(launch, options, word, all);
+  const Roll roll = co_await exchange(roles, launch, options, word, all);
   if (const auto folder = all.tasks.front().folder; !folder.empty()) {
     std::error_code counts_as_absent;
     if (!std::filesystem::exists(train::RunFolder(folder).job_file(), counts_as_absent)) {
       word.error =
           fmt::format("{} does not see the run folder {}; give an --out that all hosts share", word.host, folder);
     }
-    co_await exchange(launch, options, word, all);
+    co_await exchange(roles, launch, options, word, all);
   }
   options.shard_threads = all.tasks.front().shard_threads;
   std::vector<std::string> networks(all.tasks.size());

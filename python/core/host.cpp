@@ -52,7 +52,7 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
 
   awaitable<void> coordinate(Options options, Oversight oversight) {
     const Environment environment = co_await host_environment(options);
-    co_await with_report(options, run_coordinator(environment, options, oversight, &coordinator));
+    co_await run_coordinator_in_folder(environment, options, oversight, &coordinator);
   }
 
   awaitable<void> serve(Options options, OnListening on_listening) {

@@ -13,6 +13,7 @@
 #include "python/core/rows.hpp"
 #include "python/core/tables.hpp"
 #include "runtime/launch.hpp"
+#include "runtime/running_jobs.hpp"
 #include "runtime/telemetry/report.hpp"
 #include "runtime/visit.hpp"
 #include "transport/interfaces.hpp"
@@ -22,13 +23,9 @@ namespace {
 
 namespace nb = nanobind;
 
-awaitable<std::string> find_route(boost::asio::io_context& loop, Options options, std::string notice) {
-  if (options.coordinator.empty()) {
-    auto search = find_coordinator(loop, options, notice, "give every rank an address or an interface");
-    options.coordinator = co_await std::move(search);
-  }
+awaitable<std::string> find_route(boost::asio::io_context& loop, Options options) {
   const RollCall call{options.rank, options.workers, network_identity()};
-  const Roll roll = co_await call_roll(options, call);
+  const Roll roll = co_await call_roll_of_tasks(loop, options, call);
   co_return shared_route(roll.words, roll, call.task, options.coordinator);
 }
 
@@ -52,18 +49,29 @@ void bind_host(nb::module_& module) {
       .def("start_shard", [](Host& host, nb::handle role) { host.start_shard(options_of(role)); })
       .def("post_notice", [](Host& host, const std::string& key,
                              const std::string& listening) { host.notice.emplace(key, Address::parse(listening)); })
-      .def("find_route",
+      .def("find_coordinator",
            [](Host& host, nb::handle role, const std::string& notice) {
-             auto route = host.wait(
-                 [&, options = host.heard(options_of(role))] { return find_route(host.context(), options, notice); });
+             return host.wait([&, options = host.heard(options_of(role))] {
+               return find_coordinator(host.context(), options, notice, "give every rank an address or an interface");
+             });
+           })
+      .def("find_route",
+           [](Host& host, nb::handle role) {
+             auto route =
+                 host.wait([&, options = host.heard(options_of(role))] { return find_route(host.context(), options); });
              host.notice.reset();
              return route;
            })
       .def("status",
            [](Host& host, nb::handle role) {
              const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
-             return std::tuple(status.job, status.absent.empty(), lines_of(status));
+             const auto is_worker = [](const std::string& name) { return name.starts_with("worker"); };
+             const auto workers = std::ranges::count(status.processes, RoleKind::worker, &Status::Process::kind) +
+                                  std::ranges::count_if(status.absent, is_worker);
+             return std::tuple(status.job, status.absent.empty(), workers);
            })
+      .def("status_table",
+           [](Host& host, const std::string& place) { return host.wait([&] { return status_table(place); }); })
       .def("pulses",
            [](Host& host, nb::handle role) {
              const Status status = host.wait([options = options_of(role)] { return ask_status(options); });

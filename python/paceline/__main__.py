@@ -36,7 +36,7 @@ def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
 
 
 def status(host: _core.Host, arguments: argparse.Namespace) -> None:
-    print("\n".join(host.status(Role(coordinator=arguments.coordinator, join_seconds=0))[2]))
+    print("\n".join(host.status_table(arguments.run_or_address)))
 
 
 def report(_: _core.Host, arguments: argparse.Namespace) -> None:
@@ -66,10 +66,10 @@ def parser() -> argparse.ArgumentParser:
     add("--shard", type=int, help="run only this shard, for a coordinator elsewhere")
     add("--coordinator", metavar="HOST:PORT", help="where that is")
 
-    example = "example: python -m paceline status node1:7100"
+    example = "example: python -m paceline status runs/first"
     showing = commands.add_parser("status", help="show a running job's members, clocks and waits", epilog=example)
     showing.set_defaults(run=status)
-    showing.add_argument("coordinator", metavar="HOST:PORT")
+    showing.add_argument("run_or_address", metavar="RUN", help="the job's run folder, or its coordinator's HOST:PORT")
 
     example = "example: python -m paceline report runs/bsp runs/ssp --out both.html"
     reporting = commands.add_parser("report", help="make a run's report again, or compare runs", epilog=example)

@@ -1,19 +1,20 @@
 """A process's part in one job, from finding the others to its end."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
 from paceline import _core
-from paceline._errors import InputError, log
+from paceline._errors import Error, InputError, log
 from paceline._launchers import Place, find_place
 from paceline._lifetime import Lifetime
 from paceline._options import LATE, Options, Role
 
 _MOST_SHARDS = 1024
+_REFUSAL_SECONDS = 5  # How long a rank that a coordinator elsewhere has refused tries to tell the other ranks.
 BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT = range(4)  # The runtime's enum Activity.
 
 
@@ -33,6 +34,13 @@ def _encodable(text: str) -> str:
 def _as_visitor(role: Role) -> Role:
     """A question to the coordinator needs no event log."""
     return replace(role, out="", trace=False)
+
+
+def _share_refusal(place: Place, refusal: str) -> None:
+    """Raises on every rank if the coordinator has refused one. It cannot say so itself: that could be a stranger."""
+    for rank, cause in enumerate(place.gather(refusal) if place.gather else ()):
+        if cause:
+            raise InputError(f"rank {rank} cannot join: {cause}")
 
 
 class Session:
@@ -63,24 +71,36 @@ class Session:
         self._host = self._lifetime.host
         self._records = bool(role.out)
         with self.halting_on_error():
-            place = find_place(role.join_seconds)
             if role.coordinator:
-                role = self._visit(role, options.get("rank", place.rank if place else None))
+                role = self._visit(role, options.get("rank"))
             elif "rank" in options:
                 raise InputError("a rank can be given only with a coordinator; otherwise the launcher gives it")
             else:
-                role = self._colocate(role, place, options.get("shards"), interface != "")
+                role = self._colocate(role, find_place(role.join_seconds), options.get("shards"), interface != "")
             self.worker = self._host.join(role)
         self.coordinator = role.coordinator
+        self.silence_seconds = role.silence_seconds
         self.is_late = role.rank == LATE
         self._visitor = replace(_as_visitor(role), join_seconds=0)
         self._lifetime.begin(self.worker)
 
     def _visit(self, role: Role, rank: int | None) -> Role:
-        job, has_started, _ = self._host.status(_as_visitor(role))
-        if not has_started and rank is None:
-            raise InputError(f"the job at {role.coordinator} waits for its first workers; give this one a rank")
-        return replace(role, job=job, rank=LATE if has_started or rank is None else rank)
+        try:
+            job, has_started, workers = self._host.status(_as_visitor(role))
+        except InputError as refusal:
+            with contextlib.suppress(RuntimeError):  # The other ranks do not come if they are newcomers.
+                if rank is None and (place := find_place(_REFUSAL_SECONDS)):
+                    _share_refusal(place, str(refusal))
+            raise
+        if has_started:
+            return replace(role, job=job, rank=LATE)
+        if rank is None:
+            if (place := find_place(role.join_seconds)) is None:
+                raise InputError(f"the job at {role.coordinator} waits for its first workers; give this one a rank")
+            if place.size == workers:
+                _share_refusal(place, "")
+            rank = place.rank
+        return replace(role, job=job, rank=rank)
 
     def _colocate(self, role: Role, place: Place | None, shards: int | None, on_interface: bool) -> Role:
         if place is None:
@@ -93,6 +113,8 @@ class Session:
         named, role = role.address, role if on_interface else replace(role, address="")
         has_port = bool(named) and _core.split_address(named)[1] != 0
 
+        if place.gather and len(counts := set(place.gather(str(role.shards)))) > 1:
+            raise InputError(f"the ranks ask for {' and '.join(sorted(counts))} shards; give all the same `shards`")
         on_one_host = len(set(place.gather(_core.network_identity()))) == 1 if place.gather else place.on_one_host
         notice = ""
         if place.rank == 0:
@@ -103,8 +125,17 @@ class Session:
                 self._host.post_notice(role.job, listening)
         if place.gather:
             notice = place.gather(notice)[0]
-        role = replace(role, coordinator=named if has_port and not notice else "")
-        role = replace(role, coordinator=self._host.find_route(_as_visitor(role), notice))
+        visitor = _as_visitor(role)
+        found = named if has_port and not notice else self._host.find_coordinator(visitor, notice)
+        visitor = replace(visitor, coordinator=found)
+        if place.gather:
+            refusal = ""
+            try:
+                self._host.status(visitor)
+            except InputError as error:
+                refusal = str(error)
+            _share_refusal(place, refusal)
+        role = replace(role, coordinator=self._host.find_route(visitor))
         if place.rank == 0:
             log.info("further workers can join with PACELINE_COORDINATOR=%s", role.coordinator)
         if place.rank < role.shards:
@@ -137,7 +168,13 @@ class Session:
             # On a host of its own, so that Ctrl-C in this wait does not halt the job.
             return [WorkerStatus(*pulse) for pulse in _core.Host().pulses(self._visitor)] if may_call else []
 
-    def halting_on_error(self) -> AbstractContextManager[None]:
+    def refuse(self, cause: str) -> None:
+        """Fails the job, so that every worker's call raises InputError. Any thread may call it, at any time."""
+        with self._lifetime.background_call() as may_call, contextlib.suppress(Error):
+            if may_call:
+                self.worker.refuse(cause)
+
+    def halting_on_error(self) -> contextlib.AbstractContextManager[None]:
         return self._lifetime.halting_on_error()
 
     def halt(self, error: BaseException) -> None:
