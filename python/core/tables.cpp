@@ -208,6 +208,13 @@ void bind_snapshot(nb::module_& module) {
           "read", [](const std::string& file) { return read_checkpoint(file); }, OthersRun())
       .def(
           "write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun())
+      .def("table_names",
+           [](const Snapshot& self) {
+             std::vector<std::string> names;
+             for (const auto& [name, table] : self.tables) names.push_back(name);
+             for (const auto& [name, table] : self.sparse_tables) names.push_back(name);
+             return names;
+           })
       .def("take_slots", [](Snapshot& self, const std::string& table) {
         std::map<std::string, std::map<std::string, nb::object>> slots;
         for (auto& [name, tensor] : self.tables.at(table).tensors) {

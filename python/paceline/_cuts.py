@@ -1,8 +1,11 @@
-"""The cuts that a job of the table API needs, to let a late worker in or to have a lost shard replaced."""
+"""The cuts that a job of the table API needs, for sync(), to let a late worker in or to have a lost shard replaced."""
 
+from paceline import _core
+from paceline._errors import InputError
 from paceline._session import Session
 
 PASSING = b"passing"  # Brought to such a cut, which the script did not ask for.
+_COPYING = b"copying "  # Before the call of the worker that takes a snapshot.
 
 
 class Cuts:
@@ -14,16 +17,20 @@ class Cuts:
     def __init__(self, session: Session) -> None:
         self._session = session  # Each table holds this object, and so keeps the worker in its job.
         self._last = ""
+        self.pushed_since_sync: set[str] = set()  # Or declared since.
         self._pushed_since_due: set[str] | None = None
 
     def on_declared(self, table: str) -> None:
         self._last = table
+        self.pushed_since_sync.add(table)
         self.on_cut()
 
     def on_cut(self) -> None:
         self._pushed_since_due = None
 
     def after(self, table: str, is_due: bool, has_pushed: bool = True) -> None:
+        if has_pushed:
+            self.pushed_since_sync.add(table)
         if self._pushed_since_due is None:
             if not is_due:
                 return
@@ -33,3 +40,28 @@ class Cuts:
             self._session.worker.cut(PASSING)
         elif has_pushed:
             self._pushed_since_due.add(table)
+
+    def leads(self) -> bool:
+        return self._session.worker.rank == self._session.worker.members()[0]
+
+    def sync(self, call: str, copies: bool = False) -> _core.Snapshot | None:
+        """Returns once every worker has made `call`. With `copies`, the lowest rank gets a snapshot."""
+        worker = self._session.worker
+        # A newcomer may have entered between two such calls, so it goes along with any.
+        own = b"" if self._session.is_late else call.encode(errors="replace")
+        self.on_cut()
+        while True:  # Who leads is known for certain only after a cut.
+            snapshot = worker.snapshot(_COPYING + own) if copies and self.leads() else None
+            states = worker.states() if snapshot else worker.cut(own)
+            if PASSING in states.values():
+                continue
+            calls = {state.removeprefix(_COPYING).decode(): rank for rank, state in sorted(states.items())[::-1]}
+            if len(calls.keys() - {""}) > 1:
+                deeds = " while ".join(sorted(f"worker {rank} called {name}" for name, rank in calls.items() if name))
+                raise InputError(
+                    f"{deeds}; every worker must make the same calls of sync(), save() and resume(), "
+                    "in the same order and with the same path"
+                )
+            if not copies or any(state.startswith(_COPYING) for state in states.values()):
+                self.pushed_since_sync.clear()
+                return snapshot

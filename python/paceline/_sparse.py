@@ -144,6 +144,6 @@ class SparseTable:
         return result
 
     def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        """The rising keys that have been updated, and their rows. It keeps no bound, so call Worker.sync() first."""
+        """The rising keys that have been updated, and their rows. Under ssp and asp, it needs Worker.sync() first."""
         keys, values, _, _ = self._rows.export()
         return keys, values.reshape(-1, self.width)

@@ -1,16 +1,20 @@
 """The table API, for people who write their own algorithms."""
 
+import contextlib
+import json
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline import _core
 from paceline._arrays import Array, Home, assign, host_floats, is_tensor
-from paceline._cuts import PASSING, Cuts
+from paceline._calls import Calls
+from paceline._cuts import Cuts
 from paceline._errors import Error, InputError
 from paceline._lifetime import is_failure
 from paceline._options import Options
@@ -18,25 +22,25 @@ from paceline._plans import Add, Mean, Plan, Rule
 from paceline._session import Session
 from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
 
-_SYNCING = b"syncing"
-_SAVING = b"saving"
-_RESUMED = b"resumed"
+_RING = "all_reduce "  # Starts the names of its tables.
+_RESUMED = b"resumed"  # Before the names of the checkpoint's tables.
 _ABSENT = b"absent"
 
 
 class Table:
     """A worker's copy of some named tensors. `weights` and `gradients` are the memory that the transport uses.
 
-    The weights change only during a call of their worker or one of its tables. Do not write to them.
+    The weights change only during a call of their worker or one of its tables. After a write to them, calls raise.
     """
 
-    def __init__(self, worker: _core.Worker, cuts: Cuts, name: str, tensors: Mapping[str, Array], plan: Plan) -> None:
-        self._cuts, self._name = cuts, name
+    def __init__(
+        self, worker: _core.Worker, cuts: Cuts, calls: Calls, name: str, tensors: Mapping[str, Array], plan: Plan
+    ) -> None:
+        self._cuts, self._calls, self._name = cuts, calls, name
         self._home = Home.of(tensors.items())
         initial = {key: host_floats(key, array) for key, array in tensors.items()}
         declarations = [(key, values.shape, values.reshape(-1), 0, False) for key, values in initial.items()]
         self._table = table = worker.dense(name, declarations, plan, self._home.gpu)
-        cuts.on_declared(name)
         places = list(enumerate(initial.items()))
         self.weights: Mapping[str, Array] = MappingProxyType(
             {key: self._home.view(table.weights(at), values.shape) for at, (key, values) in places}
@@ -44,7 +48,9 @@ class Table:
         self.gradients: Mapping[str, Array] = MappingProxyType(
             {key: self._home.view(table.gradient(at), values.shape) for at, (key, values) in places}
         )
-        for array in self.weights.values():
+        for at, (key, array) in enumerate(self.weights.items()):
+            on_host = None if self._home.gpu else np.asarray(table.weights(at))
+            calls.writes.add(f"tensor '{key}' in table '{name}'", array, on_host)
             if not is_tensor(array):
                 array.flags.writeable = False
 
@@ -64,25 +70,28 @@ class Table:
         Without `gradients`, it pushes what `self.gradients` holds. A tensor that they lack is unused in this step.
         """
         self._write(gradients, samples)
-        if gradients is None or len(gradients) == len(self.gradients):
-            return self._attend(self._table.push_pull(samples))
-        self._table.begin(samples)
-        for at, key in enumerate(self.gradients):
-            if key not in gradients:
-                self._table.unused(at)
-        return self._attend(self._table.finish())
+        with self._calls.on(self._name):
+            if gradients is None or len(gradients) == len(self.gradients):
+                return self._attend(self._table.push_pull(samples))
+            self._table.begin(samples)
+            for at, key in enumerate(self.gradients):
+                if key not in gradients:
+                    self._table.unused(at)
+            return self._attend(self._table.finish())
 
     def push(self, gradients: Mapping[str, Array] | None = None, *, samples: int = 1) -> _core.StepResult:
         """Ends the clock without reading, and needs every tensor. With 0 samples, it only moves the clock on."""
         if gradients is not None and (lacking := [key for key in self.gradients if key not in gradients]):
             raise InputError(f"push() lacks tensor '{lacking[0]}'; only push_pull() can leave one unused")
         self._write(gradients, samples)
-        return self._attend(self._table.push(samples))
+        with self._calls.on(self._name):
+            return self._attend(self._table.push(samples))
 
     def pull(self) -> _core.StepResult:
         """Reads at the current clock, and waits as long as the table's consistency demands."""
         self._home.catch_up()
-        return self._attend(self._table.pull(), has_pushed=False)
+        with self._calls.on(self._name):
+            return self._attend(self._table.pull(), has_pushed=False)
 
     def _write(self, gradients: Mapping[str, Array] | None, samples: int) -> None:
         if not 0 <= operator.index(samples) <= 2**40:
@@ -98,6 +107,41 @@ class Table:
         return result
 
 
+class _CheckedSparseTable(SparseTable):
+    """A Worker's own, whose calls are checked as those of its dense tables are."""
+
+    def __init__(self, worker: _core.Worker, cuts: Cuts, calls: Calls, name: str, spec: RowSpec, plan: Plan) -> None:
+        super().__init__(worker.sparse(name, spec, plan), spec, lambda is_due: cuts.after(name, is_due))
+        self._worker, self._cuts, self._calls, self._name = worker, cuts, calls, name
+        self._is_stale = plan.consistency != "bsp"
+        self._has_increments = False
+
+    def read_rows(self, keys: Array, staleness: int | None = None) -> Array:
+        with self._calls.on(self._name):
+            return super().read_rows(keys, staleness)
+
+    def inc_rows(self, keys: Array, rows: Array) -> None:
+        super().inc_rows(keys, rows)
+        self._has_increments |= all(np.shape(keys))
+
+    def clock(self, samples: int = 1) -> _core.ClockResult:
+        before = self.clocks
+        try:
+            with self._calls.on(self._name):
+                return super().clock(samples)
+        finally:  # A full shard raises after the push.
+            self._has_increments &= self.clocks == before
+
+    def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        if self._has_increments:
+            raise InputError(f"rows() would lack this worker's last increments to '{self._name}'; call clock() first")
+        if self._is_stale and self._name in self._cuts.pushed_since_sync and len(self._worker.members()) > 1:
+            raise InputError(
+                f"rows() would lack the other workers' last updates to '{self._name}'; have all call sync() first"
+            )
+        return super().rows()
+
+
 class Worker:
     """Joins a job: that of the launcher or process group, or the one at `coordinator`.
 
@@ -108,6 +152,9 @@ class Worker:
         self._session = Session(options)
         self._worker = self._session.worker
         self._cuts = Cuts(self._session)
+        self._calls = Calls(self._session)
+        self._names: set[str] = set()
+        self._left_in_checkpoint: set[str] = set()
         self._rings: dict[tuple[tuple[int, ...], str], Table] = {}
 
     @property
@@ -144,7 +191,8 @@ class Worker:
         It lies where `tensors` do, and its views are PyTorch's if those are.
         """
         plan = Plan(rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share)
-        return Table(self._worker, self._cuts, name, tensors, plan)
+        with self._declaring(name):
+            return Table(self._worker, self._cuts, self._calls, name, tensors, plan)
 
     def sparse(
         self,
@@ -165,9 +213,21 @@ class Worker:
         `shard_bytes` limits its memory on each shard, by default to three quarters of the host's.
         """
         spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
-        rows = self._worker.sparse(name, spec, Plan(rule, consistency, staleness, push_scale=push_scale))
+        plan = Plan(rule, consistency, staleness, push_scale=push_scale)
+        with self._declaring(name):
+            return _CheckedSparseTable(self._worker, self._cuts, self._calls, name, spec, plan)
+
+    @contextlib.contextmanager
+    def _declaring(self, name: str) -> Iterator[None]:
+        if name in self._left_in_checkpoint:
+            raise InputError(
+                f"table '{name}' is in the checkpoint, but would start afresh; declare every table before resume()"
+            )
+        with self._calls.on():
+            yield
         self._cuts.on_declared(name)
-        return SparseTable(rows, spec, lambda is_due: self._cuts.after(name, is_due))
+        self._calls.on_declared()
+        self._names.add(name)
 
     def all_reduce(self, array: Array) -> None:
         """Overwrites `array` with the mean of all workers', on a ring and in float32. Each shape keeps a table."""
@@ -176,7 +236,7 @@ class Worker:
         key = (tuple(array.shape), str(array.device) if is_tensor(array) else "")
         if key not in self._rings:
             zeros = array.new_zeros(array.shape) if is_tensor(array) else np.zeros_like(array)
-            self._rings[key] = self.dense(f"all_reduce {len(self._rings)}", {"array": zeros}, Mean(), "allreduce")
+            self._rings[key] = self.dense(f"{_RING}{len(self._rings)}", {"array": zeros}, Mean(), "allreduce")
         ring = self._rings[key]
         if ring.push_pull({"array": array}).incomplete:
             raise Error("a worker was lost during all_reduce(); the array is unchanged, so call it again")
@@ -184,18 +244,13 @@ class Worker:
 
     def sync(self) -> None:
         """Waits until every worker has made this call, and holds nobody back. All then have the same weights."""
-        self._cuts.on_cut()
-        while PASSING in self._worker.cut(_SYNCING).values():
-            pass
+        with self._calls.on():
+            self._cuts.sync("sync()")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """sync(), after which the lowest rank writes every table to a file, whole or not at all."""
-        self._cuts.on_cut()
-        while True:  # Who leads is known for certain only after a cut.
-            snapshot = self._worker.snapshot(_SAVING) if self._leads() else None
-            states = self._worker.states() if snapshot else self._worker.cut(_SYNCING)
-            if _SAVING in states.values() and PASSING not in states.values():
-                break
+        with self._calls.on():
+            snapshot = self._cuts.sync(f"save({os.fspath(path)!r})", copies=True)
         if snapshot:
             snapshot.write(os.fspath(path))
             self._session.mark(f"checkpoint {os.fspath(path)}")
@@ -207,17 +262,23 @@ class Worker:
         """
         if self._session.is_late:
             return True
-        self.sync()
-        states = self._load(os.fspath(path)) if self._leads() else self._worker.cut(b"")
-        if (outcome := states[min(states)]) not in (_RESUMED, _ABSENT):
+        with self._calls.on():
+            self._cuts.sync(f"resume({os.fspath(path)!r})")
+            states = self._load(os.fspath(path)) if self._cuts.leads() else self._worker.cut(b"")
+        if (outcome := states[min(states)]) == _ABSENT:
+            return False
+        if not outcome.startswith(_RESUMED):
             raise InputError(outcome.decode()) if outcome else Error(f"the worker that was reading {path} is lost")
-        return outcome == _RESUMED
+        self._left_in_checkpoint = set(json.loads(outcome.removeprefix(_RESUMED))) - self._names
+        return True
 
     def _load(self, file: str) -> dict[int, bytes]:
         if not os.path.lexists(file):
             return self._worker.cut(_ABSENT)
         try:
-            return self._worker.load_all(_core.Snapshot.read(file), _RESUMED)
+            snapshot = _core.Snapshot.read(file)
+            names = [name for name in snapshot.table_names() if not name.startswith(_RING)]
+            return self._worker.load_all(snapshot, _RESUMED + json.dumps(names).encode())
         except Error as error:
             return self._worker.cut(f"cannot resume from {file}: {error}".encode(errors="replace"))
 
@@ -225,15 +286,15 @@ class Worker:
         """Adds to the report: a number as a curve's point after the job's `samples`, and a text as a fact."""
         self._session.record(name, value, samples)
 
-    def _leads(self) -> bool:
-        return self.rank == self._worker.members()[0]
-
     def close(self) -> None:
         """Leaves the job. A process that holds a shard then waits until the others have left too."""
+        self._calls.stop_watching()
         self._session.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._session.halt(error) if error is not None and is_failure(error) else self.close()
+        if error is not None and is_failure(error):
+            self._session.halt(error)
+        self.close()
