@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED CONFIG)
 find_package(rapidcheck REQUIRED CONFIG)
 find_package(hwy REQUIRED CONFIG)
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+find_program(PACELINE_PYTEST NAMES pytest-3 pytest NAMES_PER_DIR REQUIRED)
 include(GoogleTest)
 string(COMPARE NOTEQUAL "${PACELINE_SANITIZE}" "" sanitized)
 add_cxx_options($<$<CONFIG:Release>:-O1>)  # Compiling them takes longer than running them.
@@ -25,9 +25,10 @@ endfunction()
 
 # Tests that start real processes, and watch them from outside.
 function(paceline_process_tests name)
-  add_test(NAME processes.${name} COMMAND Python3::Interpreter -B -m unittest -v test_${name}
+  add_test(NAME processes.${name} COMMAND ${PACELINE_PYTEST} -s test_${name}.py
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/processes)
   set_tests_properties(processes.${name} PROPERTIES LABELS "processes;${ARGN}"
+    ENVIRONMENT_MODIFICATION PYTHONDONTWRITEBYTECODE=set:1
     ENVIRONMENT "PACELINE_BUILD=${PROJECT_BINARY_DIR};PACELINE_TRANSPORTS=tcp$<$<BOOL:${PACELINE_SHM}>: shm>")
 endfunction()
 

@@ -33,9 +33,9 @@ class Browser:
         )
         for end in (theirs_in, theirs_out, *ends):
             os.close(end)
-        test.addCleanup(os.close, self._in)
-        test.addCleanup(process.wait, PATIENCE_S)
-        test.addCleanup(os.close, self._out)  # Which ends it.
+        test.cleanups.callback(os.close, self._in)
+        test.cleanups.callback(process.wait, PATIENCE_S)
+        test.cleanups.callback(os.close, self._out)  # Which ends it.
         self._test, self._numbers, self._unread, self._session = test, itertools.count(1), b"", {}
         self.events = []
         target = self.call("Target.createTarget", url="about:blank")
@@ -45,9 +45,9 @@ class Browser:
 
     def _next_message(self):
         while b"\0" not in self._unread:
-            self._test.assertTrue(select.select([self._in], [], [], PATIENCE_S)[0], "Chromium is silent")
+            assert select.select([self._in], [], [], PATIENCE_S)[0], "Chromium is silent"
             more = os.read(self._in, 1 << 20)
-            self._test.assertTrue(more, "Chromium has ended")
+            assert more, "Chromium has ended"
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
         return json.loads(message)
@@ -60,12 +60,12 @@ class Browser:
         )
         while (message := self._next_message()).get("id") != number:
             self.events.append(message)
-        self._test.assertIn("result", message)
+        assert "result" in message
         return message["result"]
 
     def value(self, script):
         answer = self.call("Runtime.evaluate", expression=script, returnByValue=True)
-        self._test.assertNotIn("exceptionDetails", answer)
+        assert "exceptionDetails" not in answer
         return answer["result"].get("value")
 
     def open(self, file, width=1200):

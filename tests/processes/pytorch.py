@@ -10,7 +10,7 @@ PYTHON = Path(os.environ.get("PACELINE_PYTHON", SOURCE / "build/pytorch/bin/pyth
 SCRIPT = (PYTHON, SOURCE / "tests/python/job.py")
 
 
-def assert_trained_alike(test, output, ranks):
+def assert_trained_alike(output, ranks):
     lines = re.findall(r"^(\d+) of (\d+), learnt: True, (\S+)$", output, re.MULTILINE)
-    test.assertEqual(sorted(int(rank) for rank, *_ in lines), ranks, output)
-    test.assertEqual({(int(workers), weights) for _, workers, weights in lines}, {(len(ranks), lines[0][2])})
+    assert sorted(int(rank) for rank, *_ in lines) == ranks, output
+    assert {(int(workers), weights) for _, workers, weights in lines} == {(len(ranks), lines[0][2])}

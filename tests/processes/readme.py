@@ -30,16 +30,16 @@ def run_library_example(test, finding, program, *flags):
     for command in (["-G", "Ninja", "-S", project, "-B", project / "build", *flags], ["--build", project / "build"]):
         building = test.start("cmake", *command)
         output, errors = building.communicate(timeout=1800)
-        test.assertEqual(building.returncode, 0, output + errors)
+        assert building.returncode == 0, output + errors
 
     def serve():
         servers = test.start(program, "serve", "--out", test.scratch / "run")
         return servers, test.read_until(servers.stdout, "listens on").split()[-1]
 
     servers, address = serve()
-    test.assertEqual(test.finish(test.start(project / "build/readme", address))[0], "3.00\n")
+    assert test.finish(test.start(project / "build/readme", address))[0] == "3.00\n"
     test.finish(servers)
-    test.assertIn("<td>200<td>", (test.scratch / "run/report.html").read_text())
+    assert "<td>200<td>" in (test.scratch / "run/report.html").read_text()
     # With or without a card, it must get as far as the module.
     errors = test.start(project / "build/rdma", serve()[1]).communicate(timeout=60)[1]
-    test.assertNotIn("libpaceline_verbs.so", errors)
+    assert "libpaceline_verbs.so" not in errors

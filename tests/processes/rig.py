@@ -1,12 +1,13 @@
 """What the tests of real processes share. CTest says where the build is, and which transports it has."""
 
+import contextlib
 import os
 import subprocess
 import tempfile
 import time
-import unittest
 from pathlib import Path
-from unittest import mock
+
+import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("PACELINE_BUILD", SOURCE / "build/release"))
@@ -23,27 +24,32 @@ def is_alive(pid):
         return False
 
 
-class ProcessTest(unittest.TestCase):
-    def setUp(self):
-        self.scratch = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="paceline-test-")))
-        self.home = self.scratch / "home"
-        self.home.mkdir()
-        # The tests may themselves run under a launcher, with the user's secret, or beside a GPU.
-        kept = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_"))}
-        ours = {
-            "HOME": str(self.home),
-            "XDG_CACHE_HOME": "",
-            "PACELINE_CACHE": "",
-            "PACELINE_SECRET": "",
-            "CUDA_VISIBLE_DEVICES": "",
-        }
-        self.enterContext(mock.patch.dict(os.environ, kept | ours, clear=True))
+class ProcessTest:
+    @pytest.fixture(autouse=True)
+    def isolation(self, monkeypatch):
+        """Gives the test a folder and a home. What it leaves in `cleanups` is done before they go."""
+        with contextlib.ExitStack() as self.cleanups:
+            self.scratch = Path(self.cleanups.enter_context(tempfile.TemporaryDirectory(prefix="paceline-test-")))
+            self.home = self.scratch / "home"
+            self.home.mkdir()
+            self.setenv = monkeypatch.setenv
+            self.setenv("HOME", str(self.home))
+            # The tests may themselves run under a launcher, with the user's secret, or beside a GPU.
+            for name in list(os.environ):
+                if name.startswith(("SLURM_", "OMPI_")):
+                    monkeypatch.delenv(name)
+            for name in ("XDG_CACHE_HOME", "PACELINE_CACHE", "PACELINE_SECRET", "CUDA_VISIBLE_DEVICES"):
+                self.setenv(name, "")
+            # With either of these, pytest would spend minutes on a full diff of two models that differ.
+            for name in ("CI", "BUILD_NUMBER"):
+                monkeypatch.delenv(name, raising=False)
+            yield
 
     def wait_for(self, condition, limit_s=PATIENCE_S):
         """Returns its first true value."""
         deadline = time.monotonic() + limit_s
         while not (value := condition()):
-            self.assertLess(time.monotonic(), deadline)
+            assert time.monotonic() < deadline
             time.sleep(0.02)
         return value
 
@@ -51,7 +57,7 @@ class ProcessTest(unittest.TestCase):
         """Returns the first line that holds them."""
         before = ""
         while words not in (line := stream.readline()):
-            self.assertTrue(line, f"no '{words}' in: {before}")
+            assert line, f"no '{words}' in: {before}"
             before += line
         return line
 
@@ -63,12 +69,12 @@ class ProcessTest(unittest.TestCase):
     def start(self, *command, **settings):
         """Starts a process that ends with the test, if not before."""
         settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.scratch, **settings}
-        process = self.enterContext(subprocess.Popen([str(word) for word in command], text=True, **settings))
-        self.addCleanup(process.kill)
+        process = self.cleanups.enter_context(subprocess.Popen([str(word) for word in command], text=True, **settings))
+        self.cleanups.callback(process.kill)
         return process
 
     def finish(self, process, status=0):
         """Returns its standard output and its standard error."""
         output, errors = process.communicate(timeout=PATIENCE_S)
-        self.assertEqual(process.returncode, status, errors)
+        assert process.returncode == status, errors
         return output, errors

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from rig import BUILD
 from training import TrainingTest, model_of, summary_of
 
@@ -10,8 +11,8 @@ RDMA_WAIT = "the writes of an RDMA card"
 
 
 class StrictGpuTest(TrainingTest):
-    def setUp(self):
-        super().setUp()
+    @pytest.fixture(autouse=True)
+    def strict_log(self, isolation):
         self.log = self.scratch / "strict.log"
 
     def strict(self, **variables):
@@ -30,8 +31,8 @@ class StrictGpuTest(TrainingTest):
         environment = self.strict(STRICT_GPU_IGNORES=wait, **variables)
         launcher, out = self.start_training("model.device=cuda", *settings, env=environment)
         launcher.communicate()
-        self.assertIn(wait, self.waits())
-        self.assertTrue(launcher.returncode != 0 or result_of(summary_of(out), model_of(out)) != expected, wait)
+        assert wait in self.waits()
+        assert launcher.returncode != 0 or result_of(summary_of(out), model_of(out)) != expected, wait
 
     def waits(self):
         return {line.removeprefix("waits for ") for line in self.log.read_text().splitlines() if "waits for" in line}

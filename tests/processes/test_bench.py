@@ -8,7 +8,7 @@ BENCH = BUILD / "bin/paceline-bench"
 FAMILIES = ("push_pull", "all_reduce", "small_tensors", "link_ping_pong", "link_stream")
 
 
-class Bench(ProcessTest):
+class TestBench(ProcessTest):
     def cases(self, *flags):
         quick = ("--benchmark_filter=/(256|65536|262144|1000x256)(/|$)", "--benchmark_min_time=0.001")
         output = self.finish(self.start(BENCH, *quick, "--benchmark_format=json", *flags))[0]
@@ -16,20 +16,18 @@ class Bench(ProcessTest):
 
     def test_on_one_host(self):
         cases = self.cases()
-        self.assertEqual({name.split("/")[0] for name in cases}, {*FAMILIES, "kernel"})
+        assert {name.split("/")[0] for name in cases} == {*FAMILIES, "kernel"}
         for transport in TRANSPORTS:
             for name in (f"push_pull/{transport}/256", f"all_reduce/{transport}/65536"):
-                self.assertTrue(0 < cases[name]["p50_us"] <= cases[name]["p99_us"])
+                assert 0 < cases[name]["p50_us"] <= cases[name]["p99_us"]
 
     def test_schedulers_and_stragglers_with_a_plugin(self):
         chosen = "--benchmark_filter=^scheduler/.*/4$|^staleness/rotating/(2|plugin)/"
         cases = self.cases(chosen, f"--plugin={BUILD}/examples/libforgetful.so", "--plugin-settings=lead=1")
-        self.assertLessEqual({"scheduler/dssp/4", "scheduler/k-sync/4", "scheduler/plugin/4"}, set(cases))
+        assert {"scheduler/dssp/4", "scheduler/k-sync/4", "scheduler/plugin/4"} <= set(cases)
         races = {name.split("/")[2]: case["staleness_max"] for name, case in cases.items() if "rotating" in name}
-        self.assertEqual(races, {"2": 2, "plugin": 1})
+        assert races == {"2": 2, "plugin": 1}
 
     def test_against_a_side_that_listens(self):
         flag = self.start(BENCH, "--listen", "127.0.0.1").stdout.readline().split()[-1]
-        self.assertLessEqual(
-            {(family, "tcp") for family in FAMILIES}, {tuple(name.split("/")[:2]) for name in self.cases(flag)}
-        )
+        assert {(family, "tcp") for family in FAMILIES} <= {tuple(name.split("/")[:2]) for name in self.cases(flag)}

@@ -1,9 +1,11 @@
 """The report in Chromium. `make test-browser` runs this, and leaves a picture of each page in the build folder."""
 
 import os
+import re
 import signal
 import statistics
 
+import pytest
 from browser import Browser
 from rig import BUILD, PACELINE
 from test_report import STRAGGLER, slices_of
@@ -12,9 +14,9 @@ from training import TrainingTest, pids_of, summary_of
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'<!--"
 
 
-class Page(TrainingTest):
-    def setUp(self):
-        super().setUp()
+class TestPage(TrainingTest):
+    @pytest.fixture(autouse=True)
+    def chromium(self, isolation):
         self.browser = Browser(self)
 
     def look_at(self, file, name):
@@ -22,13 +24,13 @@ class Page(TrainingTest):
         browser = self.browser
         for width in (380, 1200):
             browser.open(file, width)
-            self.assertEqual(browser.value("document.documentElement.scrollWidth"), width)
+            assert browser.value("document.documentElement.scrollWidth") == width
             methods = [event.get("method") for event in browser.events]
-            self.assertEqual((methods.count("Network.requestWillBeSent"), methods.count("Log.entryAdded")), (1, 0))
+            assert (methods.count("Network.requestWillBeSent"), methods.count("Log.entryAdded")) == (1, 0)
         for x, y, right, bottom in browser.each(
             "polyline, rect, .flag", "(b => [b.x, b.y, b.x + b.width, b.y + b.height])(e.getBBox())"
         ):
-            self.assertTrue(51 < x <= right < 463 and 11 < y <= bottom < 193, (x, y, right, bottom))
+            assert 51 < x <= right < 463 and 11 < y <= bottom < 193, (x, y, right, bottom)
         (BUILD / "pages").mkdir(exist_ok=True)
         browser.save_picture(BUILD / f"pages/{name}.png")
         return browser
@@ -41,30 +43,30 @@ class Page(TrainingTest):
     def test_a_fixed_straggler_is_named_and_its_bar_is_all_compute(self):
         out = self.finished(*STRAGGLER, "cluster.shards=2", "train.epochs=3")
         browser = self.look_at(out / "report.html", "straggler")
-        self.assertEqual(browser.each("#verdict h2"), ["Worker 0 held the others back."])
+        assert browser.each("#verdict h2") == ["Worker 0 held the others back."]
         waits = browser.each(".bar .waiting", "e.offsetWidth / e.parentNode.offsetWidth")
-        self.assertEqual([wait > 0.5 for wait in waits], [False, True, True])
+        assert [wait > 0.5 for wait in waits] == [False, True, True]
         charts = browser.each("svg", "e.ariaLabel")
         for name in ("train loss", "test accuracy"):
-            self.assertLessEqual({f"{name}, against seconds", f"{name}, against samples"}, set(charts))
-        self.assertEqual(browser.each("#staleness rect"), [f"{summary_of(out)['samples'] // 16} reads"])
+            assert {f"{name}, against seconds", f"{name}, against samples"} <= set(charts)
+        assert browser.each("#staleness rect") == [f"{summary_of(out)['samples'] // 16} reads"]
         received_mb = sum(float(text.removesuffix(" MB")) for text in browser.each("#shards td:nth-child(4)"))
-        self.assertAlmostEqual(received_mb, summary_of(out)["bytes_pushed"] / 1e6, delta=2)
+        assert received_mb == pytest.approx(summary_of(out)["bytes_pushed"] / 1e6, abs=2)
 
     def test_a_switch_is_marked_and_two_runs_stand_side_by_side(self):
         job = ("cluster.workers=3", "straggler.kind=rotating", "straggler.delay_ms=20", "train.epochs=10")
         switched = self.finished(*job, "consistency.mode=switch", out=self.scratch / "switch")
         browser = self.look_at(switched / "report.html", "switch")
-        self.assertIn("it switched from allreduce to asp", browser.each("#verdict")[0])
-        self.assertIn(summary_of(switched)["switch_reason"], browser.each("#marks")[0])
-        self.assertEqual(len(browser.each("#curves figure:first-child .flag.change")), 1)
-        self.assertGreater(len(browser.each("#staleness rect")), 1)
+        assert "it switched from allreduce to asp" in browser.each("#verdict")[0]
+        assert summary_of(switched)["switch_reason"] in browser.each("#marks")[0]
+        assert len(browser.each("#curves figure:first-child .flag.change")) == 1
+        assert len(browser.each("#staleness rect")) > 1
 
         self.finish(self.start(PACELINE, "report", self.finished(*job, out=self.scratch / "bsp"), switched))
         browser = self.look_at(self.scratch / "comparison.html", "comparison")
-        self.assertEqual(browser.each("#verdict h3"), ["bsp", "switch"])
-        self.assertEqual(browser.each("#verdict h2")[0], "The workers took turns at being the slowest.")
-        self.assertEqual(len(set(browser.each("#curves figure:first-child polyline", "getComputedStyle(e).stroke"))), 2)
+        assert browser.each("#verdict h3") == ["bsp", "switch"]
+        assert browser.each("#verdict h2")[0] == "The workers took turns at being the slowest."
+        assert len(set(browser.each("#curves figure:first-child polyline", "getComputedStyle(e).stroke"))) == 2
 
     def test_a_lost_worker_and_the_checkpoints_are_marked(self):
         launcher, out = self.start_under_way("cluster.workers=3", "train.epochs=40", "checkpoint.every_seconds=1")
@@ -72,10 +74,10 @@ class Page(TrainingTest):
         os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
         self.finish(launcher)
         browser = self.look_at(out / "report.html", "loss")
-        self.assertIn("It lost worker 1.", browser.each("#verdict p"))
-        self.assertEqual(browser.each("#workers tbody th"), ["0", "1 (lost)", "2"])
-        self.assertEqual(len(browser.each("#curves figure:first-child .flag.loss")), 1)
-        self.assertGreater(len(browser.each("#curves figure:first-child .flag.checkpoint")), 1)
+        assert "It lost worker 1." in browser.each("#verdict p")
+        assert browser.each("#workers tbody th") == ["0", "1 (lost)", "2"]
+        assert len(browser.each("#curves figure:first-child .flag.loss")) == 1
+        assert len(browser.each("#curves figure:first-child .flag.checkpoint")) > 1
 
     def test_markup_in_a_run_class_or_host_name_is_text(self):
         label = MARKUP.replace('"', '""')
@@ -87,10 +89,10 @@ class Page(TrainingTest):
         self.finish(self.start(PACELINE, "report", out, self.finished()))
         for page in (self.scratch / "comparison.html", out / "report.html"):
             browser = self.look_at(page, "markup")
-            self.assertEqual(browser.each("img, script, [onerror]"), [])
+            assert browser.each("img, script, [onerror]") == []
             for text in (f"run{MARKUP}", f"on host{MARKUP}", f"</td><script>, {MARKUP}"):
-                self.assertIn(text, browser.value("document.body.innerText"))
-        self.assertEqual(browser.value("document.title"), f"Paceline: run{MARKUP}")
+                assert text in browser.value("document.body.innerText")
+        assert browser.value("document.title") == f"Paceline: run{MARKUP}"
 
 
 def step_ends_of(out, worker):
@@ -99,7 +101,7 @@ def step_ends_of(out, worker):
     return {at["clock"]: end for _, end, at in sorted(slices, key=lambda each: each[1]) if "clock" in at}
 
 
-class Clocks(TrainingTest):
+class TestClocks(TrainingTest):
     def test_a_host_whose_clock_is_hours_off_is_aligned_in_the_trace(self):
         launcher, out = self.start_under_way("log.trace=true", "model.hidden=[8]")
         joiner = self.start("faketime", "--exclude-monotonic", "-f", "-5h", PACELINE, "join", out)
@@ -108,6 +110,6 @@ class Clocks(TrainingTest):
         launcher.terminate()
         self.finish(launcher, 143)
         self.finish(joiner)
-        self.assertRegex((out / "events/worker-2.jsonl").read_text(), r'"offset_us":(17999|18000)\d{6}}')
+        assert re.search(r'"offset_us":(17999|18000)\d{6}}', (out / "events/worker-2.jsonl").read_text())
         ends = step_ends_of(out, "worker 0"), step_ends_of(out, "worker 2")
-        self.assertLess(statistics.median(abs(ends[0][clock] - end) for clock, end in ends[1].items()), 2500)
+        assert statistics.median(abs(ends[0][clock] - end) for clock, end in ends[1].items()) < 2500

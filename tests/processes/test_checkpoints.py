@@ -9,6 +9,7 @@ import signal
 import struct
 from pathlib import Path
 
+import pytest
 from rig import SOURCE, is_alive
 from training import TrainingTest, metrics_of, model_of, pids_of, summary_of
 
@@ -20,7 +21,7 @@ def checkpoints_of(out):
     return sorted(out.glob("checkpoints/*.ckpt"))
 
 
-class Checkpoints(TrainingTest):
+class TestCheckpoints(TrainingTest):
     def resume(self, out, *settings, status=0):
         return self.finish(self.start_training(*settings, out=out, resume=True)[0], status)
 
@@ -37,7 +38,7 @@ class Checkpoints(TrainingTest):
             blocked = int(re.search(r"SigBlk:\s*(\w+)", (thread / "status").read_text())[1], 16)
             if not blocked >> (signal.SIGTERM - 1) & 1:
                 takers.append(int(thread.name))
-        self.assertEqual(takers, [pid])
+        assert takers == [pid]
 
     def test_a_stopped_job_resumes_to_the_same_bits_on_another_shard_count(self):
         for mode in ("bsp", "allreduce"):
@@ -48,16 +49,16 @@ class Checkpoints(TrainingTest):
                 pids = pids_of(out).values()
                 send(launcher.pid, number)
                 output, errors = self.finish(launcher, 128 + number)
-                self.assertIn("saved a checkpoint at", output)
-                self.assertRegex(errors, f"^paceline: warning: stopped by signal {number} .* --resume\n$")
+                assert "saved a checkpoint at" in output
+                assert re.search(f"^paceline: warning: stopped by signal {number} .* --resume\n$", errors)
                 self.assert_gone(pids)
-                self.assertFalse((out / "summary.json").exists())
+                assert not (out / "summary.json").exists()
 
-                self.assertRegex(self.resume(out, *job, "cluster.shards=3")[0], r"resuming at [1-9]\d+ samples")
-                self.assertTrue(model_of(out) == model)
-                self.assertEqual([line["epoch"] for line in metrics_of(out)], list(range(1, 11)))
+                assert re.search(r"resuming at [1-9]\d+ samples", self.resume(out, *job, "cluster.shards=3")[0])
+                assert model_of(out) == model
+                assert [line["epoch"] for line in metrics_of(out)] == list(range(1, 11))
                 for name in ("samples", "bytes_pushed", "test_loss"):
-                    self.assertEqual(summary_of(out)[name], summary[name])
+                    assert summary_of(out)[name] == summary[name]
 
     def test_a_finished_run_goes_on_with_other_workers_and_another_mode(self):
         launcher, out = self.start_training()
@@ -65,39 +66,39 @@ class Checkpoints(TrainingTest):
         self.resume(out, "train.epochs=3", "cluster.workers=3", "consistency.mode=ssp")
         self.resume(out, "train.epochs=4", "cluster.workers=1", "consistency.mode=asp")
         metrics = metrics_of(out)
-        self.assertEqual([line["epoch"] for line in metrics], [1, 2, 3, 4])
-        self.assertLess(metrics[2]["train_loss"], metrics[0]["train_loss"] / 2)
+        assert [line["epoch"] for line in metrics] == [1, 2, 3, 4]
+        assert metrics[2]["train_loss"] < metrics[0]["train_loss"] / 2
 
     def test_another_model_is_refused_by_name_and_nothing_changes(self):
         launcher, out = self.start_training()
         self.finish(launcher)
         before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-        self.assertIn("model.name is mlp there, but cnn", self.resume(out, "model.name=cnn", status=2)[1])
-        self.assertIn("optimizer.name is sgd there", self.resume(out, "optimizer.name=adam", status=2)[1])
+        assert "model.name is mlp there, but cnn" in self.resume(out, "model.name=cnn", status=2)[1]
+        assert "optimizer.name is sgd there" in self.resume(out, "optimizer.name=adam", status=2)[1]
         for images in self.data.glob("*images*"):
             content = bytearray(gzip.decompress(images.read_bytes()))
             count = struct.unpack_from(">I", content, 4)[0]
             struct.pack_into(">I", content, 8, 4)
             images.write_bytes(gzip.compress(content[: 16 + count * 32]))
-        self.assertIn("tensor fc1.weight is [512, 64] there, but [512, 32]", self.resume(out, status=2)[1])
-        self.assertTrue(before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()})
+        assert "tensor fc1.weight is [512, 64] there, but [512, 32]" in self.resume(out, status=2)[1]
+        assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
     def test_a_model_without_a_checkpoint_is_never_overwritten(self):
         launcher, out = self.start_training()
         self.finish(launcher)
         shutil.rmtree(out / "checkpoints")
-        self.assertIn("has a model but no checkpoint", self.resume(out, status=2)[1])
-        self.assertEqual(summary_of(out)["epoch"], 2)
+        assert "has a model but no checkpoint" in self.resume(out, status=2)[1]
+        assert summary_of(out)["epoch"] == 2
 
     def test_ctrl_c_saves_even_if_it_ends_the_reader_of_the_output(self):
         launcher, out = self.start_under_way("straggler.base_ms=50")
         launcher.send_signal(signal.SIGINT)
         launcher.stdout.close()
-        self.assertEqual((launcher.wait(), len(checkpoints_of(out))), (130, 1))
+        assert (launcher.wait(), len(checkpoints_of(out))) == (130, 1)
 
     def test_a_run_that_is_going_cannot_be_resumed(self):
         out = self.start_under_way()[1]
-        self.assertIn("is still going", self.resume(out, status=2)[1])
+        assert "is still going" in self.resume(out, status=2)[1]
 
     def test_a_kill_during_a_save_leaves_the_last_whole_one(self):
         expected = self.train(*ADAM)[1]
@@ -112,24 +113,24 @@ class Checkpoints(TrainingTest):
             if struck and struck[0].exists():
                 break
         else:
-            self.fail("no kill fell within a save")
-        self.assertIn("resuming at", self.resume(out, *ADAM, "checkpoint.keep=2")[0])
-        self.assertTrue(model_of(out) == expected)
-        self.assertEqual([path.suffix for path in (out / "checkpoints").iterdir()], [".ckpt"] * 2)
+            pytest.fail("no kill fell within a save")
+        assert "resuming at" in self.resume(out, *ADAM, "checkpoint.keep=2")[0]
+        assert model_of(out) == expected
+        assert [path.suffix for path in (out / "checkpoints").iterdir()] == [".ckpt"] * 2
 
     def test_a_save_that_does_not_fit_is_a_warning_and_harms_no_other(self):
         expected = self.train(*ADAM)[1]
         launcher, out = self.start_under_way(*ADAM, "checkpoint.every_seconds=0.02", "straggler.base_ms=20")
         self.wait_for(lambda: checkpoints_of(out))
         resource.prlimit(pids_of(out)["worker", 0], resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-        self.assertRegex(self.read_until(launcher.stderr, "cannot write"), "File too large; the earlier .* unharmed")
+        assert re.search("File too large; the earlier .* unharmed", self.read_until(launcher.stderr, "cannot write"))
         saved = checkpoints_of(out)
         self.wait_for_epochs(out, 1)
         launcher.terminate()
-        self.assertNotIn("saved a checkpoint", self.finish(launcher, 143)[0])
-        self.assertEqual(sorted((out / "checkpoints").iterdir()), saved)
+        assert "saved a checkpoint" not in self.finish(launcher, 143)[0]
+        assert sorted((out / "checkpoints").iterdir()) == saved
         self.resume(out, *ADAM)
-        self.assertTrue(model_of(out) == expected)
+        assert model_of(out) == expected
 
     def test_a_damaged_file_is_named_and_the_one_before_is_used(self):
         launcher, out = self.start_training(*ADAM, "checkpoint.every_seconds=0.001")
@@ -141,15 +142,15 @@ class Checkpoints(TrainingTest):
         content[100_000] ^= 1
         middle.write_bytes(content)
         output, errors = self.resume(out, *ADAM)
-        self.assertIn(f"{newest} is damaged: it ends too soon", errors)
-        self.assertIn(f"{middle} is damaged: its checksum is wrong", errors)
-        self.assertIn(str(oldest), output)
-        self.assertTrue(model_of(out) == expected)
+        assert f"{newest} is damaged: it ends too soon" in errors
+        assert f"{middle} is damaged: its checksum is wrong" in errors
+        assert str(oldest) in output
+        assert model_of(out) == expected
 
         for checkpoint in checkpoints_of(out):
             checkpoint.write_bytes(b"")
         for _ in range(2):
-            self.assertIn("no earlier one is whole", self.resume(out, *ADAM, status=2)[1])
+            assert "no earlier one is whole" in self.resume(out, *ADAM, status=2)[1]
 
     def test_the_stored_sample_resumes(self):
         out = self.scratch / "stored"
@@ -158,6 +159,6 @@ class Checkpoints(TrainingTest):
         shutil.copy(SOURCE / "tests/samples/job-v1.toml", out / "job.toml")
         content = gzip.decompress((SOURCE / "tests/samples/train-v1.ckpt.gz").read_bytes())
         (out / "checkpoints/samples-0000000000000640.ckpt").write_bytes(content)
-        self.assertIn("resuming at 640 samples", self.resume(out)[0])
+        assert "resuming at 640 samples" in self.resume(out)[0]
         first, second = metrics_of(out)
-        self.assertEqual((first["samples"], first["test_accuracy"], second["samples"]), (640, 0.25, 1280))
+        assert (first["samples"], first["test_accuracy"], second["samples"]) == (640, 0.25, 1280)

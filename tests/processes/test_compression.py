@@ -3,31 +3,31 @@
 import os
 import signal
 
+import pytest
 from rig import TRANSPORTS
 from training import TrainingTest, model_of, pids_of, summary_of
 
 SHARES = {"bf16": 0.5, "fp16": 0.5, "top-k": 0.0208}  # Top-k spares the 1,796 floats of the small tensors.
 
 
-class OnEveryTransport(TrainingTest):
+class TestOnEveryTransport(TrainingTest):
     def test_top_k_gives_the_bits_of_tcp(self):
         job = ("cluster.compression=top-k", "model.hidden=[256, 64]", "train.epochs=0.5")
         expected = self.train(*job, "cluster.transport=tcp")[1]
         for transport in TRANSPORTS:
-            self.assertTrue(self.train(*job, f"cluster.transport={transport}", "cluster.shards=2")[1] == expected)
+            assert self.train(*job, f"cluster.transport={transport}", "cluster.shards=2")[1] == expected
 
 
-class Compression(TrainingTest):
+class TestCompression(TrainingTest):
     def test_each_codec_trains_in_each_mode_and_pushes_its_share_of_the_bytes(self):
         plain = self.train()[0]
         for codec, share in SHARES.items():
             for mode in ("bsp", "ssp", "switch", "k-async", "local-sgd") if codec == "top-k" else ("bsp", "asp"):
-                with self.subTest(codec=codec, mode=mode):
-                    job = (f"cluster.compression={codec}", f"consistency.mode={mode}", "consistency.switch_latest=0.5")
-                    summary = self.train(*job, "train.epochs=4")[0]
-                    self.assertGreater(summary["test_accuracy"], 0.95)
-                    if mode == "bsp":
-                        self.assertAlmostEqual(summary["bytes_pushed"] / plain["bytes_pushed"] / 2, share, delta=0.002)
+                job = (f"cluster.compression={codec}", f"consistency.mode={mode}", "consistency.switch_latest=0.5")
+                summary = self.train(*job, "train.epochs=4")[0]
+                assert summary["test_accuracy"] > 0.95, (codec, mode)
+                if mode == "bsp":
+                    assert summary["bytes_pushed"] / plain["bytes_pushed"] / 2 == pytest.approx(share, abs=0.002), codec
 
     def test_a_job_that_is_stopped_and_resumed_ends_with_the_same_bits(self):
         for codec in SHARES:
@@ -36,16 +36,16 @@ class Compression(TrainingTest):
             launcher.terminate()
             self.finish(launcher, 143)
             self.finish(self.start_training(*job, "cluster.shards=3", out=out, resume=True)[0])
-            self.assertTrue(model_of(out) == self.train(*job, "checkpoint.every_seconds=0")[1], codec)
+            assert model_of(out) == self.train(*job, "checkpoint.every_seconds=0")[1], codec
 
     def test_it_outlives_a_worker(self):
         launcher, out = self.start_under_way("cluster.compression=top-k", "cluster.workers=3", "train.epochs=10")
         os.kill(pids_of(out)["worker", 0], signal.SIGKILL)
         self.finish(launcher)
-        self.assertEqual(summary_of(out)["workers_lost"], 1)
-        self.assertGreater(summary_of(out)["test_accuracy"], 0.95)
+        assert summary_of(out)["workers_lost"] == 1
+        assert summary_of(out)["test_accuracy"] > 0.95
 
     def test_a_ring_is_refused_before_anything_starts(self):
         launcher, out = self.start_training("cluster.compression=bf16", "consistency.mode=allreduce")
-        self.assertIn("mode allreduce: bf16 cannot serve a ring", self.error_line(launcher, 2))
-        self.assertFalse(out.exists())
+        assert "mode allreduce: bf16 cannot serve a ring" in self.error_line(launcher, 2)
+        assert not out.exists()

@@ -8,9 +8,9 @@ import re
 import shutil
 import subprocess
 import tempfile
-import unittest
 from pathlib import Path
 
+import pytest
 from readme import block, run_library_example
 from rig import BUILD, SOURCE, ProcessTest
 
@@ -20,20 +20,28 @@ ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplu
     libxxhash-dev libzip-dev libpng-dev libturbojpeg0-dev libboost1.81-dev"""
 
 
-class FreshDebian(unittest.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        cls.base = BUILD.parent / "debian"
-        if not cls.base.exists():
-            draft = cls.base.with_suffix(".part")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            command = ["debootstrap", "--variant=minbase", "--include=git,make", "bookworm", draft]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            draft.rename(cls.base)
+@pytest.fixture(scope="module")
+def debian():
+    base = BUILD.parent / "debian"
+    if not base.exists():
+        draft = base.with_suffix(".part")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        command = ["debootstrap", "--variant=minbase", "--include=git,make", "bookworm", draft]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        draft.rename(base)
+    return base
+
+
+class TestFreshDebian:
+    @pytest.fixture(autouse=True)
+    def room_for_roots(self, debian, request):
+        self.base, self.log = debian, BUILD.parent / f"{request.node.name}.log"
+        with tempfile.TemporaryDirectory(dir=BUILD.parent) as self.roots:
+            yield
 
     def new_root(self):
-        root = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD.parent))) / "root"
+        root = Path(tempfile.mkdtemp(dir=self.roots)) / "root"
         subprocess.run(["cp", "-a", self.base, root], check=True)
         for name in ("/etc/hosts", "/etc/resolv.conf"):
             shutil.copy(name, f"{root}{name}")
@@ -51,17 +59,17 @@ class FreshDebian(unittest.TestCase):
             text=True,
             check=False,
         )
-        with (BUILD.parent / f"{self._testMethodName}.log").open("a") as log:
+        with self.log.open("a") as log:
             log.write(result.stdout)
-        self.assertEqual(result.returncode, status, result.stdout[-20_000:])
+        assert result.returncode == status, result.stdout[-20_000:]
         return result.stdout
 
     def assert_trained(self, output):
-        self.assertGreater(float(re.search(r"done: test accuracy ([\d.]+)%", output)[1]), 89)
+        assert float(re.search(r"done: test accuracy ([\d.]+)%", output)[1]) > 89
 
     def assert_readme_works(self, output):
         self.assert_trained(output)
-        self.assertIn("100% tests passed", output)
+        assert "100% tests passed" in output
 
     def test_the_readme_and_the_debian_package(self):
         root, bare = self.new_root(), self.new_root()
@@ -73,12 +81,12 @@ class FreshDebian(unittest.TestCase):
     def test_without_root(self):
         root = self.new_root()
         self.run_in(root, "chown -R nobody /srv; apt-get -qq update; mv /usr/bin/apt-get /usr/bin/apt-get.off")
-        self.assertIn("Put micromamba", self.run_in(root, "make run", "nobody", 2))
-        self.assertTrue(shutil.which("micromamba"), "this test needs micromamba")
+        assert "Put micromamba" in self.run_in(root, "make run", "nobody", 2)
+        assert shutil.which("micromamba"), "this test needs micromamba"
         shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
         shutil.copy(os.environ.get("SSL_CERT_FILE", CERTIFICATES), root / "srv/trusted.crt")
         (root / "srv/.condarc").write_text("ssl_verify: /srv/trusted.crt\n")
-        self.assertIn("Fashion-MNIST is not here", self.run_in(root, "make run", "nobody", 2))
+        assert "Fashion-MNIST is not here" in self.run_in(root, "make run", "nobody", 2)
         self.run_in(root, "mv /usr/bin/apt-get.off /usr/bin/apt-get")
         self.assert_readme_works(self.run_in(root, block("sh"), "nobody"))
 
@@ -89,10 +97,10 @@ class FreshDebian(unittest.TestCase):
             DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {packages} \\
                 g++-aarch64-linux-gnu cmake ninja-build pkg-config libcli11-dev nlohmann-json3-dev
             cmake --preset arm64; cmake --build --preset arm64; aarch64-linux-gnu-readelf -h build/arm64/bin/paceline"""
-        self.assertRegex(self.run_in(root, script), r"Machine: +AArch64")
+        assert re.search(r"Machine: +AArch64", self.run_in(root, script))
 
 
-class FetchContent(ProcessTest):
+class TestFetchContent(ProcessTest):
     def test_a_project_builds_the_readme_from_a_git_url(self):
         finding = f"""include(FetchContent)
             FetchContent_Declare(paceline GIT_REPOSITORY file://{SOURCE} GIT_TAG main)

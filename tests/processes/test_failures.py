@@ -1,6 +1,7 @@
 """Whatever happens to a job, it goes on or it ends, says why, and leaves no process."""
 
 import os
+import re
 import shlex
 import signal
 import time
@@ -19,7 +20,7 @@ class FailureTest(TrainingTest):
         return self.finish(launcher, 143)[1]
 
 
-class OnEveryTransport(FailureTest):
+class TestOnEveryTransport(FailureTest):
     """The guest runs these too, so they keep few processes going at a time, and have little arithmetic."""
 
     def command(self, *settings, **how):
@@ -33,9 +34,9 @@ class OnEveryTransport(FailureTest):
             for launcher, out in self.start_jobs(f"consistency.mode={mode}", "cluster.workers=3"):
                 pids = pids_of(out)
                 os.kill(pids.pop(("worker", 1)), signal.SIGKILL)
-                self.assertRegex(self.read_until(launcher.stderr, "goes on"), "lost worker 1 .* with 2 of its workers")
+                assert re.search("lost worker 1 .* with 2 of its workers", self.read_until(launcher.stderr, "goes on"))
                 self.wait_for_epochs(out)
-                self.assertEqual(pids_of(out), pids)
+                assert pids_of(out) == pids
                 self.stop(launcher)
                 self.assert_gone(pids.values())
 
@@ -50,9 +51,9 @@ class OnEveryTransport(FailureTest):
             os.kill(victim, signal.SIGCONT)
             self.wait_for(lambda victim=victim: not is_alive(victim), PROMISED_S)
             self.wait_for_epochs(out)
-            self.assertRegex(self.stop(launcher), "lost worker 0 .* silent for 10 s; the job goes on")
+            assert re.search("lost worker 0 .* silent for 10 s; the job goes on", self.stop(launcher))
             epochs = [line["epoch"] for line in metrics_of(out)]
-            self.assertEqual(epochs, list(range(1, len(epochs) + 1)))
+            assert epochs == list(range(1, len(epochs) + 1))
 
     def test_a_killed_or_frozen_shard_is_replaced_and_the_bits_are_the_same(self):
         job = ("train.epochs=6", "cluster.shards=2", "optimizer.name=adam", "optimizer.lr=0.001")
@@ -66,12 +67,12 @@ class OnEveryTransport(FailureTest):
                 jobs.append((launcher, out, pids_of(out)))
                 os.kill(jobs[-1][2]["shard", 1], number)
             for launcher, out, pids in jobs:
-                self.assertRegex(
-                    self.finish(launcher)[1],
+                assert re.search(
                     rf"shard 1 \(pid \d+\) was {how}.*again from the checkpoint at \d+ samples, so about \d+ samples",
+                    self.finish(launcher)[1],
                 )
-                self.assertTrue(model_of(out) == expected)
-                self.assertEqual([line["epoch"] for line in metrics_of(out)], [1, 2, 3, 4, 5, 6])
+                assert model_of(out) == expected
+                assert [line["epoch"] for line in metrics_of(out)] == [1, 2, 3, 4, 5, 6]
                 self.assert_gone(pids.values())
 
     def test_a_killed_or_frozen_coordinator_ends_the_job_with_the_command_that_resumes(self):
@@ -83,37 +84,37 @@ class OnEveryTransport(FailureTest):
             deadline = time.monotonic() + PROMISED_S
             for launcher, out, pids in jobs:
                 launcher.wait(max(0, deadline - time.monotonic()))
-                self.assertRegex(self.error_line(launcher, 1), "error: the coordinator .* was .* --resume$")
+                assert re.search("error: the coordinator .* was .* --resume$", self.error_line(launcher, 1))
                 self.assert_gone(pids.values())
-                self.assertFalse((out / "summary.json").exists())
+                assert not (out / "summary.json").exists()
 
 
-class Failures(FailureTest):
+class TestFailures(FailureTest):
     def test_a_job_that_loses_its_chief_still_finishes_and_counts_the_loss(self):
         for mode in MODES:
             launcher, out = self.start_under_way(f"consistency.mode={mode}", "cluster.workers=4", "train.epochs=20")
             os.kill(pids_of(out)["worker", 0], signal.SIGTERM if mode == "ssp" else signal.SIGKILL)
             self.finish(launcher)
             summary = summary_of(out)
-            self.assertEqual((summary["workers_lost"], summary["epoch"]), (1, 20), mode)
-            self.assertGreater(summary["test_accuracy"], 0.95)
-            self.assertEqual([line["epoch"] for line in metrics_of(out)], list(range(1, 21)))
+            assert (summary["workers_lost"], summary["epoch"]) == (1, 20), mode
+            assert summary["test_accuracy"] > 0.95
+            assert [line["epoch"] for line in metrics_of(out)] == list(range(1, 21))
 
     def test_too_few_workers_end_the_job_and_its_command_resumes_it(self):
         launcher, out = self.start_under_way("cluster.min_workers=2", "train.epochs=20")
         os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
         error = self.finish(launcher, 1)[1].splitlines()[-1]
-        self.assertRegex(error, "error: lost worker 1 .* that leaves 1 of the 2 needed")
+        assert re.search("error: lost worker 1 .* that leaves 1 of the 2 needed", error)
         self.finish(self.start(*shlex.split(error.partition("run: ")[2])))
-        self.assertEqual(summary_of(out)["epoch"], 20)
+        assert summary_of(out)["epoch"] == 20
 
     def test_a_shard_that_dies_before_any_checkpoint_has_the_job_start_again(self):
         expected = self.train("train.epochs=8")[1]
         for victim, layout in ((("shard", 0), "false"), (("worker", 0), "true")):
             launcher, out = self.start_under_way("train.epochs=8", f"cluster.colocate={layout}")
             os.kill(pids_of(out)[victim], signal.SIGKILL)
-            self.assertIn("starting again from the beginning", self.finish(launcher)[1])
-            self.assertTrue(model_of(out) == expected)
+            assert "starting again from the beginning" in self.finish(launcher)[1]
+            assert model_of(out) == expected
 
     def test_a_shard_that_always_dies_is_given_up_on(self):
         launcher, out = self.start_under_way()
@@ -123,16 +124,16 @@ class Failures(FailureTest):
                 victims.add(victim)
                 os.kill(victim, signal.SIGKILL)
             time.sleep(0.02)
-        self.assertRegex(self.finish(launcher, 1)[1], "error: shard 0 .* after 5 restarts .* --resume")
-        self.assertEqual(len(victims), 6)
+        assert re.search("error: shard 0 .* after 5 restarts .* --resume", self.finish(launcher, 1)[1])
+        assert len(victims) == 6
 
     def test_a_stuck_worker_is_named_and_then_evicted_but_a_slow_one_is_not(self):
         job = ("straggler.kind=fixed", "cluster.wait_seconds=4", "train.epochs=0.1")
         stuck, stuck_out = self.start_training(*job, "straggler.delay_ms=3600000")
         slow, slow_out = self.start_training(*job, "straggler.delay_ms=3000")
-        self.assertRegex(self.finish(stuck)[1], "(?s)worker 0 .* no progress .* will be evicted at 4 s.*goes on with 1")
+        assert re.search("(?s)worker 0 .* no progress .* will be evicted at 4 s.*goes on with 1", self.finish(stuck)[1])
         self.finish(slow)
-        self.assertEqual([summary_of(out)["workers_lost"] for out in (stuck_out, slow_out)], [1, 0])
+        assert [summary_of(out)["workers_lost"] for out in (stuck_out, slow_out)] == [1, 0]
 
     def test_suspending_the_whole_job_evicts_nobody(self):
         launcher, out = self.start_under_way("cluster.wait_seconds=5", start_new_session=True)
@@ -141,8 +142,8 @@ class Failures(FailureTest):
         time.sleep(12)
         os.killpg(launcher.pid, signal.SIGCONT)
         self.wait_for_epochs(out, 10)
-        self.assertEqual(pids_of(out), pids)
-        self.assertEqual(len(self.stop(launcher).splitlines()), 1)
+        assert pids_of(out) == pids
+        assert len(self.stop(launcher).splitlines()) == 1
 
     def test_stopping_the_launcher_leaves_nothing_even_of_a_frozen_process(self):
         for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
@@ -150,11 +151,11 @@ class Failures(FailureTest):
             pids = pids_of(out)
             os.kill(pids["worker", 0], signal.SIGSTOP)
             launcher.send_signal(number)
-            self.assertEqual(launcher.wait(PROMISED_S), status)
+            assert launcher.wait(PROMISED_S) == status
             self.wait_for(lambda pids=pids: not any(map(is_alive, pids.values())), PROMISED_S)
 
     def test_divergence_ends_the_job_with_advice(self):
         for mode in ("bsp", "asp"):
             launcher, out = self.start_training("optimizer.lr=1e6", f"consistency.mode={mode}")
-            self.assertRegex(self.finish(launcher, 1)[1], "error: training diverged to NaN .* lower optimizer.lr")
-            self.assertFalse((out / "model.safetensors").exists())
+            assert re.search("error: training diverged to NaN .* lower optimizer.lr", self.finish(launcher, 1)[1])
+            assert not (out / "model.safetensors").exists()

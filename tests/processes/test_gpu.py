@@ -3,8 +3,8 @@
 import os
 import re
 import signal
-import unittest
 
+import pytest
 from rig import BUILD, PACELINE, SOURCE, TRANSPORTS
 from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
 from training import model_of, pids_of
@@ -24,15 +24,15 @@ def waits_in_the_source():
     return [name for file in files if file.stem != "gpu_checks" for name in calls.findall(file.read_text())]
 
 
-class OnTheStrictGpu(StrictGpuTest):
+class TestOnTheStrictGpu(StrictGpuTest):
     def test_cnn_gets_the_bits_of_the_cpu_and_needs_every_wait_for_that(self):
         expected = result_of(*self.train(*CNN))
         summary, model, output = self.train_on_gpu(*CNN)
-        self.assertTrue(result_of(summary, model) == expected)
-        self.assertEqual((summary["device"], summary["gpu_path"]), ("cuda", "staging"))
-        self.assertIn("worker 1 moves table 'model' to and from its GPU by staging (tcp carries only", output)
+        assert result_of(summary, model) == expected
+        assert (summary["device"], summary["gpu_path"]) == ("cuda", "staging")
+        assert "worker 1 moves table 'model' to and from its GPU by staging (tcp carries only" in output
         waits = self.waits()
-        self.assertCountEqual([*waits, RDMA_WAIT], waits_in_the_source())
+        assert sorted([*waits, RDMA_WAIT]) == sorted(waits_in_the_source())
         for wait in waits:
             self.assert_spoilt_without(wait, expected, *CNN)
 
@@ -41,40 +41,40 @@ class OnTheStrictGpu(StrictGpuTest):
         self.finish(launcher)
         command = (PACELINE, "predict", out, self.data, "--device")
         on_cpu, on_gpu = (self.finish(self.start(*command, name, env=self.strict()))[0] for name in ("cpu", "cuda"))
-        self.assertEqual(on_gpu, on_cpu)
-        self.assertTrue(self.waits())
+        assert on_gpu == on_cpu
+        assert self.waits()
 
     def test_a_step_neither_waits_for_the_device_nor_blocks_the_loop_nor_copies_unpinned_memory(self):
         waits_for_all = []
         for epochs in (0.5, 3):
             self.train_on_gpu(*CNN, f"train.epochs={epochs}")
             lines = [line for line in self.log.read_text().splitlines() if "waits for" not in line]
-            self.assertEqual(set(lines), {"a wait for the whole device"})  # As memory is freed at the end.
+            assert set(lines) == {"a wait for the whole device"}  # As memory is freed at the end.
             waits_for_all.append(lines)
         # A process may end before it has freed everything, but the longer run takes 100 steps more.
-        self.assertLess(len(waits_for_all[1]), len(waits_for_all[0]) + 20)
+        assert len(waits_for_all[1]) < len(waits_for_all[0]) + 20
 
     def test_resnet20_gets_the_bits_of_the_cpu_on_shards_and_on_a_ring(self):
         for mode in ("bsp", "allreduce"):
             job = ("model.name=resnet20", "train.epochs=1.2", f"consistency.mode={mode}", "cluster.shards=2")
-            self.assertTrue(result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job)))
+            assert result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job))
 
     def test_stages_and_local_steps_get_the_bits_of_the_cpu(self):
         stages = ("1.mode=allreduce", "1.switch_latest=0.3", "2.mode=diloco", "2.switch_latest=0.7", "3.mode=bsp")
         job = (*CNN, *(f"stage.{setting}" for setting in stages), "stage.2.local_steps=2", "train.batch_by_worker=[9]")
-        self.assertTrue(result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job)))
+        assert result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job))
 
     def test_stale_modes_learn(self):
         for mode in ("ssp", "asp"):
-            self.assertGreater(self.train_on_gpu(f"consistency.mode={mode}")[0]["test_accuracy"], 0.95)
+            assert self.train_on_gpu(f"consistency.mode={mode}")[0]["test_accuracy"] > 0.95
 
     def test_a_job_stopped_on_a_gpu_goes_on_on_the_cpu_to_the_same_bits(self):
         job = (*CNN, "train.epochs=6", "straggler.base_ms=5")
         launcher, out = self.start_under_way(*job, env=self.strict())
         launcher.terminate()
-        self.assertIn("computes on GPU", self.finish(launcher, 143)[0])
+        assert "computes on GPU" in self.finish(launcher, 143)[0]
         self.finish(self.start_training(*job, out=out, resume=True)[0])
-        self.assertTrue(model_of(out) == self.train(*job)[1])
+        assert model_of(out) == self.train(*job)[1]
 
     def test_a_ring_loses_a_worker_and_a_late_one_takes_the_gpu_that_is_free(self):
         environment = self.strict(STRICT_GPU_COUNT=3)
@@ -87,51 +87,51 @@ class OnTheStrictGpu(StrictGpuTest):
         self.wait_for(lambda: joiner.pid in pids_of(out).values())
         self.wait_for_epochs(out)
         launcher.terminate()
-        self.assertRegex(self.finish(launcher, 143)[0], r"test accuracy 100.00%, [\d.]+ s\n(?!(.|\n)*test accuracy)")
-        self.assertNotIn("unpinned", self.log.read_text())
+        assert re.search(r"test accuracy 100.00%, [\d.]+ s\n(?!(.|\n)*test accuracy)", self.finish(launcher, 143)[0])
+        assert "unpinned" not in self.log.read_text()
 
     def test_gpus_are_dealt_and_workers_that_share_one_say_so(self):
         output = self.train_on_gpu("cluster.workers=5", "cluster.shards=2", STRICT_GPU_COUNT=3)[2]
-        self.assertCountEqual(set(re.findall(r"computes on GPU (\d)", output)), "012")
-        self.assertEqual(output.count("shares its GPU"), 2)
+        assert sorted(set(re.findall(r"computes on GPU (\d)", output))) == sorted("012")
+        assert output.count("shares its GPU") == 2
 
     def test_a_gpu_that_does_not_open_is_passed_over(self):
         output = self.train_on_gpu("cluster.workers=1", STRICT_GPU_REFUSES="open 0")[2]
-        self.assertRegex(output, "computes on GPU 1 .*, since the strict GPU refuses to open 0")
+        assert re.search("computes on GPU 1 .*, since the strict GPU refuses to open 0", output)
         launcher = self.start_training(env=self.strict(STRICT_GPU_REFUSES="open 0, open 1"))[0]
-        self.assertRegex(self.finish(launcher)[0], "computes on the CPU .*, since the strict GPU refuses to open")
+        assert re.search("computes on the CPU .*, since the strict GPU refuses to open", self.finish(launcher)[0])
 
     def test_memory_that_cannot_be_pinned_is_only_slower(self):
         _, model, output = self.train_on_gpu(STRICT_GPU_REFUSES="pin")
-        self.assertIn("refuses to pin, so staging is slower", output)
-        self.assertTrue(model == self.train()[1])
+        assert "refuses to pin, so staging is slower" in output
+        assert model == self.train()[1]
 
     def test_too_little_memory_is_explained(self):
         for mebibytes, batch in ((1, 16), (8, 4096)):  # For the table, and then for the passes.
             launcher = self.start_training(f"train.batch={batch}", env=self.strict(STRICT_GPU_MIB=mebibytes))[0]
-            self.assertRegex(self.error_line(launcher, 2), f"GPU . has too little memory: .* of its {mebibytes} MiB")
+            assert re.search(f"GPU . has too little memory: .* of its {mebibytes} MiB", self.error_line(launcher, 2))
 
     def test_the_doctor_passes_a_good_gpu_and_fails_a_bad_one(self):
         output = self.finish(self.start(PACELINE, "doctor", "--gpu", env=self.strict()))[0]
-        self.assertEqual(
-            len(re.findall(r"ok +with a shard over \w+ by staging: .* differ by 0.0e", output)), 2 * len(TRANSPORTS)
+        assert len(re.findall(r"ok +with a shard over \w+ by staging: .* differ by 0.0e", output)) == 2 * len(
+            TRANSPORTS
         )
-        self.assertIn("the GPU passed every check", output)
+        assert "the GPU passed every check" in output
         doctor = self.start(PACELINE, "doctor", "--gpu", env=self.strict(STRICT_GPU_IGNORES="a copy of the weights"))
         self.read_until(doctor.stdout, "FAILED with a shard")
 
 
-class WithoutAGpu(StrictGpuTest):
+class TestWithoutAGpu(StrictGpuTest):
     def test_auto_takes_the_cpu_and_says_why(self):
         output = self.finish(self.start_training()[0])[0]
         cause = "NVIDIA driver" if HAS_CUDA else "build Paceline where the CUDA toolkit is installed"
-        self.assertRegex(output, f"worker 1 computes on the CPU .*, since .*{cause}")
-        self.assertIn(cause, self.error_line(self.start(PACELINE, "doctor", "--gpu"), 2))
+        assert re.search(f"worker 1 computes on the CPU .*, since .*{cause}", output)
+        assert cause in self.error_line(self.start(PACELINE, "doctor", "--gpu"), 2)
 
-    @unittest.skipUnless(HAS_CUDA, "this build has no CUDA")
+    @pytest.mark.skipif(not HAS_CUDA, reason="this build has no CUDA")
     def test_a_driver_that_is_too_old_is_named(self):
         old = os.environ | {"LD_LIBRARY_PATH": str(BUILD / "tests/old_driver")}
         line = self.error_line(self.start_training("model.device=cuda", env=old)[0], 2)
-        self.assertRegex(
-            line, r"model.device: the NVIDIA driver is too old: it runs CUDA 11.4, and this build needs \d"
+        assert re.search(
+            r"model.device: the NVIDIA driver is too old: it runs CUDA 11.4, and this build needs \d", line
         )

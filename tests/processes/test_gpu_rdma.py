@@ -1,7 +1,8 @@
-"""GPUDirect between the strict GPU and Soft-RoCE. `make test-rdma` runs this in the guest."""
+"""GPUDirect between the strict GPU and Soft-RoCE. `make test-rdma-long` runs this in the guest."""
 
 import json
 import os
+import re
 
 from rig import BUILD
 from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
@@ -10,7 +11,7 @@ CNN = ("model.name=cnn", "train.epochs=0.25")
 CARD = {"LD_PRELOAD": BUILD / "tests/strict/libpaceline_cuda.so"}
 
 
-class GpuDirect(StrictGpuTest):
+class TestGpuDirect(StrictGpuTest):
     def test_cnn_gets_the_bits_of_the_cpu_by_each_path(self):
         expected = result_of(*self.train(*CNN))
         job = (*CNN, "cluster.transport=rdma", f"cluster.address={os.environ['RDMA_ADDR']}")
@@ -20,10 +21,10 @@ class GpuDirect(StrictGpuTest):
             ("", "staging", r" \(dma-buf: cannot register.*; nvidia-peermem: cannot register"),
         ):
             summary, model, output = self.train_on_gpu(*job, STRICT_CARD_HAS=card_has, **CARD)
-            self.assertEqual(summary["gpu_path"], path)
-            self.assertRegex(output, f"worker 1 moves table 'model' to and from its GPU by {path}{why}")
-            self.assertTrue(result_of(summary, model) == expected, path)
-            self.assertEqual(RDMA_WAIT in self.waits(), path != "staging")
+            assert summary["gpu_path"] == path
+            assert re.search(f"worker 1 moves table 'model' to and from its GPU by {path}{why}", output)
+            assert result_of(summary, model) == expected, path
+            assert (RDMA_WAIT in self.waits()) == (path != "staging")
         for wait in (RDMA_WAIT, "a layer's backward pass"):
             self.assert_spoilt_without(wait, expected, *job, STRICT_CARD_HAS="dma-buf", **CARD)
 
@@ -33,8 +34,6 @@ class GpuDirect(StrictGpuTest):
             words = (BUILD / "tests/gpu_tests", "--gtest_filter=*/rdma", "--gtest_output=json:suite.json")
             suite = self.start(*words, env=environment)
             output = suite.communicate()[0]
-            self.assertEqual(suite.returncode, 0, output)
+            assert suite.returncode == 0, output
             tests = json.loads((self.scratch / "suite.json").read_text())["testsuites"][0]["testsuite"]
-            self.assertEqual(
-                [(test["result"], test.get("path")) for test in tests], [("COMPLETED", path), ("COMPLETED", None)]
-            )
+            assert [(test["result"], test.get("path")) for test in tests] == [("COMPLETED", path), ("COMPLETED", None)]

@@ -5,7 +5,7 @@ import sys
 from rig import SOURCE, ProcessTest
 
 
-class Includes(ProcessTest):
+class TestIncludes(ProcessTest):
     def test_each_kind_of_breach_is_reported_and_nothing_else(self):
         files = {
             "runtime/include/paceline/worker.hpp": '#include "base/ids.hpp"',
@@ -17,12 +17,9 @@ class Includes(ProcessTest):
             (self.scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (self.scratch / name).write_text(text)
         errors = self.finish(self.start(sys.executable, SOURCE / "scripts/check_includes.py", self.scratch), 1)[1]
-        self.assertEqual(
-            [line.partition(": ")[0] for line in errors.splitlines()],
-            [
-                "runtime/consistency/a.cpp:2",
-                "runtime/include/paceline/worker.hpp:1",
-                "train/a.cpp:3",
-                "transport/a.cpp:1",
-            ],
-        )
+        assert [line.partition(": ")[0] for line in errors.splitlines()] == [
+            "runtime/consistency/a.cpp:2",
+            "runtime/include/paceline/worker.hpp:1",
+            "train/a.cpp:3",
+            "transport/a.cpp:1",
+        ]

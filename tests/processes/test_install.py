@@ -2,13 +2,14 @@
 
 import re
 
+import pytest
 from readme import run_library_example
 from rig import BUILD, ProcessTest
 
 
-class Installed(ProcessTest):
-    def setUp(self):
-        super().setUp()
+class TestInstalled(ProcessTest):
+    @pytest.fixture(autouse=True)
+    def installation(self, isolation):
         self.finish(self.start("cmake", "--install", BUILD, "--prefix", self.scratch / "first"))
         self.prefix = (self.scratch / "first").rename(self.scratch / "moved")
         self.program = self.prefix / "bin/paceline"
@@ -24,16 +25,14 @@ class Installed(ProcessTest):
         run_library_example(self, "find_package(paceline 0.1 REQUIRED)", self.program, *flags)
 
     def test_the_command_trains_an_installed_job_file(self):
-        self.assertIn(
-            "done: objective", self.output_of("train", self.prefix / "share/paceline/conf/lasso-planted.toml")
-        )
-        self.assertIn("Apache License", (self.prefix / "share/doc/paceline/copyright").read_text())
+        assert "done: objective" in self.output_of("train", self.prefix / "share/paceline/conf/lasso-planted.toml")
+        assert "Apache License" in (self.prefix / "share/doc/paceline/copyright").read_text()
 
     def test_it_has_a_version_and_an_example_for_each_subcommand(self):
-        self.assertRegex(self.output_of("--version"), r"^paceline \d+\.\d+\.\d+\n$")
+        assert re.search(r"^paceline \d+\.\d+\.\d+\n$", self.output_of("--version"))
         names = re.findall(
             r"^  ([a-z]+) ", re.split("subcommands:", self.output_of("--help"), flags=re.IGNORECASE)[1], re.MULTILINE
         )
-        self.assertEqual(len(names), 10)
+        assert len(names) == 10
         for name in names:
-            self.assertRegex(self.output_of(name, "--help"), rf"Example.*:\s+.*paceline {name}")
+            assert re.search(rf"Example.*:\s+.*paceline {name}", self.output_of(name, "--help"))

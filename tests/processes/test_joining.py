@@ -1,13 +1,14 @@
 """`paceline join` and `paceline status`."""
 
 import os
+import re
 import signal
 
 from rig import PACELINE, TRANSPORTS
 from training import TrainingTest, pids_of, processes_of, summary_of
 
 
-class Joining(TrainingTest):
+class TestJoining(TrainingTest):
     def join(self, out):
         joiner = self.start(PACELINE, "join", out)
         self.wait_for(lambda: joiner.pid in pids_of(out).values())
@@ -23,38 +24,38 @@ class Joining(TrainingTest):
             joiner = self.join(out)
             self.wait_for_epochs(out)
             joiner.send_signal(signal.SIGINT)
-            self.assertIn("left the job", self.finish(joiner, 130)[0])
-            self.assertIn('"event":"step"', (out / "events/worker-2.jsonl").read_text())
+            assert "left the job" in self.finish(joiner, 130)[0]
+            assert '"event":"step"' in (out / "events/worker-2.jsonl").read_text()
             self.wait_for_epochs(out)
             launcher.terminate()
             output, errors = self.finish(launcher, 143)
-            self.assertRegex(output, "worker 2 .* joins; the job has 3 workers")
-            self.assertEqual(len(errors.splitlines()), 1, errors)
+            assert re.search("worker 2 .* joins; the job has 3 workers", output)
+            assert len(errors.splitlines()) == 1, errors
 
     def test_a_late_worker_can_finish_the_job_alone(self):
         launcher, out = self.start_under_way("cluster.workers=1", "train.epochs=15")
         joiner = self.join(out)
         self.wait_for_epochs(out)
         os.kill(pids_of(out)["worker", 0], signal.SIGKILL)
-        self.assertIn("done: test accuracy", self.finish(joiner)[0])
+        assert "done: test accuracy" in self.finish(joiner)[0]
         self.finish(launcher)
-        self.assertEqual((summary_of(out)["epoch"], summary_of(out)["workers_lost"]), (15, 1))
-        self.assertIn("has finished", self.error_line(self.start(PACELINE, "join", out), 2))
+        assert (summary_of(out)["epoch"], summary_of(out)["workers_lost"]) == (15, 1)
+        assert "has finished" in self.error_line(self.start(PACELINE, "join", out), 2)
 
     def test_a_late_worker_that_does_not_fit_harms_nobody(self):
         launcher, out = self.start_under_way()
         for setting, cause in (("model.name=cnn", "tensor 'fc3.weight'"), ("data.path=/nowhere", "/nowhere")):
-            self.assertIn(cause, self.error_line(self.start(PACELINE, "join", out, "--set", setting), 2))
+            assert cause in self.error_line(self.start(PACELINE, "join", out, "--set", setting), 2)
         self.wait_for_epochs(out)
         launcher.terminate()
         self.error_line(launcher, 143)
-        self.assertIn("cannot reach the coordinator", self.error_line(self.start(PACELINE, "join", out), 1))
+        assert "cannot reach the coordinator" in self.error_line(self.start(PACELINE, "join", out), 1)
 
     def test_status_shows_who_waits_for_whom(self):
         out = self.start_training("straggler.kind=fixed", "straggler.delay_ms=600000")[1]
         processes = self.wait_for(lambda: processes_of(out))
         self.wait_for(lambda: "waiting for 2 s" in self.status(out))
         output = self.status(processes["coordinator", 0]["address"])
-        self.assertRegex(output, rf"worker 0 .* {processes['worker', 0]['pid']} .* 0 +0 +\d+% +computing for \d+ s")
-        self.assertRegex(output, r"worker 1 .* (9\d|100)% +waiting for \d+ s")
-        self.assertIn(processes["shard", 0]["address"], output)
+        assert re.search(rf"worker 0 .* {processes['worker', 0]['pid']} .* 0 +0 +\d+% +computing for \d+ s", output)
+        assert re.search(r"worker 1 .* (9\d|100)% +waiting for \d+ s", output)
+        assert processes["shard", 0]["address"] in output

@@ -22,11 +22,11 @@ def memory_kib(process):
     return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
 
-class OnEveryTransport(ProcessTest):
+class TestOnEveryTransport(ProcessTest):
     def test_a_forked_child_changes_and_ends_nothing(self):
         for transport in TRANSPORTS:
             servers, address = self.serve(f"--transport={transport}")
-            self.assertEqual(self.finish(self.start(PROBE, transport, "fork", address))[0], "30 30\n")
+            assert self.finish(self.start(PROBE, transport, "fork", address))[0] == "30 30\n"
             self.finish(servers)
 
     def test_a_paused_shard_holds_a_thousand_small_pushes_back(self):
@@ -35,15 +35,15 @@ class OnEveryTransport(ProcessTest):
             servers, address = self.serve(f"--transport={transport}")
             worker = self.start(PROBE, transport, "flood", address, stdin=subprocess.PIPE)
             print(file=worker.stdin, flush=True)
-            self.assertEqual(worker.stdout.readline(), "1\n")
+            assert worker.stdout.readline() == "1\n"
             before = [memory_kib(process) for process in (servers, worker)]
             servers.send_signal(signal.SIGSTOP)
             print(file=worker.stdin, flush=True)
             time.sleep(2)
-            self.assertLess(memory_kib(worker) - before[1], 256)
+            assert memory_kib(worker) - before[1] < 256
             servers.send_signal(signal.SIGCONT)
-            self.assertEqual(worker.stdout.readline(), "2\n")
-            self.assertLess(memory_kib(servers) - before[0], 256)
+            assert worker.stdout.readline() == "2\n"
+            assert memory_kib(servers) - before[0] < 256
             self.finish(worker)
             self.finish(servers)
 
@@ -51,26 +51,26 @@ class OnEveryTransport(ProcessTest):
         for transport, floats in itertools.product(TRANSPORTS, (0, 1)):
             servers, address = self.serve(f"--transport={transport}")
             output = self.finish(self.start(PROBE, transport, "keep", address, floats, "file"))[0]
-            self.assertEqual(output.split(), [str(floats)] * 3)
+            assert output.split() == [str(floats)] * 3
             self.finish(servers)
 
 
-class Library(ProcessTest):
+class TestLibrary(ProcessTest):
     def test_two_hundred_tiny_jobs_in_a_row_on_one_port_leave_nothing(self):
         address = free_address()
         shared_before = set(Path("/dev/shm").glob("*paceline*"))
         for transport in itertools.islice(itertools.cycle(TRANSPORTS), 200):
             with self.serve("--address", address)[0] as servers:
-                self.assertEqual(self.finish(self.start(PROBE, transport, "traffic", address, 4, 1, 1))[0], "1\n")
-                self.assertEqual(servers.wait(PROMISED_S), 0)
-        self.assertEqual(set(Path("/dev/shm").glob("*paceline*")), shared_before)
-        self.assertEqual([path.name for path in self.scratch.rglob("*") if path.is_file()], ["secret"])
+                assert self.finish(self.start(PROBE, transport, "traffic", address, 4, 1, 1))[0] == "1\n"
+                assert servers.wait(PROMISED_S) == 0
+        assert set(Path("/dev/shm").glob("*paceline*")) == shared_before
+        assert [path.name for path in self.scratch.rglob("*") if path.is_file()] == ["secret"]
 
     def test_a_program_that_never_closes_ends_its_job(self):
         servers, address = self.serve()
         self.finish(self.start(PROBE, "auto", "abandon", address))
         servers.wait(PROMISED_S)
-        self.assertRegex(self.finish(servers, 1)[1], "error: lost worker 0 .* that leaves 0 of the 1 needed")
+        assert re.search("error: lost worker 0 .* that leaves 0 of the 1 needed", self.finish(servers, 1)[1])
 
     def test_ctrl_c_in_a_blocked_pull_ends_everything(self):
         servers, address = self.serve("--workers=2")
@@ -78,7 +78,7 @@ class Library(ProcessTest):
         self.read_until(worker.stdout, "pulling")
         self.wait_for(lambda: "waiting" in self.finish(self.start(PACELINE, "status", address))[0])
         worker.send_signal(signal.SIGINT)
-        self.assertEqual((worker.wait(PROMISED_S), servers.wait(PROMISED_S)), (-signal.SIGINT, 1))
+        assert (worker.wait(PROMISED_S), servers.wait(PROMISED_S)) == (-signal.SIGINT, 1)
 
     def roles(self, *arguments):
         address = free_address()
@@ -101,7 +101,7 @@ class Library(ProcessTest):
     def test_the_timeout_lists_who_is_missing(self):
         roles = self.roles("--join-seconds=3", "--workers=2")
         for process in [self.start(*roles[name]) for name in ("coordinator", "worker 0")]:
-            self.assertIn("worker 1, shard 0 did not join within 3 s", self.finish(process, 1)[1])
+            assert "worker 1, shard 0 did not join within 3 s" in self.finish(process, 1)[1]
 
     def test_a_shard_that_dies_under_pushes_is_named_to_the_worker(self):
         roles = self.roles()
@@ -113,4 +113,4 @@ class Library(ProcessTest):
         shard.kill()
         for process in (worker, coordinator):
             process.wait(PROMISED_S)
-            self.assertIn("lost shard 0", self.finish(process, 1)[1])
+            assert "lost shard 0" in self.finish(process, 1)[1]

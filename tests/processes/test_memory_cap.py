@@ -11,7 +11,7 @@ CAP_BYTES = 256 << 20
 SAMPLE_BYTES = 64 * 64
 
 
-class MemoryCap(TrainingTest):
+class TestMemoryCap(TrainingTest):
     def capped_group(self):
         """One below this process's own, under either version of control groups."""
         own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
@@ -19,7 +19,7 @@ class MemoryCap(TrainingTest):
         parent = root / own.get("memory", own.get("", "")).lstrip("/")
         group = (parent if parent.exists() else root) / f"paceline-test-{os.getpid()}"
         group.mkdir()
-        self.addCleanup(group.rmdir)
+        self.cleanups.callback(group.rmdir)
         (group / ("memory.limit_in_bytes" if "memory" in own else "memory.max")).write_text(str(CAP_BYTES))
         return group
 
@@ -40,8 +40,8 @@ class MemoryCap(TrainingTest):
         wrapper = ("sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', self.capped_group())
         settings = ("train.epochs=1", "train.batch=64", "model.hidden=64", "optimizer.lr=0.001")
         launcher, out = self.start_training(*settings, "data.sharding=distribution-aware", wrapper=wrapper)
-        self.assertEqual(self.finish(launcher)[1], "")
+        assert self.finish(launcher)[1] == ""
         summary = summary_of(out)
         print(f"{summary['samples_per_second']:.0f} samples/s, data_wait_fraction {summary['data_wait_fraction']:.2f}")
-        self.assertGreater(summary["test_accuracy"], 0.99)
-        self.assertGreaterEqual(summary["samples"], 0.8 * count)
+        assert summary["test_accuracy"] > 0.99
+        assert summary["samples"] >= 0.8 * count

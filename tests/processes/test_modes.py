@@ -1,9 +1,11 @@
 """Stages, the switch, local steps, quorums and plugins in real jobs."""
 
 import os
+import re
 import signal
 import tomllib
 
+import pytest
 from rig import BUILD, PACELINE, PROBE, TRANSPORTS
 from test_train import weights_of
 from training import JOB, TRAIN_SAMPLES, TrainingTest, metrics_of, model_of, pids_of, summary_of
@@ -18,54 +20,53 @@ def staged(*modes):
     return [f"stage.{at + 1}.{setting}" for at, mode in enumerate(modes) for setting in (f"mode={mode}", ends[at])]
 
 
-class OnEveryTransport(TrainingTest):
+class TestOnEveryTransport(TrainingTest):
     """`make test-rdma-slow` runs these in the guest too. test_failures has the other modes."""
 
-    def test_each_mode_loses_a_worker_is_stopped_and_resumes(self):
-        for transport in TRANSPORTS:
-            for mode in MODES:
-                with self.subTest(transport=transport, mode=mode):
-                    job = (f"cluster.transport={transport}", f"consistency.mode={mode}")
-                    launcher, out = self.start_under_way(*job, "cluster.workers=3", "consistency.quorum=2")
-                    os.kill(pids_of(out)["worker", 0], signal.SIGKILL)
-                    self.read_until(launcher.stderr, "goes on")
-                    self.wait_for_epochs(out, 1)
-                    launcher.terminate()
-                    self.finish(launcher, 143)
-                    epochs = f"train.epochs={len(metrics_of(out)) + 1.5}"
-                    output = self.finish(self.start_training(*job, epochs, out=out, resume=True)[0])[0]
-                    self.assertRegex(output, r"resuming at [1-9]")
-                    summary = summary_of(out)
-                    self.assertEqual((summary["transport"], summary["workers_lost"]), (transport, 1))
-                    self.assertGreater(summary["test_accuracy"], 0.95)
+    @pytest.mark.parametrize("mode", MODES)
+    @pytest.mark.parametrize("transport", TRANSPORTS)
+    def test_each_mode_loses_a_worker_is_stopped_and_resumes(self, transport, mode):
+        job = (f"cluster.transport={transport}", f"consistency.mode={mode}")
+        launcher, out = self.start_under_way(*job, "cluster.workers=3", "consistency.quorum=2")
+        os.kill(pids_of(out)["worker", 0], signal.SIGKILL)
+        self.read_until(launcher.stderr, "goes on")
+        self.wait_for_epochs(out, 1)
+        launcher.terminate()
+        self.finish(launcher, 143)
+        epochs = f"train.epochs={len(metrics_of(out)) + 1.5}"
+        output = self.finish(self.start_training(*job, epochs, out=out, resume=True)[0])[0]
+        assert re.search(r"resuming at [1-9]", output)
+        summary = summary_of(out)
+        assert (summary["transport"], summary["workers_lost"]) == (transport, 1)
+        assert summary["test_accuracy"] > 0.95
 
     def test_a_table_moves_between_ring_and_shards_again_and_again(self):
         expected = weights_of(self.train("train.epochs=1", "cluster.transport=tcp")[1])
         for transport in TRANSPORTS:
             stages = staged("bsp", "allreduce", "bsp", "allreduce", "bsp")
             summary, model = self.train(*stages, "train.epochs=1", f"cluster.transport={transport}")
-            self.assertEqual([switch["epoch"] for switch in summary["switches"]], [0.2, 0.4, 0.6, 0.8])
+            assert [switch["epoch"] for switch in summary["switches"]] == [0.2, 0.4, 0.6, 0.8]
             pairs = zip(weights_of(model), expected, strict=True)
-            self.assertTrue(all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs))
+            assert all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs)
 
 
-class Switch(TrainingTest):
+class TestSwitch(TrainingTest):
     def test_it_says_when_and_why(self):
         launcher, out = self.start_training(SWITCH, "consistency.switch_threshold=1e-9", "train.epochs=10")
-        self.assertIn("switching to asp at epoch 3.00, since the stage reached its latest", self.finish(launcher)[0])
+        assert "switching to asp at epoch 3.00, since the stage reached its latest" in self.finish(launcher)[0]
         summary = summary_of(out)
-        self.assertEqual((summary["switched_at_epoch"], len(summary["switches"])), (3, 1))
-        self.assertIn("latest point, 30% of the job", summary["switch_reason"])
-        self.assertEqual(metrics_of(out)[0]["samples"], TRAIN_SAMPLES * 0.95)
-        self.assertLess(summary["validation_loss"], metrics_of(out)[0]["validation_loss"])
+        assert (summary["switched_at_epoch"], len(summary["switches"])) == (3, 1)
+        assert "latest point, 30% of the job" in summary["switch_reason"]
+        assert metrics_of(out)[0]["samples"] == TRAIN_SAMPLES * 0.95
+        assert summary["validation_loss"] < metrics_of(out)[0]["validation_loss"]
 
         # Validations come every 152 samples, and two changes take three.
         eager = (SWITCH, "consistency.switch_threshold=1", "consistency.switch_window=2", "train.epochs=10")
         summary = self.train(*eager)[0]
-        self.assertEqual(summary["switched_at_epoch"], 480 / 608)
-        self.assertIn("the validation loss settled", summary["switch_reason"])
-        self.assertEqual(self.train(*eager, "consistency.switch_earliest=0.19")[0]["switched_at_epoch"], 2)
-        self.assertIsNone(self.train()[0]["switched_at_epoch"])
+        assert summary["switched_at_epoch"] == 480 / 608
+        assert "the validation loss settled" in summary["switch_reason"]
+        assert self.train(*eager, "consistency.switch_earliest=0.19")[0]["switched_at_epoch"] == 2
+        assert self.train()[0]["switched_at_epoch"] is None
 
     def test_a_job_stopped_before_or_after_it_ends_with_the_same_bits(self):
         # One worker, since only then does ASP repeat itself.
@@ -77,17 +78,17 @@ class Switch(TrainingTest):
             "consistency.switch_threshold=0.001",
         )
         summary, model = self.train(*job)
-        self.assertIn("settled", summary["switch_reason"])
-        self.assertTrue(2.5 < summary["switched_at_epoch"] < 4)
+        assert "settled" in summary["switch_reason"]
+        assert 2.5 < summary["switched_at_epoch"] < 4
         for epochs_more in (0, 4):
             launcher, out = self.start_under_way(*job, "straggler.base_ms=15")
             self.wait_for_epochs(out, epochs_more)
             launcher.terminate()
-            self.assertEqual("switching" in self.finish(launcher, 143)[0], epochs_more > 0)
+            assert ("switching" in self.finish(launcher, 143)[0]) == (epochs_more > 0)
             output = self.finish(self.start_training(*job, "cluster.shards=2", out=out, resume=True)[0])[0]
-            self.assertEqual("switching" in output, epochs_more == 0)
-            self.assertTrue(model_of(out) == model)
-            self.assertEqual(summary_of(out)["switches"], summary["switches"])
+            assert ("switching" in output) == (epochs_more == 0)
+            assert model_of(out) == model
+            assert summary_of(out)["switches"] == summary["switches"]
 
     def test_after_it_a_worker_may_join_and_the_first_ones_die(self):
         launcher, out = self.start_under_way(SWITCH, "consistency.switch_latest=1e-5", "consistency.local_steps=2")
@@ -97,24 +98,24 @@ class Switch(TrainingTest):
         self.wait_for_epochs(out)
         for rank in (0, 1):
             os.kill(pids_of(out)["worker", rank], signal.SIGKILL)
-        self.assertIn("test accuracy 100.00%", self.read_until(joiner.stdout, "test accuracy"))
+        assert "test accuracy 100.00%" in self.read_until(joiner.stdout, "test accuracy")
 
     def test_stages_in_a_file_take_the_rest_from_consistency(self):
         job = self.scratch / "staged.toml"
         job.write_text(JOB.read_text() + '[[stage]]\nswitch_latest = 0.5\n[[stage]]\nMode = "ssp"\n')
         words, out = self.command("consistency.staleness=1", "straggler.kind=fixed", "straggler.delay_ms=10")
         output = self.finish(self.start(*[job if word == JOB else word for word in words]))[0]
-        self.assertIn("mode bsp, then ssp", output)
-        self.assertEqual(summary_of(out)["staleness_max"], 1)
+        assert "mode bsp, then ssp" in output
+        assert summary_of(out)["staleness_max"] == 1
         saved = tomllib.loads((out / "job.toml").read_text())
-        self.assertEqual(saved["consistency"]["staleness"], 1)
-        self.assertEqual(saved["stage"], [{"switch_latest": 0.5}, {"mode": "ssp"}])
+        assert saved["consistency"]["staleness"] == 1
+        assert saved["stage"] == [{"switch_latest": 0.5}, {"mode": "ssp"}]
 
 
-class Others(TrainingTest):
+class TestOthers(TrainingTest):
     def assert_close(self, one, other, tolerance):
         pairs = zip(weights_of(one), weights_of(other), strict=True)
-        self.assertTrue(all(abs(ours - theirs) < tolerance for ours, theirs in pairs))
+        assert all(abs(ours - theirs) < tolerance for ours, theirs in pairs)
 
     def test_local_steps_of_one_worker_are_plain_training_with_any_optimizer(self):
         for optimizer in (
@@ -142,20 +143,20 @@ class Others(TrainingTest):
         before = model_of(out)
         still = ("consistency.mode=diloco", "optimizer.lr=0")
         self.finish(self.start_training(*still, out=out, resume=True)[0])
-        self.assertTrue(model_of(out) == before)
+        assert model_of(out) == before
 
     def test_local_steps_push_less_under_any_scheduler(self):
         every_step = self.train()[0]["bytes_pushed"]
         for mode in ("bsp", "ssp", "asp", "k-batch-async"):
             summary = self.train(f"consistency.mode={mode}", "consistency.local_steps=5")[0]
-            self.assertAlmostEqual(summary["bytes_pushed"] / summary["samples"], every_step / 1280 / 5)
-            self.assertGreater(summary["test_accuracy"], 0.95)
+            assert summary["bytes_pushed"] / summary["samples"] == pytest.approx(every_step / 1280 / 5, abs=5e-8)
+            assert summary["test_accuracy"] > 0.95
 
     def test_workers_with_other_batches_evaluate_alike(self):
         frozen = ("model.name=resnet20", "optimizer.lr=0", "train.epochs=0.1")
         summary, model = self.train(*frozen, "train.batch_by_worker=[7, 30]")
-        self.assertEqual(summary["samples"], 74)
-        self.assertTrue(model == self.train(*frozen)[1])
+        assert summary["samples"] == 74
+        assert model == self.train(*frozen)[1]
 
     def test_a_worker_that_is_always_late_is_told(self):
         launcher, out = self.start_training(
@@ -165,8 +166,8 @@ class Others(TrainingTest):
             "straggler.delay_ms=15",
             "train.epochs=8",
         )
-        self.assertIn("the last 20 pushes of worker 0 were dropped", self.finish(launcher)[1])
-        self.assertGreaterEqual(summary_of(out)["pushes_dropped"], 20)
+        assert "the last 20 pushes of worker 0 were dropped" in self.finish(launcher)[1]
+        assert summary_of(out)["pushes_dropped"] >= 20
 
     def test_what_makes_no_sense_is_refused(self):
         for settings, cause in (
@@ -190,26 +191,24 @@ class Others(TrainingTest):
             ((f"consistency.plugin={PLUGIN}", "consistency.plugin_settings=" + "a=1," * 250), "at most 1000 bytes"),
         ):
             launcher, out = self.start_training(*settings)
-            self.assertIn(cause, self.error_line(launcher, 2))
-            self.assertFalse(out.exists())
+            assert cause in self.error_line(launcher, 2)
+            assert not out.exists()
         self.train("consistency.correction=dutta")  # BSP has no use for it.
 
     def test_a_plugin_schedules_by_its_own_settings(self):
         slow = (f"consistency.plugin={PLUGIN}", "straggler.kind=fixed", "straggler.delay_ms=30", "cluster.shards=2")
         summary = self.train(*slow, "consistency.plugin_settings=lead=2")[0]
-        self.assertEqual((summary["staleness_max"], summary["pushes_dropped"]), (2, 0))
-        self.assertGreater(summary["test_accuracy"], 0.95)
-        self.assertGreater(
-            self.train(*slow, "train.epochs=1", "consistency.plugin_settings=lead=5, oldest=0.4")[0]["pushes_dropped"],
-            0,
+        assert (summary["staleness_max"], summary["pushes_dropped"]) == (2, 0)
+        assert summary["test_accuracy"] > 0.95
+        assert (
+            self.train(*slow, "train.epochs=1", "consistency.plugin_settings=lead=5, oldest=0.4")[0]["pushes_dropped"]
+            > 0
         )
 
     def test_a_served_shard_loads_only_the_plugins_that_it_was_given(self):
         servers, address = self.serve("--plugin", PLUGIN)
-        self.assertEqual(self.finish(self.start(PROBE, "tcp", "plugged", address, PLUGIN.name))[0], "1\n")
+        assert self.finish(self.start(PROBE, "tcp", "plugged", address, PLUGIN.name))[0] == "1\n"
         self.finish(servers)
         for name in (PLUGIN.name, PLUGIN):
             servers, address = self.serve()
-            self.assertIn(
-                "was not given to the shard", self.finish(self.start(PROBE, "tcp", "plugged", address, name), 1)[1]
-            )
+            assert "was not given to the shard" in self.finish(self.start(PROBE, "tcp", "plugged", address, name), 1)[1]

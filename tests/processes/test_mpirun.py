@@ -1,6 +1,7 @@
 """Under Open MPI's launcher. `make test-cluster` runs this."""
 
 import os
+import re
 import signal
 
 from rig import PACELINE, is_alive
@@ -11,7 +12,7 @@ def mpirun(tasks, *flags):
     return ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", tasks, *flags)
 
 
-class Mpirun(TrainingTest):
+class TestMpirun(TrainingTest):
     def test_it_trains_to_the_same_bits_on_loopback_and_leaves_no_notice(self):
         for tasks, layout in (
             (4, "cluster.shards=2"),
@@ -21,9 +22,9 @@ class Mpirun(TrainingTest):
         ):
             launcher, out = self.start_training(layout, wrapper=mpirun(tasks))
             self.finish(launcher)
-            self.assertTrue(model_of(out) == self.train(layout)[1])
-            self.assertEqual({entry["address"].split(":")[0] for entry in processes_of(out).values()}, {"127.0.0.1"})
-        self.assertEqual([path.name for path in (self.home / ".paceline").iterdir()], ["secret"])
+            assert model_of(out) == self.train(layout)[1]
+            assert {entry["address"].split(":")[0] for entry in processes_of(out).values()} == {"127.0.0.1"}
+        assert [path.name for path in (self.home / ".paceline").iterdir()] == ["secret"]
 
     def test_two_at_once_do_not_mix(self):
         for launcher, _ in [self.start_training("straggler.base_ms=10", wrapper=mpirun(3)) for _ in range(2)]:
@@ -31,9 +32,9 @@ class Mpirun(TrainingTest):
 
     def test_bad_input_on_task_0_reaches_all(self):
         errors = self.finish(self.start_training("data.path=/nowhere", wrapper=mpirun(3))[0], 2)[1]
-        self.assertIn("data.path: cannot read /nowhere: No such file", errors)
+        assert "data.path: cannot read /nowhere: No such file" in errors
         errors = self.finish(self.start_training("cluster.coordinator=head", wrapper=mpirun(3))[0], 2)[1]
-        self.assertIn("head", errors)
+        assert "head" in errors
 
     def test_a_signal_saves_and_the_job_resumes(self):
         job = ("train.epochs=20",)
@@ -42,18 +43,16 @@ class Mpirun(TrainingTest):
         launcher.terminate()
         launcher.communicate()
         self.wait_for(lambda: not any(map(is_alive, pids)))
-        self.assertIn(
-            "resuming at", self.finish(self.start_training(*job, wrapper=mpirun(3), out=out, resume=True)[0])[0]
-        )
-        self.assertTrue(model_of(out) == self.train(*job)[1])
+        assert "resuming at" in self.finish(self.start_training(*job, wrapper=mpirun(3), out=out, resume=True)[0])[0]
+        assert model_of(out) == self.train(*job)[1]
 
     def test_survivors_live_with_recovery_enabled(self):
         launcher, out = self.start_under_way("train.epochs=20", wrapper=mpirun(3, "--enable-recovery"))
         os.kill(pids_of(out)["worker", 0], signal.SIGKILL)
         launcher.communicate()
-        self.assertEqual(summary_of(out)["workers_lost"], 1)
+        assert summary_of(out)["workers_lost"] == 1
 
     def test_the_doctor_tests_the_links(self):
         output = self.finish(self.start(*mpirun(2), PACELINE, "doctor"))[0]
-        self.assertRegex(output, r"worker 1 on \S+ exchanges \d+ Mbit/s")
-        self.assertIn("the links between all 2 tasks work", output)
+        assert re.search(r"worker 1 on \S+ exchanges \d+ Mbit/s", output)
+        assert "the links between all 2 tasks work" in output

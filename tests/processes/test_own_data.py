@@ -3,15 +3,17 @@
 import csv
 import json
 import random
+import re
 import struct
 
+import pytest
 from rig import PACELINE
 from training import JOB, TRAIN_SAMPLES, TrainingTest, model_of, summary_of
 
 KINDS = ("=cmd()", "a, b", "plain")
 
 
-class OwnData(TrainingTest):
+class TestOwnData(TrainingTest):
     def write_table(self, rows=600, name="table.csv"):
         """Sorted by kind, which the small column tells and the large one does not."""
         noise = random.Random(0)
@@ -31,25 +33,25 @@ class OwnData(TrainingTest):
     def test_a_table_is_learnt_scored_and_predicted(self):
         table = self.write_table()
         out, output, _ = self.trained(f"data.path={table}", "model.hidden=[7, 5]", "train.epochs=8")
-        self.assertEqual(output.count("120 of the 600 samples are held out"), 1)
+        assert output.count("120 of the 600 samples are held out") == 1
         model = model_of(out)
         header = json.loads(model[8 : 8 + int.from_bytes(model[:8], "little")])
-        self.assertEqual([header[f"fc{layer}.weight"]["shape"] for layer in (1, 2, 3)], [[7, 2], [5, 7], [3, 5]])
+        assert [header[f"fc{layer}.weight"]["shape"] for layer in (1, 2, 3)] == [[7, 2], [5, 7], [3, 5]]
 
         own = json.loads(self.paceline("eval", out, "--json")[0])
-        self.assertGreater(own["accuracy"], 0.95)
-        self.assertEqual(own["accuracy"], summary_of(out)["test_accuracy"])
-        self.assertAlmostEqual(own["loss"], summary_of(out)["test_loss"], 5)
-        self.assertEqual([(row["class"], row["samples"]) for row in own["classes"]], [(kind, 40) for kind in KINDS])
-        self.assertRegex(self.paceline("eval", out / "model.safetensors", table)[0], r"% +200  a, b\n")
+        assert own["accuracy"] > 0.95
+        assert own["accuracy"] == summary_of(out)["test_accuracy"]
+        assert own["loss"] == pytest.approx(summary_of(out)["test_loss"], abs=5e-6)
+        assert [(row["class"], row["samples"]) for row in own["classes"]] == [(kind, 40) for kind in KINDS]
+        assert re.search(r"% +200  a, b\n", self.paceline("eval", out / "model.safetensors", table)[0])
 
         (self.scratch / "new.csv").write_text("Small;large\n0,002;900000\n0;1000000\n0,001;1100000\n")
         printed = self.paceline("predict", out, "new.csv")[0]
         rows = [(row["sample"], row["prediction"]) for row in csv.DictReader(printed.splitlines())]
-        self.assertEqual(rows, [("0", "plain"), ("1", "'=cmd()"), ("2", "a, b")])
+        assert rows == [("0", "plain"), ("1", "'=cmd()"), ("2", "a, b")]
         for _ in range(2):
             self.paceline("predict", out, "new.csv", "--out", "answers.csv")
-        self.assertEqual((self.scratch / "answers.csv").read_text(), printed)
+        assert (self.scratch / "answers.csv").read_text() == printed
 
         (self.scratch / "few.csv").write_text("large,other\n1,2\n")
         (self.scratch / "odd.csv").write_text("large,small,kind\n1,2,new\n")
@@ -62,45 +64,43 @@ class OwnData(TrainingTest):
             (("eval", table), "no model in the safetensors format"),
             (("eval", self.data), "has no model.safetensors"),
         ):
-            self.assertIn(cause, self.paceline(*words, status=2)[1])
+            assert cause in self.paceline(*words, status=2)[1]
 
     def test_eval_repeats_the_summary_for_every_model(self):
         for model in ("cnn", "resnet20"):
             out = self.trained(f"model.name={model}", "train.epochs=0.3")[0]
             found = json.loads(self.paceline("eval", out, self.data, "--json")[0])
-            self.assertAlmostEqual(found["loss"], summary_of(out)["test_loss"], 4)
+            assert found["loss"] == pytest.approx(summary_of(out)["test_loss"], abs=5e-5)
 
     def test_a_saved_split_trains_as_its_sharding_does_with_any_number_of_workers(self):
         for sharding in ("contiguous", "stratified", "hashed", "distribution-aware"):
             shown = self.paceline("split", JOB, f"--set=data.path={self.data}", f"--set=data.sharding={sharding}")[0]
-            self.assertIn(f"dealt {TRAIN_SAMPLES} samples to 2 workers", shown)
-            self.assertEqual("by cluster" in shown, sharding in ("hashed", "distribution-aware"))
+            assert f"dealt {TRAIN_SAMPLES} samples to 2 workers" in shown
+            assert ("by cluster" in shown) == (sharding in ("hashed", "distribution-aware"))
             if sharding == "stratified":
-                self.assertRegex(shown, r"\n +1 +320 +0\.0% 80 80 80 80\n")
+                assert re.search(r"\n +1 +320 +0\.0% 80 80 80 80\n", shown)
                 continue
             for workers in (2, 3):
                 job = (f"cluster.workers={workers}", "train.epochs=0.5")
-                self.assertTrue(
+                assert (
                     self.train(*job, "data.sharding=split.csv")[1] == self.train(*job, f"data.sharding={sharding}")[1]
                 )
 
     def test_skewed_parts_and_too_few_samples_are_named(self):
         table = f"data.path={self.write_table()}"
-        self.assertIn(
-            "badly skewed: 67% of worker", self.trained(table, "data.sharding=contiguous", "cluster.workers=3")[2]
-        )
-        self.assertEqual(self.trained(table, "data.sharding=random", "cluster.workers=3")[2], "")
+        assert "badly skewed: 67% of worker" in self.trained(table, "data.sharding=contiguous", "cluster.workers=3")[2]
+        assert self.trained(table, "data.sharding=random", "cluster.workers=3")[2] == ""
         launcher, _ = self.start_training(f"data.path={self.write_table(6)}", "cluster.workers=6")
-        self.assertIn("table.csv has 5 training samples, which are too few for 6", self.error_line(launcher, 2))
+        assert "table.csv has 5 training samples, which are too few for 6" in self.error_line(launcher, 2)
 
     def test_each_kind_of_batch_learns_and_repeats_itself(self):
         models = set()
         for batches in ("shuffled", "representative", "loss-aware"):
             summary, model = self.train(f"data.batches={batches}")
-            self.assertGreater(summary["test_accuracy"], 0.95)
-            self.assertTrue(self.train(f"data.batches={batches}")[1] == model)
+            assert summary["test_accuracy"] > 0.95
+            assert self.train(f"data.batches={batches}")[1] == model
             models.add(model)
-        self.assertEqual(len(models), 3)
+        assert len(models) == 3
 
     def test_large_data_is_converted_once_and_again_when_it_or_the_cache_changes(self):
         def train_on_noise(seed=None):
@@ -112,10 +112,10 @@ class OwnData(TrainingTest):
 
         (self.data / "train-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 20000) + b"\0\1\2\3" * 5000)
         conversions, model = train_on_noise(0)
-        self.assertEqual(conversions, 1)
-        self.assertTrue(train_on_noise() == (0, model))
+        assert conversions == 1
+        assert train_on_noise() == (0, model)
         (cached,) = (self.home / ".cache/paceline").iterdir()
         cached.write_bytes(cached.read_bytes()[:-9])
-        self.assertTrue(train_on_noise() == (1, model))
-        self.assertTrue(train_on_noise(1)[1] != model)
-        self.assertEqual(len(list(cached.parent.iterdir())), 1)
+        assert train_on_noise() == (1, model)
+        assert train_on_noise(1)[1] != model
+        assert len(list(cached.parent.iterdir())) == 1

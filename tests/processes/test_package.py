@@ -4,33 +4,33 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
+import pytest
 from rig import SOURCE, ProcessTest
 
 OLDER_PYTORCH = "torch==2.6.0"
+USERS_VARIABLES = os.environ.copy()  # With pip's and Hugging Face's settings and caches.
 
 
-class Package(ProcessTest):
-    def setUp(self):
-        self.users = os.environ.copy()  # With pip's and Hugging Face's settings and caches.
-        super().setUp()
+class TestPackage(ProcessTest):
+    @pytest.fixture(autouse=True)
+    def environment(self, isolation):
         self.folder = self.scratch / "environment"
-        subprocess.run([sys.executable, "-m", "venv", self.folder], check=True)
+        subprocess.run(["python3", "-m", "venv", self.folder], check=True, env=USERS_VARIABLES)  # The wheel's.
 
     def install(self, *packages):
         command = [self.folder / "bin/pip", "install", "--quiet", "--no-compile", *packages]
-        subprocess.run(command, check=True, env=self.users, cwd=self.scratch)
+        subprocess.run(command, check=True, env=USERS_VARIABLES, cwd=self.scratch)
 
     def torchrun(self, example, *arguments):
         """With no compiler or other program to be found."""
         script = shutil.copy(SOURCE / "examples" / example, self.scratch)
         flags = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-        variables = self.users | {"PATH": "", "PACELINE_SECRET": "the-secret-of-the-tests"}
+        variables = USERS_VARIABLES | {"PATH": "", "PACELINE_SECRET": "the-secret-of-the-tests"}
         return self.finish(self.start(self.folder / "bin/torchrun", *flags, script, *arguments, env=variables))[0]
 
     def assert_example_trains(self):
-        self.assertGreater(float(re.findall(r"([\d.]+)%", self.torchrun("paceline_mnist.py", 1))[0]), 78)
+        assert float(re.findall(r"([\d.]+)%", self.torchrun("paceline_mnist.py", 1))[0]) > 78
 
     def test_the_wheel_runs_both_examples(self):
         self.install(*SOURCE.glob("build/wheel/*.whl"), "torch", "transformers")
@@ -39,8 +39,8 @@ class Package(ProcessTest):
             [float(loss) for loss in re.findall(r"loss (\S+)", self.torchrun("fine_tune.py", *arguments))]
             for arguments in (("/usr/share/common-licenses/GPL-3", f"--samples={samples}") for samples in (16, 16))
         ]
-        self.assertLess(losses[0][-1], losses[0][0] - 0.05)
-        self.assertEqual(losses[1], losses[0][-1:])  # It resumed, and had nothing left to do.
+        assert losses[0][-1] < losses[0][0] - 0.05
+        assert losses[1] == losses[0][-1:]  # It resumed, and had nothing left to do.
 
     def test_the_wheel_serves_an_older_pytorch(self):
         self.install(*SOURCE.glob("build/wheel/*.whl"), OLDER_PYTORCH, "pytest")

@@ -6,11 +6,11 @@ from pytorch import SCRIPT, assert_trained_alike
 from rig import ProcessTest
 
 
-class OverRdma(ProcessTest):
+class TestOverRdma(ProcessTest):
     def test_it_trains_and_outlives_a_rank(self):
         step = {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "3", "PACELINE_TRANSPORT": "rdma", "OMP_NUM_THREADS": "1"}
         ranks = [self.start(*SCRIPT, "bsp", 1, env=os.environ | step | {"SLURM_PROCID": str(n)}) for n in range(3)]
         (first, log), _, (last, _) = (rank.communicate() for rank in ranks)
-        self.assertEqual([rank.returncode for rank in ranks], [0, -9, 0], log)
-        self.assertIn("worker 0 reaches shard 0, shard 1, shard 2 over rdma", log)
-        assert_trained_alike(self, first + last, [0, 2])
+        assert [rank.returncode for rank in ranks] == [0, -9, 0], log
+        assert "worker 0 reaches shard 0, shard 1, shard 2 over rdma" in log
+        assert_trained_alike(first + last, [0, 2])

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 
+import pytest
 from rig import BUILD, PACELINE, PROBE
 from training import TrainingTest
 
@@ -10,22 +12,22 @@ SHORT = ("train.epochs=0.5", "cluster.shards=2")
 RNR_COUNTERS = ("rcvd_rnr_err", "send_rnr_err", "retry_rnr_exceeded_err")
 
 
-class Rdma(TrainingTest):
+class TestRdma(TrainingTest):
     def counters(self):
         return json.loads(self.finish(self.start("rdma", "-j", "statistic", "show", "link", "rxe0/1"))[0])[0]
 
     def assert_traffic_and_no_retries(self, before):
         after = self.counters()
-        self.assertGreater(after["rdma_sends"], before["rdma_sends"] + 100)
-        self.assertEqual([after[name] for name in RNR_COUNTERS], [0, 0, 0])
+        assert after["rdma_sends"] > before["rdma_sends"] + 100
+        assert [after[name] for name in RNR_COUNTERS] == [0, 0, 0]
 
     def test_the_conformance_suite_passes(self):
         before = self.counters()
         suite = self.start(BUILD / "tests/transport_tests", "--gtest_filter=*/verbs", "--gtest_output=json:suite.json")
         output = suite.communicate()[0]
-        self.assertEqual(suite.returncode, 0, output)
+        assert suite.returncode == 0, output
         tests = json.loads((self.scratch / "suite.json").read_text())["testsuites"][0]["testsuite"]
-        self.assertEqual({test["result"] for test in tests}, {"COMPLETED"}, output)
+        assert {test["result"] for test in tests} == {"COMPLETED"}, output
         self.assert_traffic_and_no_retries(before)
 
     def test_every_mode_trains_and_bsp_equals_tcp_bit_for_bit(self):
@@ -38,10 +40,10 @@ class Rdma(TrainingTest):
                 f"cluster.address={os.environ['RDMA_ADDR']}",
                 f"consistency.mode={mode}",
             )
-            self.assertEqual(summary["transport"], "rdma")
-            self.assertGreater(summary["test_accuracy"], 0.9, mode)
+            assert summary["transport"] == "rdma"
+            assert summary["test_accuracy"] > 0.9, mode
         self.assert_traffic_and_no_retries(before)
-        self.assertTrue(self.train(*SHORT, "cluster.transport=tcp")[1] == models["bsp"])
+        assert self.train(*SHORT, "cluster.transport=tcp")[1] == models["bsp"]
 
     def verbs_calls(self, chunk_bytes, chunks, steps):
         """Returns (work requests, registrations) for the shard's process and for the worker's."""
@@ -57,24 +59,24 @@ class Rdma(TrainingTest):
             for role, before, after in zip(("shard", "worker"), few, many, strict=True):
                 requests = (after[0] - before[0]) / (chunks * steps)
                 print(f"{role}: {requests:.3f} work requests for each {chunk_bytes} bytes, {after[1]} registrations")
-                self.assertAlmostEqual(requests, expected, delta=0.01)  # A heartbeat may fall within a run.
-                self.assertGreater(before[1], 0)
-                self.assertEqual(after[1], before[1])
+                assert requests == pytest.approx(expected, abs=0.01)  # A heartbeat may fall within a run.
+                assert before[1] > 0
+                assert after[1] == before[1]
 
     def test_a_low_locked_memory_limit_is_explained(self):
         without_the_privilege = ("setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
         for limit in (64 << 10, 1 << 20):
             wrapper = ("prlimit", f"--memlock={limit}", *without_the_privilege)
             errors = self.finish(self.start_training("cluster.transport=rdma", wrapper=wrapper)[0], 2)[1]
-            self.assertRegex(
-                errors, f"error: .* bytes would pass the locked-memory limit of {limit} bytes; .*ulimit -l"
+            assert re.search(
+                f"error: .* bytes would pass the locked-memory limit of {limit} bytes; .*ulimit -l", errors
             )
 
         servers, address = self.serve("--transport=rdma")
         wrapper = ("prlimit", f"--memlock={8 << 20}", *without_the_privilege)
         errors = self.finish(self.start(*wrapper, PROBE, "rdma", "traffic", address, 1 << 18, 64, 1), 1)[1]
-        self.assertRegex(errors, f"{16 << 20} more bytes would pass the locked-memory limit of {8 << 20} bytes; ")
-        self.assertIn("locked-memory limit", self.finish(servers, 2)[1])
+        assert re.search(f"{16 << 20} more bytes would pass the locked-memory limit of {8 << 20} bytes; ", errors)
+        assert "locked-memory limit" in self.finish(servers, 2)[1]
 
     def test_the_doctor_finds_the_device(self):
-        self.assertRegex(self.finish(self.start(PACELINE, "doctor"))[0], "rdma +works +through rxe0 at ")
+        assert re.search("rdma +works +through rxe0 at ", self.finish(self.start(PACELINE, "doctor"))[0])

@@ -28,7 +28,7 @@ def slices_of(out):
     return slices
 
 
-class Report(TrainingTest):
+class TestReport(TrainingTest):
     def run_with(self, *settings, flags=()):
         words, out = self.command(*settings)
         return out, self.finish(self.start(*words, *flags))[0]
@@ -39,56 +39,54 @@ class Report(TrainingTest):
     def test_the_verdict_names_a_straggler_in_every_mode_that_waits_for_one(self):
         for mode in ("bsp", "ssp", "allreduce"):
             out, output = self.run_with(*STRAGGLER, f"consistency.mode={mode}", "consistency.staleness=1")
-            self.assertIn("Worker 0 held the others back.", output)
-            self.assertIn("Worker 0 held the others back.", (out / "report.html").read_text())
-        self.assertNotIn(
-            "held the others", self.run_with(*STRAGGLER, "consistency.mode=asp", "straggler.base_ms=20")[1]
-        )
+            assert "Worker 0 held the others back." in output
+            assert "Worker 0 held the others back." in (out / "report.html").read_text()
+        assert "held the others" not in self.run_with(*STRAGGLER, "consistency.mode=asp", "straggler.base_ms=20")[1]
 
     def test_it_is_rebuilt_the_same_and_overwrites_nothing_else(self):
         out, _ = self.run_with()
         page = (out / "report.html").read_bytes()
         (out / "report.html").unlink()
         self.finish(self.report(f"{out}/"))
-        self.assertEqual((out / "report.html").read_bytes(), page)
-        self.assertIn("never overwritten", self.error_line(self.report(out, "--out", out / "job.toml"), 2))
-        self.assertIn("there is no run in", self.error_line(self.report(out, self.data), 2))
-        self.assertIn("1 to 10 runs", self.error_line(self.report(*[out] * 11), 2))
-        self.assertFalse((self.scratch / "comparison.html").exists())
+        assert (out / "report.html").read_bytes() == page
+        assert "never overwritten" in self.error_line(self.report(out, "--out", out / "job.toml"), 2)
+        assert "there is no run in" in self.error_line(self.report(out, self.data), 2)
+        assert "1 to 10 runs" in self.error_line(self.report(*[out] * 11), 2)
+        assert not (self.scratch / "comparison.html").exists()
 
     def test_a_run_has_one_while_it_goes_when_it_is_stopped_and_when_it_fails(self):
         launcher, out = self.start_under_way()
         self.wait_for(lambda: "No step" not in self.finish(self.report(out))[0])
         launcher.send_signal(signal.SIGINT)
         self.finish(launcher, 130)
-        self.assertIn("checkpoint at", (out / "report.html").read_text())
+        assert "checkpoint at" in (out / "report.html").read_text()
         launcher, out = self.start_training("optimizer.lr=1e20")
         self.finish(launcher, 1)
-        self.assertIn("<h2>The run failed.</h2><p>training diverged", (out / "report.html").read_text())
+        assert "<h2>The run failed.</h2><p>training diverged" in (out / "report.html").read_text()
 
     def test_without_events_there_is_none(self):
         out, _ = self.run_with("log.events=false")
-        self.assertEqual([*out.glob("report.html"), *out.glob("events/*")], [])
-        self.assertIn("has no event log", self.error_line(self.report(out), 2))
-        self.assertIn("log.events", self.error_line(self.start(*self.command("log.events=false")[0], "--trace"), 2))
+        assert [*out.glob("report.html"), *out.glob("events/*")] == []
+        assert "has no event log" in self.error_line(self.report(out), 2)
+        assert "log.events" in self.error_line(self.start(*self.command("log.events=false")[0], "--trace"), 2)
 
     def test_in_the_trace_each_update_lies_between_the_last_pass_and_the_first_answer(self):
         out, _ = self.run_with(*STRAGGLER, "model.hidden=[8]", flags=["--trace"])
         slices = slices_of(out)
         updates = slices["shard 0", "update"]
-        self.assertEqual(len(updates), summary_of(out)["samples"] // 48)
+        assert len(updates) == summary_of(out)["samples"] // 48
         for worker in ("worker 0", "worker 1", "worker 2"):
             for start, end, _ in updates:
-                self.assertTrue(any(sent <= start and end <= back for sent, back, _ in slices[worker, "chunk"]))
+                assert any(sent <= start and end <= back for sent, back, _ in slices[worker, "chunk"])
             track = sorted(
                 each[:2] for (role, name), all in slices.items() for each in all if role == worker and name != "chunk"
             )
             for before, after in itertools.pairwise(track):
-                self.assertEqual(before[1], after[0])
-        self.assertGreater(len(slices["worker 1", "wait for worker 0"]), len(updates) / 2)
+                assert before[1] == after[0]
+        assert len(slices["worker 1", "wait for worker 0"]) > len(updates) / 2
 
     def test_a_run_of_100000_steps_has_a_small_one(self):
         job = ("cluster.workers=1", "cluster.colocate=true", "model.hidden=[]", "train.batch=1", "train.epochs=157")
         out, _ = self.run_with(*job, "optimizer.lr=0.001", "checkpoint.every_seconds=0.02")
-        self.assertIn("100,480", (out / "report.html").read_text())
-        self.assertLess((out / "report.html").stat().st_size, 200_000)
+        assert "100,480" in (out / "report.html").read_text()
+        assert (out / "report.html").stat().st_size < 200_000

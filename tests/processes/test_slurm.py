@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 
+import pytest
 from pytorch import SCRIPT, assert_trained_alike
 from rig import PACELINE, SOURCE, is_alive
 from training import JOB, TrainingTest, model_of, pids_of, summary_of
@@ -35,13 +36,13 @@ ip address add 198.18.0.1/24 dev one && echo ready && exec sleep 3600
 """
 
 
-class Slurm(TrainingTest):
-    def setUp(self):
-        super().setUp()
+class TestSlurm(TrainingTest):
+    @pytest.fixture(autouse=True)
+    def cluster(self, isolation):
         state = self.scratch / "slurm"
         state.mkdir()
         (state / "slurm.conf").write_text(SETTINGS.format(state))
-        os.environ["SLURM_CONF"] = str(state / "slurm.conf")
+        self.setenv("SLURM_CONF", str(state / "slurm.conf"))
         host = self.start("unshare", "--net", "--uts", "sh", "-c", SET_UP)
         self.read_until(host.stdout, "ready")
         self.inside = ("nsenter", f"--target={host.pid}", "--net", "--uts")
@@ -54,40 +55,38 @@ class Slurm(TrainingTest):
 
     def test_srun_trains_to_the_same_bits_and_outlives_a_worker(self):
         launcher, out = self.start_training(wrapper=self.srun(3))
-        self.assertIn("task 2 is worker 1", self.finish(launcher)[0])
-        self.assertTrue(model_of(out) == self.train()[1])
+        assert "task 2 is worker 1" in self.finish(launcher)[0]
+        assert model_of(out) == self.train()[1]
 
         launcher, out = self.start_under_way("train.epochs=20", wrapper=self.srun(3))
         os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
         launcher.communicate()
-        self.assertEqual(summary_of(out)["workers_lost"], 1)
-        self.assertIn("all 3 tasks work", self.finish(self.start(*self.srun(3), PACELINE, "doctor"))[0])
+        assert summary_of(out)["workers_lost"] == 1
+        assert "all 3 tasks work" in self.finish(self.start(*self.srun(3), PACELINE, "doctor"))[0]
 
     def test_a_pytorch_job_outlives_a_killed_rank(self):
         output, log = self.start(*self.srun(3), *SCRIPT, "ssp", 1).communicate()
-        assert_trained_alike(self, output, [0, 2])
-        self.assertIn("its chunks are rebuilt from the workers' copies", log)
+        assert_trained_alike(output, [0, 2])
+        assert "its chunks are rebuilt from the workers' copies" in log
 
     def test_a_dead_shard_ends_every_task_with_the_command_that_resumes(self):
         launcher, out = self.start_under_way("cluster.shards=2", wrapper=self.srun(4))
         os.kill(pids_of(out)["shard", 1], signal.SIGKILL)
         errors = launcher.communicate(timeout=15)[1].splitlines()
-        self.assertEqual(
-            len([line for line in errors if "lost shard 1" in line and line.endswith("--resume")]), 3, errors
-        )
+        assert len([line for line in errors if "lost shard 1" in line and line.endswith("--resume")]) == 3, errors
 
     def test_the_shipped_script_saves_when_cancelled_and_resumes(self):
         out = self.scratch / "run"
         job = ("train.epochs=30", "train.batch=16", f"data.path={self.data}", "straggler.base_ms=5")
         sbatch = (*self.inside, "sbatch", "--nodes=1", "--ntasks-per-node=3", "--cpus-per-task=1", "--parsable")
         script = (SOURCE / "conf/train.sbatch", JOB, out, *(f"--set={setting}" for setting in job))
-        os.environ["PATH"] = f"{PACELINE.parent}:{os.environ['PATH']}"
+        self.setenv("PATH", f"{PACELINE.parent}:{os.environ['PATH']}")
         number = self.finish(self.start(*sbatch, *script))[0].strip()
         self.wait_for((out / "metrics.jsonl").exists)
         pids = pids_of(out).values()
         self.finish(self.start(*self.inside, "scancel", number))
         self.wait_for(lambda: not any(map(is_alive, pids)))
-        self.assertEqual((len(list(out.glob("checkpoints/*.ckpt"))), (out / "summary.json").exists()), (1, False))
+        assert (len(list(out.glob("checkpoints/*.ckpt"))), (out / "summary.json").exists()) == (1, False)
 
         self.finish(self.start(*sbatch, "--wait", *script))
-        self.assertTrue(model_of(out) == self.train("train.epochs=30")[1])
+        assert model_of(out) == self.train("train.epochs=30")[1]

@@ -26,7 +26,7 @@ def processes_in(out):
     return found
 
 
-class Soak(TrainingTest):
+class TestSoak(TrainingTest):
     def test_no_kill_makes_a_job_hang_or_leave_a_process(self):
         chance = random.Random(0)
         victims = collections.Counter()
@@ -53,12 +53,12 @@ class Soak(TrainingTest):
                         struck.append(processes[pid])
             errors = launcher.communicate(timeout=30)[1]
             story = f"{settings}, killed {struck}: {errors}"
-            self.assertEqual(processes_in(out), {}, story)
+            assert processes_in(out) == {}, story
             victims.update(struck)
             endings[launcher.returncode] += 1
             if launcher.returncode != 0:
-                self.assertEqual((launcher.returncode, "coordinator" in struck), (1, True), story)
+                assert (launcher.returncode, "coordinator" in struck) == (1, True), story
                 self.finish(self.start_training(*settings, out=out, resume=True)[0])
-            self.assertEqual([line["epoch"] for line in metrics_of(out)], list(range(1, EPOCHS + 1)), story)
-            self.assertGreater(summary_of(out)["test_accuracy"], 0.95, story)
+            assert [line["epoch"] for line in metrics_of(out)] == list(range(1, EPOCHS + 1)), story
+            assert summary_of(out)["test_accuracy"] > 0.95, story
         print(f"killed {dict(victims)}; jobs by exit status: {dict(endings)}")

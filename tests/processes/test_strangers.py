@@ -19,7 +19,7 @@ def endpoint(entry):
     return host, int(port)
 
 
-class Strangers(TrainingTest):
+class TestStrangers(TrainingTest):
     def assert_hung_up_on(self, connection):
         connection.settimeout(30)
         with contextlib.suppress(ConnectionResetError):
@@ -35,19 +35,21 @@ class Strangers(TrainingTest):
 
         another_secret = os.environ | {"PACELINE_SECRET": "not the secret of this job"}
         joiner = self.start(PACELINE, "join", out, env=another_secret)
-        self.assertIn("its secret is not this process's", self.error_line(joiner, 2))
+        assert "its secret is not this process's" in self.error_line(joiner, 2)
         for door in doors:
-            self.assertIn(
-                "secret", self.finish(self.start(PROBE, "tcp", "abandon", door["address"], env=another_secret), 1)[1]
+            assert (
+                "secret" in self.finish(self.start(PROBE, "tcp", "abandon", door["address"], env=another_secret), 1)[1]
             )
-            self.assertIn("another job", self.finish(self.start(PROBE, "tcp", "abandon", door["address"]), 1)[1])
+            assert "another job" in self.finish(self.start(PROBE, "tcp", "abandon", door["address"]), 1)[1]
             noise = random.Random(0).randbytes(4096)
             for words in (b"GET / HTTP/1.1\r\nHost: x\r\n\r\n", noise, b"PACELINE\1\0\0\0" + noise):
                 with socket.create_connection(endpoint(door)) as connection:
                     connection.sendall(words)
                     self.assert_hung_up_on(connection)
 
-        idle = [self.enterContext(socket.create_connection(endpoint(door))) for door in doors * IDLE_CONNECTIONS]
+        idle = [
+            self.cleanups.enter_context(socket.create_connection(endpoint(door))) for door in doors * IDLE_CONNECTIONS
+        ]
         self.wait_for_epochs(out)
         joiner = self.start(PACELINE, "join", out)
         self.wait_for(lambda: joiner.pid in pids_of(out).values())
@@ -57,22 +59,22 @@ class Strangers(TrainingTest):
         launcher.terminate()
         output, errors = self.finish(launcher, 143)
         self.finish(joiner)
-        self.assertIn("saved a checkpoint", output)
-        self.assertIn("turned a connection from 127.0.0.1 away", errors)
-        self.assertLess(len(errors.splitlines()), 30)
+        assert "saved a checkpoint" in output
+        assert "turned a connection from 127.0.0.1 away" in errors
+        assert len(errors.splitlines()) < 30
 
     def test_the_secret_needs_no_set_up_and_shows_nowhere(self):
         for transport in TRANSPORTS:
             launcher, out = self.start_under_way(f"cluster.transport={transport}")
             file = self.home / ".paceline/secret"
-            self.assertEqual([stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)], [0o600, 0o700])
+            assert [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)] == [0o600, 0o700]
             seen = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in pids_of(out).values()]
             launcher.terminate()
             seen += [text.encode() for text in self.finish(launcher, 143)]
             seen += [path.read_bytes() for path in out.rglob("*") if path.is_file()]
-            self.assertFalse(any(file.read_bytes().strip() in content for content in seen))
+            assert not any(file.read_bytes().strip() in content for content in seen)
         file.chmod(0o644)
-        self.assertIn("chmod 600", self.error_line(self.start_training()[0], 2))
+        assert "chmod 600" in self.error_line(self.start_training()[0], 2)
 
     def test_a_job_on_one_machine_needs_no_home(self):
         self.finish(self.start_training(env=os.environ | {"HOME": str(self.scratch / "nowhere")})[0])
@@ -82,4 +84,4 @@ class Strangers(TrainingTest):
         jobs = [self.start_training(f"train.seed={seed}", "straggler.base_ms=5") for seed in range(2)]
         for (launcher, out), model in zip(jobs, expected, strict=True):
             self.finish(launcher)
-            self.assertTrue((out / "model.safetensors").read_bytes() == model)
+            assert (out / "model.safetensors").read_bytes() == model

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from rig import BUILD, PACELINE, SOURCE, ProcessTest
 from safetensors import safe_open
@@ -73,7 +74,7 @@ def compare_passes(model, images, labels):
     return difference.item(), errors.max().item()
 
 
-class InPyTorch(ProcessTest):
+class TestInPyTorch(ProcessTest):
     def finished_run(self):
         if given := os.environ.get("PACELINE_RUN"):
             return SOURCE / given
@@ -92,13 +93,13 @@ class InPyTorch(ProcessTest):
         with torch.no_grad():
             logits = torch.cat([model.eval()(part) for part in images.split(500)])
         summary = summary_of(out)
-        self.assertAlmostEqual(nn.functional.cross_entropy(logits, labels).item(), summary["test_loss"], delta=1e-5)
-        self.assertAlmostEqual(
-            (logits.argmax(1) == labels).double().mean().item(), summary["test_accuracy"], delta=1.5e-4
+        assert nn.functional.cross_entropy(logits, labels).item() == pytest.approx(summary["test_loss"], abs=1e-5)
+        assert (logits.argmax(1) == labels).double().mean().item() == pytest.approx(
+            summary["test_accuracy"], abs=1.5e-4
         )
 
         batches = list(zip(images.split(BATCH), labels.split(BATCH), strict=True))[:21]
         differences, errors = torch.tensor([compare_passes(model, *batch) for batch in batches]).T
         print(f"logits differ by at most {differences.max():.1e}, and gradients by a median of {errors.median():.1e}")
-        self.assertLess(differences.max(), 1e-4)
-        self.assertLess(errors.median(), 1e-4)  # In a few batches rounding tips a ReLU, which costs about 1e-2.
+        assert differences.max() < 1e-4
+        assert errors.median() < 1e-4  # In a few batches rounding tips a ReLU, which costs about 1e-2.

@@ -3,9 +3,11 @@
 import json
 import os
 import pty
+import re
 import struct
 import tomllib
 
+import pytest
 from rig import PACELINE, SOURCE, TRANSPORTS
 from training import JOB, TRAIN_SAMPLES, TrainingTest
 
@@ -18,27 +20,27 @@ def weights_of(model):
     return memoryview(model[8 + struct.unpack("<Q", model[:8])[0] :]).cast("f")
 
 
-class Train(TrainingTest):
+class TestTrain(TrainingTest):
     def test_the_shipped_job_learns_fashion_mnist(self):
         data = self.finish(self.start(SOURCE / "scripts/find-data"))[0].strip()
         output = self.finish(self.start(PACELINE, "train", JOB, f"--set=data.path={SOURCE / data}"))[0]
         (out,) = (self.scratch / "runs").iterdir()
-        self.assertGreaterEqual(json.loads((out / "summary.json").read_text())["test_accuracy"], 0.89)
+        assert json.loads((out / "summary.json").read_text())["test_accuracy"] >= 0.89
         header = header_of((out / "model.safetensors").read_bytes())
-        self.assertAlmostEqual(json.loads(header["__metadata__"]["input_mean"]), 0.2860, places=4)
-        self.assertAlmostEqual(json.loads(header["__metadata__"]["input_std"]), 0.3530, places=4)
-        self.assertEqual(header["fc1.weight"]["shape"], [512, 784])
-        self.assertIn(f"worker 1 reaches shard 0 over {TRANSPORTS[-1]}: ", output)
-        self.assertNotRegex(output, "[\r\033]")
+        assert json.loads(header["__metadata__"]["input_mean"]) == pytest.approx(0.2860, abs=5e-5)
+        assert json.loads(header["__metadata__"]["input_std"]) == pytest.approx(0.3530, abs=5e-5)
+        assert header["fc1.weight"]["shape"] == [512, 784]
+        assert f"worker 1 reaches shard 0 over {TRANSPORTS[-1]}: " in output
+        assert not re.search("[\r\033]", output)
 
     def test_the_run_folder_tells_what_happened(self):
         launcher, out = self.start_training("train.epochs=2.5", "cluster.shards=2", "cluster.transport=tcp")
         self.finish(launcher)
-        self.assertEqual(tomllib.loads((out / "job.toml").read_text())["train"]["epochs"], 2.5)
+        assert tomllib.loads((out / "job.toml").read_text())["train"]["epochs"] == 2.5
 
         metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        self.assertEqual([(line["epoch"], line["samples"]) for line in metrics], [(1, 640), (2, 1280), (2.5, 1600)])
-        self.assertLess(metrics[-1]["train_loss"], metrics[0]["train_loss"])
+        assert [(line["epoch"], line["samples"]) for line in metrics] == [(1, 640), (2, 1280), (2.5, 1600)]
+        assert metrics[-1]["train_loss"] < metrics[0]["train_loss"]
 
         summary = json.loads((out / "summary.json").read_text())
         expected = {
@@ -49,26 +51,26 @@ class Train(TrainingTest):
             "staleness_max": 0,
             "workers_lost": 0,
         }
-        self.assertEqual(summary, summary | expected | metrics[-1])
-        self.assertAlmostEqual(summary["samples_per_second"] * summary["train_seconds"], 1600)
-        self.assertTrue(0 < summary["wait_fraction"] < 1)
+        assert summary == summary | expected | metrics[-1]
+        assert summary["samples_per_second"] * summary["train_seconds"] == pytest.approx(1600, abs=5e-8)
+        assert 0 < summary["wait_fraction"] < 1
         # 100 pushes, in which the last bias of 4 floats is padded to a cache line.
-        self.assertEqual(summary["bytes_pushed"], 100 * 4 * (65 * 512 + 513 * 256 + 256 * 4 + 16))
+        assert summary["bytes_pushed"] == 100 * 4 * (65 * 512 + 513 * 256 + 256 * 4 + 16)
 
         processes = json.loads((out / "processes.json").read_text())
         roles = [("coordinator", 0), ("shard", 0), ("shard", 1), ("worker", 0), ("worker", 1)]
-        self.assertEqual([(process["role"], process["rank"]) for process in processes], roles)
+        assert [(process["role"], process["rank"]) for process in processes] == roles
         for process in processes:
-            self.assertRegex(process["address"], r"^127\.0\.0\.1" + ("$" if process["role"] == "worker" else r":\d+$"))
+            assert re.search(r"^127\.0\.0\.1" + ("$" if process["role"] == "worker" else r":\d+$"), process["address"])
 
         events = [json.loads(line) for line in (out / "events/worker-1.jsonl").read_text().splitlines()]
-        self.assertEqual([event["clock"] for event in events if event.get("event") == "step"], list(range(50)))
+        assert [event["clock"] for event in events if event.get("event") == "step"] == list(range(50))
 
     def test_bsp_gives_the_same_bits_on_every_transport_shard_count_and_window(self):
         for model in ("mlp", "cnn"):
             job = (f"model.name={model}", "cluster.workers=3")
             expected = self.train(*job)[1]
-            self.assertTrue(self.train(*job, "train.seed=1")[1] != expected)
+            assert self.train(*job, "train.seed=1")[1] != expected
             for transport in TRANSPORTS:
                 for layout in (
                     ["cluster.shards=3"],
@@ -76,18 +78,21 @@ class Train(TrainingTest):
                     ["cluster.shards=4", "cluster.colocate=true"],
                     ["cluster.shard_threads=3"],
                 ):
-                    with self.subTest(model=model, transport=transport, layout=layout):
-                        self.assertTrue(self.train(*job, f"cluster.transport={transport}", *layout)[1] == expected)
+                    assert self.train(*job, f"cluster.transport={transport}", *layout)[1] == expected, (
+                        model,
+                        transport,
+                        layout,
+                    )
 
     def test_allreduce_repeats_itself_and_equals_bsp_within_rounding(self):
         job = ("cluster.workers=3", "train.epochs=0.5")
         ring = self.train(*job, "consistency.mode=allreduce")[1]
         for transport in TRANSPORTS:
             summary, again = self.train(*job, "consistency.mode=allreduce", f"cluster.transport={transport}")
-            self.assertEqual(summary["transport"], transport)
-            self.assertTrue(again == ring)
+            assert summary["transport"] == transport
+            assert again == ring
         pairs = zip(weights_of(ring), weights_of(self.train(*job)[1]), strict=True)
-        self.assertTrue(all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs))
+        assert all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs)
 
     def test_colocated_shards_live_in_the_workers_processes(self):
         launcher, out = self.start_training("cluster.colocate=true", "cluster.shards=3")
@@ -95,43 +100,40 @@ class Train(TrainingTest):
         pids = {
             (entry["role"], entry["rank"]): entry["pid"] for entry in json.loads((out / "processes.json").read_text())
         }
-        self.assertEqual([pids["shard", rank] for rank in range(3)], [pids["worker", rank] for rank in (0, 1, 0)])
+        assert [pids["shard", rank] for rank in range(3)] == [pids["worker", rank] for rank in (0, 1, 0)]
 
-    def test_one_job_file_suits_every_mode_and_optimizer(self):
-        for mode in ("bsp", "ssp", "asp", "allreduce"):
-            for name, rate in (("sgd", 0.05), ("adam", 0.001), ("adamw", 0.001), ("adagrad", 0.01)):
-                with self.subTest(mode=mode, optimizer=name):
-                    summary = self.train(f"consistency.mode={mode}", f"optimizer.name={name}", f"optimizer.lr={rate}")[
-                        0
-                    ]
-                    self.assertGreater(summary["test_accuracy"], 0.95)
-                    self.assertIn(summary["samples"] - 2 * TRAIN_SAMPLES, range(3 * 16))
+    @pytest.mark.parametrize(("name", "rate"), [("sgd", 0.05), ("adam", 0.001), ("adamw", 0.001), ("adagrad", 0.01)])
+    @pytest.mark.parametrize("mode", ["bsp", "ssp", "asp", "allreduce"])
+    def test_one_job_file_suits_every_mode_and_optimizer(self, mode, name, rate):
+        summary = self.train(f"consistency.mode={mode}", f"optimizer.name={name}", f"optimizer.lr={rate}")[0]
+        assert summary["test_accuracy"] > 0.95
+        assert summary["samples"] - 2 * TRAIN_SAMPLES in range(3 * 16)
 
     def test_a_straggler_is_waited_for_as_far_as_the_mode_says(self):
         slow = ("straggler.kind=fixed", "straggler.delay_ms=100", "train.epochs=0.5", "consistency.staleness=2")
         bsp, ssp, asp = (self.train(*slow, f"consistency.mode={mode}")[0] for mode in ("bsp", "ssp", "asp"))
-        self.assertGreaterEqual(bsp["train_seconds"], 10 * 0.1)
-        self.assertEqual((bsp["staleness_max"], ssp["staleness_max"]), (0, 2))
-        self.assertGreater(asp["staleness_max"], 2)
+        assert bsp["train_seconds"] >= 10 * 0.1
+        assert (bsp["staleness_max"], ssp["staleness_max"]) == (0, 2)
+        assert asp["staleness_max"] > 2
 
     def test_batch_norm_statistics_follow_from_the_weights_alone(self):
         frozen = ("model.name=resnet20", "optimizer.lr=0", "train.epochs=0.1")
         summary, model = self.train(*frozen, "cluster.workers=1")
-        self.assertEqual(header_of(model)["layer3.0.downsample.1.running_var"]["shape"], [64])
+        assert header_of(model)["layer3.0.downsample.1.running_var"]["shape"] == [64]
         other, same = self.train(*frozen, "cluster.workers=3", "consistency.mode=asp", "data.flip=true")
-        self.assertTrue(same == model)
-        self.assertAlmostEqual(other["test_loss"], summary["test_loss"])
-        self.assertGreater(self.train("model.name=resnet20", "data.crop=1")[0]["test_accuracy"], 0.95)
+        assert same == model
+        assert other["test_loss"] == pytest.approx(summary["test_loss"], abs=5e-8)
+        assert self.train("model.name=resnet20", "data.crop=1")[0]["test_accuracy"] > 0.95
 
     def test_a_terminal_gets_a_bar(self):
         screen, terminal = pty.openpty()
-        self.addCleanup(os.close, screen)
-        self.addCleanup(os.close, terminal)
+        self.cleanups.callback(os.close, screen)
+        self.cleanups.callback(os.close, terminal)
         self.finish(self.start_training(stdout=terminal, env=os.environ | {"TERM": "xterm"})[0])
-        self.assertRegex(os.read(screen, 65536).decode(), r"\r\[[#.]{20}\] +\d+%")
+        assert re.search(r"\r\[[#.]{20}\] +\d+%", os.read(screen, 65536).decode())
 
     def test_the_doctor_tries_each_transport_and_device(self):
         output = self.finish(self.start(PACELINE, "doctor", env=os.environ | {"PACELINE_MODULE_DIR": "/nowhere"}))[0]
         for name in (*TRANSPORTS, "cpu"):
-            self.assertRegex(output, f"{name} +works")
-        self.assertRegex(output, "rdma +no .*(libibverbs1|-DPACELINE_VERBS=ON)")
+            assert re.search(f"{name} +works", output)
+        assert re.search("rdma +no .*(libibverbs1|-DPACELINE_VERBS=ON)", output)

@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import re
 import signal
 import struct
-import unittest
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from rig import PACELINE, SOURCE, TRANSPORTS
 from training import TrainingTest, metrics_of, model_of, pids_of, summary_of
 
@@ -27,8 +28,8 @@ def matrices_of(out):
 
 
 class WorkloadTest(TrainingTest):
-    def setUp(self):
-        super().setUp()
+    @pytest.fixture(autouse=True)
+    def texts(self, made_up_data):
         draws = random.Random(0)
         self.documents = [[f"w{draws.randrange(40) + 20 * (n % 4)}" for _ in range(1 + n % 30)] for n in range(300)]
         self.data = self.scratch / "texts.txt"
@@ -39,42 +40,44 @@ class WorkloadTest(TrainingTest):
         counts = dict(matrices_of(out))
         by_word, by_document = counts["topic_word"], counts["document_topic"]
         totals = zip((out / "words.txt").read_text().split(), map(sum, zip(*by_word, strict=True)), strict=True)
-        self.assertEqual(dict(totals), Counter(word for words in self.documents for word in words))
-        self.assertGreaterEqual(min(map(min, by_word)), 0)
-        self.assertEqual(list(map(sum, by_document)), list(map(len, self.documents)))
-        self.assertEqual(list(map(sum, by_word)), list(map(sum, zip(*by_document, strict=True))))
+        assert dict(totals) == Counter(word for words in self.documents for word in words)
+        assert min(map(min, by_word)) >= 0
+        assert list(map(sum, by_document)) == list(map(len, self.documents))
+        assert list(map(sum, by_word)) == list(map(sum, zip(*by_document, strict=True)))
 
 
-class OnEveryTransport(WorkloadTest):
+class TestOnEveryTransport(WorkloadTest):
     def test_bsp_gives_the_bits_of_tcp_and_ssp_conserves_the_counts(self):
         expected = self.train(*LDA, "cluster.transport=tcp")[1]
         for transport in TRANSPORTS:
             job = (*LDA, f"cluster.transport={transport}", "cluster.shards=2", "cluster.chunk_bytes=4096")
             summary, model = self.train(*job)
-            self.assertEqual(summary["transport"], transport)
-            self.assertTrue(model == expected)
+            assert summary["transport"] == transport
+            assert model == expected
             launcher, out = self.start_training(*job, "consistency.mode=ssp", "cluster.cache_bytes=2000")
-            self.assertRegex(self.finish(launcher)[0], r"topic 3 \(.*%\): w\d+ w\d+")
+            assert re.search(r"topic 3 \(.*%\): w\d+ w\d+", self.finish(launcher)[0])
             self.assert_conserved(out)
 
 
-class Workloads(WorkloadTest):
+class TestWorkloads(WorkloadTest):
     def test_the_job_files_lower_their_objectives(self):
         self.assert_job_file_lowers_its_objective("mf-planted")
         self.assert_job_file_lowers_its_objective("lasso-planted")
 
-    @unittest.skipUnless(Path("/usr/share/games/fortunes").is_dir(), "Debian's package fortunes is not installed")
+    @pytest.mark.skipif(
+        not Path("/usr/share/games/fortunes").is_dir(), reason="Debian's package fortunes is not installed"
+    )
     def test_the_job_file_for_fortunes_does_too(self):
         self.assert_job_file_lowers_its_objective("lda-fortunes")
 
     def assert_job_file_lowers_its_objective(self, name):
         out = self.scratch / name
         job = (SOURCE / f"conf/{name}.toml", "--set", "train.epochs=5", "--out", out)
-        self.assertEqual(self.finish(self.start(PACELINE, "train", *job))[1], "")
+        assert self.finish(self.start(PACELINE, "train", *job))[1] == ""
         objectives = [line["objective"] for line in metrics_of(out)]
-        self.assertLess(objectives[4], 0.97 * objectives[0], name)
-        self.assertEqual(summary_of(out)["objective"], objectives[4])
-        self.assertIn("this command is for networks", self.error_line(self.start(PACELINE, "eval", out), 2))
+        assert objectives[4] < 0.97 * objectives[0], name
+        assert summary_of(out)["objective"] == objectives[4]
+        assert "this command is for networks" in self.error_line(self.start(PACELINE, "eval", out), 2)
 
     def test_the_counts_are_conserved_through_deaths_joins_and_resharding(self):
         for mode in ("bsp", "ssp", "asp"):
@@ -93,8 +96,8 @@ class Workloads(WorkloadTest):
             self.finish(
                 self.start_training(*job, f"train.epochs={epochs}", "cluster.shards=3", out=out, resume=True)[0]
             )
-            self.assertEqual([line["epoch"] for line in metrics_of(out)], list(range(1, epochs + 1)))
-            self.assertEqual(summary_of(out)["workers_lost"], 2)
+            assert [line["epoch"] for line in metrics_of(out)] == list(range(1, epochs + 1))
+            assert summary_of(out)["workers_lost"] == 2
             self.assert_conserved(out)
 
     def test_a_job_that_loses_a_worker_ends_as_one_that_does_not(self):
@@ -103,11 +106,13 @@ class Workloads(WorkloadTest):
             launcher, out = self.start_under_way(*job, *workload)
             os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
             self.finish(launcher)
-            self.assertEqual(summary_of(out)["workers_lost"], 1)
+            assert summary_of(out)["workers_lost"] == 1
             if workload == LDA:
                 self.assert_conserved(out)
             else:
-                self.assertAlmostEqual(summary_of(out)["objective"] / self.train(*job, *LASSO)[0]["objective"], 1, 3)
+                assert summary_of(out)["objective"] / self.train(*job, *LASSO)[0]["objective"] == pytest.approx(
+                    1, abs=5e-4
+                )
 
     def test_a_killed_shard_changes_no_bit_under_bsp(self):
         for workload in (LDA, MF):
@@ -115,8 +120,8 @@ class Workloads(WorkloadTest):
             launcher, out = self.start_under_way(*job, "cluster.shards=2", "checkpoint.every_seconds=0.05")
             self.wait_for(lambda out=out: list(out.glob("checkpoints/*.ckpt")))
             os.kill(pids_of(out)["shard", 1], signal.SIGKILL)
-            self.assertIn("again from the checkpoint", self.finish(launcher)[1])
-            self.assertTrue(model_of(out) == self.train(*job)[1], workload)
+            assert "again from the checkpoint" in self.finish(launcher)[1]
+            assert model_of(out) == self.train(*job)[1], workload
 
     def test_what_cannot_work_is_refused(self):
         launcher, out = self.start_training(*LDA)
@@ -128,6 +133,6 @@ class Workloads(WorkloadTest):
             ((*MF, "optimizer.name=adam"), "mf is trained by sgd"),
             ((*LASSO, "data.path=absent"), "data.path: .*absent"),
         ):
-            self.assertRegex(self.error_line(self.start_training(*settings, out=out, resume=True)[0], 2), cause)
+            assert re.search(cause, self.error_line(self.start_training(*settings, out=out, resume=True)[0], 2))
         errors = self.finish(self.start_training(*MF, "optimizer.lr=10")[0], 1)[1]
-        self.assertRegex(errors, "error: training diverged .* lower optimizer.lr")
+        assert re.search("error: training diverged .* lower optimizer.lr", errors)

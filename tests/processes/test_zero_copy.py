@@ -1,9 +1,9 @@
 """Valgrind's DHAT as an outside witness: what further steps add to a process's copies and allocations."""
 
 import json
-import os
 import re
 
+import pytest
 from rig import PROBE, TRANSPORTS, ProcessTest
 
 CHUNK_BYTES = 65536
@@ -20,36 +20,34 @@ def total_in(report):
     return sum(place["tb"] for place in places), sum(place["tbk"] for place in places)
 
 
-class ZeroCopy(ProcessTest):
+class TestZeroCopy(ProcessTest):
     def totals(self, mode, transport, chunks, steps, chunk_bytes=CHUNK_BYTES):
         """Returns (bytes, blocks) for the shard's process and for the worker's."""
-        os.environ["PROBE_SILENCE_S"] = "60"  # Valgrind is slow.
+        self.setenv("PROBE_SILENCE_S", "60")  # Valgrind is slow.
         valgrind = ["valgrind", "--tool=dhat", f"--mode={mode}", "--dhat-out-file=dhat.%p", PROBE, transport]
         servers = self.start(*valgrind, "servers", 1, 1)
         worker = self.start(*valgrind, "traffic", servers.stdout.readline().strip(), chunk_bytes, chunks, steps)
-        self.assertEqual(int(self.finish(worker)[0]), steps)
+        assert int(self.finish(worker)[0]) == steps
         self.finish(servers)
         return [total_in(self.scratch / f"dhat.{process.pid}") for process in (servers, worker)]
 
-    def test_a_payload_is_copied_by_the_transport_alone(self):
+    @pytest.mark.parametrize("transport", TRANSPORTS)
+    def test_a_payload_is_copied_by_the_transport_alone(self, transport):
         chunks = 16
-        for transport in TRANSPORTS:
-            with self.subTest(transport=transport):
-                few, many = (self.totals("copy", transport, chunks, steps) for steps in (2, 2 + STEPS))
-                shard, worker = ((b[0] - a[0]) / (STEPS * chunks * CHUNK_BYTES) for a, b in zip(few, many, strict=True))
-                print(f"{transport}: copies of the table a step: shard {shard:.4f}, worker {worker:.4f}")
-                # On shared memory the shard's memcpy into the worker's weights is the transport.
-                self.assertAlmostEqual(shard, 1 if transport == "shm" else 0, delta=0.01)
-                self.assertAlmostEqual(worker, 0, delta=0.01)
+        few, many = (self.totals("copy", transport, chunks, steps) for steps in (2, 2 + STEPS))
+        shard, worker = ((b[0] - a[0]) / (STEPS * chunks * CHUNK_BYTES) for a, b in zip(few, many, strict=True))
+        print(f"{transport}: copies of the table a step: shard {shard:.4f}, worker {worker:.4f}")
+        # On shared memory the shard's memcpy into the worker's weights is the transport.
+        assert shard == pytest.approx((1 if transport == "shm" else 0), abs=0.01)
+        assert worker == pytest.approx(0, abs=0.01)
 
-    def test_nothing_is_allocated_for_a_chunk(self):
+    @pytest.mark.parametrize("transport", TRANSPORTS)
+    def test_nothing_is_allocated_for_a_chunk(self, transport):
         def for_further_steps(chunks):
             few, many = (self.totals("heap", transport, chunks, steps, chunk_bytes=4096) for steps in (2, 2 + STEPS))
             return sum(b[1] - a[1] for a, b in zip(few, many, strict=True))
 
-        for transport in TRANSPORTS:
-            with self.subTest(transport=transport):
-                per_chunk = (for_further_steps(1025) - for_further_steps(1)) / (1024 * STEPS)
-                print(f"{transport}: allocations a chunk: {per_chunk:.4f}")
-                # Each tick also wakes a wait, and a longer run has more of them.
-                self.assertLess(per_chunk, 0.1)
+        per_chunk = (for_further_steps(1025) - for_further_steps(1)) / (1024 * STEPS)
+        print(f"{transport}: allocations a chunk: {per_chunk:.4f}")
+        # Each tick also wakes a wait, and a longer run has more of them.
+        assert per_chunk < 0.1

@@ -6,6 +6,7 @@ import json
 import random
 import struct
 
+import pytest
 from rig import PACELINE, SOURCE, ProcessTest, is_alive
 
 JOB = SOURCE / "conf/fashion-mlp.toml"
@@ -49,8 +50,8 @@ def pids_of(out):
 
 
 class TrainingTest(ProcessTest):
-    def setUp(self):
-        super().setUp()
+    @pytest.fixture(autouse=True)
+    def made_up_data(self, isolation):
         self.data = self.scratch / "data"
         write_dataset(self.data)
         self.run_numbers = itertools.count()
@@ -72,7 +73,7 @@ class TrainingTest(ProcessTest):
         launcher, out = self.start_training("train.epochs=100000", "straggler.base_ms=5", *settings, **how)
         self.wait_for(lambda: (out / "metrics.jsonl").exists() or launcher.poll() is not None)
         if launcher.poll() is not None:
-            self.fail(launcher.stderr.read())
+            pytest.fail(launcher.stderr.read())
         return launcher, out
 
     def wait_for_epochs(self, out, count=2):
@@ -82,15 +83,15 @@ class TrainingTest(ProcessTest):
         self.wait_for(lambda: path.read_text().count("\n") >= wanted)
 
     def assert_gone(self, pids):
-        self.assertEqual([pid for pid in pids if is_alive(pid)], [])
+        assert [pid for pid in pids if is_alive(pid)] == []
 
     def train(self, *settings):
         """Returns the run's summary and its model's bytes."""
         launcher, out = self.start_training(*settings)
-        self.assertEqual(self.finish(launcher)[1], "")
+        assert self.finish(launcher)[1] == ""
         return summary_of(out), model_of(out)
 
     def error_line(self, launcher, status):
         errors = self.finish(launcher, status)[1]
-        self.assertEqual(len(errors.splitlines()), 1, errors)
+        assert len(errors.splitlines()) == 1, errors
         return errors
