@@ -1,6 +1,12 @@
 PRESET ?= release
 BIN := build/$(PRESET)/bin
-UNITTEST := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" python3 -B -m unittest -v
+TORCH := torch==2.16.0
+# What the machine has that runs the GPU bundle.
+BUNDLE_PYTHON ?= 3.12
+BUNDLE_TORCH ?= torch==2.11.0
+IN_PROCESSES := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" PYTHONDONTWRITEBYTECODE=1
+PYTEST := $(IN_PROCESSES) pytest -s
+IN_GUEST := scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(PYTEST) --no-skips --durations=5 -p no:cacheprovider
 FUZZ_SECONDS ?= 600
 # Packages are installed uncompiled, so with this each import of PyTorch would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,10 +20,10 @@ DATA :=
 endif
 export DATA
 
-.PHONY: run build test test-rdma test-cluster test-large test-torch wheel python test-python test-rdma-slow \
-	test-package test-browser test-clang test-distribution package gpu-bundle soak fuzz lint format compare \
-	compare-pytorch study-scaling study-recovery study-staleness study-sharding study-ssp study-compression \
-	study-telemetry compare-redis configure
+.PHONY: run build test test-all test-rdma test-rdma-long test-cluster test-large test-torch wheel pytorch python \
+	test-python test-rdma-slow test-package test-browser test-clang test-distribution package gpu-bundle \
+	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
+	study-recovery study-staleness study-sharding study-ssp study-compression study-telemetry configure
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -31,49 +37,57 @@ test: configure
 	cmake --build --preset $(PRESET)
 	ctest --preset $(PRESET) --parallel 2
 
+test-all:
+	scripts/test-all
+
 test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
-	scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_rdma test_gpu_rdma test_staleness test_failures.OnEveryTransport test_library.OnEveryTransport \
-		test_workloads.OnEveryTransport test_compression.OnEveryTransport
+	$(IN_GUEST) test_rdma.py
+
+test-rdma-long: configure
+	scripts/install-packages guest
+	cmake --build --preset $(PRESET)
+	$(IN_GUEST) test_gpu_rdma.py test_staleness.py \
+		$(foreach name,failures library workloads compression,test_$(name).py::TestOnEveryTransport)
 
 test-cluster: build python
 	scripts/install-packages cluster
-	$(UNITTEST) test_mpirun test_slurm test_hosts
+	$(PYTEST) test_mpirun.py test_slurm.py test_hosts.py
 
 test-large: configure
 	cmake --build --preset $(PRESET)
-	$(UNITTEST) test_large test_memory_cap
+	$(PYTEST) test_large.py test_memory_cap.py
 
-test-torch: configure
+test-torch: configure pytorch
 	cmake --build --preset $(PRESET) --target paceline passes
-	scripts/install-packages peers
-	PATH="$$(dirname "$$(realpath -s "$$(scripts/python-with pytorch torch numpy safetensors)")"):$$PATH" $(UNITTEST) test_torch
+	$(IN_PROCESSES) "$(CURDIR)/build/pytorch/bin/pytest" -s test_torch.py
 
 wheel:
 	scripts/install-packages build
 	scripts/install-packages python
-	scripts/build-wheel $(CMAKE_FLAGS)
+	scripts/build-wheel wheel $(CMAKE_FLAGS)
 
-python: wheel
-	$$(scripts/python-with pytorch torch numpy pytest pandas pillow pyarrow safetensors scikit-learn) -m pip install --quiet --disable-pip-version-check \
-		--force-reinstall --no-deps build/wheel/*.whl
+pytorch:
+	scripts/install-packages python
+	scripts/python-with pytorch $(TORCH) numpy pytest pytest-xdist pandas pillow pyarrow safetensors scikit-learn >/dev/null
+
+python: wheel pytorch
+	build/pytorch/bin/pip install --quiet --disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
 
 test-python: build python
-	build/pytorch/bin/python -m pytest --quiet
+	build/pytorch/bin/python -m pytest --quiet --numprocesses=2
 
 test-rdma-slow: build python
 	scripts/install-packages guest
-	RDMA_GUEST_TIMEOUT=3600 scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(UNITTEST) \
-		test_modes.OnEveryTransport test_pytorch_rdma
+	RDMA_GUEST_TIMEOUT=3600 $(IN_GUEST) test_modes.py::TestOnEveryTransport test_pytorch_rdma.py
 
 test-package: wheel
-	$(UNITTEST) test_package
+	$(PYTEST) test_package.py
 
 test-browser: build
 	scripts/install-packages browser
-	$(UNITTEST) test_browser
+	$(PYTEST) test_browser.py
 
 test-clang:
 	scripts/install-packages clang
@@ -82,7 +96,7 @@ test-clang:
 test-distribution:
 	scripts/install-packages build
 	scripts/install-packages roots
-	$(UNITTEST) test_distribution
+	$(PYTEST) test_distribution.py
 
 package:
 	scripts/install-packages build
@@ -92,28 +106,35 @@ package:
 	cpack --config build/package/CPackConfig.cmake -B build/package
 
 gpu-bundle: configure
-	cmake --build --preset $(PRESET) --target paceline gpu_tests
-	scripts/gpu-bundle build/$(PRESET)
+	cmake --build --preset $(PRESET) --target paceline gpu_tests strict_cuda strict_cudnn
+	scripts/install-packages python
+	PYTHON="$$(scripts/find-python $(BUNDLE_PYTHON))" && export PYTHON && \
+		scripts/build-wheel wheel-$(BUNDLE_PYTHON) $(CMAKE_FLAGS) -DPACELINE_CUDA=ON
+	scripts/gpu-bundle build/$(PRESET) build/wheel-$(BUNDLE_PYTHON)/*.whl
+
+test-gpu-bundle: gpu-bundle
+	PYTHON="$$(PYTHON="$$(scripts/find-python $(BUNDLE_PYTHON))" scripts/python-with bundle-pytorch $(BUNDLE_TORCH) numpy pytest)" \
+		build/$(PRESET)/gpu-bundle/run --device cpu --results build/$(PRESET)/gpu-results.txt
 
 soak: configure
 	cmake --build --preset $(PRESET)
 	PACELINE_SEEDS="0 10000" build/$(PRESET)/tests/runtime_tests --gtest_filter='Chaos.*'
-	$(UNITTEST) test_soak
+	$(PYTEST) test_soak.py
 
 fuzz:
 	scripts/install-packages build
 	scripts/install-packages clang
 	scripts/fuzz $(FUZZ_SECONDS)
 
-lint format:
+lint lint-each format:
 	scripts/install-packages build
 	scripts/install-packages lint
 	cmake --preset file-by-file $(CMAKE_FLAGS)
 	scripts/lint $@ build/file-by-file
 
-compare: build
+compare: build pytorch
 	scripts/install-packages peers
-	$$(scripts/python-with pytorch torch numpy) bench/compare.py build/$(PRESET)
+	build/pytorch/bin/python bench/compare.py build/$(PRESET)
 
 compare-pytorch: python
 	scripts/install-packages peers
@@ -122,6 +143,9 @@ compare-pytorch: python
 compare-redis: python
 	scripts/install-packages redis
 	build/pytorch/bin/python -B bench/compare_redis.py
+
+study-habits: python
+	DRAWS=1000 build/pytorch/bin/python -m pytest tests/python/test_habits.py
 
 study-scaling: build
 	scripts/install-packages studies
