@@ -6,7 +6,7 @@ BUNDLE_PYTHON ?= 3.12
 BUNDLE_TORCH ?= torch==2.11.0
 IN_PROCESSES := env -C tests/processes PACELINE_BUILD="$(CURDIR)/build/$(PRESET)" PYTHONDONTWRITEBYTECODE=1
 PYTEST := $(IN_PROCESSES) pytest -s
-IN_GUEST := scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(PYTEST) --no-skips --durations=5 -p no:cacheprovider
+IN_GUEST := scripts/rdma-guest env PACELINE_TRANSPORTS=rdma $(PYTEST) --no-skips --durations=5 -o cache_dir=/tmp/pytest-cache
 FUZZ_SECONDS ?= 600
 # Packages are installed uncompiled, so with this each import of PyTorch would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
