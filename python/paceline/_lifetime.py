@@ -31,6 +31,7 @@ class Lifetime:
     def __init__(self, owner: Owner) -> None:
         self.host = _core.Host()
         self.has_left = False
+        self.is_closing = False  # In the background.
         self._owner = weakref.ref(owner)
         self._worker: _core.Worker | None = None
         self._process = os.getpid()
@@ -43,7 +44,7 @@ class Lifetime:
         weakref.finalize(self._owner(), self.close_in_background).atexit = False
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         return self._process == os.getpid() and self in _open
 
     @contextlib.contextmanager
@@ -53,7 +54,7 @@ class Lifetime:
         with lock:
             _background_calls[lock] = self
             try:
-                yield self._allows_background and self._is_open
+                yield self._allows_background and self.is_open
             finally:
                 _background_calls.pop(lock, None)
 
@@ -82,7 +83,7 @@ class Lifetime:
             _open.remove(self)
 
     def leave(self, at_exit: bool = False) -> None:
-        if self._worker is not None and self._is_open and not self.has_left:
+        if self._worker is not None and self.is_open and not self.has_left:
             self.has_left = True
             with self.halting_on_error():
                 if (owner := self._owner()) is not None:
@@ -90,10 +91,10 @@ class Lifetime:
                 self._worker.leave()
 
     def close(self, once_python_has_ended: bool = False) -> None:
-        if self._is_open:
+        if self.is_open:
             self.end_background_calls()
         self.leave()
-        if self._is_open:
+        if self.is_open:
             with self.halting_on_error():
                 if not (once_python_has_ended and self.host.wait_for_servers_at_exit()):
                     self.host.wait_for_servers()
@@ -101,7 +102,8 @@ class Lifetime:
 
     def close_in_background(self) -> None:
         """The garbage collector calls this, at any point of any thread. So it takes no lock, as Thread.start() does."""
-        if self._is_open and self._allows_background:
+        if self.is_open and self._allows_background and not self.is_closing:
+            self.is_closing = True
             with contextlib.suppress(RuntimeError):  # With no thread to be had, it is closed at exit.
                 _thread.start_new_thread(self._outlast_the_others, ())
 

@@ -15,6 +15,7 @@ from paceline._options import LATE, Options, Role
 
 _MOST_SHARDS = 1024
 _REFUSAL_SECONDS = 5  # How long a rank that a coordinator elsewhere has refused tries to tell the other ranks.
+_CLOSING_LOOK_SECONDS = 1
 BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT, BLOCKED = range(5)  # The runtime's enum Activity.
 
 
@@ -189,8 +190,23 @@ class Session:
         self._lifetime.leave(at_exit)
 
     def close(self) -> None:
-        """The others may need this process's shard, so it waits for them."""
-        self._lifetime.close()
+        """The others may need this process's shard, so it waits for them, unless they all wait elsewhere."""
+        if self._lifetime.is_closing:
+            return None
+        self.leave()
+        looks = 0
+        with self.halting_on_error():
+            while self._lifetime.is_open and not self._host.servers_end_within(_CLOSING_LOOK_SECONDS):
+                looks = looks + 1 if self._are_others_blocked() else 0
+                if looks == 2:  # A status may be out of date once.
+                    return self._lifetime.close_in_background()
+        return self._lifetime.close()
+
+    def _are_others_blocked(self) -> bool:
+        try:
+            return {WorkerStatus(*pulse).activity for pulse in _core.Host().pulses(self._visitor)} == {BLOCKED}
+        except Error:  # The job has just ended.
+            return False
 
     def close_in_background(self) -> None:
         """Leaves now. The shard serves on, and is freed when the others have left."""

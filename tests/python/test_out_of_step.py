@@ -153,3 +153,14 @@ def test_a_rank_that_is_only_slow_before_a_collective_is_waited_for():
         return train(model, optimizer, [rank], [1])
 
     assert_all_equal(results(run, 3))
+
+
+def test_ranks_may_close_their_job_on_either_side_of_a_barrier():
+    def run(rank):
+        model, optimizer = prepared(mlp())
+        state = train(model, optimizer, [rank], [0])
+        for call in (model.job.close, dist.barrier)[:: 1 - 2 * rank]:
+            call()
+        return state
+
+    assert_all_equal(results(run, 2))

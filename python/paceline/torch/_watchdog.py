@@ -4,7 +4,6 @@ A rank that waits elsewhere says so in its status. If every worker then waits, n
 match, that rank ends the clocks that it lacks, or comes to the meeting. Otherwise the job fails, and names the cause.
 """
 
-import contextlib
 import linecache
 import os
 import sys
@@ -142,8 +141,7 @@ class _Watchdog:
         elif seconds >= _FAILURE_SECONDS:
             cause = self._cause(steps, other, is_meeting=not clocks)
             for each in filter(None, (steps, other)):
-                with contextlib.suppress(Error):
-                    each.member.session.worker.refuse(cause)
+                each.member.session.refuse(cause)
 
     @staticmethod
     def _cause(steps: Steps, other: Steps | None, is_meeting: bool) -> str:
