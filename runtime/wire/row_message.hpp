@@ -19,9 +19,9 @@ struct RowMessage {
   std::uint8_t cut = 0;  ///< A push calls for a cut, or its answer says that one is due.
   std::uint8_t padding = 0;
   Generation generation;
-  Clock clock;                 ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.
-  std::uint64_t samples = 0;   ///< Of a push; or else of the whole table.
-  std::uint32_t most_lag = 0;  ///< That a read accepts.
+  Clock clock;                  ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.
+  std::uint64_t samples = 0;    ///< Of a push; or else of the whole table.
+  std::uint32_t most_lag = 0;   ///< That a read accepts.
   std::uint32_t rate_bits = 0;  ///< Of a push: a float, the factor on the rule's learning rate.
   std::uint32_t rows_stored = 0;  ///< In an answer.
   std::uint32_t rows_refused = 0;

@@ -79,6 +79,7 @@ def test_under_bsp_embeddings_train_as_pytorchs_own_do(rule, peer):
         return start, everything(model)
 
     (start, end), (_, other_end) = results(run, 2)
+
     def plain():
         reference = Recommender()
         reference.load_state_dict(start)

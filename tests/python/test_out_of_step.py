@@ -30,7 +30,9 @@ def test_steps_that_one_ranks_scaler_skips_end_its_clocks():
             scaler.scale(loss_of(model, rank, step) * (math.inf if rank == 1 and step % 2 else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
-            wait_for(dist.all_reduce(torch.ones(1), async_op=True).is_completed)  # As under NCCL, no thread waits in it.
+            wait_for(
+                dist.all_reduce(torch.ones(1), async_op=True).is_completed
+            )  # As under NCCL, no thread waits in it.
         return model.job.steps
 
     assert results(run, 2) == [12, 6]

@@ -11,7 +11,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import adamw, alone, alone_on, assert_all_equal, assert_close, loss_of, mlp, normalised, prepared, sgd, train
+from networks import (
+    adamw,
+    alone,
+    alone_on,
+    assert_all_equal,
+    assert_close,
+    loss_of,
+    mlp,
+    normalised,
+    prepared,
+    sgd,
+    train,
+)
 from ranks import die, hear, outcomes, results, servers, started, tell, wait_for
 
 import paceline
@@ -147,7 +159,9 @@ def test_under_bsp_a_newcomer_steps_with_the_others_state_and_settings(tracks_sc
     states, (*_, entry) = zip(*results(run, 2, outsiders=1), strict=True)
     assert_all_equal(states)
     batches = [[(rank, step) for rank in range(2 + (step >= entry))] for step in range(entry + 20)]
-    assert_close(states[0], alone_on(batches, adamw, lambda own: torch.optim.lr_scheduler.MultiStepLR(own, [5, 15, 70], 0.5)))
+    assert_close(
+        states[0], alone_on(batches, adamw, lambda own: torch.optim.lr_scheduler.MultiStepLR(own, [5, 15, 70], 0.5))
+    )
 
 
 @pytest.mark.parametrize("consistency", ["ssp", "switch"])

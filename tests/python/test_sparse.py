@@ -15,7 +15,6 @@ import paceline
 import paceline.torch
 
 
-
 def test_rows_take_any_keys_and_arrays_and_bad_batches_change_nothing():
     with paceline.Worker() as worker:
         table = worker.sparse("t", 2, consistency="ssp", dtype=np.int32, initial=7)

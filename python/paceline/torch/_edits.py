@@ -27,7 +27,9 @@ def find_edits(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor
         elif not torch.equal(parameter.detach(), old.to(parameter.dtype)):
             edited.append(at)
     if on_gpu:
-        edited += [at for at, differs in zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True) if differs]
+        edited += [
+            at for at, differs in zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True) if differs
+        ]
     return edited
 
 

@@ -87,7 +87,9 @@ class ShardedRows(torch.nn.Module):
 
     def _weight(self) -> torch.Tensor:
         if self.num_embeddings is None:
-            raise InputError("an embedding with no bound on its ids has no twin in torch.nn; use rows() or state_dict()")
+            raise InputError(
+                "an embedding with no bound on its ids has no twin in torch.nn; use rows() or state_dict()"
+            )
         values = self._all_values().first(self.num_embeddings)
         if self._values is not None:  # So that a script can write to it, as to any state_dict().
             self._values = values
@@ -164,7 +166,11 @@ class ShardedRows(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the rows, and belongs to no job."""
-        return {**super().__getstate__(), "_table": None, "_values": self._all_values() if self._table else self._values}
+        return {
+            **super().__getstate__(),
+            "_table": None,
+            "_values": self._all_values() if self._table else self._values,
+        }
 
 
 class Embedding(ShardedRows):

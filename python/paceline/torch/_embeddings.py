@@ -98,7 +98,9 @@ class Embeddings:
     def _enter_into(self, optimizer: torch.optim.Optimizer) -> None:
         """An embedding has a rule of its own, so it is trained even if the script gives it to no optimizer."""
         outside = [each.gradient_norm for each in self._layers.values() if not _group_of(optimizer, each.gradient_norm)]
-        others = [each for each in live_training_objects() if isinstance(each, torch.optim.Optimizer)] if outside else []
+        others = (
+            [each for each in live_training_objects() if isinstance(each, torch.optim.Optimizer)] if outside else []
+        )
         taken = {id(parameter) for other in others for parameter in parameters_of(other)}
         for norm in (each for each in outside if id(each) not in taken):
             optimizer.param_groups[0]["params"].append(norm)

@@ -22,7 +22,9 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
             state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         cause = next((line.strip() for line in str(error).splitlines() if "nsupported" in line), "")
-        raise InputError(f"the state of optimizers, schedulers and `state` must be tensors and plain values. {cause}") from None
+        raise InputError(
+            f"the state of optimizers, schedulers and `state` must be tensors and plain values. {cause}"
+        ) from None
     return state
 
 

@@ -68,7 +68,9 @@ class Job:
     def samples(self) -> int:
         """That all workers together have trained on, as of this worker's last exchange."""
         if self._steps.has_uncounted_step:
-            raise InputError("job.samples counts calls of the wrapped model, but the last step followed none; call that")
+            raise InputError(
+                "job.samples counts calls of the wrapped model, but the last step followed none; call that"
+            )
         return self._replica.samples
 
     @property

@@ -56,7 +56,9 @@ class Member:
         self._new_weights: dict[str, NDArray[np.float32]] = {}
         self._edit_waits: int | None = None  # While the script's edits are to become the job's.
         self._wants_frozen = False
-        self._taken_buffers: int | None = None  # The leader's checksum, which a cache of another size would never reach.
+        self._taken_buffers: int | None = (
+            None  # The leader's checksum, which a cache of another size would never reach.
+        )
         # The shards' state for the table: as of this meeting, for a checkpoint; and from one, to be loaded.
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
@@ -154,7 +156,8 @@ class Member:
         by_name = {name: slots.get(name, {}) for name in self.shared.names}
         self.residuals = {
             self._kind_of_push: {
-                name: {slot: torch.from_numpy(values) for slot, values in each.items()} for name, each in by_name.items()
+                name: {slot: torch.from_numpy(values) for slot, values in each.items()}
+                for name, each in by_name.items()
             }
         }
 

@@ -50,7 +50,9 @@ class Model(torch.nn.Module, Joinable):
         own = {"job": job, "require_backward_grad_sync": True, "_count_samples": count_samples}
         vars(self).update(own, _input_device=input_device, _join_config=None, training=module.training)
         Joinable.__init__(self)
-        if not isinstance(module, torch.jit.ScriptModule):  # For code that reaches into them, as functional_call() does.
+        if not isinstance(
+            module, torch.jit.ScriptModule
+        ):  # For code that reaches into them, as functional_call() does.
             vars(self).update(_parameters=module._parameters, _buffers=module._buffers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +153,9 @@ class Model(torch.nn.Module, Joinable):
             self.job._steps.follow_update_by_hand()
         if self._has_ddps_keys(list(state_dict)):
             metadata = getattr(state_dict, "_metadata", {})
-            state_dict = collections.OrderedDict((key.removeprefix(_PREFIX), value) for key, value in state_dict.items())
+            state_dict = collections.OrderedDict(
+                (key.removeprefix(_PREFIX), value) for key, value in state_dict.items()
+            )
             inner = {f"{key}.".removeprefix(_PREFIX)[:-1]: value for key, value in metadata.items() if key}
             vars(state_dict)["_metadata"] = inner
         return self.module.load_state_dict(state_dict, *args, **kwargs)

@@ -49,7 +49,10 @@ def export_state(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, An
         settings_of(group) | {"params": [numbers[old] for old in group["params"] if old in numbers]}
         for group in whole["param_groups"]
     ]
-    return {"optimizer": plain(whole | {"state": state, "param_groups": groups}), "optimizer_order": order_of(optimizer, names)}
+    return {
+        "optimizer": plain(whole | {"state": state, "param_groups": groups}),
+        "optimizer_order": order_of(optimizer, names),
+    }
 
 
 def require_fit(optimizer: torch.optim.Optimizer, names: Names, exported: Mapping[str, Any]) -> None:

@@ -87,7 +87,9 @@ class Pusher:
     def take_optimizer(self, optimizer: torch.optim.Optimizer | None, places: Iterable[int]) -> None:
         """That is about to change the parameters at `places`. None stands for the script's own update."""
         if optimizer and self.workers > 1 and is_sharded(optimizer):
-            raise InputError(f"{type(optimizer).__name__} needs the same gradient on all ranks; use bsp, or a plain optimizer")
+            raise InputError(
+                f"{type(optimizer).__name__} needs the same gradient on all ranks; use bsp, or a plain optimizer"
+            )
         self._optimizer, gain = optimizer, self._gain_of(optimizer)
         for at in places:
             self._gains[at] = gain

@@ -157,7 +157,9 @@ class Replica:
         for slot in self.buffers.slots():
             result[f"buffer '{slot.name}'"] = "present"
         if self.optimizer:
-            result["the optimizer"] = f"{type(self.optimizer).__name__} with {len(self.optimizer.param_groups)} group(s)"
+            result["the optimizer"] = (
+                f"{type(self.optimizer).__name__} with {len(self.optimizer.param_groups)} group(s)"
+            )
         result["the state"] = str(sorted(self.extras))
         return result | {f"the setting {name}": repr(value) for name, value in dataclasses.asdict(self.method).items()}
 

@@ -16,7 +16,9 @@ from paceline._sparse import RowSpec, keys_of
 def checksum_of(entries: Mapping[str, torch.Tensor]) -> int:
     checksum = 0
     for name in sorted(entries):
-        checksum = zlib.crc32(entries[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(
+            entries[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum
+        )
     return checksum
 
 

@@ -195,7 +195,9 @@ class Steps:
                 self._replica.require_no_new_parameters()
                 raise outside_error(parameter)
 
-    def before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments:
         reach = self._reach_of(optimizer)
         self._has_other_step |= not reach.is_ours
         self._depth += reach.is_ours
@@ -252,7 +254,9 @@ class Steps:
             has_no_pass = self._shared.samples.count == 0 and self._last_pass is None
             self.has_uncounted_step = has_no_pass and any(each.grad is not None for each in self._shared.parameters)
             if self.has_uncounted_step:
-                self.member.warn_once("a step followed no call of the wrapped model, so job.samples cannot count its batch")
+                self.member.warn_once(
+                    "a step followed no call of the wrapped model, so job.samples cannot count its batch"
+                )
             if isinstance(self.member.engine, Averager):
                 self.member.engine.is_always_armed |= self.member.engine.has_own_gradients and has_no_pass
                 self.member.engine.before_step()
@@ -313,7 +317,9 @@ class Steps:
     def _require_fit_for_updates_by_hand(self) -> None:
         self._replica.require_no_new_parameters()
         if self._replica.embeddings:
-            raise InputError("the script updates the weights itself, but embeddings on the shards need an optimizer's step")
+            raise InputError(
+                "the script updates the weights itself, but embeddings on the shards need an optimizer's step"
+            )
         if self._has_other_step and isinstance(self.member.engine, Pusher):
             raise InputError(
                 "the script copies the weights from those of another optimizer, such as master weights, which would "

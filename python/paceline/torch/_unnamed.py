@@ -137,7 +137,9 @@ class Unnamed:
     def _load(self, is_late: bool) -> None:
         found, scalers = self._find()
         if _SCALER in self._awaited and scalers > 1:
-            raise InputError("the script has several loss scalers; name this model's, as prepare(state={'scaler': ...})")
+            raise InputError(
+                "the script has several loss scalers; name this model's, as prepare(state={'scaler': ...})"
+            )
         for key in sorted(found.keys() & self._awaited.keys()):
             each, saved = found[key], self._awaited.pop(key)
             if isinstance(each, torch.optim.Optimizer):

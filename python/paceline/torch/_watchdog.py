@@ -127,7 +127,9 @@ class _Watchdog:
             finally:
                 member.shared.waiting.lock.release()
 
-    def _resolve(self, steps: Steps, wait: _Wait, stuck: list[WorkerStatus], seconds: float, other: Steps | None) -> None:
+    def _resolve(
+        self, steps: Steps, wait: _Wait, stuck: list[WorkerStatus], seconds: float, other: Steps | None
+    ) -> None:
         member, engine = steps.member, steps.member.engine
         clocks = [each.clock + 1 for each in stuck if each.activity == WAITING]
         if isinstance(engine, Pusher) and member.shared.table.clock < max(clocks, default=0):
