@@ -1,15 +1,11 @@
 """Sparse tables."""
 
-import copy
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from networks import assert_close
-from ranks import die, hear, outcomes, results, tell
-from torch import nn
+from ranks import hear, outcomes, results, tell
 
 import paceline
 import paceline.torch
