@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from networks import adamw, alone, assert_all_equal, assert_close, loss_of, mlp, prepared, sgd, train
-from ranks import results
+from ranks import hear, results, tell
 
 import paceline.torch
 
@@ -121,3 +121,87 @@ def test_when_stale_any_way_of_updating_trains_the_jobs_weights(script):
         return model.state_dict()
 
     assert_all_equal(results(run, 2))
+
+
+class Counters(torch.nn.Module):
+    """Under SGD at a rate of 1, each step of a rank adds 1 to that rank's number."""
+
+    def __init__(self):
+        super().__init__()
+        self.numbers = torch.nn.Parameter(torch.full([2], 100.0))
+
+    def forward(self, rank):
+        return -self.numbers[rank]
+
+
+def counted(script, consistency, optimizer=lambda model: torch.optim.SGD(model.parameters(), 1)):
+    """The job's numbers after `script(model, rank, steps)` on two ranks. A push counts half."""
+
+    def run(rank):
+        def steps(count):
+            for _ in range(count):
+                own.zero_grad()
+                model(rank).backward()
+                own.step()
+
+        model, own = prepared(Counters(), optimizer, consistency)
+        model = script(model, rank, steps) or model
+        model.job.sync()
+        return model.numbers.tolist()
+
+    return pytest.approx(results(run, 2)[1], abs=1e-3)
+
+
+def test_a_small_edit_keeps_the_steps_that_the_edited_copy_had_not_seen():
+    def script(model, _, steps):
+        for _ in range(3):
+            steps(9)
+            model.numbers.data.add_(0.25)
+
+    assert counted(script, "local-sgd") == [114.25] * 2
+
+
+@pytest.mark.parametrize("consistency", ["local-sgd", "asp"])
+def test_weights_that_are_swapped_in_to_be_saved_cost_no_steps(consistency):
+    def script(model, rank, steps):
+        steps(9)
+        own = model.numbers.detach().clone()
+        model.numbers.data.fill_(103)
+        model.job.save("average")
+        model.numbers.data.copy_(own)
+        steps(1)
+
+    assert counted(script, consistency) == [105] * 2
+    assert torch.load("average", "cpu")["parameters"]["numbers"].tolist() == [103] * 2
+
+
+def test_an_edit_at_the_end_of_unequal_epochs_counts_once():
+    def script(model, rank, steps):
+        steps(5 + 5 * rank)
+        model.numbers.data.mul_(0.5)
+        steps(10 - 5 * rank)
+
+    assert counted(script, "ssp", still) == [50] * 2
+
+
+def test_preparing_again_starts_from_all_workers_steps():
+    def script(model, rank, steps):
+        if rank == 1:
+            hear("done")
+        steps(10)
+        tell("done") if rank == 0 else None
+        return prepared(model.module, sgd, "asp")[0]
+
+    assert counted(script, "asp") == [105] * 2
+
+
+class WithMasterWeights(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.clone())
+            parameter.copy_(master.sub_(parameter.grad))
+
+
+def test_weights_that_an_optimizer_keeps_follow_the_jobs():
+    assert counted(lambda *given: given[2](20), "ssp", lambda model: WithMasterWeights(model.parameters())) == [110] * 2

@@ -319,3 +319,46 @@ def test_what_embeddings_cannot_do_is_refused():
         assert model.user.bfloat16()(torch.tensor([[1]])).dtype == torch.bfloat16
 
     apart(run)
+
+
+def test_rows_follow_a_written_state_dict_and_a_new_optimizers_own_schedule():
+    def run():
+        layer, ids = paceline.torch.Embedding(3, 2, rule=paceline.Sgd(0.1)), torch.arange(3)
+        model, _ = paceline.torch.prepare(layer, torch.optim.SGD(layer.parameters(), 0.001))
+        model.state_dict()["weight"].fill_(7)
+        model(ids).sum().backward()
+        torch.optim.SGD(layer.parameters(), 0.5).step()
+        assert_close(model(ids).detach(), torch.full([3, 2], 6.9))
+
+    apart(run)
+
+
+def test_rows_that_would_be_lost_or_left_out_of_an_average_are_refused(monkeypatch):
+    def run():
+        model, optimizer = prepared(paceline.Sgd(0.1))
+        average = torch.optim.swa_utils.AveragedModel(model.module)
+        train(model, optimizer, 0, range(2))
+        average.update_parameters(model.module)
+        with pytest.raises(paceline.InputError, match="average the entries of state_dict"):
+            loss_on(average, 0, 0)
+        with pytest.raises(paceline.InputError, match="stayed on the shards of a job that has ended"):
+            paceline.torch.prepare(model.module, optimizer)
+
+    monkeypatch.setattr(paceline.torch._embeddings, "_MOST_KEPT_SHARE", 0)
+    apart(run)
+
+
+def test_under_bsp_clipping_is_refused_before_it_bites_and_one_ranks_skipped_step_is_named():
+    def run(rank):
+        model, optimizer = prepared(paceline.Sgd(0.1))
+        loss_on(model, rank, 0).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        with pytest.raises(paceline.InputError, match="no worker knows the norm of its mean"):
+            optimizer.step()
+        model, optimizer = prepared(paceline.Sgd(0.1), silence_seconds=3)
+        if rank == 1:
+            loss_on(model, rank, 0).backward()
+        train(model, optimizer, rank, range(3))
+
+    for error in outcomes(run, 2):
+        assert isinstance(error, paceline.InputError) and "all ranks must skip the same steps" in str(error)

@@ -53,7 +53,8 @@ def test_when_stale_a_rank_may_skip_batches_between_the_scripts_collectives(cons
     assert_all_equal([(first[0], 160), second])
 
 
-def test_when_stale_one_ranks_edit_between_the_scripts_collectives_reaches_the_job():
+@pytest.mark.parametrize("is_after_a_pass", [False, True])
+def test_when_stale_one_ranks_edit_between_the_scripts_collectives_reaches_the_job(is_after_a_pass):
     def run(rank):
         model, optimizer = prepared(mlp(), lambda model: torch.optim.SGD(model.parameters(), 0), "ssp")
         for step in range(4):
@@ -63,6 +64,8 @@ def test_when_stale_one_ranks_edit_between_the_scripts_collectives_reaches_the_j
             train(model, optimizer, [rank], [step])
             if (rank, step) == (1, 2):
                 dist.send(torch.ones(1, device="cpu"), 0)
+            if is_after_a_pass:
+                loss_of(model, rank, step)
             dist.barrier()
         return model.module[4].bias.tolist()
 

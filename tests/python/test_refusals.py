@@ -193,3 +193,13 @@ def test_a_call_after_close():
             job.save("file")
 
     results(run, 1)
+
+
+def test_a_step_within_the_backward_pass():
+    def run(_):
+        model, optimizer = prepared(mlp())
+        model.module[4].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with pytest.raises(paceline.InputError, match=r"steps within backward\(\)"):
+            loss_of(model, 0, 0).backward()
+
+    results(run, 1)

@@ -1,5 +1,6 @@
 """Schedulers, scalers and optimizers that prepare() was not given are saved, resumed and handed over all the same."""
 
+import argparse
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ def test_a_resumed_run_is_the_same_run(consistency, size, made_after_resuming):
             model.job.resume(file)
         optimizers = first, sgd(model.module[2:])
         schedulers = [warm_then_cosine(optimizer) for optimizer in optimizers]
+        schedulers[0].settings = argparse.Namespace(warm_up=4)  # No safe file holds that.
         scaler = torch.amp.GradScaler(device_type(), 4, growth_interval=5)
         if not made_after_resuming:
             model.job.resume(file)

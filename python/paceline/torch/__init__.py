@@ -9,6 +9,7 @@ from paceline._errors import InputError
 from paceline._options import Options
 from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
+from paceline.torch._member import Errand
 from paceline.torch._method import Method
 from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
@@ -41,6 +42,7 @@ def _end_earlier_jobs(model: torch.nn.Module) -> None:
     ids = set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()
     for steps in open_jobs():
         if not ids.isdisjoint(map(id, steps.member.shared.parameters)):
+            steps.attend(Errand("join"))  # So that the next job starts from all workers' steps.
             steps.is_replaced = True
             steps.member.session.close_in_background()
 
@@ -97,6 +99,7 @@ def prepare(
     )
     replica = Replica(model, optimizer, state or {}, method)
     _end_earlier_jobs(model)
+    replica.embeddings.require_rows()
     job = Job(replica, options)
     if optimizer is not None:
         vars(optimizer)["_paceline_job"] = job  # The job lasts while the script has either. No copy takes this along.

@@ -9,6 +9,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from paceline.torch._edits import Summary
+
 
 @dataclass(frozen=True)
 class Word:
@@ -19,7 +21,7 @@ class Word:
     buffers: int | None = None  # None where they are each worker's own.
     pushes: bool = False  # The table holds weights, and not means of gradients.
     has_new_weights: bool = False  # For that table.
-    edits: int = 0  # A checksum of which parameters the script has changed, if the job is to have those changes.
+    edits: Summary | None = None  # The script's, if the job is to have them.
     edit_waits: int = 0  # The meetings that those have waited through.
     batches: int = 0  # Its steps, and those that it skipped.
     has_new_rows: bool = False
@@ -38,7 +40,8 @@ class Word:
 
     @staticmethod
     def decode(data: bytes) -> "Word":
-        return Word(*json.loads(data)) if data else Word()
+        word = Word(*json.loads(data)) if data else Word()
+        return dataclasses.replace(word, edits=Summary(*word.edits)) if word.edits else word
 
 
 class Move(enum.Enum):
@@ -58,6 +61,7 @@ class Decision:
     move: Move
     leader: int
     concerned: frozenset[int] = frozenset()
+    as_values: bool = False  # The edits are weights to have, as from a file, and not changes to make.
 
 
 def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
@@ -65,16 +69,18 @@ def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
 
     So it waits until each of the others has made it too, or has passed that step without. The newest copy is stored.
     """
-    editors = {rank: word for rank, word in words.items() if word.edits}
-    if not editors:
+    edits = {rank: word.edits for rank, word in words.items() if word.edits}
+    if not edits:
         return None
-    leader = min(editors, key=lambda rank: (editors[rank].edit_waits, rank))
-    lead = editors[leader]
+    leader = max(edits, key=lambda rank: (edits[rank].samples, -rank))
+    has_waited = all(words[rank].edit_waits > 0 for rank in edits)
     for word in words.values():
-        has_passed = lead.edit_waits > 0 and word.batches > lead.batches
+        has_passed = has_waited and word.batches > words[leader].batches
         if not (word.edits or word.errand or word.is_new or has_passed):
             return None
-    return Decision(Move.STORE_EDITS, leader, frozenset(r for r, word in editors.items() if word.edits == lead.edits))
+    alike = frozenset(rank for rank, each in edits.items() if each.parameters == edits[leader].parameters)
+    is_one_value = len({edits[rank].values for rank in alike}) == 1
+    return Decision(Move.STORE_EDITS, leader, alike, is_one_value and (len(alike) > 1 or words[leader].errand != ""))
 
 
 def decide(words: Mapping[int, Word]) -> Decision:

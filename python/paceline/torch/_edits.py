@@ -1,21 +1,29 @@
-"""Finds what a script has done to the weights between steps, and tells a habit from a single change."""
+"""What a script does to the weights between steps, under the modes that push changes."""
 
 import collections
 import ctypes
+import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+
+from paceline.torch._buffers import bytes_of
+from paceline.torch._shared import Shared, flat_copy
 
 _RECENT_STEPS = 8
 _EDITS_OF_A_HABIT = 2  # Within those steps, and before the one that is judged.
 _MOST_GROWTH = 10  # A larger edit than this many times the recent ones is something else, such as a load.
 _ROUNDING = 1e-6  # Of the weights' norm, as is left by adding something and taking it away again.
+_LARGE = 0.1  # Of the norm of the numbers that it changes. Beside such an edit, a few steps are nothing.
 
 _compare = ctypes.CDLL(None).memcmp  # Several times as fast as torch.equal().
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
-def find_edits(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
+def _differing(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
     """By their values, since an edit through .data leaves no other trace. `before` is dense float32."""
     edited, on_gpu = [], {}
     for at, (parameter, old) in enumerate(zip(parameters, before, strict=True)):
@@ -26,22 +34,104 @@ def find_edits(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor
                 edited.append(at)
         elif not torch.equal(parameter.detach(), old.to(parameter.dtype)):
             edited.append(at)
-    if on_gpu:
-        edited += [
-            at for at, differs in zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True) if differs
-        ]
-    return edited
+    flags = torch.stack(list(on_gpu.values())).tolist() if on_gpu else []
+    return edited + [at for at, differs in zip(on_gpu, flags, strict=True) if differs]
 
 
-class EditHistory:
-    def __init__(self) -> None:
+class Summary(NamedTuple):
+    """Of a worker's edits, for the others."""
+
+    parameters: int  # A checksum of which are edited, as the next is of their values.
+    values: int
+    factor: float | None  # Of a large edit: by about how much it has multiplied the weights.
+    samples: int  # The job's, as of the copy that was edited.
+
+
+class Edits:
+    """An edit in every step, such as a clamp, is pushed with the step. Any other waits for a meeting."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
         self._sizes: dict[int, collections.deque[tuple[int, float]]] = collections.defaultdict(collections.deque)
+        self.held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
+        self.summary: Summary | None = None  # Of those.
+        self._counted: Summary | None = None  # Other workers' large edit, which this one's script has yet to make.
+        # Until the next step: what a stored edit replaced, here and in the job. The script may swap its copy back.
+        self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def is_routine(self, at: int, step: int, change: torch.Tensor, weights: torch.Tensor) -> bool:
-        """Notes an edit, and says whether it is a part of each step, as a clamp is."""
+    def find(self, before: Sequence[torch.Tensor]) -> list[int]:
+        parameters = self._shared.parameters
+        for at, (own, jobs) in self._replaced.items():
+            if not _differing([parameters[at]], [own]):
+                parameters[at].data.copy_(jobs)
+        edited = _differing(parameters, before)
+        if edited and self._counted is not None:
+            ours, theirs = self._summarise({at: before[at] for at in edited}, 0), self._counted
+            if (ours.parameters, ours.factor) == (theirs.parameters, theirs.factor):
+                self._counted = None
+                self.undo(before)
+                return []
+        return edited
+
+    def undo(self, before: Sequence[torch.Tensor]) -> None:
+        for at in _differing(self._shared.parameters, before):
+            self._shared.parameters[at].data.copy_(before[at])
+
+    def change(self, at: int, before: torch.Tensor) -> torch.Tensor:
+        parameter = self._shared.parameters[at].detach()
+        return parameter.float() - before.to(parameter.dtype)
+
+    def is_routine(self, at: int, step: int, change: torch.Tensor) -> bool:
+        """Notes an edit, and says whether it is a part of each step."""
         size, recent = float(change.norm()), self._sizes[at]
         while recent and recent[0][0] < step - _RECENT_STEPS:
             recent.popleft()
         is_habit = len(recent) >= _EDITS_OF_A_HABIT and size <= _MOST_GROWTH * max(each for _, each in recent)
         recent.append((step, size))
-        return is_habit or size <= _ROUNDING * float(weights.norm())
+        return is_habit or size <= _ROUNDING * float(self._shared.parameters[at].detach().float().norm())
+
+    def after_step(self) -> None:
+        self._replaced = {}
+
+    def hold(self, before: Sequence[torch.Tensor], samples: int) -> None:
+        """Before anything overwrites the table."""
+        self.held = {at: before[at].clone() for at in self.find(before)}
+        self.summary = self._summarise(self.held, samples) if self.held else None
+
+    def release(self) -> None:
+        self.held, self.summary = {}, None
+
+    def _summarise(self, before: dict[int, torch.Tensor], samples: int) -> Summary:
+        values, sums = 0, np.zeros(3)
+        for at, old in sorted(before.items()):
+            values = zlib.crc32(bytes_of([self._shared.parameters[at]]), values)
+            change = self.change(at, old)
+            changed = old * (change != 0)
+            sums += [float((one * other).sum()) for one, other in ((change, change), (change, old), (changed, changed))]
+        is_large = sums[0] > _LARGE**2 * sums[2]
+        factor = round(1 + float(sums[1] / sums[2]), 2) if sums[2] > 0 else 1.0
+        return Summary(zlib.crc32(repr(sorted(before)).encode()), values, factor if is_large else None, samples)
+
+    def weights(self, as_values: bool) -> dict[str, NDArray[np.float32]]:
+        """The job's as they were just read, with the edits.
+
+        Unless they count `as_values`, small ones are added, which keeps the steps that the edited copy had not seen.
+        """
+        shared, result = self._shared, {}
+        adds = not (as_values or self._replaced) and self.summary is not None and self.summary.factor is None
+        for at, (name, weights) in enumerate(zip(shared.names, shared.incoming, strict=True)):
+            strides = weights.stride()
+            if at in self.held:
+                parameter, change = shared.parameters[at].detach().float(), self.change(at, self.held[at])
+                edited = torch.where(parameter == 0, 0, weights + change) if adds else parameter
+                weights = torch.where(change != 0, edited, weights)
+            result[name] = flat_copy(weights, strides)
+        return result
+
+    def on_stored(self, stored: Summary, has_made_it: bool) -> None:
+        """Just before the table gets it. With unequal batches, a script may reach the same edit many steps later."""
+        if has_made_it:
+            self._replaced = {at: (old, self._shared.incoming[at].clone()) for at, old in self.held.items()}
+            self.release()
+        elif stored.factor is not None:
+            self._counted = stored

@@ -1,7 +1,7 @@
 """Embeddings whose rows lie on the shards."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from paceline._errors import InputError
 from paceline._plans import AdaGrad, Adam, AdamW, Sgd
 from paceline._sparse import CACHE_BYTES, Initial, Normal, RowSpec, keys_of
-from paceline.torch._row_values import RowValues, checksum_of
+from paceline.torch._row_values import RowValues, Shown, checksum_of
 
 if TYPE_CHECKING:
     from paceline.torch._embeddings import RowTable
@@ -63,6 +63,7 @@ class ShardedRows(torch.nn.Module):
         self._table: RowTable | None = None
         self._values: RowValues | None = None  # Outside a job; or loaded, and not yet on the shards.
         self._has_left_rows_behind = False
+        self._is_copy = False  # Of one that was in a job.
         self._like = torch.empty(0)
 
     def extra_repr(self) -> str:
@@ -74,6 +75,12 @@ class ShardedRows(torch.nn.Module):
         return entries["ids"], entries["rows"]
 
     def _all_values(self) -> RowValues:
+        if self._is_copy and (self.gradient_norm != 1).any():
+            raise InputError(
+                "the script has averaged or overwritten the parameters of a copy of this embedding, but its rows are "
+                "none of those; average the entries of state_dict() instead"
+            )
+        self._take_written_state()
         if self._values is not None:
             return self._values
         if self._table is not None:
@@ -104,6 +111,7 @@ class ShardedRows(torch.nn.Module):
         keys, places = torch.unique(ids, return_inverse=True)
         if self.num_embeddings is not None and len(keys) > 0 and not 0 <= keys[0] <= keys[-1] < self.num_embeddings:
             raise InputError(f"the ids go from {keys[0]} to {keys[-1]}, but there are {self.num_embeddings} embeddings")
+        self._take_written_state()
         source = self._table if self._values is None and self._table else self._all_values()
         rows = torch.from_numpy(source.read(keys_of(keys))).to(keys.device)
         is_real = torch.ones_like(keys, dtype=torch.bool) if self.padding_idx is None else keys != self.padding_idx
@@ -134,7 +142,7 @@ class ShardedRows(torch.nn.Module):
         is_dense = self.num_embeddings is not None and self.num_embeddings * self.embedding_dim <= _MOST_DENSE_FLOATS
         entries = {"weight": self._weight()} if is_dense else self._all_values().entries()
         if self._table is not None and self._values is None:
-            self._table.shown_checksum = checksum_of(entries)
+            self._table.shown = Shown(entries)
         destination.update({prefix + name: tensor for name, tensor in entries.items()})
 
     def _load_from_state_dict(
@@ -159,16 +167,30 @@ class ShardedRows(torch.nn.Module):
             values = RowValues.of(self._spec, entries)
         except ValueError as error:
             return errors.append(f"cannot load the embedding '{prefix.removesuffix('.')}': {error}")
-        # Rows that were swapped out and back, as for an average's evaluation, are no news.
-        is_old = self._table is not None and self._table.shown_checksum == checksum_of(entries)
-        self._values = None if is_old else values
+        self._load(values, entries)
         return None
+
+    def _load(self, values: RowValues, entries: Mapping[str, torch.Tensor]) -> None:
+        """Rows that were swapped out and back, as for an average's evaluation, are no news."""
+        shown = self._table.shown if self._table else None
+        self._values = None if shown and shown.checksum == checksum_of(entries) else values
+        self.gradient_norm.data.fill_(self._is_copy)
+
+    def _take_written_state(self) -> None:
+        if self._table and (shown := self._table.shown) and shown.take_news():
+            self._load(RowValues.of(self._spec, shown.entries), shown.entries)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's parameter differs from the original's, so that mixing the two shows."""
+        super().__setstate__(state)
+        self.gradient_norm.data.fill_(self._is_copy)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the rows, and belongs to no job."""
         return {
             **super().__getstate__(),
             "_table": None,
+            "_is_copy": self._is_copy or self._table is not None,
             "_values": self._all_values() if self._table else self._values,
         }
 

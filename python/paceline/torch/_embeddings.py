@@ -18,7 +18,7 @@ from paceline.torch._embedding import ShardedRows
 from paceline.torch._method import Method
 from paceline.torch._optimizers import parameters_of
 from paceline.torch._row_gradient import RowGradient
-from paceline.torch._row_values import RowValues
+from paceline.torch._row_values import RowValues, Shown
 from paceline.torch._unnamed import live_training_objects
 
 # Of the host's memory: what a worker copies of an embedding as it closes its job. Others on the host do the same.
@@ -40,7 +40,7 @@ class RowTable:
         plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
         self.rows = worker.sparse(f"rows of {name}", self._spec, plan)
         self.gradient = RowGradient(name, layer.gradient_norm)
-        self.shown_checksum: int | None = None  # Of the last state_dict(), if there has been no step since.
+        self.shown: Shown | None = None  # By the last state_dict(), if there has been no step since.
         self.owner: object = None
         self._waiting = waiting
         self._first_slot_value = getattr(layer.rule, "initial_accumulator_value", 0)
@@ -71,7 +71,7 @@ class RowTable:
             steps[places] = old_steps
         flat = {name: slot.reshape(-1) for name, slot in slots.items()}
         self.rows.restore(keys, loaded.read(keys).reshape(-1), flat, steps)
-        self.shown_checksum = None
+        self.shown = None
 
 
 class Embeddings:
@@ -82,7 +82,7 @@ class Embeddings:
         names = {layer: name for name, layer in reversed(found)}
         self._layers = dict(sorted((name, layer) for layer, name in names.items()))
         self.norm_names = {f"{name}.gradient_norm".removeprefix(".") for name, _ in found}
-        self._method = method
+        self._method, self._optimizer = method, optimizer
         self._tables: dict[str, RowTable] = {}
         self._first_rates: dict[str, Any] = {}
         self._taken: dict[str, tuple[tuple[torch.Tensor, torch.Tensor] | None, float]] = {}  # With the rate's factor.
@@ -108,10 +108,16 @@ class Embeddings:
         for name, layer in self._layers.items():
             self._first_rates[name] = (_group_of(optimizer, layer.gradient_norm) or {}).get("lr")
 
+    def require_rows(self) -> None:
+        """Those that an earlier job trained must not start afresh."""
+        for layer in self._layers.values():
+            if layer._has_left_rows_behind:
+                layer._all_values()
+
     def declare(self, worker: _core.Worker, waiting: AbstractContextManager[None]) -> None:
         for name, layer in self._layers.items():
             self._tables[name] = layer._table = RowTable(name, layer, worker, self._method, waiting)
-            layer._has_left_rows_behind = False
+            layer._has_left_rows_behind = layer._is_copy = False
 
     def keep_alive(self, owner: object) -> None:
         for table in self._tables.values():
@@ -136,15 +142,16 @@ class Embeddings:
 
     def take_gradients(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         """Of the embeddings that `optimizer` is about to step. A fused one unscales gradients itself, or skips."""
+        first_rates = self._first_rates if optimizer is self._optimizer else {}
         for name, table in self._tables.items():
             if (group := _group_of(optimizer, table.gradient.norm)) is None:
                 continue
-            scale = scaler.get_scale() if scaler else 1
+            scale = scaler.get_scale() if scaler else None
             is_unscaled = getattr(optimizer, "grad_scale", None) is None
             if getattr(optimizer, "found_inf", False):
                 table.gradient.norm.grad = None
-            gradient = table.gradient.take(scale, 1) if is_unscaled else table.gradient.take(1, scale)
-            first = group.get("max_lr") or group.get("initial_lr") or self._first_rates.get(name)
+            gradient = table.gradient.take(scale, is_unscaled)
+            first = group.get("max_lr") or group.get("initial_lr") or first_rates.get(name)
             first = first or optimizer.defaults.get("lr")
             self._taken[name] = gradient, float(group["lr"] / first) if first else 1
 
@@ -154,7 +161,7 @@ class Embeddings:
         failure = None
         for name, table in self._tables.items() if taken else ():
             gradient, rate = taken.get(name, (None, 1))
-            table.shown_checksum = None
+            table.shown = None
             try:
                 if gradient is not None and len(gradient[0]) > 0:
                     ids, rows = (part.cpu().contiguous().numpy().reshape(-1) for part in gradient)
@@ -171,6 +178,8 @@ class Embeddings:
 
     @property
     def has_loaded_rows(self) -> bool:
+        for layer in self._layers.values():
+            layer._take_written_state()
         return any(layer._values is not None for layer in self._layers.values())
 
     def store_loaded_rows(self) -> None:
@@ -207,4 +216,4 @@ class Embeddings:
             slots = {slot: array.numpy().reshape(-1) for slot, array in saved["slots"].items()}
             keys, steps = saved["ids"].numpy().view(np.uint64), saved["steps"].numpy().view(np.uint32)
             self._tables[name].rows.restore(keys, saved["rows"].numpy().reshape(-1), slots, steps)
-            self._tables[name].shown_checksum = None
+            self._tables[name].shown = None

@@ -38,10 +38,10 @@ class GradientViews:
             self._shared.incoming[at].data.copy_(values)
 
     def _is_mean(self, at: int, gradient: torch.Tensor) -> bool:
-        return gradient.layout == torch.strided and gradient.data_ptr() == self._mean_addresses[at]
+        return bool(gradient.layout == torch.strided and gradient.data_ptr() == self._mean_addresses[at])
 
     def _takes_view(self, at: int, parameter: torch.Tensor) -> bool:
-        return parameter.dtype == torch.float32 and parameter.stride() == self._strides[at]
+        return bool(parameter.dtype == torch.float32 and parameter.stride() == self._strides[at])
 
     def stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
         """Copies a gradient into the table. A tensor that the script may know stays .grad, as under DDP."""

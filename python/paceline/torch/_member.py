@@ -51,7 +51,6 @@ class Member:
         self.may_edit = not session.is_late  # A newcomer's script must not reset the job.
         self.lone_call = ""  # One that the others trained on past, and left without.
         self.others_call = ""  # One that others were making at the last meeting.
-        self.meetings = 0
         self._is_new = True
         self._new_weights: dict[str, NDArray[np.float32]] = {}
         self._edit_waits: int | None = None  # While the script's edits are to become the job's.
@@ -174,6 +173,7 @@ class Member:
 
     def _word(self) -> bytes:
         replica, engine, errand = self.replica, self.engine, self._errand or Errand("")
+        self.shared.wait_for_gpu()  # The cut overwrites what it may still be reading.
         averages, shares_edits = isinstance(engine, Averager), self._edit_waits is not None
         buffers = self._taken_buffers
         if buffers is None and (replica.method.broadcast_buffers or errand.name not in ("", "join")):
@@ -186,7 +186,7 @@ class Member:
             buffers=buffers,
             pushes=not averages,
             has_new_weights=bool(self._new_weights),
-            edits=engine.edits_checksum if isinstance(engine, Pusher) and shares_edits else 0,
+            edits=engine.edits.summary if isinstance(engine, Pusher) and shares_edits else None,
             edit_waits=self._edit_waits or 0,
             batches=replica.steps + (engine.skipped_steps if isinstance(engine, Pusher) else 0),
             has_new_rows=(shares_edits or self._is_new) and replica.embeddings.has_loaded_rows,
@@ -256,14 +256,13 @@ class Member:
 
     def _part(self, members: list[int]) -> None:
         self.members = members
-        self.meetings += 1
         self._is_new = False
         self._outcome = ""
         self._taken_buffers = None
         self.residuals, self._new_residuals = {}, {}
         engine = self.engine
         engine.workers = len(members)
-        is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and engine.edits_checksum != 0
+        is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and bool(engine.edits.held)
         self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_errand else None)
         if isinstance(engine, Averager):
             engine.leads = self._worker.rank == members[0]
@@ -271,7 +270,7 @@ class Member:
         else:
             engine.is_meeting_due = False
             engine.show_weights()
-            engine.release_edits()
+            engine.edits.release()
 
     @property
     def _shares_at_errand(self) -> bool:
@@ -287,9 +286,9 @@ class Member:
             case Move.STORE_WEIGHTS if self._new_weights:
                 weights, self._new_weights = self._new_weights, {}
                 return self._load(weights, replica.samples)
-            case Move.STORE_EDITS if is_concerned and isinstance(engine, Pusher):
-                weights = engine.edited_weights() if leads else {}
-                engine.release_edits()
+            case Move.STORE_EDITS if isinstance(engine, Pusher) and lead.edits:
+                weights = engine.edits.weights(decision.as_values) if leads else {}
+                engine.edits.on_stored(lead.edits, is_concerned)
                 if leads:
                     return self._load(weights, self.shared.table.samples)
             case Move.STORE_ROWS if is_concerned:
@@ -357,7 +356,7 @@ class Member:
         self._new_weights, self._taken_buffers = {}, None
         if lead.pushes:
             self._start_pushing()
-        self.engine.release_edits() if isinstance(self.engine, Pusher) else self.engine.forget_rounds()
+        self.engine.edits.release() if isinstance(self.engine, Pusher) else self.engine.forget_rounds()
         if lead.pushes and is_late and replica.optimizer:  # Each worker's momentum is its own.
             for slots in replica.optimizer.state.values():
                 if isinstance(slots.get("momentum_buffer"), torch.Tensor):
@@ -380,5 +379,5 @@ class Member:
         self.replica.era += 1
         self._new_residuals, self._taken_buffers = dict(state.get("residuals", {})), None
         if isinstance(self.engine, Pusher):
-            self.engine.release_edits()
+            self.engine.edits.release()
             self._new_weights = copies_of(self.shared)

@@ -42,18 +42,18 @@ class Model(torch.nn.Module, Joinable):
     A copy of it belongs to no job.
     """
 
+    require_backward_grad_sync: bool
+
     def __init__(
         self, module: torch.nn.Module, job: Job, count_samples: Callable[..., int], input_device: torch.device | None
     ) -> None:
         super().__init__()
         self._modules["module"] = module
         own = {"job": job, "require_backward_grad_sync": True, "_count_samples": count_samples}
-        vars(self).update(own, _input_device=input_device, _join_config=None, training=module.training)
+        self.__dict__.update(own, _input_device=input_device, _join_config=None, training=module.training)
         Joinable.__init__(self)
-        if not isinstance(
-            module, torch.jit.ScriptModule
-        ):  # For code that reaches into them, as functional_call() does.
-            vars(self).update(_parameters=module._parameters, _buffers=module._buffers)
+        if not isinstance(module, torch.jit.ScriptModule):  # For functional_call(), which reaches into them.
+            self.__dict__.update(_parameters=module._parameters, _buffers=module._buffers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._input_device is not None:
@@ -87,7 +87,7 @@ class Model(torch.nn.Module, Joinable):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of calls within it only accumulate. The next call's, or the optimizer's step, averages the sum."""
+        """The gradients of calls within it only accumulate. The next call's, or a step, averages the sum."""
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield

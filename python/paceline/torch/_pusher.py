@@ -1,7 +1,6 @@
 """Pushes the change that the worker's own optimizer made, and reads the job's weights."""
 
 import math
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from paceline._errors import InputError, log
-from paceline.torch._edits import EditHistory, find_edits
+from paceline.torch._edits import Edits
 from paceline.torch._optimizers import is_sharded
 from paceline.torch._replica import Replica
 from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared, flat_copy
+from paceline.torch._weight_copies import WeightCopies
 
 
 def require_own_memory(replica: Replica) -> None:
@@ -41,8 +41,8 @@ class Pusher:
         self._has_backward = False  # Since the last step.
         self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
         self._gains = [1.0] * len(shared.parameters)
-        self._history = EditHistory()
-        self._held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
+        self.edits = Edits(shared)
+        self._copies = WeightCopies(shared.parameters)
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
         self._optimizer: torch.optim.Optimizer | None = None  # Of the last step.
         self._is_single = replica.method.pushing_plan.consistency != "bsp"
@@ -117,6 +117,9 @@ class Pusher:
     def after_step(self, ends_batch: bool) -> None:
         """A second optimizer's step on the same batch travels with the next push."""
         self.restore_settings()
+        self.edits.after_step()
+        if self._optimizer:
+            self._copies.look_in(self._optimizer)
         self._has_backward = False
         self._local_steps += ends_batch
         if self._local_steps >= self._replica.method.steps_per_push:
@@ -157,57 +160,36 @@ class Pusher:
 
     def show_weights(self) -> None:
         """An edited parameter stays as it is, and so does the knowledge of what it was."""
-        shared = self._shared
+        shared, held, has_copies = self._shared, self.edits.held, bool(self._copies)
         for at, (parameter, as_read) in enumerate(zip(shared.parameters, shared.incoming, strict=True)):
-            if at in self._held:
-                as_read.copy_(self._held[at])
-            else:
-                parameter.data.copy_(as_read)
+            if at in held:
+                as_read.copy_(held[at])
+                continue
+            for copy in self._copies.of(parameter) if has_copies else ():
+                copy.add_((as_read.to(parameter.dtype).float() - parameter.detach()).to(copy))
+            parameter.data.copy_(as_read)
         self._replica.samples = shared.table.samples
 
     def take_routine_edits(self) -> bool:
         """Makes them a part of the next push, at 1/P each. Returns False if an edit must reach the job whole."""
-        shared, before = self._shared, self._after_last_step
-        edits = find_edits(shared.parameters, before)
-        if not edits:
+        before = self._after_last_step
+        changes = {at: self.edits.change(at, before[at]) for at in self.edits.find(before)}
+        if not changes:
             return True
-        changes = {at: shared.parameters[at].detach() - before[at].to(shared.parameters[at].dtype) for at in edits}
-        step = self._replica.steps
-        if not all([self._history.is_routine(at, step, changes[at], before[at]) for at in edits]):  # noqa: C419
+        verdicts = [self.edits.is_routine(at, self._replica.steps, change) for at, change in changes.items()]
+        if not all(verdicts):
             return False
         for at, change in changes.items():
             if self._gains[at] not in (0, 1):
-                shared.incoming[at].add_(change, alpha=1 - 1 / self._gains[at])
+                self._shared.incoming[at].add_(change, alpha=1 - 1 / self._gains[at])
         self._remember()
         return True
 
     def undo_edits(self) -> None:
-        before = self._after_last_step
-        for at in find_edits(self._shared.parameters, before):
-            self._shared.parameters[at].data.copy_(before[at])
+        self.edits.undo(self._after_last_step)
 
     def hold_edits(self) -> None:
-        """Before anything overwrites the table."""
-        before = self._after_last_step
-        self._held = {at: before[at].clone() for at in find_edits(self._shared.parameters, before)}
-
-    def release_edits(self) -> None:
-        self._held = {}
-
-    @property
-    def edits_checksum(self) -> int:
-        """Of which parameters are edited; 0 for none."""
-        return zlib.crc32(repr(sorted(self._held)).encode()) | 1 if self._held else 0
-
-    def edited_weights(self) -> dict[str, NDArray[np.float32]]:
-        """The job's weights as they were just read, with the numbers that the script changed."""
-        shared, result = self._shared, {}
-        for at, (name, weights) in enumerate(zip(shared.names, shared.incoming, strict=True)):
-            parameter, strides = shared.parameters[at].detach(), weights.stride()
-            if at in self._held:
-                weights = torch.where(parameter != self._held[at].to(parameter.dtype), parameter, weights)
-            result[name] = flat_copy(weights, strides)
-        return result
+        self.edits.hold(self._after_last_step, self._replica.samples)
 
     def _drop_bad_state(self) -> None:
         """It would spoil every later push."""

@@ -22,6 +22,7 @@ class RowGradient:
         self._sum: _Rows | None = None
         self._written: list[float] | None = None  # The parameter's .grad, as we last saw it.
         self._scale_since_mean: float | None = None  # Only while that is a mean over several workers.
+        self._version = 0  # Of that mean.
         self._hooks = []
         if norm.requires_grad:
             self._hooks = [
@@ -50,6 +51,7 @@ class RowGradient:
     def note_norm(self, workers: int) -> None:
         self._written = None if self.norm.grad is None else self.norm.grad.tolist()
         self._scale_since_mean = 1 if workers > 1 else None
+        self._version = 0 if self.norm.grad is None else self.norm.grad._version
 
     def follow_script(self) -> None:
         now, before = None if self.norm.grad is None else self.norm.grad.tolist(), self._written
@@ -70,15 +72,17 @@ class RowGradient:
         self._sum = self._sum and (self._sum[0], self._sum[1] * factor)
         self._scale_since_mean = self._scale_since_mean and self._scale_since_mean * factor
 
-    def take(self, unscaled_by: float, still_scaled_by: float) -> _Rows | None:
-        """At a step. The numbers are the loss scale, where the scaler has divided by it and where it has not."""
+    def take(self, loss_scale: float | None, is_unscaled: bool) -> _Rows | None:
+        """At a step. Clipping is refused as soon as it shows, and not only on the day that it first bites."""
         self.follow_script()
         total, scale = self._sum, self._scale_since_mean
+        is_touched = loss_scale is None and self.norm.grad is not None and self.norm.grad._version != self._version
+        divided_by, divisor = (loss_scale or 1, 1) if is_unscaled else (1, loss_scale or 1)
         self.norm.grad = None
         self._offered, self._sum, self._written, self._scale_since_mean = {}, None, None, None
-        if scale is not None and not math.isclose(scale * unscaled_by, 1, rel_tol=1e-5):
+        if scale is not None and (is_touched or not math.isclose(scale * divided_by, 1, rel_tol=1e-5)):
             raise InputError(
                 f"the script clipped or scaled the gradient of '{self._name}', but under bsp no worker knows the norm "
                 "of its mean; leave its parameter out of that, or scale the loss instead"
             )
-        return total and (total[0], total[1] / still_scaled_by)
+        return total and (total[0], total[1] / divisor)

@@ -22,6 +22,21 @@ def checksum_of(entries: Mapping[str, torch.Tensor]) -> int:
     return checksum
 
 
+class Shown:
+    """What state_dict() gave a script, which may load it again or write to it."""
+
+    def __init__(self, entries: Mapping[str, torch.Tensor]) -> None:
+        self.entries, self.checksum = entries, checksum_of(entries)
+        self._writes = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum(tensor._version for tensor in self.entries.values() if not tensor.is_inference())
+
+    def take_news(self) -> bool:
+        before, self._writes = self._writes, self._count_writes()
+        return before != self._writes
+
+
 @dataclass(frozen=True)
 class RowValues:
     """Any id that is not among the rising `keys` has its first row, which follows from `spec`."""

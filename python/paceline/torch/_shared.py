@@ -99,6 +99,11 @@ class Shared:
         self.stats.add(result)
         return result
 
+    def wait_for_gpu(self) -> None:
+        if self.home.stream is not None:
+            self.home.catch_up()
+            self.home.stream.synchronize()
+
     def take_samples(self) -> int:
         count = self.samples.count
         self.samples.clear()

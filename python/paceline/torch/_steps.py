@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paceline._errors import InputError
+from paceline.torch._agenda import Word
 from paceline.torch._averager import Averager, is_in_backward
 from paceline.torch._member import Errand, Member, lone_call_error
 from paceline.torch._optimizers import parameters_of
@@ -106,10 +107,11 @@ class Steps:
         self.member.stop(at_exit)
 
     @property
-    def is_between_steps(self) -> bool:
-        return self.passes == 0 and self._depth == 0
+    def may_meet(self) -> bool:
+        """From another thread, while the script's waits. A gradient from slightly mixed weights is only stale."""
+        return self._depth == 0 and (self.passes == 0 or isinstance(self.member.engine, Pusher))
 
-    def attend(self, errand: Errand) -> Any:
+    def attend(self, errand: Errand) -> tuple[list[Word], str]:
         self.follow_update_by_hand()
         result = self.member.attend(errand)
         self._checksum, self._has_unseen_edit = None, not self._stepped
@@ -187,7 +189,11 @@ class Steps:
             reach = self._reaches[optimizer] = _Reach(ids, places, bool(places) or not held.isdisjoint(others), unknown)
         return reach
 
-    def _require_known(self, reach: _Reach) -> None:
+    def _require_fit_for_step(self, reach: _Reach) -> None:
+        if is_in_backward():
+            raise InputError(
+                "an optimizer steps within backward(), before the gradients are whole or averaged; call step() after it"
+            )
         self._replica.require_same_form()
         for parameter in reach.unknown:
             is_another_jobs = any(id(parameter) in steps._replica.known_ids for steps in open_jobs())
@@ -204,7 +210,7 @@ class Steps:
         if not reach.is_ours or self._depth > 1:
             return args, kwargs
         try:
-            self._require_known(reach)
+            self._require_fit_for_step(reach)
             if (scaler := self._replica.unnamed.look_for_scaler()) is not None:
                 self._replica.method.require_fit_for_scaler()
             self._ends_batch = self._last_pass is not None or not self._stepped or id(optimizer) in self._stepped

@@ -105,6 +105,7 @@ class _Watchdog:
 
     def _watch(self, steps: Steps, is_idle: bool) -> None:
         member, wait = steps.member, self._waits.get(steps)
+        self._refuse_wait_in_two_tables(steps)
         place, other = self._place_of(steps)
         place = place if is_idle or other else None
         if wait is None or wait.place != place:
@@ -127,6 +128,21 @@ class _Watchdog:
             finally:
                 member.shared.waiting.lock.release()
 
+    @staticmethod
+    def _refuse_wait_in_two_tables(steps: Steps) -> None:
+        """A frozen peer also keeps all waiting, but only until the job has dropped it for its silence."""
+        member, since = steps.member, steps.member.shared.waiting.since
+        limit = member.session.silence_seconds + _MEETING_SECONDS
+        if not member.replica.embeddings or since is None or time.monotonic() - since < limit:
+            return
+        statuses = member.session.status()
+        is_stuck = all(_is_stuck(each) and each.seconds > limit for each in statuses)
+        if is_stuck and sum(each.activity == WAITING for each in statuses) > 1:
+            member.session.refuse(
+                "the ranks are out of step: some wait in an embedding's step, and others in backward(); with "
+                "embeddings on the shards, all ranks must skip the same steps"
+            )
+
     def _resolve(
         self, steps: Steps, wait: _Wait, stuck: list[WorkerStatus], seconds: float, other: Steps | None
     ) -> None:
@@ -136,7 +152,7 @@ class _Watchdog:
             while member.shared.table.clock < max(clocks):
                 engine.end_clock()
             wait.deadlocked_since = time.monotonic() - _SURE_SECONDS
-        elif not clocks and steps.is_between_steps and wait.meetings < _MOST_MEETINGS and seconds >= _MEETING_SECONDS:
+        elif not clocks and steps.may_meet and wait.meetings < _MOST_MEETINGS and seconds >= _MEETING_SECONDS:
             member.meet()
             wait.meetings += _MOST_MEETINGS if member.others_call else 1
             wait.deadlocked_since = None
@@ -151,7 +167,7 @@ class _Watchdog:
         place = "for another model" if other else "in a collective of the script's"
         if is_meeting and steps.member.others_call and not other:
             return f"rank {rank} waits {place}, and {lone_call_error(steps.member.others_call)}"
-        return f"the ranks are out of step: rank {rank} waits {place}, while others wait for it in this one's job; {_REMEDY}"
+        return f"the ranks are out of step: rank {rank} waits {place}, while others wait for it here; {_REMEDY}"
 
 
 watchdog = _Watchdog()
