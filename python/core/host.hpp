@@ -14,9 +14,9 @@
 namespace paceline::python {
 
 /// In a forked child, a handle's destructor would write to the parent's loop.
-template <class Handle>
-std::shared_ptr<Handle> of_this_process(Handle handle) {
-  return {new Handle(std::move(handle)), [parent = ::getpid()](const Handle* owned) {
+template <class Handle, class... Arguments>
+std::shared_ptr<Handle> of_this_process(Arguments&&... arguments) {
+  return {new Handle(std::forward<Arguments>(arguments)...), [parent = ::getpid()](const Handle* owned) {
             if (::getpid() == parent) delete owned;
           }};
 }

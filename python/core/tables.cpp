@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <boost/asio/post.hpp>
 #include <paceline/checkpoint.hpp>
 
 #include "python/core/conversions.hpp"
@@ -27,6 +28,41 @@ using States = std::map<std::uint32_t, nb::bytes>;
 
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// The loop begins it while the program goes on, which saves each step a round trip between their threads.
+class OpenStep {
+ public:
+  void begin(const Table& table, std::uint64_t samples) {
+    noting_failure([&] { step_.emplace(table.begin(samples)); });
+    has_begun_ = step_.has_value();
+  }
+
+  [[nodiscard]] bool has_begun() const { return has_begun_; }
+
+  void mark(std::size_t tensor, bool is_used) {
+    if (step_) is_used ? step_->ready(tensor) : step_->unused(tensor);
+  }
+
+  /// Loop's thread only.
+  void noting_failure(const auto& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (!failure_) failure_ = error;
+    }
+  }
+
+  awaitable<StepResult> finish() {
+    if (failure_) throw Error(*failure_);
+    if (!step_) throw input_error("no step is under way");
+    co_return co_await step_->finish();
+  }
+
+ private:
+  std::optional<Step> step_;
+  std::optional<Error> failure_;
+  std::atomic<bool> has_begun_ = false;
+};
+
 struct TableHandle {
   // A view holds this handle, and so the memory.
   [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values) const {
@@ -39,17 +75,31 @@ struct TableHandle {
             gpu ? gpu->index : 0};
   }
 
-  [[nodiscard]] Step& open_step() const {
+  [[nodiscard]] OpenStep& open_step() const {
     host->require_running();
     if (!step) throw input_error("no step is under way");
     return *step;
+  }
+
+  // On a GPU a mark records an event, which must not fall behind later work.
+  void begin(std::uint64_t samples) {
+    host->require_running();
+    step = of_this_process<OpenStep>();
+    const auto start = [step = step, table = table, samples] { step->begin(*table, samples); };
+    gpu ? host->call(start) : boost::asio::post(host->context(), start);
+  }
+
+  void mark(std::size_t tensor, bool is_used) const {
+    if (open_step().has_begun()) return step->mark(tensor, is_used);
+    boost::asio::post(host->context(),
+                      [step = step, tensor, is_used] { step->noting_failure([&] { step->mark(tensor, is_used); }); });
   }
 
   std::shared_ptr<Host> host;
   std::shared_ptr<Table> table;
   std::optional<Gpu> gpu;
   std::string name;
-  std::shared_ptr<Step> step;
+  std::shared_ptr<OpenStep> step;
 };
 
 awaitable<void> loading_cut(std::shared_ptr<WorkerRole> role, std::string state, const Snapshot* snapshot) {
@@ -72,7 +122,7 @@ struct WorkerHandle {
     if (place) gpu = Gpu{place->first, reinterpret_cast<void*>(place->second)};  // NOLINT(performance-no-int-to-ptr)
     Table table = host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, {}, gpu); });
     shapes.tables[name] = std::move(blank);
-    return {host, of_this_process(std::move(table)), gpu, name};
+    return {host, of_this_process<Table>(std::move(table)), gpu, name};
   }
 
   [[nodiscard]] RowsHandle sparse(const std::string& name, nb::handle rows, nb::handle settings) const {
@@ -80,7 +130,7 @@ struct WorkerHandle {
                             plan = plan_of(settings)] {
       return WorkerRole::of(*worker)->declare_sparse(name, spec, integers, plan);
     };
-    return {host, of_this_process(host->wait(declaring))};
+    return {host, of_this_process<std::shared_ptr<WorkerRows>>(host->wait(declaring))};
   }
 
   Snapshot snapshot(const nb::bytes& state) const {
@@ -193,12 +243,9 @@ void bind_table(nb::module_& module) {
       .def("gradient", [](Self self, std::size_t tensor) { return self.view(self.table->gradient(tensor)); })
       .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
       .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
-      .def("begin",
-           [](Self self, Count samples) {
-             self.step = of_this_process(self.host->call([&] { return self.table->begin(samples); }));
-           })
-      .def("ready", [](Self self, std::size_t tensor) { self.open_step().ready(tensor); })
-      .def("unused", [](Self self, std::size_t tensor) { self.open_step().unused(tensor); })
+      .def("begin", &TableHandle::begin)
+      .def("ready", [](Self self, std::size_t tensor) { self.mark(tensor, true); })
+      .def("unused", [](Self self, std::size_t tensor) { self.mark(tensor, false); })
       .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }); })
       .def("push_pull",
            [](Self self, Count samples) { return self.host->wait([&] { return self.table->push_pull(samples); }); })
@@ -234,7 +281,7 @@ void bind_snapshot(nb::module_& module) {
 nb::object join_job(const std::shared_ptr<Host>& host, nb::handle role) {
   Worker worker = host->wait([options = host->heard(options_of(role))] { return Worker::join(options); });
   host->adopt(WorkerRole::of(worker));
-  return nb::cast(WorkerHandle{host, of_this_process(std::move(worker))});
+  return nb::cast(WorkerHandle{host, of_this_process<Worker>(std::move(worker))});
 }
 
 void bind_tables(nb::module_& module) {

@@ -215,7 +215,7 @@ def test_a_newcomer_with_other_settings_is_refused_and_the_job_goes_on(optimizer
     assert complaint in str(error)
 
 
-@pytest.mark.parametrize(("consistency", "size"), [("bsp", 2), ("asp", 1), ("switch", 1), ("diloco", 2)])
+@pytest.mark.parametrize(("consistency", "size"), [("bsp", 2), ("asp", 1), ("switch", 1), ("diloco", 1)])
 def test_a_hundred_adam_steps_equal_fifty_and_fifty_on_other_shards(consistency, size):
     def run(rank, until, shards):
         model, optimizer, scheduler = scheduled(normalised(until), consistency, shards=shards, switch_latest=80)

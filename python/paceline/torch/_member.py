@@ -94,6 +94,8 @@ class Member:
         with self.shared.waiting, torch.inference_mode(False):
             self.has_left = True
             if isinstance(self.engine, Averager):
+                if not at_exit:
+                    self.engine.recover()
                 self.engine.stop()
             elif not at_exit:
                 self.engine.hold_edits()
