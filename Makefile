@@ -54,6 +54,7 @@ test-rdma-long: configure
 test-cluster: build python
 	scripts/install-packages cluster
 	$(PYTEST) test_mpirun.py test_slurm.py test_hosts.py
+	build/pytorch/bin/python -m pytest tests/python/test_rendezvous.py -k under_hydra
 
 test-large: configure
 	cmake --build --preset $(PRESET)
