@@ -263,6 +263,7 @@ void bind_snapshot(nb::module_& module) {
       .def("table_names",
            [](const Snapshot& self) {
              std::vector<std::string> names;
+             names.reserve(self.tables.size() + self.sparse_tables.size());
              for (const auto& [name, table] : self.tables) names.push_back(name);
              for (const auto& [name, table] : self.sparse_tables) names.push_back(name);
              return names;

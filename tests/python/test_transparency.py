@@ -169,3 +169,13 @@ def test_stats_are_numbers_about_the_job():
         assert stats["mean_staleness"] <= stats["max_staleness"] <= 2
         assert 0 < stats["wait_fraction"] < 1
         assert stats["own_samples_per_second"] * stats["seconds"] == pytest.approx(80)
+
+
+def test_a_model_whose_job_has_failed_can_be_prepared_again():
+    def run(rank):
+        model, optimizer = prepared(mlp())
+        with pytest.raises(paceline.InputError, match="some workers call"):
+            model.job.sync() if rank == 0 else model.job.average(1)
+        return train(*paceline.torch.prepare(model.module, optimizer), [rank], range(3))
+
+    assert_close(results(run, 2), [alone([0, 1], range(3))] * 2)

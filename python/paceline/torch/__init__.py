@@ -9,7 +9,6 @@ from paceline._errors import InputError
 from paceline._options import Options
 from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
-from paceline.torch._member import Errand
 from paceline.torch._method import Method
 from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
@@ -42,9 +41,7 @@ def _end_earlier_jobs(model: torch.nn.Module) -> None:
     ids = set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()
     for steps in open_jobs():
         if not ids.isdisjoint(map(id, steps.member.shared.parameters)):
-            steps.attend(Errand("join"))  # So that the next job starts from all workers' steps.
-            steps.is_replaced = True
-            steps.member.session.close_in_background()
+            steps.end_for_next_job()
 
 
 def prepare(

@@ -133,5 +133,5 @@ class Edits:
         if has_made_it:
             self._replaced = {at: (old, self._shared.incoming[at].clone()) for at, old in self.held.items()}
             self.release()
-        elif stored.factor is not None:
+        elif abs(stored.factor or 0) > _LARGE:  # One that keeps nothing of the old weights can be made twice.
             self._counted = stored

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from paceline._errors import InputError
+from paceline._errors import Error, InputError, log
 from paceline.torch._agenda import Word
 from paceline.torch._averager import Averager, is_in_backward
 from paceline.torch._member import Errand, Member, lone_call_error
@@ -105,6 +105,17 @@ class Steps:
             self.follow_update_by_hand()
         _open.pop(self._number, None)
         self.member.stop(at_exit)
+
+    def end_for_next_job(self) -> None:
+        """That one starts from all workers' steps, or from this worker's weights if this job has failed."""
+        self.is_replaced = True
+        try:
+            self.attend(Errand("join"))
+            self.member.session.close_in_background()
+        except Error as error:
+            log.warning("the model's earlier job had failed: %s", error)
+            self.member.session.halt(error)
+            self._stop(at_exit=True)
 
     @property
     def may_meet(self) -> bool:
