@@ -191,6 +191,21 @@ def test_drawn_scripts_do_on_one_stale_worker_what_they_do_in_plain_pytorch():
         pytest.fail(report(failures, draws), pytrace=False)
 
 
+def test_rare_pairs_of_habits():
+    by_hand = draw(270, [HABITS["AverageGradientsByHand"], HABITS["SaliencyOnRankZero"]])
+    assert failures_in([by_hand], by_hand.ranks, under_ddp, under_paceline) == []
+    kept = draw(421, [HABITS["KeepGradientsWithoutCloning"]])
+    assert (
+        failures_in(
+            [kept],
+            1,
+            under_plain_pytorch,
+            lambda drawn: under_paceline(drawn, "switch", switch_latest=48, correction="none"),
+        )
+        == []
+    )
+
+
 def test_the_default_seeds_have_every_habit_and_every_mode():
     draws = [draw(seed) for seed in range(DRAWS_PER_DEAL)]
     assert {len(each.habits) for each in draws} <= {2, 3, 4, 5}

@@ -47,7 +47,8 @@ class Averager:
         self, worker: _core.Worker, replica: Replica, shared: Shared, notes: Notes, meet: Callable[[], None]
     ) -> None:
         self._worker, self._replica, self._shared, self._notes, self._meet = worker, replica, shared, notes, meet
-        self._views = GradientViews(shared)
+        # After a switch the table holds weights for good, so a mean that the script had kept could not be put back.
+        self._views = GradientViews(shared, gives_views=replica.method.consistency != "switch")
         self.leads = False
         self.workers = 1
         self.is_repairing = False
@@ -59,6 +60,7 @@ class Averager:
         self._was_evaluating = False
         self._last_round = 0
         self.has_own_gradients = False  # That no round has averaged.
+        self._last_own: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None  # A parameter, and its gradient.
         self._has_new_gradients = False  # From this backward pass.
         self._has_grown = False  # A gradient has, since it left.
         self._has_backward = False  # Through the wrapper's outputs, since the last step.
@@ -98,6 +100,14 @@ class Averager:
         self._is_evaluating = not call.is_training
         if call.averages:
             self._queue_end()
+
+    @property
+    def keeps_own_gradients(self) -> bool:
+        """Whether those of a pass outside the wrapper are still there, and were not cleared or replaced."""
+        if not self.has_own_gradients or self._last_own is None:
+            return False
+        parameter, gradient = self._last_own
+        return parameter.grad is not None and parameter.grad is gradient()
 
     def before_step(self) -> None:
         self.recover()
@@ -157,6 +167,7 @@ class Averager:
             self.recover()
             if not (self.is_armed or self.is_always_armed):
                 self.has_own_gradients = True
+                self._last_own = None if parameter.grad is None else (parameter, weakref.ref(parameter.grad))
                 return
             self._queue_end()
         self.has_own_gradients = self._has_new_gradients = True

@@ -15,8 +15,8 @@ class GradientViews:
     A script may keep an old mean, which the next round would overwrite. It is then put back, and .grad gets a copy.
     """
 
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, shared: Shared, gives_views: bool) -> None:
+        self._shared, self._gives_views = shared, gives_views
         self._storages = [view.untyped_storage() for view in shared.incoming]
         self._own_users = [_users(storage) for storage in self._storages]
         self._mean_addresses = [view.data_ptr() for view in shared.incoming]
@@ -41,7 +41,7 @@ class GradientViews:
         return bool(gradient.layout == torch.strided and gradient.data_ptr() == self._mean_addresses[at])
 
     def _takes_view(self, at: int, parameter: torch.Tensor) -> bool:
-        return bool(parameter.dtype == torch.float32 and parameter.stride() == self._strides[at])
+        return self._gives_views and bool(parameter.dtype == torch.float32 and parameter.stride() == self._strides[at])
 
     def stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
         """Copies a gradient into the table. A tensor that the script may know stays .grad, as under DDP."""

@@ -275,7 +275,7 @@ class Steps:
                     "a step followed no call of the wrapped model, so job.samples cannot count its batch"
                 )
             if isinstance(self.member.engine, Averager):
-                self.member.engine.is_always_armed |= self.member.engine.has_own_gradients and has_no_pass
+                self.member.engine.is_always_armed |= has_no_pass and self.member.engine.keeps_own_gradients
                 self.member.engine.before_step()
         self._replica.embeddings.take_gradients(optimizer, scaler)
 
