@@ -44,12 +44,15 @@ class Buffers:
     def __init__(self, module: torch.nn.Module, ignored: Collection[str], broadcasts: bool) -> None:
         self._module, self._ignored, self._broadcasts = module, ignored, broadcasts
 
-    def slots(self) -> list[Slot]:
-        every = (
+    def _all_slots(self) -> list[Slot]:
+        return [
             Slot(f"{prefix}.{attribute}".removeprefix("."), owner, attribute)
             for prefix, owner in self._module.named_modules()
             for attribute in owner._buffers
-        )
+        ]
+
+    def slots(self) -> list[Slot]:
+        every = self._all_slots()
         shared = (slot for slot in every if slot.name not in self._ignored and (self._broadcasts or slot.is_persistent))
         return sorted(shared, key=lambda slot: slot.name)
 
@@ -60,11 +63,7 @@ class Buffers:
         return zlib.crc32(bytes_of(self.tensors().values()))
 
     def require_fit(self, values: Mapping[str, torch.Tensor]) -> None:
-        known = {
-            f"{prefix}.{attribute}".removeprefix(".")
-            for prefix, owner in self._module.named_modules()
-            for attribute in owner._buffers
-        }
+        known = {slot.name for slot in self._all_slots()}
         if missing := sorted(values.keys() - known):
             raise InputError(f"it has the buffer '{missing[0]}', which this model lacks")
 

@@ -342,8 +342,8 @@ class Member:
 
     def _take(self, state: dict[str, Any], leader: int, lead: Word) -> None:
         replica, is_late = self.replica, self._is_new and self.session.is_late
-        ours = replica.description()
-        if is_late and (difference := first_difference(ours, self._worker.rank, state["description"], leader)):
+        rank = self._worker.rank
+        if is_late and (difference := first_difference(replica.description(), rank, state["description"], leader)):
             raise InputError(difference)
         is_resumed = replica.era != lead.era and not self._is_new
         if not (self._is_new or is_resumed or lead.pushes):
