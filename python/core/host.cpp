@@ -206,13 +206,13 @@ void Host::adopt(std::weak_ptr<Role> worker) {
   asio::post(context(), [servers = servers_, worker = std::move(worker)] { servers->others.push_back(worker); });
 }
 
-void Host::halt(const std::string& cause) {
+void Host::halt(const Error& cause) {
   if (::getpid() != process_) return;
   notice.reset();
   const nb::gil_scoped_release others_run;
   std::call_once(halting_, [&] {
     const auto ended = std::make_shared<std::promise<void>>();
-    asio::co_spawn(context(), servers_->halt(Error(cause)),
+    asio::co_spawn(context(), servers_->halt(cause),
                    [ended, alive = servers_](const std::exception_ptr& /*none*/) { ended->set_value(); });
     (void)ended->get_future().wait_for(halt_time);
     loop_->abandon();
@@ -236,7 +236,7 @@ void Host::meanwhile() {
   try {
     interrupts().check();
   } catch (const nb::python_error&) {
-    halt("the coordinator's process was interrupted");
+    halt(running_error("the coordinator's process was interrupted"));
     throw;
   }
   pass_on_logs();

@@ -41,7 +41,7 @@ class Host {
   /// Returns false where that cannot be done.
   bool wait_for_servers_at_exit();
   /// Ends the roles without leaving, as the death of this process would. A coordinator first tells the job `cause`.
-  void halt(const std::string& cause);
+  void halt(const Error& cause);
   /// Has halt() end this role too.
   void adopt(std::weak_ptr<Role> worker);
 

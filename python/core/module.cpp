@@ -87,7 +87,9 @@ void bind_host(nb::module_& module) {
       .def("servers_end_within", &Host::servers_end_within)
       .def("wait_for_servers", &Host::wait_for_servers)
       .def("wait_for_servers_at_exit", &Host::wait_for_servers_at_exit)
-      .def("halt", &Host::halt);
+      .def("halt", [](Host& host, const std::string& cause, bool is_input_error) {
+        host.halt(Error(cause, is_input_error ? Error::Kind::input : Error::Kind::running));
+      });
 }
 
 void bind_functions(nb::module_& module) {

@@ -197,6 +197,7 @@ void bind_worker(nb::module_& module) {
   using Self = const WorkerHandle&;
   nb::class_<WorkerHandle>(module, "Worker")
       .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
+      .def_prop_ro("live_workers", [](Self self) { return WorkerRole::of(*self.worker)->live_workers(); })
       .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
       .def("lost", [](Self self) { return self.host->call([&] { return WorkerRole::of(*self.worker)->lost(); }); })
       .def("set_blocked",

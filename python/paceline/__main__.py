@@ -94,7 +94,7 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     finally:
-        host.halt("the servers were stopped")
+        host.halt("the servers were stopped", False)
     return 0
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from paceline import _core
-from paceline._errors import Error, log
+from paceline._errors import Error, InputError, log
 
 _EXIT_CHECK_SECONDS = 0.1
 _open: list["Lifetime"] = []
@@ -75,7 +75,8 @@ class Lifetime:
 
     def halt(self, error: BaseException) -> None:
         self._forget()
-        self.host.halt(f"rank 0 ended with {type(error).__name__}: {error}".removesuffix(": "))
+        cause = f"rank 0 ended with {type(error).__name__}: {error}".removesuffix(": ")
+        self.host.halt(cause, isinstance(error, InputError))
 
     def _forget(self) -> None:
         self.has_left = True

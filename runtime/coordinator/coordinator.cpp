@@ -273,6 +273,7 @@ class Coordinator final : public Role {
     } else if (std::holds_alternative<Farewell>(message) && may_arrive) {
       peer.expect_end();
       agenda_->remove(rank, false);
+      tell_members(Departure{});
       roster_.on_leave(rank);
       ++just_left_;
       since_leave_ = {};

@@ -150,6 +150,8 @@ struct Eviction {
   Generation generation;
 };
 
+/// Coordinator to workers: another worker has left.
+struct Departure {};
 /// Coordinator to workers: stop using the ring, and come to form it again.
 struct Break {};
 /// Coordinator to workers: do without this shard's chunks, and come to a cut, at which another takes its place.
@@ -219,7 +221,7 @@ struct TimeCheck {
 
 using Control =
     std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe, Eviction, Break,
-                 Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy, TimeCheck>;
+                 Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy, TimeCheck, Departure>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

@@ -238,9 +238,11 @@ void WorkerRole::on_coordinator_message(Control message) {
   } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
     if (eviction->rank.value == options().rank) return drop_out(running_error("evicted: {}", eviction->cause));
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
-    std::erase(survivors_, eviction->rank);
+    live_workers_ -= std::erase(survivors_, eviction->rank);
     ++lost_;
     neighbours_.fence(eviction->rank);
+  } else if (std::holds_alternative<Departure>(message)) {
+    if (live_workers_ > 1) --live_workers_;  // A late worker can hear of one before its first view.
   } else if (const auto* vacancy = std::get_if<Vacancy>(&message)) {
     on_vacancy(vacancy->shard);
   } else if (std::holds_alternative<Break>(message)) {
@@ -264,6 +266,7 @@ void WorkerRole::on_view(View view) {
   view_ = std::move(view);
   vacancies_.clear();
   survivors_ = view_.members;
+  live_workers_ = survivors_.size();
   lost_ = view_.lost;
   check_time(*coordinator_);
   neighbours_.seats().resize(view_.workers);

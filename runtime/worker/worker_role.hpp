@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <set>
 
 #include <paceline/worker.hpp>
@@ -29,6 +30,8 @@ class WorkerRole final : public Role {
   [[nodiscard]] const View& view() const { return view_; }
   /// The view's members, less those who were evicted since.
   [[nodiscard]] const std::vector<Rank>& survivors() const { return survivors_; }
+  /// How many of those have not left either: the P by which shards scale a single push. Any thread may ask.
+  [[nodiscard]] std::size_t live_workers() const { return live_workers_; }
   [[nodiscard]] std::uint32_t lost() const { return lost_; }
   [[nodiscard]] const std::vector<std::string>& states() const { return states_; }
   /// This worker's place among the view's members.
@@ -138,6 +141,7 @@ class WorkerRole final : public Role {
 
   View view_;
   std::vector<Rank> survivors_;
+  std::atomic<std::size_t> live_workers_ = 0;
   std::uint32_t lost_ = 0;
   std::vector<std::string> states_;
   bool awaits_view_ = false;

@@ -112,6 +112,19 @@ def test_an_exception_ends_the_job_only_on_rank_0(failing):
     assert other == 1 if failing else "rank 0 ended with KeyError: 'no such thing'" in str(other)
 
 
+@pytest.mark.parametrize("failure", [paceline.InputError("wrong habit"), KeyError("wrong habit")])
+def test_rank_0s_error_is_an_input_error_on_the_others_only_if_it_is_one(failure):
+    def run(rank):
+        model, optimizer = prepared(mlp())
+        if rank == 0:
+            raise failure
+        train(model, optimizer, [rank], range(3))
+
+    other = outcomes(run, 2)[1]
+    assert "wrong habit" in str(other)
+    assert type(other) is (paceline.InputError if isinstance(failure, paceline.InputError) else paceline.Error)
+
+
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_ctrl_c_ends_a_wait_which_lets_other_threads_run(in_thread):
     def run(rank):

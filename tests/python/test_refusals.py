@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,6 +183,19 @@ def test_a_file_that_could_hold_only_one_ranks_own_parameters():
             prepared(module)[0].job.save("file")
 
     results(run, 1)
+
+
+def test_a_resume_is_refused_on_all_ranks_even_if_only_the_first_sees_the_file():
+    def run(rank):
+        module = mlp()
+        module[0].bias._ddp_ignored = True
+        job = prepared(module)[0].job
+        Path("file-0").touch()
+        with pytest.raises(paceline.InputError, match=r"'0\.bias' is marked as each rank's own"):
+            job.resume(f"file-{rank}")
+        job.sync()
+
+    results(run, 2)
 
 
 def test_a_call_after_close():

@@ -73,6 +73,18 @@ def test_a_single_push_is_the_optimizers_change_scaled(optimizer, scale):
     assert_close(results(run, 3)[0], apart(plain))
 
 
+@pytest.mark.parametrize(("optimizer", "push_scale"), [(adamw, None), (sgd, None), (sgd, 1)])
+def test_once_the_others_have_left_a_push_is_scaled_for_one_worker(optimizer, push_scale):
+    def run(rank):
+        model, own = prepared(mlp(), optimizer, "asp", correction="none", push_scale=push_scale, shards=1)
+        if rank > 0:
+            return model.job.close()
+        wait_for(lambda: model.job._session.worker.live_workers == 1)
+        return train(model, own, [0], range(5))
+
+    assert_close(results(run, 3)[0], alone([0], range(5), optimizer))
+
+
 @pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
 def test_local_steps_push_the_mean_change(consistency):
     def run(rank):

@@ -149,8 +149,6 @@ class Job:
         file = Path(path)
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
-        if os.path.lexists(file):
-            self._replica.require_fit_for_a_file()
 
         def read(_: list[Word], reader: int) -> str:
             if reader != self.rank:
@@ -158,6 +156,7 @@ class Job:
             if not os.path.lexists(file):
                 return _ABSENT
             try:
+                self._replica.require_fit_for_a_file()
                 state = read_checkpoint(file)
                 self._replica.require_fit(state)
             except InputError as error:

@@ -73,7 +73,9 @@ class Member:
         self._post = Post(self._worker)
         replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
-            Averager(self._worker, replica, self.shared, notes, self.meet) if notes else Pusher(replica, self.shared)
+            Averager(self._worker, replica, self.shared, notes, self.meet)
+            if notes
+            else Pusher(self._worker, replica, self.shared)
         )
         replica.era = 1 if self._worker.rank == 0 else 0
         if self._worker.rank != 0:
@@ -263,10 +265,10 @@ class Member:
         self._taken_buffers = None
         self.residuals, self._new_residuals = {}, {}
         engine = self.engine
-        engine.workers = len(members)
         is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and bool(engine.edits.held)
         self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_errand else None)
         if isinstance(engine, Averager):
+            engine.workers = len(members)
             engine.leads = self._worker.rank == members[0]
             engine.after_meeting()
         else:
@@ -327,7 +329,7 @@ class Member:
         if isinstance(self.engine, Averager):
             self.engine.after_meeting()
             self.engine.stop()
-            self.engine = Pusher(self.replica, self.shared)
+            self.engine = Pusher(self._worker, self.replica, self.shared)
 
     def _export(self, lead: Word) -> dict[str, Any]:
         """Frozen parameters, which may be most of a model, follow only for a worker that has others."""

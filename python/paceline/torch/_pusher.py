@@ -1,13 +1,13 @@
 """Pushes the change that the worker's own optimizer made, and reads the job's weights."""
 
-import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline import _core
 from paceline._errors import InputError, log
 from paceline.torch._edits import Edits
 from paceline.torch._optimizers import is_sharded
@@ -24,6 +24,16 @@ def require_own_memory(replica: Replica) -> None:
             raise InputError(f"'{first}' and '{name}' share memory; tie them by assigning one Parameter to both")
 
 
+class _Gain(NamedTuple):
+    """On a change, beyond the shards' 1/P. P is taken as late as can be, since workers leave at any time."""
+
+    factor: float = 1
+    power: float = 0
+
+    def among(self, workers: int) -> float:
+        return float(self.factor * workers**self.power)
+
+
 class Pusher:
     """The table's incoming side holds the weights as they were read, and the parameters have memory of their own.
 
@@ -31,16 +41,15 @@ class Pusher:
     those is the script's edit.
     """
 
-    def __init__(self, replica: Replica, shared: Shared) -> None:
-        self._replica, self._shared = replica, shared
-        self.workers = 1
+    def __init__(self, worker: _core.Worker, replica: Replica, shared: Shared) -> None:
+        self._worker, self._replica, self._shared = worker, replica, shared
         self.is_meeting_due = False
         self.skipped_steps = 0
         self._has_steps = False  # That are not pushed yet.
         self._local_steps = 0
         self._has_backward = False  # Since the last step.
         self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
-        self._gains = [1.0] * len(shared.parameters)
+        self._gains = [_Gain()] * len(shared.parameters)
         self.edits = Edits(shared)
         self._copies = WeightCopies(shared.parameters)
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
@@ -74,19 +83,18 @@ class Pusher:
             self.is_meeting_due |= self._shared.table.push(0)._cut_due
         self._local_steps = 0
 
-    def _gain_of(self, optimizer: torch.optim.Optimizer | None) -> float:
-        """On its change, beyond the shards' 1/P."""
+    def _gain_of(self, optimizer: torch.optim.Optimizer | None) -> _Gain:
         method = self._replica.method
         if not self._is_single:
-            return 1
+            return _Gain()
         if method.push_scale is not None:
-            return method.push_scale * self.workers
+            return _Gain(method.push_scale, power=1)
         is_proportional = optimizer is None or isinstance(optimizer, (torch.optim.SGD, torch.optim.ASGD))
-        return 1 if is_proportional or method.steps_per_push > 1 else math.sqrt(self.workers)
+        return _Gain() if is_proportional or method.steps_per_push > 1 else _Gain(power=0.5)
 
     def take_optimizer(self, optimizer: torch.optim.Optimizer | None, places: Iterable[int]) -> None:
         """That is about to change the parameters at `places`. None stands for the script's own update."""
-        if optimizer and self.workers > 1 and is_sharded(optimizer):
+        if optimizer and self._worker.live_workers > 1 and is_sharded(optimizer):
             raise InputError(
                 f"{type(optimizer).__name__} needs the same gradient on all ranks; use bsp, or a plain optimizer"
             )
@@ -96,7 +104,8 @@ class Pusher:
 
     def adjust_settings(self) -> None:
         self.restore_settings()
-        optimizer, method, gain = self._optimizer, self._replica.method, self._gain_of(self._optimizer)
+        optimizer, method = self._optimizer, self._replica.method
+        gain = self._gain_of(optimizer).among(self._worker.live_workers)
         looks_ahead = self._is_single and method.correction == "auto" and method.steps_per_push == 1
         for group in optimizer.param_groups if optimizer else ():
             if looks_ahead and isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]:
@@ -144,12 +153,13 @@ class Pusher:
         self._samples_ahead = max(1 - samples, 0)
         shared.begin(max(samples, 1))
         self._local_steps, self._has_steps = 0, False
+        workers = self._worker.live_workers
         for at in reversed(range(len(weights))):
             as_read, precision = shared.incoming[at], shared.parameters[at].dtype
             as_read = as_read if precision == torch.float32 else as_read.to(precision).float()
             change = torch.sub(as_read, weights[at], out=shared.outgoing[at])
-            if self._gains[at] != 1:
-                change.mul_(self._gains[at])
+            if (gain := self._gains[at].among(workers)) != 1:
+                change.mul_(gain)
             shared.ready(at)
         shared.table.unused(len(weights))
         result = shared.finish()
@@ -180,8 +190,8 @@ class Pusher:
         if not all(verdicts):
             return False
         for at, change in changes.items():
-            if self._gains[at] not in (0, 1):
-                self._shared.incoming[at].add_(change, alpha=1 - 1 / self._gains[at])
+            if (gain := self._gains[at].among(self._worker.live_workers)) not in (0, 1):
+                self._shared.incoming[at].add_(change, alpha=1 - 1 / gain)
         self._remember()
         return True
 
