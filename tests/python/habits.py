@@ -239,6 +239,7 @@ SINGLE = {"accumulate", "buffers", "loop", "output", "recomputes", "set-up", "tr
 #   collectives    it communicates within the loop, so no rank may have left the loop
 #   copies         the model is copied or pickled
 #   extra-passes   the wrapper is called more often than backward()
+#   forks          a child process reads the weights
 #   functional     it calls torch.autograd.grad()
 #   global-norm    the shared weights depend on the gradients of all parameters
 #   keeps-grad     `.grad` is zeroed in place
@@ -314,6 +315,37 @@ class BufferThatTrainingReads(Script):
 
     def build(self):
         self.net.extras.append(Centre())
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.zeros(WIDTH))
+
+    def forward(self, hidden):
+        return hidden + self.offset.clone()
+
+
+class BufferUpdatedAfterEachStep(Script):
+    """DDP's second pass in a row without gradients would share nothing."""
+
+    traits, excludes = "buffers", "extra-passes"
+
+    def build(self):
+        self.net.extras.append(Offset())
+
+    def after_step(self):
+        self.net.extras.apply(lambda part: isinstance(part, Offset) and part.offset.add_(self.batch()[0].mean()))
+
+
+class BufferSetOnRankZero(Script):
+    traits, excludes = "buffers", "extra-passes"
+
+    def build(self):
+        self.net.extras.append(Offset())
+
+    def after_wrapping(self):
+        self.net.extras.apply(lambda part: isinstance(part, Offset) and part.offset.fill_(self.rank == 0))
 
 
 class IgnoredBuffer(Script):
@@ -973,6 +1005,41 @@ class GroupsWithoutDecay(Script):
         return [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
 
 
+def names_outside_norms(module):
+    inner = [(name, child) for name, child in module.named_children() if not isinstance(child, nn.LayerNorm)]
+    return [f"{name}.{each}" for name, child in inner for each in names_outside_norms(child)] + list(module._parameters)
+
+
+class DecayChosenByWalkingTheWrapper(Script):
+    traits, excludes = "set-up trained new-optimizer", "rewraps"
+
+    def set_up(self):
+        self.optimizer = self.make_optimizer(self.net.parameters())
+        self.fire("before_wrapping")
+        self.model = self.wrap(self.net, None, **self.flags)
+        names, every = names_outside_norms(self.model), list(self.model.named_parameters())
+        decayed, rest = ([each for name, each in every if (name in names) == kind] for kind in (True, False))
+        self.optimizer = self.make_optimizer([{"params": decayed, "weight_decay": 0.3}, {"params": rest}])
+
+
+class KeepTheGroupsFromBeforeWrapping(Script):
+    excludes = "new-optimizer reloads"
+
+    def before_wrapping(self):
+        self.groups = list(self.optimizer.param_groups)
+
+    def after_backward(self):
+        for group in self.groups:
+            group["lr"] *= 0.9
+
+
+class ObjectInAGroup(Script):
+    excludes = "reloads"
+
+    def before_wrapping(self):
+        self.optimizer.param_groups[0]["milestones"] = Opaque([3, 5])
+
+
 class ParameterOutsideTheModel(Script):
     """A learnt weight of the loss. The script averages its gradient."""
 
@@ -1132,6 +1199,34 @@ class LoadWithTheModulePrefix(Script):
         self.model.load_state_dict({f"module.{k}": v * 0.8 if v.is_floating_point() else v for k, v in state.items()})
 
 
+class LoadOnlyTheKeysThatMatch(Script):
+    def after_wrapping(self):
+        saved = {"module.last.bias": noise(6, OUTPUTS), "module.first.bias": noise(7, 2), "module.head": noise(8, 2)}
+        state = self.model.state_dict()
+        state.update({key: value for key, value in saved.items() if key in state and state[key].shape == value.shape})
+        self.model.load_state_dict(state)
+
+
+class NoiseOnEachRanksWeights(Script):
+    traits = "train-step"
+
+    def train_step(self):
+        weight = self.net.last.weight
+        clean = weight.detach().clone()
+        weight.detach().add_(noise(10 * self.step + self.rank, *weight.shape), alpha=0.05)
+        self.find_gradients()
+        weight.detach().copy_(clean)
+        self.update()
+
+
+class ShareMemory(Script):
+    excludes = "bucket-view forks"
+
+    def after_step(self):
+        if self.is_time:
+            self.net.share_memory()
+
+
 class LoadAPartIntoTheModule(Script):
     def after_step(self):
         if self.is_time:
@@ -1216,6 +1311,11 @@ class FindPartsByName(Script):
 class AnnealAnAttribute(Script):
     def after_step(self):
         self.model.module.temperature *= 0.95
+
+
+class ApplyToEveryPart(Script):
+    def after_step(self):
+        self.model.apply(lambda part: hasattr(part, "pack") and part.last.bias.data.add_(0.01))
 
 
 class UnwrapByType(Script):
@@ -1354,6 +1454,8 @@ class ValidateTheWrapperOnRankZero(Script):
 
 class SnapshotInAForkedChild(Script):
     """The child must keep the weights of that moment while training goes on."""
+
+    traits = "forks"
 
     def after_step(self):
         if self.is_time:

@@ -362,3 +362,47 @@ def test_under_bsp_clipping_is_refused_before_it_bites_and_one_ranks_skipped_ste
 
     for error in outcomes(run, 2):
         assert isinstance(error, paceline.InputError) and "all ranks must skip the same steps" in str(error)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_second_job_goes_on_at_the_lowered_rate_and_with_the_rules_state(resumes):
+    rule = paceline.Sgd(0.3) if resumes else paceline.AdaGrad(0.3)
+
+    def run(rank, is_split):
+        model, optimizer = prepared(rule)
+        optimizer.param_groups[0]["lr"] /= 10
+        train(model, optimizer, rank, range(3))
+        module = model.module
+        if is_split and resumes:
+            weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+            module = Recommender(rule)
+            optimizer = torch.optim.SGD(module.parameters(), 0.05)
+            module.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+        if is_split:
+            model, _ = paceline.torch.prepare(module, optimizer)
+        train(model, optimizer, rank, range(3, 6))
+        return everything(model.module)
+
+    assert_close(results(lambda rank: run(rank, True), 2), results(lambda rank: run(rank, False), 2))
+
+
+@pytest.mark.parametrize("has_first", [False, True])
+def test_a_later_optimizer_of_the_dense_parameters_steps_the_rows_too(has_first):
+    def run(rank):
+        module = Recommender(paceline.Sgd(0.3))
+        model, _ = paceline.torch.prepare(module, torch.optim.SGD(module.head.parameters(), 1) if has_first else None)
+        optimizer, scaler = torch.optim.SGD(module.head.parameters(), 0.05), torch.amp.GradScaler(device_type(), 64)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_on(model, rank, step)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return everything(module)
+
+    def plain(rank):
+        model, optimizer = prepared(paceline.Sgd(0.3))
+        train(model, optimizer, rank, range(3))
+        return everything(model.module)
+
+    assert_close(results(run, 2), results(plain, 2))

@@ -123,6 +123,25 @@ def test_a_call_that_only_rank_0_makes_while_the_others_train_on_is_named(consis
     assert "only some workers called job.save()" in str(outcomes(run, 2)[0])
 
 
+def test_a_buffer_that_changes_on_some_ranks_between_two_passes_and_a_collective():
+    def run(rank):
+        module = mlp()
+        module.register_buffer("highest", torch.zeros(()))
+        model, optimizer = prepared(module)
+        for step in range(3):
+            optimizer.zero_grad()
+            first = loss_of(model, rank, step)
+            module.highest += rank
+            second = loss_of(model, rank, step)
+            assert module.highest == 0
+            dist.barrier()
+            (first + second).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    assert_all_equal(results(run, 2))
+
+
 def two_models(rank, consistency, joins):
     pairs = [prepared(mlp(seed), sgd, consistency, staleness=1) for seed in (0, 1)]
     with Join([model for model, _ in pairs], enable=joins):

@@ -198,6 +198,18 @@ def test_a_resume_is_refused_on_all_ranks_even_if_only_the_first_sees_the_file()
     results(run, 2)
 
 
+def test_state_that_cannot_travel_is_refused_on_rank_0_too():
+    class Counter:
+        def state_dict(self):
+            return {"count": range(3)}
+
+        def load_state_dict(self, state):
+            pass
+
+    for error in outcomes(lambda _: prepared(mlp(), state={"counter": Counter()}) and None, 2):
+        assert isinstance(error, paceline.InputError) and "must be tensors and plain values" in str(error)
+
+
 def test_a_call_after_close():
     def run(_):
         job = prepared(mlp())[0].job

@@ -1,5 +1,6 @@
 """The wrapper changes nothing about a model that a script could see, while its job lasts and afterwards."""
 
+import copy
 import gc
 import io
 import os
@@ -13,7 +14,9 @@ import torch
 from networks import alone, assert_all_equal, assert_close, batch, drawn_on_cpu, loss_of, mlp, prepared, sgd, train
 from ranks import results, wait_for
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
 
 import paceline
 import paceline.torch
@@ -35,7 +38,7 @@ class Tempered(nn.Module):
 def test_names_and_attributes_are_the_models():
     def run(_):
         model, _ = prepared(module := Tempered())
-        for listing in ("named_parameters", "named_buffers", "named_modules"):
+        for listing in ("named_parameters", "named_buffers", "named_modules", "named_children"):
             assert list(getattr(model, listing)()) == list(getattr(module, listing)())
         assert model.get_parameter("scale") is model.get_parameter("module.scale") is module.scale
         model.temperature *= 0.5
@@ -58,8 +61,69 @@ def test_a_pickled_module_or_optimizer_holds_nothing_of_ours(consistency):
     def run(_):
         model, optimizer = prepared(mlp(), sgd, consistency)
         train(model, optimizer, [0], range(2))
-        torch.save(model.module, file := io.BytesIO())
+        torch.save([model.module, model.state_dict()], file := io.BytesIO())
         assert b"paceline" not in file.getvalue() + pickle.dumps(optimizer)
+
+    results(run, 1)
+
+
+def test_pytorchs_own_tools_take_the_wrapper_for_the_model():
+    def run(rank):
+        model, optimizer = prepared(mlp())
+        model, calls = nn.SyncBatchNorm.convert_sync_batchnorm(model), []
+        train(model, optimizer, [rank], range(2))
+        weights, state = copy.deepcopy(get_state_dict(model, optimizer))
+        train(model, optimizer, [rank], [9])
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        model.register_state_dict_pre_hook(lambda *_: calls.append("save"))
+        model.register_load_state_dict_post_hook(lambda *_: calls.append("load"))
+        model.load_state_dict(tree_map(torch.clone, model.state_dict()))
+        assert calls == ["save", "load"]
+        return train(model, optimizer, [rank], range(2, 4))
+
+    assert_close(results(run, 2), [alone([0, 1], range(4))] * 2)
+
+
+def test_a_copy_of_the_wrapper_is_trained_only_once_it_is_prepared():
+    def run(rank):
+        twin = copy.deepcopy(prepared(mlp())[0])
+        with pytest.raises(paceline.InputError, match="trains a copy or pickle of the wrapper"):
+            train(twin, sgd(twin), [rank], [0])
+        loss_of(twin, rank, 0)
+        return train(*prepared(twin.module), [rank], range(3))
+
+    assert_close(results(run, 2), [alone([0, 1], range(3))] * 2)
+
+
+class MasterWeights(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.005})
+        for parameter in model.parameters():
+            self.state[parameter]["master"] = parameter.detach().float() + 1e-4
+
+
+def test_an_optimizer_keeps_its_objects_and_its_precision_as_it_takes_rank_0s_state():
+    def run(rank):
+        module = mlp(rank).bfloat16()
+        optimizer = MasterWeights(module)
+        groups, group, state = optimizer.param_groups, optimizer.param_groups[0], optimizer.state
+        paceline.torch.prepare(module, optimizer)
+        assert optimizer.param_groups is groups and groups[0] is group and optimizer.state is state
+        return state[module[0].bias]["master"]
+
+    assert_close(results(run, 2), [mlp()[0].bias.detach().bfloat16().float() + 1e-4] * 2, 0)
+
+
+def test_a_frozen_teacher_may_be_wrapped_too_and_follow_its_student():
+    def run(_):
+        student, optimizer = prepared(mlp(), sgd, "ssp")
+        teacher = paceline.torch.prepare(mlp(), None, "ssp")[0].requires_grad_(False)
+        for step in range(5):
+            teacher(batch(0, step)[0])
+            train(student, optimizer, [0], [step])
+            for old, new in zip(teacher.parameters(), student.parameters(), strict=True):
+                old.data.copy_(new)
+        assert_close(teacher.state_dict(), student.state_dict(), 0)
 
     results(run, 1)
 

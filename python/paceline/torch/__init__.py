@@ -7,6 +7,7 @@ import torch
 
 from paceline._errors import InputError
 from paceline._options import Options
+from paceline.torch._copies import forget_copies_of
 from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
 from paceline.torch._method import Method
@@ -96,6 +97,7 @@ def prepare(
     )
     replica = Replica(model, optimizer, state or {}, method)
     _end_earlier_jobs(model)
+    forget_copies_of(model)
     replica.embeddings.require_rows()
     job = Job(replica, options)
     if optimizer is not None:

@@ -56,6 +56,7 @@ class Averager:
         self.is_always_armed = False  # The script trains without calling the wrapper.
         self.is_meeting_due = False
         self._rounds = 0  # Since the last step.
+        self._is_first_step = True
         self._is_evaluating = False  # As of the last backward pass, and the next as of the last round.
         self._was_evaluating = False
         self._last_round = 0
@@ -119,7 +120,7 @@ class Averager:
 
     def after_step(self) -> None:
         self._rounds = 0
-        self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = False
+        self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = self._is_first_step = False
         self._replica.lineage = zlib.crc32(self._notes.header(), self._last_round % 2**32)
 
     def before_meeting(self) -> None:
@@ -133,6 +134,7 @@ class Averager:
     def after_meeting(self) -> None:
         if not self.is_repairing:
             self._views.restore()
+            self._notes.take_buffers_as_shared()
 
     @property
     def _is_end_queued(self) -> bool:
@@ -249,10 +251,11 @@ class Averager:
         self._rounds += 1
 
     def share_buffers(self) -> None:
-        """For a second pass before the first one's backward, which under DDP sees the leader's buffers too."""
-        if self._notes.has_changed_buffers():
+        """Before a pass, which under DDP sees the leader's."""
+        if self._notes.pass_needs_buffers(self._is_first_step):
             self._views.protect(with_gradients=True)
-            self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1)
+            if self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1).wants_meeting:
+                self._worker.call_cut()
             self._views.restore()
 
     def _exchange(self, part: Part, weight: int) -> Tally:

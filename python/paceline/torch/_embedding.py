@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from paceline._errors import InputError
 from paceline._plans import AdaGrad, Adam, AdamW, Sgd
 from paceline._sparse import CACHE_BYTES, Initial, Normal, RowSpec, keys_of
-from paceline.torch._row_values import RowValues, Shown, checksum_of
+from paceline.torch._row_values import RowValues, RuleState, Shown, checksum_of
 
 if TYPE_CHECKING:
     from paceline.torch._embeddings import RowTable
@@ -62,6 +62,7 @@ class ShardedRows(torch.nn.Module):
         self._spec = RowSpec.of(embedding_dim, np.float32, initial, shard_bytes, cache_bytes)
         self._table: RowTable | None = None
         self._values: RowValues | None = None  # Outside a job; or loaded, and not yet on the shards.
+        self._rule_state: dict[type, RuleState] = {}  # From its last job for the next, if that has the same rule.
         self._has_left_rows_behind = False
         self._is_copy = False  # Of one that was in a job.
         self._like = torch.empty(0)
@@ -190,6 +191,7 @@ class ShardedRows(torch.nn.Module):
         return {
             **super().__getstate__(),
             "_table": None,
+            "_rule_state": {},
             "_is_copy": self._is_copy or self._table is not None,
             "_values": self._all_values() if self._table else self._values,
         }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import weakref
 import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -18,11 +19,13 @@ from paceline.torch._embedding import ShardedRows
 from paceline.torch._method import Method
 from paceline.torch._optimizers import parameters_of
 from paceline.torch._row_gradient import RowGradient
-from paceline.torch._row_values import RowValues, Shown
+from paceline.torch._row_values import RowValues, RuleState, Shown
 from paceline.torch._unnamed import live_training_objects
 
 # Of the host's memory: what a worker copies of an embedding as it closes its job. Others on the host do the same.
 _MOST_KEPT_SHARE = 1 / 32
+# In the optimizer's group, so that it travels with state_dict(). The group's rate over this one scales the rule's.
+_FIRST_RATE = "embedding_first_lr"
 
 
 def _group_of(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any] | None:
@@ -56,9 +59,14 @@ class RowTable:
             keys, values, _, _ = self.rows.export()
         return RowValues(self._spec, keys, values.reshape(-1, self._spec.width))
 
-    def store(self, loaded: RowValues) -> None:
+    def rule_state(self) -> RuleState:
+        with self._waiting:
+            keys, _, slots, steps = self.rows.export()
+        return RuleState(keys, slots, steps)
+
+    def store(self, loaded: RowValues, earlier: RuleState | None) -> None:
         """The rule's state stays, as an optimizer's does when weights are loaded. While the others wait."""
-        old_keys, _, old_slots, old_steps = self.rows.export()
+        old_keys, old_slots, old_steps = earlier or self.rule_state()
         width = self._spec.width
         is_new = (loaded.rows != _core.initial_rows(self._spec, loaded.keys).reshape(-1, width)).any(1)
         keys = np.union1d(old_keys, loaded.keys[is_new])
@@ -82,31 +90,43 @@ class Embeddings:
         names = {layer: name for name, layer in reversed(found)}
         self._layers = dict(sorted((name, layer) for layer, name in names.items()))
         self.norm_names = {f"{name}.gradient_norm".removeprefix(".") for name, _ in found}
-        self._method, self._optimizer = method, optimizer
+        self._method = method
         self._tables: dict[str, RowTable] = {}
-        self._first_rates: dict[str, Any] = {}
+        self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._entered: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[str]] = weakref.WeakKeyDictionary()
+        self._unseen_by_scaler: set[str] = set()  # They were entered too late for this step's unscaling.
         self._taken: dict[str, tuple[tuple[torch.Tensor, torch.Tensor] | None, float]] = {}  # With the rate's factor.
         for name in self._layers:
             if method.consistency not in ("bsp", "ssp", "asp") or method.steps_per_push > 1:
                 raise InputError(f"'{name}' lies on the shards, which needs bsp, ssp or asp, and no local steps")
         if optimizer:
-            self._enter_into(optimizer)
+            self.enter_into(optimizer, is_in_step=False)
+            for layer in self._layers.values():
+                if (group := _group_of(optimizer, layer.gradient_norm)) and group.get("lr"):
+                    group.setdefault(_FIRST_RATE, float(group["lr"]))
 
     def __bool__(self) -> bool:
         return bool(self._layers)
 
-    def _enter_into(self, optimizer: torch.optim.Optimizer) -> None:
-        """An embedding has a rule of its own, so it is trained even if the script gives it to no optimizer."""
-        outside = [each.gradient_norm for each in self._layers.values() if not _group_of(optimizer, each.gradient_norm)]
-        others = (
-            [each for each in live_training_objects() if isinstance(each, torch.optim.Optimizer)] if outside else []
-        )
-        taken = {id(parameter) for other in others for parameter in parameters_of(other)}
-        for norm in (each for each in outside if id(each) not in taken):
-            optimizer.param_groups[0]["params"].append(norm)
-            optimizer.param_groups[0].get("param_names", []).append("gradient_norm")
-        for name, layer in self._layers.items():
-            self._first_rates[name] = (_group_of(optimizer, layer.gradient_norm) or {}).get("lr")
+    def enter_into(self, optimizer: torch.optim.Optimizer, is_in_step: bool) -> None:
+        """An embedding has a rule of its own, so it is trained even if the script gives it to no optimizer.
+
+        An optimizer with parameters of the one that it was entered into counts as that one's successor.
+        """
+        if not self._layers or optimizer in self._seen:
+            return
+        self._seen.add(optimizer)
+        outside = {name: each for name, each in self._layers.items() if not _group_of(optimizer, each.gradient_norm)}
+        live = [each for each in live_training_objects() if isinstance(each, torch.optim.Optimizer)] if outside else []
+        own = set(map(id, parameters_of(optimizer)))
+        for name, layer in outside.items():
+            holders = [each for each in live if _group_of(each, layer.gradient_norm)]
+            if all(name in self._entered.get(each, ()) and own & set(map(id, parameters_of(each))) for each in holders):
+                optimizer.param_groups[0]["params"].append(layer.gradient_norm)
+                optimizer.param_groups[0].get("param_names", []).append("gradient_norm")
+                self._entered.setdefault(optimizer, set()).add(name)
+                if is_in_step:
+                    self._unseen_by_scaler.add(name)
 
     def require_rows(self) -> None:
         """Those that an earlier job trained must not start afresh."""
@@ -131,6 +151,7 @@ class Embeddings:
             layer._table, layer._has_left_rows_behind = None, True
             if keeps_rows and layer._values is None and table.rows.stored * layer.embedding_dim * 4 <= most_bytes:
                 layer._values = table.values()
+                layer._rule_state = {type(layer.rule): table.rule_state()}
 
     def before_round(self) -> None:
         for table in self._tables.values():
@@ -142,16 +163,16 @@ class Embeddings:
 
     def take_gradients(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         """Of the embeddings that `optimizer` is about to step. A fused one unscales gradients itself, or skips."""
-        first_rates = self._first_rates if optimizer is self._optimizer else {}
+        unseen, self._unseen_by_scaler = self._unseen_by_scaler, set()
         for name, table in self._tables.items():
             if (group := _group_of(optimizer, table.gradient.norm)) is None:
                 continue
             scale = scaler.get_scale() if scaler else None
-            is_unscaled = getattr(optimizer, "grad_scale", None) is None
+            is_unscaled = getattr(optimizer, "grad_scale", None) is None and name not in unseen
             if getattr(optimizer, "found_inf", False):
                 table.gradient.norm.grad = None
             gradient = table.gradient.take(scale, is_unscaled)
-            first = group.get("max_lr") or group.get("initial_lr") or first_rates.get(name)
+            first = group.get("max_lr") or group.get("initial_lr") or group.get(_FIRST_RATE)
             first = first or optimizer.defaults.get("lr")
             self._taken[name] = gradient, float(group["lr"] / first) if first else 1
 
@@ -185,11 +206,11 @@ class Embeddings:
     def store_loaded_rows(self) -> None:
         for name, layer in self._layers.items():
             if layer._values is not None:
-                self._tables[name].store(layer._values)
+                self._tables[name].store(layer._values, layer._rule_state.get(type(layer.rule)))
 
     def drop_loaded_rows(self) -> None:
         for layer in self._layers.values():
-            layer._values = None
+            layer._values, layer._rule_state = None, {}
 
     def export(self) -> dict[str, Any]:
         """While the others wait."""

@@ -18,6 +18,7 @@ class GradientViews:
     def __init__(self, shared: Shared, gives_views: bool) -> None:
         self._shared, self._gives_views = shared, gives_views
         self._storages = [view.untyped_storage() for view in shared.incoming]
+        self._storage_addresses = [storage.data_ptr() for storage in self._storages]
         self._own_users = [_users(storage) for storage in self._storages]
         self._mean_addresses = [view.data_ptr() for view in shared.incoming]
         self._own_addresses = [view.data_ptr() for view in shared.outgoing]
@@ -27,7 +28,9 @@ class GradientViews:
     def protect(self, with_gradients: bool) -> None:
         """Before the table is overwritten. A round gives .grad new values anyway."""
         for at, storage in enumerate(self._storages):
-            if _users(storage) > self._own_users[at] and at not in self._kept:
+            if storage.data_ptr() != self._storage_addresses[at]:  # As share_memory() moves a .grad, and ours with it.
+                self._storages[at] = self._shared.renew_incoming(at).untyped_storage()
+            elif _users(storage) > self._own_users[at] and at not in self._kept:
                 gradient = self._shared.parameters[at].grad
                 if with_gradients or gradient is None or not self._is_mean(at, gradient):
                     self._kept[at] = self._shared.incoming[at].clone()

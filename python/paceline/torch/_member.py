@@ -301,7 +301,7 @@ class Member:
                 replica.embeddings.drop_loaded_rows()
             case Move.SEND_ALL if leads:
                 self._post.send(self._export(lead))
-            case Move.SEND_ALL if is_concerned and (state := self._post.receive()) is not None:
+            case Move.SEND_ALL if is_concerned and (state := self._receive()) is not None:
                 self._take(state, decision.leader, lead)
             case Move.SEND_FROZEN if leads:
                 self._wants_frozen = False
@@ -314,6 +314,15 @@ class Member:
                 replica.take_buffers(state)
                 self._taken_buffers = lead.buffers
         return worker.cut(self._word())
+
+    def _receive(self) -> dict[str, Any] | None:
+        """State that cannot be read fails the job, or the leader would train on alone. A newcomer only stays out."""
+        try:
+            return self._post.receive()
+        except InputError as error:
+            if not self.session.is_late:
+                self._worker.refuse(str(error))
+            raise
 
     def _switch(self, leads: bool) -> dict[int, bytes]:
         replica = self.replica

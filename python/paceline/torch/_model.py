@@ -1,9 +1,8 @@
-import collections
 import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -12,12 +11,13 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils._pytree import tree_map_only
 
 from paceline._errors import InputError
+from paceline.torch._copies import note_pass_of_copy
 from paceline.torch._job import Job
 from paceline.torch._join import StandBy, announce_pass
 from paceline.torch._member import Errand
 from paceline.torch._samples import Pass
+from paceline.torch._state_dict import PREFIX, from_plain, without_prefix
 
-_PREFIX = "module."
 _ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # Of a model that it is about to wrap.
 
 
@@ -36,6 +36,10 @@ def first_dimension(*args: object, **kwargs: object) -> int:
     return next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.dim() > 0), 1)
 
 
+def _of_the_module(name: str) -> Any:
+    return property(lambda self: getattr(self.module, name))
+
+
 class Model(torch.nn.Module, Joinable):
     """The script's model, as `module`, and its `job`. Other attributes, and all names in it, are the model's.
 
@@ -43,6 +47,12 @@ class Model(torch.nn.Module, Joinable):
     """
 
     require_backward_grad_sync: bool
+    register_state_dict_pre_hook = _of_the_module("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _of_the_module("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _of_the_module("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _of_the_module("register_load_state_dict_post_hook")
+    _register_state_dict_hook = _of_the_module("_register_state_dict_hook")
+    _register_load_state_dict_pre_hook = _of_the_module("_register_load_state_dict_pre_hook")
 
     def __init__(
         self, module: torch.nn.Module, job: Job, count_samples: Callable[..., int], input_device: torch.device | None
@@ -58,6 +68,8 @@ class Model(torch.nn.Module, Joinable):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._input_device is not None:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._input_device), (args, kwargs))
+        if "job" not in self.__dict__ and torch.is_grad_enabled():
+            note_pass_of_copy(self)
         if "job" not in self.__dict__ or not (torch.is_grad_enabled() or self._join_config.enable):
             return self.module(*args, **kwargs)
         call = self._before_pass(args, kwargs)
@@ -69,7 +81,10 @@ class Model(torch.nn.Module, Joinable):
     def _before_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass | None:
         steps, has_gradients = self.job._steps, torch.is_grad_enabled()
         if steps.is_replaced and has_gradients:
-            raise InputError("prepare() has wrapped this model again; call the new wrapper, and not the old one")
+            raise InputError(
+                "prepare() has wrapped this model, or a part of it, again; call the new wrapper, and not the old one. "
+                "Put models that share trained layers into one module, and prepare that"
+            )
         if steps.member.has_left:
             return None
         if self._join_config.enable:
@@ -77,7 +92,7 @@ class Model(torch.nn.Module, Joinable):
         if not has_gradients:
             return None
         call = Pass(self._count_samples(*args, **kwargs), self.module.training, self.require_backward_grad_sync)
-        steps.before_pass(call)
+        steps.before_pass(call, is_in_join=self._join_config.enable)
         return call
 
     @torch.compiler.disable
@@ -132,6 +147,22 @@ class Model(torch.nn.Module, Joinable):
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.named_modules(*args, **kwargs)
 
+    def named_children(self) -> Any:
+        return self.module.named_children()
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        self.training = mode
+        return self
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.module._apply(*args, **kwargs)
+        return self
+
     def add_module(self, name: str, module: torch.nn.Module | None) -> None:
         self.module.add_module(name, module)
 
@@ -139,12 +170,13 @@ class Model(torch.nn.Module, Joinable):
         self.module.register_buffer(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        state = self.module.state_dict(*args, **kwargs)
+        return state if args or kwargs.get("destination") is not None else from_plain(state)
 
     def _has_ddps_keys(self, keys: list[str]) -> bool:
         """A model may have a part of that name itself."""
-        prefix = _PREFIX * (1 + hasattr(self.module, "module"))
-        is_prefixed = bool(keys) and all(key.startswith(_PREFIX) for key in keys)
+        prefix = PREFIX * (1 + hasattr(self.module, "module"))
+        is_prefixed = bool(keys) and all(key.startswith(PREFIX) for key in keys)
         return is_prefixed and any(key.startswith(prefix) for key in keys)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -152,19 +184,14 @@ class Model(torch.nn.Module, Joinable):
         if "job" in self.__dict__:
             self.job._steps.follow_update_by_hand()
         if self._has_ddps_keys(list(state_dict)):
-            metadata = getattr(state_dict, "_metadata", {})
-            state_dict = collections.OrderedDict(
-                (key.removeprefix(_PREFIX), value) for key, value in state_dict.items()
-            )
-            inner = {f"{key}.".removeprefix(_PREFIX)[:-1]: value for key, value in metadata.items() if key}
-            vars(state_dict)["_metadata"] = inner
+            state_dict = without_prefix(state_dict)
         return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Called when a module that holds this one is loaded, as torch.compile's is."""
         names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
         if not self._has_ddps_keys(names):
-            state_dict.update({prefix + _PREFIX + name: state_dict.pop(prefix + name) for name in names})
+            state_dict.update({prefix + PREFIX + name: state_dict.pop(prefix + name) for name in names})
 
     def __getattr__(self, name: str) -> Any:
         try:

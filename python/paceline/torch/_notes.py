@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.modules.batchnorm import _NormBase
 
-from paceline.torch._buffers import bytes_of, overwrite
+from paceline.torch._buffers import Slot, bytes_of, overwrite
 from paceline.torch._replica import Replica
 from paceline.torch._words import floats_for, read_sealed, write_sealed
 
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
-_SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _FIRST_USED = range(5)
+_SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _SHARES_EARLY, _FIRST_USED = range(6)
 _MOST_CACHE_BYTES = 1 << 12  # A larger buffer that is not persistent is nearly always a constant.
 _LAYOUT = struct.Struct("<q")  # A hash of the sizes of the buffers that follow it.
 
@@ -61,14 +61,16 @@ class Notes:
         slots = replica.buffers.slots() if broadcasts else []
         self._room = sum(slot.tensor.nbytes for slot in slots if slot.is_persistent and slot.tensor is not None)
         self._room += _MOST_CACHE_BYTES if any(not slot.is_persistent for slot in slots) else 0
-        self._slots = sorted(slots, key=lambda slot: not slot.is_persistent)
+        self._take_slots(slots)
         self._owners = [part._buffers for part in replica.module.modules()] if broadcasts else []
         self._slot_count = sum(map(len, self._owners))
         self._carried: list[torch.Tensor] = []
         self._layout = 0
         self._has_other_news = False
         self._rest = self._sort_buffers()
-        self._shared_bytes = bytes_of(self._carried)  # The leader's, in the last round.
+        self._shared_bytes = bytes_of(self._carried)  # What they held after the last round.
+        self._shared_layout = self._layout
+        self._shares_early = False  # Some worker's have changed between a round and a pass.
         self._first_word = _FIRST_USED + len(replica.trained)
         size = self._header.size + _LAYOUT.size + self._room
         self._floats = np.zeros(self._first_word + floats_for(size), np.float32)
@@ -88,11 +90,15 @@ class Notes:
     def _groups(self) -> list[dict[str, Any]]:
         return self._replica.optimizer.param_groups if self._replica.optimizer else []
 
+    def _take_slots(self, slots: list[Slot]) -> None:
+        self._slots = sorted(slots, key=lambda slot: not slot.is_persistent)
+        self._has_other_than_statistics = not all(isinstance(slot.owner, _NormBase) for slot in slots)
+
     def _sort_buffers(self) -> list[tuple[int, int]]:
         """Finds those that fit into a round, and returns the identities and versions of the rest."""
         if (count := sum(map(len, self._owners))) != self._slot_count:
             self._slot_count = count
-            self._slots = sorted(self._replica.buffers.slots(), key=lambda slot: not slot.is_persistent)
+            self._take_slots(self._replica.buffers.slots())
         self._carried, sizes, rest, room = [], [], [], self._room
         for slot in self._slots:
             buffer = slot.tensor
@@ -106,25 +112,44 @@ class Notes:
         self._layout = hash(tuple(sizes))
         return rest
 
-    def has_changed_buffers(self) -> bool:
-        """Since the last round, among those that a training pass may read. It reads no running statistics."""
+    def pass_needs_buffers(self, is_first_step: bool) -> bool:
+        """Whether the leader's must come before it, in a round of their own. A training pass reads no statistics.
+
+        Most buffers are constants, which need none. Once one has changed on any worker, all make that round each time.
+        """
+        if not self._has_other_than_statistics:
+            return False
+        if not self._shares_early:
+            self._shares_early = self._have_changed()
+        return self._shares_early or is_first_step
+
+    def _have_changed(self) -> bool:
         self._sort_buffers()
+        if self._layout != self._shared_layout:  # A cache has grown, which is each worker's own affair.
+            return False
         statistics = {id(slot.tensor) for slot in self._slots if isinstance(slot.owner, _NormBase)}
-        start = 0
+        now, start = bytes_of(self._carried), 0
         for buffer in self._carried:
-            if id(buffer) not in statistics and bytes_of([buffer]) != self._shared_bytes[start : start + buffer.nbytes]:
+            end = start + buffer.nbytes
+            if id(buffer) not in statistics and now[start:end] != self._shared_bytes[start:end]:
                 return True
-            start += buffer.nbytes
+            start = end
         return False
+
+    def take_buffers_as_shared(self) -> None:
+        """After a meeting."""
+        self._sort_buffers()
+        self._shared_bytes, self._shared_layout = bytes_of(self._carried), self._layout
 
     def write(self, to: torch.Tensor, clock: int, part: Part, leads: bool) -> None:
         floats = self._floats
-        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra
+        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra, self._shares_early
         floats[_FIRST_USED : self._first_word] = 1
         for at in part.unused:
             floats[_FIRST_USED + at] = 0
         rest = self._sort_buffers()
         self._has_other_news, self._rest = leads and rest != self._rest, rest
+        self._shared_layout = self._layout
         if leads:
             self._shared_bytes = bytes_of(self._carried)
             data = self.header() + _LAYOUT.pack(self._layout) + self._shared_bytes
@@ -145,8 +170,11 @@ class Notes:
             if has_same_sizes:
                 self._shared_bytes = data[self._header.size + _LAYOUT.size :]
                 self._take_buffers(self._shared_bytes)
+            else:
+                self._shared_bytes = bytes_of(self._carried)
             wants_meeting = lineage != self._replica.lineage or not has_same_sizes
-        samples, again, first, extra = total[:_FIRST_USED].tolist()
+        samples, again, first, extra, early = total[:_FIRST_USED].tolist()
+        self._shares_early |= early > 0
         used = total[_FIRST_USED : self._first_word]
         return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_meeting)
 

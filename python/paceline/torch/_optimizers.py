@@ -20,6 +20,21 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _is_data(value: object) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (torch.Tensor, np.generic, int, float, str, type(None)))
+
+
+def without_objects(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting may be any object, which no safe file holds. The script makes those again."""
+    return {key: value for key, value in settings.items() if _is_data(value)}
+
+
+def is_pytorchs(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.")
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -30,7 +45,7 @@ def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    return without_objects({key: value for key, value in group.items() if key not in ("params", "param_names")})
 
 
 def order_of(optimizer: torch.optim.Optimizer, names: Names) -> list[str]:
@@ -44,7 +59,7 @@ def export_state(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, An
     named = [old for old, each in zip(old_numbers, parameters_of(optimizer), strict=True) if id(each) in names]
     numbers = {old: new for new, old in enumerate(named)}
     unnamed = set(old_numbers) - numbers.keys()
-    state = {numbers.get(key, key): slots for key, slots in whole["state"].items() if key not in unnamed}
+    state = {numbers.get(key, key): slots for key, slots in whole.get("state", {}).items() if key not in unnamed}
     groups = [
         settings_of(group) | {"params": [numbers[old] for old in group["params"] if old in numbers]}
         for group in whole["param_groups"]
@@ -63,17 +78,52 @@ def require_fit(optimizer: torch.optim.Optimizer, names: Names, exported: Mappin
         raise InputError("its optimizer has other parameter groups than this one")
 
 
+def _has_only_settings(state: Mapping[str, Any]) -> bool:
+    return all(isinstance(value, dict) and not value for key, value in state.items() if key != "param_groups")
+
+
+def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """PyTorch makes new groups and a new state, but the script or an outer optimizer may hold the old ones."""
+    groups, slots = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(state)
+    for at, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        old.update(new)
+        optimizer.param_groups[at] = old
+    if optimizer.param_groups is not groups:
+        optimizer.param_groups = groups
+    if optimizer.state is not slots:
+        slots.clear()
+        slots.update(optimizer.state)
+        optimizer.state = slots
+
+
+def _keep_precision(loaded: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """PyTorch casts state to its parameter's type, which would round master weights."""
+    for key, value in loaded.items():
+        exact = given.get(key)
+        if isinstance(value, torch.Tensor) and isinstance(exact, torch.Tensor) and value.dtype != exact.dtype:
+            loaded[key] = exact.to(value.device, copy=True)
+
+
 def load_state(optimizer: torch.optim.Optimizer, names: Names, exported: Mapping[str, Any]) -> None:
     require_fit(optimizer, names, exported)
     ours, theirs = optimizer.state_dict(), exported["optimizer"]
+    if _has_only_settings(ours) and _has_only_settings(theirs):
+        for group, other in zip(optimizer.param_groups, theirs["param_groups"], strict=True):
+            group.update(settings_of(other))
+        return
     their_numbers = {name: number for number, name in enumerate(exported["optimizer_order"])}
     state = {key: slots for key, slots in theirs["state"].items() if not isinstance(key, int)}
     our_numbers = (number for group in ours["param_groups"] for number in group["params"])
-    for number, parameter in zip(our_numbers, parameters_of(optimizer), strict=True):
+    numbered = list(zip(our_numbers, parameters_of(optimizer), strict=True))
+    for number, parameter in numbered:
         name = names.get(id(parameter))
-        slots = ours["state"].get(number) if name is None else theirs["state"].get(their_numbers[name])
+        slots = ours.get("state", {}).get(number) if name is None else theirs["state"].get(their_numbers[name])
         if slots is not None:
             state[number] = slots
     pairs = zip(ours["param_groups"], theirs["param_groups"], strict=True)
     groups = [own | settings_of(other) for own, other in pairs]
-    optimizer.load_state_dict(theirs | {"state": state, "param_groups": groups})
+    _load_in_place(optimizer, theirs | {"state": state, "param_groups": groups})
+    for number, parameter in () if is_pytorchs(optimizer) else numbered:
+        if isinstance(state.get(number), dict) and parameter in optimizer.state:
+            _keep_precision(optimizer.state[parameter], state[number])

@@ -4,6 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +36,14 @@ class Shown:
     def take_news(self) -> bool:
         before, self._writes = self._writes, self._count_writes()
         return before != self._writes
+
+
+class RuleState(NamedTuple):
+    """Such as AdaGrad's sums, for the rows of `keys`."""
+
+    keys: NDArray[np.uint64]
+    slots: dict[str, NDArray[np.float32]]
+    steps: NDArray[np.uint32]
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,10 @@ class Shared:
         flat: torch.Tensor = self.home.view(memory, [parameter.numel()])
         return flat.as_strided(parameter.shape, dense_strides(parameter))
 
+    def renew_incoming(self, at: int) -> torch.Tensor:
+        self.incoming[at] = self._shaped(self.table.weights(at), at)
+        return self.incoming[at]
+
     def begin(self, samples: int) -> None:
         with self.waiting.lock:
             self.table.begin(samples)

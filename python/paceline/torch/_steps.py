@@ -93,6 +93,7 @@ class Steps:
         self._trains_in_eval_mode = False
         self._versions = self._sum_of_versions()
         self._was_edited = False
+        self._versions_of_new_edit: int | None = None
         self._has_unseen_edit = True  # A script loads its own checkpoint before the first batch.
         self._number = next(_numbers)
         _open[self._number] = self
@@ -132,7 +133,7 @@ class Steps:
         if isinstance(self.member.engine, Averager):
             self.member.engine.is_armed = averages
 
-    def before_pass(self, call: Pass) -> None:
+    def before_pass(self, call: Pass, is_in_join: bool) -> None:
         if is_in_backward():  # A checkpoint makes it again.
             return
         member, replica = self.member, self._replica
@@ -145,10 +146,12 @@ class Steps:
         if isinstance(engine, Averager):
             engine.recover()
             engine.is_always_armed = False
-            if engine.is_armed and self._last_pass is not None:
-                engine.share_buffers()
         if self.passes == 0 and (call.is_training or self._trains_in_eval_mode):
             self._before_batch()
+        if isinstance(member.engine, Averager) and (call.averages or not is_in_join):  # Or joined ranks stay out.
+            last = self._last_pass
+            if (member.engine.is_armed and last is not None) or (call.is_training and (last is None or last.averages)):
+                member.engine.share_buffers()
         with self._shared.waiting.lock:
             self.passes += call.is_training or self._trains_in_eval_mode
         self._shared.samples.on_forward(call)
@@ -163,9 +166,9 @@ class Steps:
             self._share_edits()
         self._replica.unnamed.settle()
         if isinstance(member.engine, Averager):
-            is_edited = self._sum_of_versions() != self._versions
-            if is_edited and not self._was_edited:  # Perhaps not alike on all ranks.
-                member.session.worker.call_cut()
+            versions = self._sum_of_versions()
+            is_edited = versions != self._versions
+            self._versions_of_new_edit = versions if is_edited and not self._was_edited else None
             self._was_edited = is_edited
         if self._checksum is not None:
             self._checksum = self._replica.weights_checksum()
@@ -180,7 +183,7 @@ class Steps:
             if output.grad_fn is not None:
                 output.register_hook(hook)
                 is_opaque = False
-        self._has_backward |= is_opaque
+        self._has_backward |= is_opaque and any(each.requires_grad for each in self._shared.parameters)
         self._last_pass = call
 
     def _on_output(self, call: Pass, _: torch.Tensor) -> None:
@@ -240,12 +243,21 @@ class Steps:
         return (args[0], *map(wrap, args[1:])), {name: wrap(value) for name, value in kwargs.items()}
 
     def _prepare_step(self, optimizer: torch.optim.Optimizer, reach: _Reach) -> None:
+        self._replica.embeddings.enter_into(optimizer, is_in_step=True)
         self._replica.unnamed.settle()
         if isinstance(self.member.engine, Pusher):
             self.member.engine.take_optimizer(optimizer, reach.places)
+        else:
+            self._check_lasting_edit()
         self._share_edits()
         if isinstance(self.member.engine, Pusher):
             self.member.engine.adjust_settings()
+
+    def _check_lasting_edit(self) -> None:
+        """It may differ between ranks. One that was taken back after the pass, such as noise, is meant to."""
+        versions, self._versions_of_new_edit = self._versions_of_new_edit, None
+        if versions is not None and versions == self._sum_of_versions():
+            self.member.session.worker.call_cut()
 
     def _share_edits(self) -> None:
         member = self.member

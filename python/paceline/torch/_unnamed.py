@@ -8,11 +8,19 @@ import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from paceline._errors import InputError
-from paceline.torch._optimizers import Names, export_state, is_sharded, load_state, order_of, plain, settings_of
+from paceline.torch._optimizers import (
+    Names,
+    export_state,
+    is_sharded,
+    load_state,
+    order_of,
+    plain,
+    settings_of,
+    without_objects,
+)
 
 _SCALER = "GradScaler"
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr")
@@ -40,17 +48,6 @@ def live_training_objects() -> list[Any]:
         if issubclass(kind, (torch.optim.Optimizer, torch.amp.GradScaler)) or _is_scheduler(kind)
     }
     return [each for each in everything if type(each) in kinds]
-
-
-def _is_data(value: object) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (torch.Tensor, np.generic, int, float, str, type(None)))
-
-
-def _without_objects(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A scheduler's own settings may be any object, which no safe file holds. The script makes those again."""
-    return {key: value for key, value in state.items() if _is_data(value)}
 
 
 def _epoch_of(scheduler: Any) -> int:
@@ -125,7 +122,7 @@ class Unnamed:
                 result[key] = {"state": plain(each.state_dict())}
             else:
                 groups = [settings_of(group) for group in each.optimizer.param_groups]
-                result[key] = plain({"state": _without_objects(each.state_dict()), "groups": groups})
+                result[key] = plain({"state": without_objects(each.state_dict()), "groups": groups})
         return result
 
     def take(self, states: Mapping[str, Any]) -> None:

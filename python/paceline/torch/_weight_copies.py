@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from paceline.torch._optimizers import is_pytorchs
+
 _LOOKS = 3  # In its first steps, when such a copy is still near the weights.
 _NEAR = 0.1  # Of their norm.
 
@@ -22,7 +24,7 @@ class WeightCopies:
 
     def look_in(self, optimizer: torch.optim.Optimizer) -> None:
         """After its step. PyTorch's own keep none that they write back."""
-        if type(optimizer).__module__.startswith("torch.") or self._looks.get(optimizer, 0) >= _LOOKS:
+        if is_pytorchs(optimizer) or self._looks.get(optimizer, 0) >= _LOOKS:
             return
         self._looks[optimizer] = self._looks.get(optimizer, 0) + 1
         stepped = [parameter for parameter in self._parameters if optimizer.state.get(parameter)]
