@@ -194,6 +194,10 @@ def test_drawn_scripts_do_on_one_stale_worker_what_they_do_in_plain_pytorch():
 def test_rare_pairs_of_habits():
     by_hand = draw(270, [HABITS["AverageGradientsByHand"], HABITS["SaliencyOnRankZero"]])
     assert failures_in([by_hand], by_hand.ranks, under_ddp, under_paceline) == []
+    noisy = draw(313, [HABITS[name] for name in ("AbandonABackward", "PruneWithTorch", "NoiseOnEachRanksWeights")])
+    assert failures_in([noisy], noisy.ranks, under_ddp, under_paceline) == []
+    beside = draw(245, [HABITS["UpdateByHand"], HABITS["TrainACopyOnRankZero"]])
+    assert failures_in([beside], 1, under_plain_pytorch, under_a_stale_mode) == []
     kept = draw(421, [HABITS["KeepGradientsWithoutCloning"]])
     assert (
         failures_in(

@@ -30,7 +30,7 @@ class Word:
     is_repairing: bool = False  # It came out of a round, which it must finish.
     is_new: bool = True  # It entered at this meeting, so it can know of no errand.
     errand: str = ""  # The call of Job that brought it here.
-    is_evaluating: bool = False  # Its call is one that leaves the script's edits alone.
+    is_evaluating: bool = False  # The script may have other weights in place for now, which are to stay.
     value: float = 0
     weight: float = 0
     outcome: str = ""  # Of the errand, from the worker that ran it.

@@ -49,6 +49,7 @@ class Member:
         self.members = [0]
         self.has_left = False
         self.may_edit = not session.is_late  # A newcomer's script must not reset the job.
+        self.has_passing_edits = False  # The script changes weights for a batch, as with noise, and takes that back.
         self.lone_call = ""  # One that the others trained on past, and left without.
         self.others_call = ""  # One that others were making at the last meeting.
         self._is_new = True
@@ -199,7 +200,7 @@ class Member:
             is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
             errand=errand.name,
-            is_evaluating=self._is_evaluating,
+            is_evaluating=self._is_evaluating or (self.has_passing_edits and self._errand is None),
             value=errand.value,
             weight=errand.weight,
             outcome=self._outcome,

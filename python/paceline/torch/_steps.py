@@ -93,7 +93,6 @@ class Steps:
         self._trains_in_eval_mode = False
         self._versions = self._sum_of_versions()
         self._was_edited = False
-        self._versions_of_new_edit: int | None = None
         self._has_unseen_edit = True  # A script loads its own checkpoint before the first batch.
         self._number = next(_numbers)
         _open[self._number] = self
@@ -167,8 +166,9 @@ class Steps:
         self._replica.unnamed.settle()
         if isinstance(member.engine, Averager):
             versions = self._sum_of_versions()
-            is_edited = versions != self._versions
-            self._versions_of_new_edit = versions if is_edited and not self._was_edited else None
+            is_edited, self._versions = versions != self._versions, versions
+            if is_edited and not self._was_edited:  # Perhaps not alike on all ranks.
+                member.session.worker.call_cut()
             self._was_edited = is_edited
         if self._checksum is not None:
             self._checksum = self._replica.weights_checksum()
@@ -248,16 +248,10 @@ class Steps:
         if isinstance(self.member.engine, Pusher):
             self.member.engine.take_optimizer(optimizer, reach.places)
         else:
-            self._check_lasting_edit()
+            self.member.has_passing_edits = self._was_edited and self._sum_of_versions() != self._versions
         self._share_edits()
         if isinstance(self.member.engine, Pusher):
             self.member.engine.adjust_settings()
-
-    def _check_lasting_edit(self) -> None:
-        """It may differ between ranks. One that was taken back after the pass, such as noise, is meant to."""
-        versions, self._versions_of_new_edit = self._versions_of_new_edit, None
-        if versions is not None and versions == self._sum_of_versions():
-            self.member.session.worker.call_cut()
 
     def _share_edits(self) -> None:
         member = self.member
@@ -349,7 +343,8 @@ class Steps:
             raise InputError(
                 "the script updates the weights itself, but embeddings on the shards need an optimizer's step"
             )
-        if self._has_other_step and isinstance(self.member.engine, Pusher):
+        has_others = self.member.session.worker.live_workers > 1
+        if self._has_other_step and has_others and isinstance(self.member.engine, Pusher):
             raise InputError(
                 "the script copies the weights from those of another optimizer, such as master weights, which would "
                 "never see the other workers' steps; give the optimizer the model's own parameters, or use bsp"
