@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from networks import adamw, alone, assert_all_equal, assert_close, loss_of, mlp, prepared, sgd, train
 from ranks import hear, results, tell
 
@@ -205,3 +206,66 @@ class WithMasterWeights(torch.optim.SGD):
 
 def test_weights_that_an_optimizer_keeps_follow_the_jobs():
     assert counted(lambda *given: given[2](20), "ssp", lambda model: WithMasterWeights(model.parameters())) == [110] * 2
+
+
+def in_turn(rank, steps, order):
+    for turn in order:
+        steps(4 if turn == rank else 0)
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("consistency", "order", "expected"),
+    [
+        ("asp", [1, 0], [103, 103]),
+        ("asp", [0, 1], [103, 101]),  # The file lacks rank 1's first steps.
+        ("local-sgd", [1, 0], [100 + 6 * 6 / 11, 100 + 4 * 5 / 11 + 2]),  # A round of 6 and 5 samples, and one alone.
+    ],
+)
+def test_all_may_load_what_rank_0_has_just_saved(consistency, order, expected):
+    def script(model, rank, steps):
+        in_turn(rank, steps, order)
+        if rank == 0:
+            torch.save(model.state_dict(), "file")
+        dist.barrier()
+        model.module.load_state_dict(torch.load("file"))
+        steps(2)
+
+    assert counted(script, consistency) == expected
+
+
+def test_weights_that_each_rank_rolls_back_to_are_stored_as_they_were():
+    def script(model, _, steps):
+        steps(12)
+        best = copy.deepcopy(model.state_dict())
+        steps(7)
+        model.load_state_dict(best)
+
+    assert counted(script, "local-sgd") == [107, 105]  # Rank 0's: the mean of ten steps, and two of its own.
+
+
+@pytest.mark.parametrize("consistency", ["asp", "local-sgd"])
+@pytest.mark.parametrize("call", ["average", "save"])
+def test_a_backup_from_before_a_meeting_may_be_swapped_back(consistency, call):
+    def script(model, rank, steps):
+        for _ in range(2):
+            in_turn(rank, steps, [0, 1])
+            backup = model.numbers.detach().clone()
+            model.job.average(1)
+            model.numbers.data.fill_(99)
+            model.job.average(1) if call == "average" else model.job.save("file")
+            model.numbers.data.copy_(backup)
+        steps(2)
+
+    assert counted(script, consistency) == [105] * 2
+
+
+def test_an_edit_does_not_wait_for_a_rank_whose_shorter_epoch_has_ended():
+    def script(model, rank, steps):
+        steps(2)
+        if rank == 1:
+            model.numbers.data.add_(0.25)
+            steps(2)
+        dist.barrier()
+
+    assert counted(script, "asp") == [101.25, 102.25]

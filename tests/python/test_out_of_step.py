@@ -142,6 +142,26 @@ def test_a_buffer_that_changes_on_some_ranks_between_two_passes_and_a_collective
     assert_all_equal(results(run, 2))
 
 
+def test_a_buffer_that_rank_0_alone_writes_late_is_shared_from_the_next_step_on(caplog):
+    def run(rank):
+        module = mlp()
+        module.register_buffer("best", torch.zeros(()))
+        model, optimizer = prepared(module)
+        seen = []
+        for step in range(8):
+            if rank == 0 and step >= 5:
+                module.best.fill_(step)
+            optimizer.zero_grad()
+            loss = loss_of(model, rank, step)
+            seen.append(module.best.item())
+            dist.barrier()
+            loss.backward()
+            optimizer.step()
+        return seen[5:], "a buffer has changed" in caplog.text
+
+    assert results(run, 2) == [([5, 6, 7], True), ([0, 6, 7], False)]
+
+
 def two_models(rank, consistency, joins):
     pairs = [prepared(mlp(seed), sgd, consistency, staleness=1) for seed in (0, 1)]
     with Join([model for model, _ in pairs], enable=joins):

@@ -84,6 +84,33 @@ def test_pytorchs_own_tools_take_the_wrapper_for_the_model():
     assert_close(results(run, 2), [alone([0, 1], range(4))] * 2)
 
 
+def test_a_state_dict_answers_to_ddps_keys_and_may_be_given_them():
+    def run(_):
+        model, _ = prepared(mlp())
+        state = copy.deepcopy(model.state_dict())
+        assert state.pop("module.4.bias").shape == (5,) and "module.4.weight" in state.keys()  # noqa: SIM118
+        del state["module.4.weight"]
+        for key in list(state):
+            state[f"module.{key}"] = state[key]
+            del state[key]
+        assert (
+            str(state.keys()) == "odict_keys(['module.0.weight', 'module.0.bias', 'module.2.weight', 'module.2.bias'])"
+        )
+        assert model.load_state_dict(state, strict=False).missing_keys == ["4.weight", "4.bias"]
+
+    results(run, 1)
+
+
+def test_a_child_that_is_replaced_among_the_wrappers_own_is_the_models():
+    def run(_):
+        model, _ = prepared(mlp())
+        model._modules["1"] = nn.ReLU()
+        loss_of(model, 0, 0)
+        assert isinstance(model.module[1], nn.ReLU)
+
+    results(run, 1)
+
+
 def test_a_copy_of_the_wrapper_is_trained_only_once_it_is_prepared():
     def run(rank):
         twin = copy.deepcopy(prepared(mlp())[0])

@@ -6,7 +6,7 @@ All decide alike, so a newcomer can enter at any cut, and a move that a lost pro
 import dataclasses
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.torch._edits import Summary
@@ -23,6 +23,8 @@ class Word:
     has_new_weights: bool = False  # For that table.
     edits: Summary | None = None  # The script's, if the job is to have them.
     edit_waits: int = 0  # The meetings that those have waited through.
+    copies: Sequence[tuple[int, int]] = ()  # The fingerprints of its last weights, and the job's samples in each.
+    is_blocked: bool = False  # Its script waits elsewhere, so it can take no step.
     batches: int = 0  # Its steps, and those that it skipped.
     has_new_rows: bool = False
     wants_frozen: bool = False  # Its frozen parameters are not the leader's.
@@ -50,6 +52,7 @@ class Move(enum.Enum):
     SWITCH = enum.auto()
     STORE_WEIGHTS = enum.auto()
     STORE_EDITS = enum.auto()
+    DROP_EDITS = enum.auto()
     STORE_ROWS = enum.auto()
     SEND_BUFFERS = enum.auto()
     RUN_ERRAND = enum.auto()
@@ -68,19 +71,28 @@ def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
     """All ranks usually make the same edit, some steps apart, and one such as `w *= 0.5` must count once.
 
     So it waits until each of the others has made it too, or has passed that step without. The newest copy is stored.
+    A rank that loads its own file has edited nothing, though the others have, and it may have trained on since.
     """
-    edits = {rank: word.edits for rank, word in words.items() if word.edits}
+    edits = {rank: word.edits for rank, word in words.items() if word.edits and not word.is_blocked}
     if not edits:
         return None
     leader = max(edits, key=lambda rank: (edits[rank].samples, -rank))
     has_waited = all(words[rank].edit_waits > 0 for rank in edits)
     for word in words.values():
         has_passed = has_waited and word.batches > words[leader].batches
-        if not (word.edits or word.errand or word.is_new or has_passed):
+        if not (word.edits or word.errand or word.is_new or word.is_blocked or has_passed):
             return None
-    alike = frozenset(rank for rank, each in edits.items() if each.parameters == edits[leader].parameters)
-    is_one_value = len({edits[rank].values for rank in alike}) == 1
-    return Decision(Move.STORE_EDITS, leader, alike, is_one_value and (len(alike) > 1 or words[leader].errand != ""))
+    edit, has_errand = edits[leader], words[leader].errand != ""
+    # A blocked rank may only be evaluating other weights, so its edit counts only as the leader's.
+    edits |= {rank: word.edits for rank, word in words.items() if word.edits and word.edits.values == edit.values}
+    others = (word for rank, word in words.items() if rank not in edits)
+    sources = [samples for word in others for fingerprint, samples in word.copies if fingerprint == edit.fingerprint]
+    if sources and not (has_errand or edit.is_rollback):
+        loaders = frozenset(rank for rank, each in edits.items() if each.fingerprint == edit.fingerprint)
+        return Decision(Move.STORE_EDITS if edit.samples > max(sources) else Move.DROP_EDITS, leader, loaders)
+    alike = frozenset(rank for rank, each in edits.items() if each.parameters == edit.parameters)
+    is_one_value = len({edits[rank].values for rank in alike}) == 1 and (len(alike) > 1 or has_errand)
+    return Decision(Move.STORE_EDITS, leader, alike, is_one_value or edit.is_rollback or edit.factor is not None)
 
 
 def decide(words: Mapping[int, Word]) -> Decision:

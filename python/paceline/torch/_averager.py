@@ -16,6 +16,7 @@ from paceline.torch._replica import Replica
 from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared
 
+_FIRST_STEPS = 3  # By then a buffer that changes in every step has shown that.
 _OUT_OF_STEP = (
     "some workers made a backward pass that the others did not, and it would be mixed into their next step; for one "
     "that is no training, such as a saliency map, call model.module and clear the gradients afterwards"
@@ -56,7 +57,7 @@ class Averager:
         self.is_always_armed = False  # The script trains without calling the wrapper.
         self.is_meeting_due = False
         self._rounds = 0  # Since the last step.
-        self._is_first_step = True
+        self._steps = 0
         self._is_evaluating = False  # As of the last backward pass, and the next as of the last round.
         self._was_evaluating = False
         self._last_round = 0
@@ -120,7 +121,8 @@ class Averager:
 
     def after_step(self) -> None:
         self._rounds = 0
-        self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = self._is_first_step = False
+        self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = False
+        self._steps += 1
         self._replica.lineage = zlib.crc32(self._notes.header(), self._last_round % 2**32)
 
     def before_meeting(self) -> None:
@@ -252,7 +254,7 @@ class Averager:
 
     def share_buffers(self) -> None:
         """Before a pass, which under DDP sees the leader's."""
-        if self._notes.pass_needs_buffers(self._is_first_step):
+        if self._notes.pass_needs_buffers(is_starting=self._steps < _FIRST_STEPS):
             self._views.protect(with_gradients=True)
             if self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1).wants_meeting:
                 self._worker.call_cut()

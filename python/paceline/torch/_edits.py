@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.torch._buffers import bytes_of
+from paceline.torch._buffers import bytes_of, sum_of_bits
+from paceline.torch._history import History
 from paceline.torch._shared import Shared, flat_copy
 
 _RECENT_STEPS = 8
@@ -45,6 +46,8 @@ class Summary(NamedTuple):
     values: int
     factor: float | None  # Of a large edit: by about how much it has multiplied the weights.
     samples: int  # The job's, as of the copy that was edited.
+    fingerprint: int | None = None  # Of the edited weights, if the edit shows in it.
+    is_rollback: bool = False  # The worker has had those weights before.
 
 
 class Edits:
@@ -55,9 +58,13 @@ class Edits:
         self._sizes: dict[int, collections.deque[tuple[int, float]]] = collections.defaultdict(collections.deque)
         self.held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
         self.summary: Summary | None = None  # Of those.
+        self._edited_at: int | None = None  # The job's samples in the edited copy, which meetings leave as it is.
         self._counted: Summary | None = None  # Other workers' large edit, which this one's script has yet to make.
         # Until the next step: what a stored edit replaced, here and in the job. The script may swap its copy back.
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # Also until then: checksums of the unedited weights that it brought to meetings, which it may have backed up.
+        self._brought: set[tuple[int, ...]] = set()
+        self.history = History(shared.parameters)
 
     def find(self, before: Sequence[torch.Tensor]) -> list[int]:
         parameters = self._shared.parameters
@@ -65,6 +72,10 @@ class Edits:
             if not _differing([parameters[at]], [own]):
                 parameters[at].data.copy_(jobs)
         edited = _differing(parameters, before)
+        if edited and self._brought and self._checksums() in self._brought:
+            for at in edited:
+                parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
+            edited = _differing(parameters, before)
         if edited and self._counted is not None:
             ours, theirs = self._summarise({at: before[at] for at in edited}, 0), self._counted
             if (ours.parameters, ours.factor) == (theirs.parameters, theirs.factor):
@@ -72,6 +83,9 @@ class Edits:
                 self.undo(before)
                 return []
         return edited
+
+    def _checksums(self) -> tuple[int, ...]:
+        return tuple(torch.stack([sum_of_bits(each) for each in self._shared.parameters]).tolist())
 
     def undo(self, before: Sequence[torch.Tensor]) -> None:
         for at in _differing(self._shared.parameters, before):
@@ -91,12 +105,25 @@ class Edits:
         return is_habit or size <= _ROUNDING * float(self._shared.parameters[at].detach().float().norm())
 
     def after_step(self) -> None:
-        self._replaced = {}
+        self._replaced, self._brought, self._edited_at = {}, set(), None
+
+    def on_restart(self) -> None:
+        """From a checkpoint or from another worker's state."""
+        self.release()
+        self._brought, self._edited_at = set(), None
 
     def hold(self, before: Sequence[torch.Tensor], samples: int) -> None:
         """Before anything overwrites the table."""
         self.held = {at: before[at].clone() for at in self.find(before)}
-        self.summary = self._summarise(self.held, samples) if self.held else None
+        if not self.held:
+            self.summary = self._edited_at = None
+            self.history.note(samples)
+            self._brought |= set() if self._replaced else {self._checksums()}
+            return
+        self._edited_at = samples if self._edited_at is None else self._edited_at
+        self.summary = self._summarise(self.held, self._edited_at)
+        if (fingerprint := self.history.fingerprint(self._shared.parameters)) != self.history.fingerprint(before):
+            self.summary = self.summary._replace(fingerprint=fingerprint, is_rollback=fingerprint in self.history)
 
     def release(self) -> None:
         self.held, self.summary = {}, None
@@ -115,16 +142,17 @@ class Edits:
     def weights(self, as_values: bool) -> dict[str, NDArray[np.float32]]:
         """The job's as they were just read, with the edits.
 
-        Unless they count `as_values`, small ones are added, which keeps the steps that the edited copy had not seen.
+        Unless they count `as_values`, they are added, which keeps the steps that the edited copy had not seen.
         """
         shared, result = self._shared, {}
-        adds = not (as_values or self._replaced) and self.summary is not None and self.summary.factor is None
+        adds = not (as_values or self._replaced)
+        is_rollback = self.summary is not None and self.summary.is_rollback
         for at, (name, weights) in enumerate(zip(shared.names, shared.incoming, strict=True)):
             strides = weights.stride()
             if at in self.held:
                 parameter, change = shared.parameters[at].detach().float(), self.change(at, self.held[at])
                 edited = torch.where(parameter == 0, 0, weights + change) if adds else parameter
-                weights = torch.where(change != 0, edited, weights)
+                weights = parameter if is_rollback else torch.where(change != 0, edited, weights)
             result[name] = flat_copy(weights, strides)
         return result
 
@@ -132,6 +160,7 @@ class Edits:
         """Just before the table gets it. With unequal batches, a script may reach the same edit many steps later."""
         if has_made_it:
             self._replaced = {at: (old, self._shared.incoming[at].clone()) for at, old in self.held.items()}
+            self._edited_at = None
             self.release()
         elif abs(stored.factor or 0) > _LARGE:  # One that keeps nothing of the old weights can be made twice.
             self._counted = stored

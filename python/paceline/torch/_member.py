@@ -63,7 +63,7 @@ class Member:
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
         self._errand: Errand | None = None
-        self._is_evaluating = False
+        self._is_evaluating = self._is_blocked = False
         self._outcome = ""
         self._on_arrival = (0, 0)  # At the errand: the table's samples, and the workers that had been lost.
         self._warnings: set[str] = set()
@@ -117,7 +117,11 @@ class Member:
             with self.session.halting_on_error(), self.shared.waiting:
                 self._worker.call_cut()
                 self.replica.embeddings.end_clocks()
-                self.shared.table.push(0)
+                if isinstance(self.engine, Pusher) and self.engine.has_steps:  # In the same round as the others'.
+                    self.engine.hold_edits()
+                    self.engine.flush()
+                else:
+                    self.shared.table.push(0)
             self._meet()
 
     def undo_edits(self) -> None:
@@ -142,6 +146,14 @@ class Member:
 
     def meet(self) -> None:
         self._meet()
+
+    def meet_while_blocked(self) -> None:
+        """From another thread."""
+        self._is_blocked = True
+        try:
+            self._meet()
+        finally:
+            self._is_blocked = False
 
     def _meet(self) -> tuple[list[Word], str] | None:
         with self.session.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
@@ -191,8 +203,10 @@ class Member:
             buffers=buffers,
             pushes=not averages,
             has_new_weights=bool(self._new_weights),
-            edits=engine.edits.summary if isinstance(engine, Pusher) and shares_edits else None,
+            edits=engine.edits.summary if isinstance(engine, Pusher) and (shares_edits or self._is_blocked) else None,
             edit_waits=self._edit_waits or 0,
+            copies=engine.edits.history.latest() if isinstance(engine, Pusher) else (),
+            is_blocked=self._is_blocked,
             batches=replica.steps + (engine.skipped_steps if isinstance(engine, Pusher) else 0),
             has_new_rows=(shares_edits or self._is_new) and replica.embeddings.has_loaded_rows,
             wants_frozen=self._wants_frozen,
@@ -296,6 +310,8 @@ class Member:
                 engine.edits.on_stored(lead.edits, is_concerned)
                 if leads:
                     return self._load(weights, self.shared.table.samples)
+            case Move.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
+                engine.edits.on_stored(lead.edits, has_made_it=True)
             case Move.STORE_ROWS if is_concerned:
                 if leads:
                     replica.embeddings.store_loaded_rows()
@@ -370,7 +386,7 @@ class Member:
         self._new_weights, self._taken_buffers = {}, None
         if lead.pushes:
             self._start_pushing()
-        self.engine.edits.release() if isinstance(self.engine, Pusher) else self.engine.forget_rounds()
+        self.engine.edits.on_restart() if isinstance(self.engine, Pusher) else self.engine.forget_rounds()
         if lead.pushes and is_late and replica.optimizer:  # Each worker's momentum is its own.
             for slots in replica.optimizer.state.values():
                 if isinstance(slots.get("momentum_buffer"), torch.Tensor):
@@ -393,5 +409,5 @@ class Member:
         self.replica.era += 1
         self._new_residuals, self._taken_buffers = dict(state.get("residuals", {})), None
         if isinstance(self.engine, Pusher):
-            self.engine.edits.release()
+            self.engine.edits.on_restart()
             self._new_weights = copies_of(self.shared)

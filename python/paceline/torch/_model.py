@@ -16,7 +16,7 @@ from paceline.torch._job import Job
 from paceline.torch._join import StandBy, announce_pass
 from paceline.torch._member import Errand
 from paceline.torch._samples import Pass
-from paceline.torch._state_dict import PREFIX, from_plain, without_prefix
+from paceline.torch._state_dict import PREFIX, from_plain, without_prefix, without_twins
 
 _ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # Of a model that it is about to wrap.
 
@@ -66,6 +66,9 @@ class Model(torch.nn.Module, Joinable):
             self.__dict__.update(_parameters=module._parameters, _buffers=module._buffers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if len(self._modules) > 1:  # The script has replaced a child there.
+            for name in self._modules.keys() - {"module"}:
+                self.module.add_module(name, self._modules.pop(name))
         if self._input_device is not None:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._input_device), (args, kwargs))
         if "job" not in self.__dict__ and torch.is_grad_enabled():
@@ -185,6 +188,8 @@ class Model(torch.nn.Module, Joinable):
             self.job._steps.follow_update_by_hand()
         if self._has_ddps_keys(list(state_dict)):
             state_dict = without_prefix(state_dict)
+        elif not hasattr(self.module, "module"):
+            state_dict = without_twins(state_dict)
         return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

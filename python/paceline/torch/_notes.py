@@ -10,12 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.modules.batchnorm import _NormBase
 
+from paceline._errors import log
 from paceline.torch._buffers import Slot, bytes_of, overwrite
 from paceline.torch._replica import Replica
 from paceline.torch._words import floats_for, read_sealed, write_sealed
 
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
-_SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _SHARES_EARLY, _FIRST_USED = range(6)
+_SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _HAS_SEEN_CHANGE, _FIRST_USED = range(6)
 _MOST_CACHE_BYTES = 1 << 12  # A larger buffer that is not persistent is nearly always a constant.
 _LAYOUT = struct.Struct("<q")  # A hash of the sizes of the buffers that follow it.
 
@@ -70,7 +71,8 @@ class Notes:
         self._rest = self._sort_buffers()
         self._shared_bytes = bytes_of(self._carried)  # What they held after the last round.
         self._shared_layout = self._layout
-        self._shares_early = False  # Some worker's have changed between a round and a pass.
+        self._has_seen_change = False  # Of a buffer, between a round and a pass.
+        self._shares_early = False  # A round has told all that some worker has.
         self._first_word = _FIRST_USED + len(replica.trained)
         size = self._header.size + _LAYOUT.size + self._room
         self._floats = np.zeros(self._first_word + floats_for(size), np.float32)
@@ -112,16 +114,21 @@ class Notes:
         self._layout = hash(tuple(sizes))
         return rest
 
-    def pass_needs_buffers(self, is_first_step: bool) -> bool:
+    def pass_needs_buffers(self, is_starting: bool) -> bool:
         """Whether the leader's must come before it, in a round of their own. A training pass reads no statistics.
 
         Most buffers are constants, which need none. Once one has changed on any worker, all make that round each time.
+        No worker may begin that alone, since the others could wait for it in a collective before their next round.
         """
         if not self._has_other_than_statistics:
             return False
-        if not self._shares_early:
-            self._shares_early = self._have_changed()
-        return self._shares_early or is_first_step
+        if not (self._shares_early or self._has_seen_change) and self._have_changed():
+            self._has_seen_change = True
+            if not is_starting:
+                log.warning(
+                    "a buffer has changed between passes; each rank has its own in this pass, and then rank 0's"
+                )
+        return self._shares_early or is_starting
 
     def _have_changed(self) -> bool:
         self._sort_buffers()
@@ -143,7 +150,7 @@ class Notes:
 
     def write(self, to: torch.Tensor, clock: int, part: Part, leads: bool) -> None:
         floats = self._floats
-        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra, self._shares_early
+        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra, self._has_seen_change
         floats[_FIRST_USED : self._first_word] = 1
         for at in part.unused:
             floats[_FIRST_USED + at] = 0
@@ -174,7 +181,8 @@ class Notes:
                 self._shared_bytes = bytes_of(self._carried)
             wants_meeting = lineage != self._replica.lineage or not has_same_sizes
         samples, again, first, extra, early = total[:_FIRST_USED].tolist()
-        self._shares_early |= early > 0
+        self._has_seen_change |= early > 0
+        self._shares_early = early > 0
         used = total[_FIRST_USED : self._first_word]
         return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_meeting)
 

@@ -45,7 +45,7 @@ class Pusher:
         self._worker, self._replica, self._shared = worker, replica, shared
         self.is_meeting_due = False
         self.skipped_steps = 0
-        self._has_steps = False  # That are not pushed yet.
+        self.has_steps = False  # That are not pushed yet.
         self._local_steps = 0
         self._has_backward = False  # Since the last step.
         self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
@@ -58,7 +58,7 @@ class Pusher:
 
     @property
     def _after_last_step(self) -> list[torch.Tensor]:
-        return self._shared.outgoing if self._has_steps else self._shared.incoming
+        return self._shared.outgoing if self.has_steps else self._shared.incoming
 
     def on_output(self, call: Pass) -> None:
         """A step that the loss scaler skipped still ends a clock, or the others would soon wait for it."""
@@ -139,11 +139,11 @@ class Pusher:
     def _remember(self) -> None:
         for parameter, remembered in zip(self._shared.parameters, self._shared.outgoing, strict=True):
             remembered.copy_(parameter.detach())
-        self._has_steps = True
+        self.has_steps = True
 
     def flush(self) -> None:
         """Pushes whatever steps have not been pushed yet."""
-        if self._has_steps:
+        if self.has_steps:
             self._push(self._shared.outgoing)
         self._local_steps = 0
 
@@ -152,7 +152,7 @@ class Pusher:
         samples = shared.take_samples() - self._samples_ahead
         self._samples_ahead = max(1 - samples, 0)
         shared.begin(max(samples, 1))
-        self._local_steps, self._has_steps = 0, False
+        self._local_steps, self.has_steps = 0, False
         workers = self._worker.live_workers
         for at in reversed(range(len(weights))):
             as_read, precision = shared.incoming[at], shared.parameters[at].dtype
@@ -184,15 +184,15 @@ class Pusher:
         """Makes them a part of the next push, at 1/P each. Returns False if an edit must reach the job whole."""
         before = self._after_last_step
         changes = {at: self.edits.change(at, before[at]) for at in self.edits.find(before)}
-        if not changes:
-            return True
         verdicts = [self.edits.is_routine(at, self._replica.steps, change) for at, change in changes.items()]
         if not all(verdicts):
             return False
         for at, change in changes.items():
             if (gain := self._gains[at].among(self._worker.live_workers)) not in (0, 1):
                 self._shared.incoming[at].add_(change, alpha=1 - 1 / gain)
-        self._remember()
+        if changes:
+            self._remember()
+        self.edits.history.note(self._replica.samples)
         return True
 
     def undo_edits(self) -> None:

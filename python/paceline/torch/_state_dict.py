@@ -1,6 +1,7 @@
 """A model's state_dict() under its own keys, for scripts and checkpoints that have DDP's."""
 
 import collections
+import copy
 from collections.abc import KeysView, Mapping
 from typing import Any
 
@@ -22,14 +23,20 @@ class StateDict(collections.OrderedDict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return super().__getitem__(self._own(key))
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(self._own(key), value)
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(self._own(key))
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(self._own(key), *default)
 
     def get(self, key: str, default: Any = None) -> Any:
         return super().get(self._own(key), default)
 
     def keys(self) -> Any:
         return _Keys(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StateDict":
+        return from_plain(copy.deepcopy(copy.copy(self), memo))
 
     def __reduce__(self) -> Any:
         """A file needs no Paceline."""
@@ -40,12 +47,25 @@ class _Keys(KeysView[str]):
     def __reversed__(self) -> Any:
         return reversed(list(self))
 
+    def __repr__(self) -> str:
+        return f"odict_keys({list(self)})"
+
 
 def from_plain(state: Mapping[str, Any]) -> StateDict:
-    result = StateDict()
-    for key, value in state.items():  # A model may have both `x` and `module.x`.
-        collections.OrderedDict.__setitem__(result, key, value)
+    result = StateDict(state)
     vars(result).update(getattr(state, "__dict__", {}))
+    return result
+
+
+def without_twins(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An entry that the script has added under DDP's key replaces the model's own."""
+    keys = set(state)
+    twins = [key for key in state if PREFIX + key in keys]
+    if not twins:
+        return state
+    result = collections.OrderedDict(state.items())
+    vars(result).update(getattr(state, "__dict__", {}))
+    result.update({key: result.pop(PREFIX + key) for key in twins})
     return result
 
 

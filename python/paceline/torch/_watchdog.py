@@ -153,7 +153,7 @@ class _Watchdog:
                 engine.end_clock()
             wait.deadlocked_since = time.monotonic() - _SURE_SECONDS
         elif not clocks and steps.may_meet and wait.meetings < _MOST_MEETINGS and seconds >= _MEETING_SECONDS:
-            member.meet()
+            member.meet_while_blocked()
             wait.meetings += _MOST_MEETINGS if member.others_call else 1
             wait.deadlocked_since = None
         elif seconds >= _FAILURE_SECONDS:
