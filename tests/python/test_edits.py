@@ -248,7 +248,7 @@ def test_weights_that_each_rank_rolls_back_to_are_stored_as_they_were():
 @pytest.mark.parametrize("call", ["average", "save"])
 def test_a_backup_from_before_a_meeting_may_be_swapped_back(consistency, call):
     def script(model, rank, steps):
-        for _ in range(2):
+        for _ in range(4):
             in_turn(rank, steps, [0, 1])
             backup = model.numbers.detach().clone()
             model.job.average(1)
@@ -257,15 +257,18 @@ def test_a_backup_from_before_a_meeting_may_be_swapped_back(consistency, call):
             model.numbers.data.copy_(backup)
         steps(2)
 
-    assert counted(script, consistency) == [105] * 2
+    assert counted(script, consistency) == [109] * 2
 
 
-def test_an_edit_does_not_wait_for_a_rank_whose_shorter_epoch_has_ended():
+def test_an_edit_does_not_wait_for_a_rank_whose_shorter_epoch_has_ended_and_counts_once():
     def script(model, rank, steps):
         steps(2)
         if rank == 1:
             model.numbers.data.add_(0.25)
             steps(2)
         dist.barrier()
+        if rank == 0:
+            model.numbers.data.add_(0.25)
+            steps(2)
 
-    assert counted(script, "asp") == [101.25, 102.25]
+    assert counted(script, "asp") == [102.25, 102.25]

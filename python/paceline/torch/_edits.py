@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _RECENT_STEPS = 8
 _EDITS_OF_A_HABIT = 2  # Within those steps, and before the one that is judged.
 _MOST_GROWTH = 10  # A larger edit than this many times the recent ones is something else, such as a load.
 _ROUNDING = 1e-6  # Of the weights' norm, as is left by adding something and taking it away again.
+_SAME_SIZE = 0.05  # One small edit, made on two copies of the weights, differs by less.
 _LARGE = 0.1  # Of the norm of the numbers that it changes. Beside such an edit, a few steps are nothing.
 
 _compare = ctypes.CDLL(None).memcmp  # Several times as fast as torch.equal().
@@ -45,6 +47,7 @@ class Summary(NamedTuple):
     parameters: int  # A checksum of which are edited, as the next is of their values.
     values: int
     factor: float | None  # Of a large edit: by about how much it has multiplied the weights.
+    size: float  # The norm of the change.
     samples: int  # The job's, as of the copy that was edited.
     fingerprint: int | None = None  # Of the edited weights, if the edit shows in it.
     is_rollback: bool = False  # The worker has had those weights before.
@@ -59,7 +62,7 @@ class Edits:
         self.held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
         self.summary: Summary | None = None  # Of those.
         self._edited_at: int | None = None  # The job's samples in the edited copy, which meetings leave as it is.
-        self._counted: Summary | None = None  # Other workers' large edit, which this one's script has yet to make.
+        self._counted: Summary | None = None  # Other workers' edit, which this one's script has yet to make.
         # Until the next step: what a stored edit replaced, here and in the job. The script may swap its copy back.
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # Also until then: checksums of the unedited weights that it brought to meetings, which it may have backed up.
@@ -78,7 +81,8 @@ class Edits:
             edited = _differing(parameters, before)
         if edited and self._counted is not None:
             ours, theirs = self._summarise({at: before[at] for at in edited}, 0), self._counted
-            if (ours.parameters, ours.factor) == (theirs.parameters, theirs.factor):
+            is_as_large = ours.factor is not None or math.isclose(ours.size, theirs.size, rel_tol=_SAME_SIZE)
+            if (ours.parameters, ours.factor) == (theirs.parameters, theirs.factor) and is_as_large:
                 self._counted = None
                 self.undo(before)
                 return []
@@ -101,6 +105,7 @@ class Edits:
         while recent and recent[0][0] < step - _RECENT_STEPS:
             recent.popleft()
         is_habit = len(recent) >= _EDITS_OF_A_HABIT and size <= _MOST_GROWTH * max(each for _, each in recent)
+        is_habit &= at not in self._replaced  # It may take a stored edit back, which needs all of it.
         recent.append((step, size))
         return is_habit or size <= _ROUNDING * float(self._shared.parameters[at].detach().float().norm())
 
@@ -137,7 +142,13 @@ class Edits:
             sums += [float((one * other).sum()) for one, other in ((change, change), (change, old), (changed, changed))]
         is_large = sums[0] > _LARGE**2 * sums[2]
         factor = round(1 + float(sums[1] / sums[2]), 2) if sums[2] > 0 else 1.0
-        return Summary(zlib.crc32(repr(sorted(before)).encode()), values, factor if is_large else None, samples)
+        return Summary(
+            zlib.crc32(repr(sorted(before)).encode()),
+            values,
+            factor if is_large else None,
+            float(sums[0]) ** 0.5,
+            samples,
+        )
 
     def weights(self, as_values: bool) -> dict[str, NDArray[np.float32]]:
         """The job's as they were just read, with the edits.
@@ -156,11 +167,13 @@ class Edits:
             result[name] = flat_copy(weights, strides)
         return result
 
-    def on_stored(self, stored: Summary, has_made_it: bool) -> None:
+    def on_stored(self, stored: Summary, has_made_it: bool, is_added: bool = False) -> None:
         """Just before the table gets it. With unequal batches, a script may reach the same edit many steps later."""
         if has_made_it:
             self._replaced = {at: (old, self._shared.incoming[at].clone()) for at, old in self.held.items()}
             self._edited_at = None
             self.release()
-        elif abs(stored.factor or 0) > _LARGE:  # One that keeps nothing of the old weights can be made twice.
+        elif (
+            is_added or abs(stored.factor or 0) > _LARGE
+        ):  # One that keeps nothing of the old weights can be made twice.
             self._counted = stored

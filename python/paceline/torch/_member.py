@@ -307,7 +307,7 @@ class Member:
                 return self._load(weights, replica.samples)
             case Move.STORE_EDITS if isinstance(engine, Pusher) and lead.edits:
                 weights = engine.edits.weights(decision.as_values) if leads else {}
-                engine.edits.on_stored(lead.edits, is_concerned)
+                engine.edits.on_stored(lead.edits, is_concerned, is_added=not decision.as_values)
                 if leads:
                     return self._load(weights, self.shared.table.samples)
             case Move.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
