@@ -15,6 +15,8 @@ from paceline import _core
 from paceline._errors import Error, InputError, log
 
 _EXIT_CHECK_SECONDS = 0.1
+# Ranks usually drop a job together, and a script that then counts its files or threads should find it gone.
+_DROP_SECONDS = 1
 _open: list["Lifetime"] = []
 # A lock for each second thread that is in C++. Python kills one that returns during shutdown, and the process aborts.
 _background_calls: dict[threading.Lock, "Lifetime"] = {}
@@ -41,7 +43,7 @@ class Lifetime:
         self._worker = worker
         _guard_exit()
         _open.append(self)
-        weakref.finalize(self._owner(), self.close_in_background).atexit = False
+        weakref.finalize(self._owner(), self.close_in_background, _DROP_SECONDS).atexit = False
 
     @property
     def is_open(self) -> bool:
@@ -101,12 +103,20 @@ class Lifetime:
                     self.host.wait_for_servers()
             self._forget()
 
-    def close_in_background(self) -> None:
-        """The garbage collector calls this, at any point of any thread. So it takes no lock, as Thread.start() does."""
+    def close_in_background(self, wait_seconds: float = 0) -> None:
+        """The garbage collector calls this, at any point of any thread. Thread.start() could deadlock there."""
         if self.is_open and self._allows_background and not self.is_closing:
             self.is_closing = True
             with contextlib.suppress(RuntimeError):  # With no thread to be had, it is closed at exit.
-                _thread.start_new_thread(self._outlast_the_others, ())
+                (running := threading.Lock()).acquire()
+                _thread.start_new_thread(self._close_and_release, (running,))
+                running.acquire(timeout=wait_seconds)
+
+    def _close_and_release(self, running: threading.Lock) -> None:
+        try:
+            self._outlast_the_others()
+        finally:
+            running.release()
 
     def _outlast_the_others(self) -> None:
         with self.background_call() as may_call:
