@@ -195,7 +195,9 @@ def test_rare_pairs_of_habits():
     by_hand = draw(270, [HABITS["AverageGradientsByHand"], HABITS["SaliencyOnRankZero"]])
     assert failures_in([by_hand], by_hand.ranks, under_ddp, under_paceline) == []
     noisy = draw(313, [HABITS[name] for name in ("AbandonABackward", "PruneWithTorch", "NoiseOnEachRanksWeights")])
-    assert failures_in([noisy], noisy.ranks, under_ddp, under_paceline) == []
+    twice = draw(651, [HABITS[name] for name in ("TwoOptimizers", "VectorToParameters", "NoiseOnEachRanksWeights")])
+    for each in (noisy, twice):
+        assert failures_in([each], each.ranks, under_ddp, under_paceline) == []
     beside = draw(245, [HABITS["UpdateByHand"], HABITS["TrainACopyOnRankZero"]])
     assert failures_in([beside], 1, under_plain_pytorch, under_a_stale_mode) == []
     kept = draw(421, [HABITS["KeepGradientsWithoutCloning"]])

@@ -247,7 +247,7 @@ class Steps:
         self._replica.unnamed.settle()
         if isinstance(self.member.engine, Pusher):
             self.member.engine.take_optimizer(optimizer, reach.places)
-        else:
+        elif self._ends_batch:
             self.member.has_passing_edits = self._was_edited and self._sum_of_versions() != self._versions
         self._share_edits()
         if isinstance(self.member.engine, Pusher):
