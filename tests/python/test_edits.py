@@ -272,3 +272,13 @@ def test_an_edit_does_not_wait_for_a_rank_whose_shorter_epoch_has_ended_and_coun
             steps(2)
 
     assert counted(script, "asp") == [102.25, 102.25]
+
+
+def test_an_edit_that_only_reorders_numbers_is_no_backup():
+    def script(model, rank, steps):
+        steps(2 + 2 * rank)
+        model.job.sync()
+        model.job.sync()
+        model.numbers.data.copy_(model.numbers.data.flip(0))
+
+    assert counted(script, "asp") == [102, 101]

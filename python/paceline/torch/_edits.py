@@ -75,7 +75,7 @@ class Edits:
             if not _differing([parameters[at]], [own]):
                 parameters[at].data.copy_(jobs)
         edited = _differing(parameters, before)
-        if edited and self._brought and self._checksums() in self._brought:
+        if edited and self._brought and self._is_backup(before):
             for at in edited:
                 parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
             edited = _differing(parameters, before)
@@ -88,8 +88,13 @@ class Edits:
                 return []
         return edited
 
-    def _checksums(self) -> tuple[int, ...]:
-        return tuple(torch.stack([sum_of_bits(each) for each in self._shared.parameters]).tolist())
+    def _checksums(self, weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        pairs = zip(weights, self._shared.parameters, strict=True)
+        return tuple(torch.stack([sum_of_bits(each.to(like.dtype)) for each, like in pairs]).tolist())
+
+    def _is_backup(self, before: Sequence[torch.Tensor]) -> bool:
+        """An edit that only reorders numbers leaves the checksums as they were."""
+        return self._checksums(self._shared.parameters) in self._brought - {self._checksums(before)}
 
     def undo(self, before: Sequence[torch.Tensor]) -> None:
         for at in _differing(self._shared.parameters, before):
@@ -123,7 +128,7 @@ class Edits:
         if not self.held:
             self.summary = self._edited_at = None
             self.history.note(samples)
-            self._brought |= set() if self._replaced else {self._checksums()}
+            self._brought |= set() if self._replaced else {self._checksums(self._shared.parameters)}
             return
         self._edited_at = samples if self._edited_at is None else self._edited_at
         self.summary = self._summarise(self.held, self._edited_at)
