@@ -282,3 +282,14 @@ def test_an_edit_that_only_reorders_numbers_is_no_backup():
         model.numbers.data.copy_(model.numbers.data.flip(0))
 
     assert counted(script, "asp") == [102, 101]
+
+
+def test_updates_by_hand_are_steps_though_they_keep_the_weights_sum():
+    def script(model, rank, _):
+        for _ in range(10):
+            model(rank).backward()
+            model.numbers.data += torch.tensor([1, -1]) * (1 + 2 * rank)
+        model.job.sync()
+        assert model.job.steps == 10
+
+    assert counted(script, "asp") == [120, 80]

@@ -16,12 +16,6 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> bytes:
     return bytes(torch.cat(parts).cpu().numpy().data) if parts else b""
 
 
-def sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A checksum that is made where the tensor lies."""
-    bits = tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.int16)
-    return bits.sum(dtype=bits.dtype).long()
-
-
 def overwrite(buffer: torch.Tensor, values: torch.Tensor) -> None:
     """Through .data, since a graph that awaits its backward pass may have saved it."""
     with torch.inference_mode(buffer.is_inference()):

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.torch._buffers import bytes_of, sum_of_bits
+from paceline.torch._buffers import bytes_of
+from paceline.torch._checksums import checksum_of
 from paceline.torch._history import History
 from paceline.torch._shared import Shared, flat_copy
 
@@ -66,7 +67,7 @@ class Edits:
         # Until the next step: what a stored edit replaced, here and in the job. The script may swap its copy back.
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # Also until then: checksums of the unedited weights that it brought to meetings, which it may have backed up.
-        self._brought: set[tuple[int, ...]] = set()
+        self._brought: set[int] = set()
         self.history = History(shared.parameters)
 
     def find(self, before: Sequence[torch.Tensor]) -> list[int]:
@@ -75,7 +76,7 @@ class Edits:
             if not _differing([parameters[at]], [own]):
                 parameters[at].data.copy_(jobs)
         edited = _differing(parameters, before)
-        if edited and self._brought and self._is_backup(before):
+        if edited and self._brought and checksum_of(parameters) in self._brought:
             for at in edited:
                 parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
             edited = _differing(parameters, before)
@@ -87,14 +88,6 @@ class Edits:
                 self.undo(before)
                 return []
         return edited
-
-    def _checksums(self, weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
-        pairs = zip(weights, self._shared.parameters, strict=True)
-        return tuple(torch.stack([sum_of_bits(each.to(like.dtype)) for each, like in pairs]).tolist())
-
-    def _is_backup(self, before: Sequence[torch.Tensor]) -> bool:
-        """An edit that only reorders numbers leaves the checksums as they were."""
-        return self._checksums(self._shared.parameters) in self._brought - {self._checksums(before)}
 
     def undo(self, before: Sequence[torch.Tensor]) -> None:
         for at in _differing(self._shared.parameters, before):
@@ -128,7 +121,7 @@ class Edits:
         if not self.held:
             self.summary = self._edited_at = None
             self.history.note(samples)
-            self._brought |= set() if self._replaced else {self._checksums(self._shared.parameters)}
+            self._brought |= set() if self._replaced else {checksum_of(self._shared.parameters)}
             return
         self._edited_at = samples if self._edited_at is None else self._edited_at
         self.summary = self._summarise(self.held, self._edited_at)

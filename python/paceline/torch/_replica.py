@@ -10,7 +10,8 @@ import torch
 from paceline._arrays import Home
 from paceline._errors import InputError
 from paceline.torch import _optimizers
-from paceline.torch._buffers import Buffers, sum_of_bits
+from paceline.torch._buffers import Buffers
+from paceline.torch._checksums import checksum_of
 from paceline.torch._embeddings import Embeddings
 from paceline.torch._method import Method
 from paceline.torch._post import pieces_of
@@ -164,7 +165,7 @@ class Replica:
         return result | {f"the setting {name}": repr(value) for name, value in dataclasses.asdict(self.method).items()}
 
     def weights_checksum(self) -> int:
-        return int(torch.stack([sum_of_bits(each) for each in self.trained.values()]).sum())
+        return checksum_of(self.trained[name] for name in sorted(self.trained))
 
     def frozen_in_order(self) -> list[torch.Tensor]:
         return [self.frozen[name] for name in sorted(self.frozen)]
