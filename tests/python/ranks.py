@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo
 import torch.distributed as dist
@@ -38,7 +39,8 @@ def _run(function, rank, size, folder):
     try:
         torch.save(function(rank), folder / f"{rank}.result")
     except BaseException as error:
-        torch.save(error, folder / f"{rank}.result")
+        is_pytests = isinstance(error, pytest.fail.Exception)  # Which cannot be pickled.
+        torch.save(AssertionError(error.msg) if is_pytests else error, folder / f"{rank}.result")
         raise
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from networks import assert_close, loss_of, mlp, prepared, sgd, train
 from ranks import outcomes, results
 from torch import nn
@@ -171,6 +172,7 @@ def test_when_stale_optimizers_that_would_never_see_the_jobs_weights():
                 nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters).detach(), model.parameters())
         with pytest.raises(paceline.InputError, match="ZeroRedundancyOptimizer needs the same gradient"):
             ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step()
+        dist.barrier()  # A worker that is left alone has nothing to refuse.
 
     results(run, 2)
 
