@@ -31,6 +31,8 @@ constexpr std::chrono::milliseconds least_silence = 10 * tick_time;
 // So that a Hello fits what a stranger may send.
 constexpr std::size_t max_job_name_bytes = 256;
 
+microseconds unix_time() { return duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch()); }
+
 Options validated(Options options) {
   if (options.timeouts.silence < least_silence) {
     throw input_error("the silence timeout must be at least {} ms", least_silence.count());
@@ -67,7 +69,7 @@ Role::Role(Environment environment, Options options, Identity identity)
       options_(validated(std::move(options))),
       identity_(identity),
       born_(environment_.time->now()),
-      born_unix_(duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch())),
+      born_unix_(offset_between([this] { return age(); }, unix_time)),
       changed_(loop()),
       ending_signal_(loop()),
       last_tick_(born_) {

@@ -6,6 +6,23 @@
 
 namespace paceline {
 
+/// What to add to the time of one of this host's clocks to get another's. A thread can lose its core for many
+/// milliseconds between two readings, so of several tries the quickest counts.
+Microseconds offset_between(auto from, auto to) {
+  constexpr int tries = 4;
+  Microseconds offset{};
+  auto quickest = Microseconds::max();
+  for (int turn = 0; turn < tries; ++turn) {
+    const Microseconds before = from();
+    const Microseconds reading = to();
+    if (const Microseconds took = from() - before; took < quickest) {
+      quickest = took;
+      offset = reading - before;
+    }
+  }
+  return offset;
+}
+
 /// What to add to this host's time to get the coordinator's.
 ///
 /// An answer was made between the moments that its question left and it arrived, which bounds the offset from both

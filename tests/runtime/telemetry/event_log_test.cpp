@@ -103,6 +103,15 @@ TEST(EventLog, AFaultIsNamedWithItsLine) {
   }
 }
 
+TEST(ClockOffset, BetweenTwoClocksOfAHostIsRightWhicheverReadingIsLate) {
+  for (int late = 0; late < 12; ++late) {
+    auto now = 0us;
+    int readings = 0;
+    const auto read = [&] { return now += readings++ == late ? 30'000us : 0us; };
+    EXPECT_EQ(offset_between(read, [&] { return read() + 5s; }), 5s) << late;
+  }
+}
+
 TEST(ClockOffset, StaysWithinTheQuickestTripWhateverTheSlowOnesTake) {
   for (const Microseconds truth : {0us, 7us, Microseconds(-3h), Microseconds(2s)}) {
     std::mt19937 random(1);
