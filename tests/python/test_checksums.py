@@ -26,7 +26,7 @@ def test_an_edit_changes_the_checksum(edit, side, dtype):
     assert checksum_of([weights]) != before
 
 
-def test_so_does_swapping_any_two_numbers():
+def test_so_does_swapping_the_first_number_with_any_other():
     weights = torch.arange(1100.0)
     checksums = {checksum_of([weights])}
     for apart in range(1, len(weights)):
