@@ -10,6 +10,8 @@ using PauseKind = RoleLog::Pause::Kind;
 constexpr auto any_clock = std::numeric_limits<std::int64_t>::max();
 // A worker that has waited through more of the others' pushes was not waiting for one before them.
 constexpr std::ptrdiff_t max_arrivals_in_a_pause = 16'384;
+// By how many of all workers' pushes the logging of one can lag.
+constexpr std::ptrdiff_t max_late_arrivals = 64;
 
 bool is_work(const RoleLog::Pause& pause) { return pause.kind != PauseKind::cut; }
 
@@ -32,7 +34,7 @@ History::History(std::vector<RoleLog> logs) : logs_(std::move(logs)) {
     sitting.end = std::max(sitting.end, log.end);
     for (const auto& pause : log.pauses) {
       if (is_work(pause)) sitting.first_step = std::min(sitting.first_step, start_of(pause));
-      const Arrival arrival{pause.begin, static_cast<std::int64_t>(pause.clock), Rank{log.rank}};
+      const Arrival arrival{pause.begin, static_cast<std::int64_t>(pause.clock), Rank{log.rank}, start_of(pause)};
       if (pause.kind == PauseKind::step) pushes_[pause.table].push_back(arrival);
       if (pause.kind == PauseKind::cut) cuts_.push_back(arrival);
     }
@@ -71,6 +73,18 @@ std::vector<Microseconds> History::resumptions() const {
   return times;
 }
 
+// Chunks leave during the pass, so a worker that then loses its core logs a push after others have had their answers.
+void History::find_late_logged(Stretch& stretch, const Arrivals& pushes, std::int64_t latest_clock) {
+  const auto first = std::ranges::upper_bound(pushes, stretch.end, {}, &Arrival::at);
+  const auto last = first + std::min(pushes.end() - first, max_late_arrivals);
+  const auto late = std::find_if(first, last, [&](const Arrival& push) {
+    return push.worker != Rank{stretch.log.rank} && push.clock <= latest_clock && push.step_began < stretch.end;
+  });
+  if (late == last) return;
+  stretch.released = stretch.end;
+  stretch.awaited = late->worker;
+}
+
 // A worker waits until the last push that it needs has been made, and the rest of its pause is communication.
 void History::find_awaited(Stretch& stretch) const {
   const Rank self{stretch.log.rank};
@@ -89,7 +103,10 @@ void History::find_awaited(Stretch& stretch) const {
   const RoleLog::Plan& plan = stretch.log.plans[pause.plan];
   if (pause.kind == PauseKind::cut) look_among(cuts_, any_clock);
   if (pause.kind != PauseKind::cut && !plan.waits) return;
-  if (is_work(pause) && pushes_.contains(pause.table)) look_among(pushes_.at(pause.table), needed_clock(pause, plan));
+  if (is_work(pause) && pushes_.contains(pause.table)) {
+    look_among(pushes_.at(pause.table), needed_clock(pause, plan));
+    if (plan.bound) find_late_logged(stretch, pushes_.at(pause.table), needed_clock(pause, plan));
+  }
   stretch.awaits_eviction = look_among(evictions_, any_clock);
 }
 

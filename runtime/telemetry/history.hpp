@@ -45,10 +45,12 @@ class History {
     Microseconds at;
     std::int64_t clock = 0;
     Rank worker;
+    Microseconds step_began{};
   };
   using Arrivals = std::vector<Arrival>;
 
   void find_awaited(Stretch& stretch) const;
+  static void find_late_logged(Stretch& stretch, const Arrivals& pushes, std::int64_t latest_clock);
 
   std::vector<RoleLog> logs_;
   std::vector<Sitting> sittings_;

@@ -55,6 +55,19 @@ TEST(Account, SplitsAPauseAtTheLastPushThatItNeeded) {
               HasSubstr("66% of their time. A step's compute took 50 ms on node1, against their 15 ms"));
 }
 
+TEST(Account, APushIsWaitedForThoughItsWorkerLoggedItOnlyAfterTheAnswers) {
+  for (const auto bound : {0U, 1U}) {
+    MadeRun run(3, bound);
+    for (int clock = 0; clock < 10; ++clock) run.step({50ms, 1ms, 1ms}, 100us);
+    for (auto& pause : run.logs[0].pauses) {
+      pause.compute += 200us;
+      pause.end = pause.begin += 200us;
+    }
+    EXPECT_LE(run.account().time.communication, 1ms);
+    EXPECT_EQ(verdict_on(run.account()).headline, "Worker 0 held the others back.");
+  }
+}
+
 TEST(Account, APushThatTheBoundDoesNotNeedIsNotWaitedFor) {
   for (const auto bound : {std::optional(3U), std::optional<std::uint32_t>()}) {
     MadeRun run(2, bound);
