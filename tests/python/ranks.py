@@ -33,6 +33,9 @@ def _take_device():
 
 
 def _run(function, rank, size, folder):
+    # After a fork, the first thread to ask rebuilds PyTorch's thread pool, without a lock, and one that asks meanwhile
+    # aborts. Autograd starts several at once, so this one asks first.
+    torch.set_num_threads(1)
     _take_device()
     if rank < size:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
