@@ -52,7 +52,7 @@ struct Place {
 #undef PACELINE_RULE
 
 // Takes its arguments by value, so that the compiler knows that no store changes them.
-template <class D, class Step, class Terms>
+template <bool HasTrend, class D, class Step, class Terms>
 std::int32_t update_range(D d, const Step step, const Operands operands, const Terms later_terms, std::size_t begin,
                           std::size_t end) {
   const hn::RebindToSigned<D> bits;
@@ -63,28 +63,39 @@ std::int32_t update_range(D d, const Step step, const Operands operands, const T
     auto g = hn::Mul(place.all(first.weight), place.load(first.values));
     for (const Term& term : later_terms) g = hn::MulAdd(place.all(term.weight), place.load(term.values), g);
     const auto w = place.load(operands.weights);
-    place.store(apply(step, place, w, g, operands.state[0], operands.state[1]), operands.new_weights);
+    const auto next = apply(step, place, w, g, operands.state[0], operands.state[1]);
+    place.store(next, operands.new_weights);
+    if constexpr (HasTrend) {
+      const Trend& trend = operands.trend;
+      const auto kept = hn::Mul(place.all(trend.keep), place.load(trend.values));
+      hn::StoreU(hn::MulAdd(place.all(trend.weight), hn::Sub(next, w), kept), d, trend.values + at);
+    }
   }
   return hn::GetLane(hn::MaxOfLanes(bits, highest));
 }
 
 // With a fixed number of terms, the compiler takes the rule's branches out of the loop. Left in, they can halve its
 // speed, depending on where the linker puts it.
-template <class Step>
+template <bool HasTrend, class Step>
 std::int32_t update_vectors(const Step& step, const Operands& operands, std::size_t end) {
   const hn::ScalableTag<float> d;
   const auto later_terms = operands.terms.subspan(1);
-  if (later_terms.empty()) return update_range(d, step, operands, std::array<Term, 0>(), 0, end);
-  if (later_terms.size() == 1) return update_range(d, step, operands, std::array{later_terms[0]}, 0, end);
-  return update_range(d, step, operands, later_terms, 0, end);
+  if (later_terms.empty()) return update_range<HasTrend>(d, step, operands, std::array<Term, 0>(), 0, end);
+  if (later_terms.size() == 1) return update_range<HasTrend>(d, step, operands, std::array{later_terms[0]}, 0, end);
+  return update_range<HasTrend>(d, step, operands, later_terms, 0, end);
+}
+
+template <bool HasTrend, class Step>
+float update_all(const Step& step, const Operands& operands) {
+  const auto whole = operands.count - operands.count % hn::Lanes(hn::ScalableTag<float>());
+  const auto tail_peak = update_range<HasTrend>(hn::CappedTag<float, 1>(), step, operands, operands.terms.subspan(1),
+                                                whole, operands.count);
+  return std::bit_cast<float>(std::max(update_vectors<HasTrend>(step, operands, whole), tail_peak));
 }
 
 template <class Step>
 float update_all(const Step& step, const Operands& operands) {
-  const auto whole = operands.count - operands.count % hn::Lanes(hn::ScalableTag<float>());
-  const auto tail_peak =
-      update_range(hn::CappedTag<float, 1>(), step, operands, operands.terms.subspan(1), whole, operands.count);
-  return std::bit_cast<float>(std::max(update_vectors(step, operands, whole), tail_peak));
+  return operands.trend.values != nullptr ? update_all<true>(step, operands) : update_all<false>(step, operands);
 }
 
 float update_on_target(const UpdateStep& step, const Operands& operands) {

@@ -22,6 +22,7 @@ struct StepFactors {
   bool decouples = false;  ///< Adam's weight decay is AdamW's.
   bool nesterov = false;   ///< Whatever the optimizer says.
   double buffers = 1;      ///< So many buffers of momentum take turns.
+  double momentum = 1;     ///< On SGD's.
 };
 
 /// The kernel's settings for an optimizer whose fields are named as in torch.optim.
@@ -29,7 +30,8 @@ template <class Optimizer>
 [[nodiscard]] UpdateStep step_of(const Optimizer& rule, const StepFactors& by) {
   const double rate = rule.lr * by.rate;
   if constexpr (requires { rule.momentum; }) {
-    return SgdStep{static_cast<float>(rate), rule.momentum, rule.weight_decay, rule.nesterov || by.nesterov};
+    return SgdStep{static_cast<float>(rate), static_cast<float>(rule.momentum * by.momentum), rule.weight_decay,
+                   rule.nesterov || by.nesterov};
   } else if constexpr (requires { rule.lr_decay; }) {
     return AdaGradStep{static_cast<float>(rate / (1 + (by.step - 1) * rule.lr_decay)), rule.eps, rule.weight_decay};
   } else {
@@ -50,15 +52,23 @@ struct Term {
   float weight = 1;
 };
 
+/// A moving sum of the weights' changes: values ← keep × values + weight × (new weights − weights).
+struct Trend {
+  float* values = nullptr;  ///< Null for none.
+  float keep = 0;
+  float weight = 1;
+};
+
 struct Operands {
   std::span<const Term> terms;  ///< g is their weighted sum, in this order. At least one.
   const float* weights = nullptr;
   float* new_weights = nullptr;   ///< May be `weights`.
   std::array<float*, 2> state{};  ///< Updated in place: m and v, m, or s.
   std::size_t count = 0;
+  Trend trend{};
 };
 
-/// Returns the peak of the weights and state that it wrote.
+/// Returns the peak of the weights and state that it wrote, which the trend is no part of.
 float update(const UpdateStep& step, const Operands& operands);
 
 /// The largest magnitude, or NaN if there is one.

@@ -15,7 +15,7 @@ paceline_library(runtime
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
     sparse/records.cpp sparse/row_cache.cpp sparse/row_channel.cpp sparse/row_format.cpp sparse/row_store.cpp
     sparse/shard_rows.cpp sparse/sparse_state.cpp sparse/sparse_table.cpp sparse/worker_rows.cpp
-    update/corrector.cpp update/updater.cpp
+    update/corrector.cpp update/look_ahead.cpp update/updater.cpp
     wire/control.cpp
     worker/blocking.cpp worker/blocking_loop.cpp worker/declaring.cpp worker/gpu_copy.cpp worker/handles.cpp
     worker/shard_route.cpp worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp

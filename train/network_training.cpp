@@ -88,7 +88,8 @@ class NetworkTraining final : public Attendance {
   [[nodiscard]] const Stage& stage() const { return course_->stage(planned_); }
   // With local steps, the workers' own optimizers follow the schedule.
   [[nodiscard]] Schedule table_schedule(const Stage& stage) const {
-    return stage.local_steps > 0 ? Schedule() : schedule_of(job, epoch_samples_);
+    return stage.local_steps > 0 ? Schedule{.momentum_warmup_updates = stage.momentum_warmup_updates}
+                                 : schedule_of(job, epoch_samples_);
   }
 
   awaitable<void> replan(const Table& table, std::size_t index) {

@@ -83,7 +83,8 @@ void ShardCodec::after_round(std::size_t chunk, std::uint64_t used) {
   check(pulls_.decode(layout, used, code, weights, before != nullptr), "our own code is sound");
 }
 
-std::size_t ShardCodec::answer(Rank worker, std::size_t chunk, ChunkReply& reply, std::byte* payload) {
+std::size_t ShardCodec::answer(Rank worker, std::size_t chunk, const float* weights, ChunkReply& reply,
+                               std::byte* payload) {
   Reader& reader = readers_.at(worker);
   const Chunk& layout = chunks_[chunk];
   const Round& round = rounds_[chunk];
@@ -97,7 +98,6 @@ std::size_t ShardCodec::answer(Rank worker, std::size_t chunk, ChunkReply& reply
     std::ranges::copy(code, payload);
     return code.size();
   }
-  const float* weights = store_.weights(chunk);
   float* held = part(reader.held, chunk);
   if (const bool is_carried = ChunkCodec::can_carry(layout, all_segments, weights); last_read == never || !is_carried) {
     if (!is_carried) reader.rounds[chunk] = never;

@@ -29,7 +29,9 @@ class ShardCodec {
   void after_round(std::size_t chunk, std::uint64_t used);
 
   /// Fills in the reply's form. Unless that is the whole chunk, it writes the payload, and returns its size.
-  [[nodiscard]] std::size_t answer(Rank worker, std::size_t chunk, ChunkReply& reply, std::byte* payload);
+  /// `weights` are what the reader is to get: the store's, or outside rounds a prediction.
+  [[nodiscard]] std::size_t answer(Rank worker, std::size_t chunk, const float* weights, ChunkReply& reply,
+                                   std::byte* payload);
 
   /// The residuals, as arrays for a cut.
   [[nodiscard]] bool has_array(std::uint32_t array) const;

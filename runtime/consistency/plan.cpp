@@ -9,6 +9,9 @@
 namespace paceline {
 namespace {
 
+constexpr double push_scale_warmup_rounds = 100;
+constexpr double most_look_ahead = 100;
+
 // Each comparison is written so that NaN fails it.
 void require_size(double value, const char* name) {
   if (!(value >= 0 && std::isfinite(value)))
@@ -88,6 +91,8 @@ void validate_compression(const Consistency& consistency) {
   }
 }
 
+bool is_adam(const Rule& rule) { return std::holds_alternative<Adam>(rule) || std::holds_alternative<AdamW>(rule); }
+
 bool has_momentum(const Rule& rule) {
   return std::visit(
       [](const auto& settings) {
@@ -96,6 +101,20 @@ bool has_momentum(const Rule& rule) {
         return false;
       },
       rule);
+}
+
+void validate_look_ahead(const Plan& plan) {
+  const double ahead = plan.consistency.look_ahead.value_or(0);
+  if (!(ahead >= 0 && ahead <= most_look_ahead)) {
+    throw input_error("look_ahead is {}, but must be from 0 to {}", ahead, most_look_ahead);
+  }
+  if (ahead == 0 || plan.consistency.in_rounds) return;
+  if (std::holds_alternative<Add>(plan.rule)) {
+    throw input_error("look_ahead is for an optimizer's weights; a table with the rule Add is always read as it is");
+  }
+  if (plan.consistency.quorum && plan.consistency.quorum->drops_late) {
+    throw input_error("look_ahead is for stale pushes, and {} drops those", mode_of(plan.consistency));
+  }
 }
 
 // Null if it suits.
@@ -123,6 +142,7 @@ void validate(const Plan& plan) {
   if (const auto strength = plan.consistency.correction_strength) require_positive(*strength, "correction_strength");
   validate_scheduler(plan.consistency);
   validate_compression(plan.consistency);
+  validate_look_ahead(plan);
   const auto correction = static_cast<std::size_t>(plan.consistency.correction);
   if (correction >= correction_names().size()) throw input_error("the correction is of no known kind");
   if (const char* why = objection_to_correction(plan)) {
@@ -158,12 +178,26 @@ double round_share(const Plan& plan, std::size_t workers, std::size_t pushes) {
   return std::min(1.0, static_cast<double>(pushes) / static_cast<double>(workers));
 }
 
-double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes) {
+// At the start the workers' gradients agree, so P of Adam's steps go P times as far as one, and not √P times.
+double adam_push_scale(double share, double rounds) {
+  return std::lerp(share, std::sqrt(share), std::min(1.0, rounds / push_scale_warmup_rounds));
+}
+
+double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes, std::optional<double> rounds) {
   if (plan.consistency.in_rounds) return 1;
   if (plan.consistency.push_scale) return *plan.consistency.push_scale * static_cast<double>(pushes);
-  // An adaptive rule divides by the gradient's own size, which is larger by up to √P for a P-th of the batch.
   const double share = round_share(plan, workers, pushes);
-  return std::holds_alternative<Sgd>(plan.rule) ? share : std::sqrt(share);
+  if (std::holds_alternative<Sgd>(plan.rule)) return share;
+  // An adaptive rule divides by the gradient's own size, which is larger by up to √P for a P-th of the batch.
+  return is_adam(plan.rule) && rounds ? adam_push_scale(share, *rounds) : std::sqrt(share);
+}
+
+double look_ahead_of(const Plan& plan) {
+  const Consistency& consistency = plan.consistency;
+  if (consistency.in_rounds) return 0;
+  if (consistency.look_ahead) return *consistency.look_ahead;
+  // DANA's step looks ahead already. More harms plain SGD, and gains SGD with momentum too little for its cost.
+  return is_adam(plan.rule) && has_slot_per_worker(plan) && !consistency.plugin ? 1 : 0;
 }
 
 bool has_slot_per_worker(const Plan& plan) {
@@ -175,12 +209,11 @@ bool has_slot_per_worker(const Plan& plan) {
 std::vector<Slot> state_slots(const Plan& plan, std::uint32_t workers) {
   if (const auto* adagrad = std::get_if<AdaGrad>(&plan.rule))
     return {{"sum", adagrad->initial_accumulator_value, true}};
-  const bool is_adam = std::holds_alternative<Adam>(plan.rule) || std::holds_alternative<AdamW>(plan.rule);
-  if (!is_adam && !has_momentum(plan.rule)) return {};
-  const char* momentum = is_adam ? "exp_avg" : "momentum_buffer";
+  if (!is_adam(plan.rule) && !has_momentum(plan.rule)) return {};
+  const char* momentum = is_adam(plan.rule) ? "exp_avg" : "momentum_buffer";
   std::vector<Slot> slots;
   if (!has_slot_per_worker(plan)) slots.push_back({momentum});
-  if (is_adam) slots.push_back({"exp_avg_sq", 0, true});
+  if (is_adam(plan.rule)) slots.push_back({"exp_avg_sq", 0, true});
   for (std::uint32_t rank = 0; has_slot_per_worker(plan) && rank < workers; ++rank) {
     slots.push_back({.name = fmt::format("{}/{}", momentum, rank), .worker = rank});
   }

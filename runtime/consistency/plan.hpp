@@ -27,8 +27,14 @@ void validate(const Plan& plan);
 
 /// The part of a round that an update of so many `pushes` stands for.
 [[nodiscard]] double round_share(const Plan& plan, std::size_t workers, std::size_t pushes);
-/// The factor on the rate of such an update.
-[[nodiscard]] double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes);
+/// The factor on the rate of such an update, after so many `rounds` of them. Without those it has no warm-up.
+[[nodiscard]] double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes,
+                                std::optional<double> rounds);
+/// That factor for Adam, whose update stands for `share` of a round.
+[[nodiscard]] double adam_push_scale(double share, double rounds);
+
+/// Consistency::look_ahead, or its default. It is 0 wherever reads are of the stored weights.
+[[nodiscard]] double look_ahead_of(const Plan& plan);
 
 /// Whether each worker has its own slot of momentum.
 [[nodiscard]] bool has_slot_per_worker(const Plan& plan);

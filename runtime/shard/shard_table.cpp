@@ -49,6 +49,9 @@ void ShardTable::take_plan(const Plan& plan) {
   for (const auto& tensor : spec_.tensors) floats += tensor.count();
   corrector_ = std::make_unique<Corrector>(plan, chunks_, floats);
   codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, store_) : nullptr;
+  const double ahead = look_ahead_of(plan);
+  look_ahead_ = ahead > 0 ? std::make_unique<LookAhead>(ahead, chunks_) : nullptr;
+  prediction_.resize(codec_ && look_ahead_ ? largest_bytes(chunks_) / sizeof(float) : 0);
   for (ChunkState& state : states_) {
     state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
   }
@@ -95,6 +98,7 @@ void ShardTable::on_view(const View& view) {
   updater_->set_members(view.workers, view.members);
   corrector_->restart(view.workers, view.members);
   if (codec_) codec_->restart(view.members);
+  if (look_ahead_) look_ahead_->restart();
   for (ChunkState& state : states_) {
     state.scheduler.restart(view.members, view.clocks[index_]);
     state.cut_due = false;
@@ -279,9 +283,15 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
   if (ruling.action == Ruling::Action::apply) apply(chunk, occasion);
 }
 
+bool ShardTable::looks_ahead(std::uint32_t chunk, Rank worker) const {
+  return look_ahead_ && states_[chunk].requests[worker.value].message.skips_look_ahead == 0;
+}
+
 void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
   const auto began = role_.span_start();
   if (codec_) codec_->before_round(chunk);
+  if (parts_.empty() ? look_ahead_ != nullptr : looks_ahead(chunk, parts_.front().worker))
+    occasion.trend = look_ahead_->trend(chunk, occasion.members, std::max<std::size_t>(occasion.pushes, 1));
   const bool is_applied = updater_->apply(chunk, parts_, occasion);
   std::uint64_t used = 0;
   for (const auto& part : parts_) {
@@ -302,16 +312,27 @@ void ShardTable::send_due(Rank worker) {
   }
 }
 
-// Returns the size of the payload.
-std::size_t ShardTable::pin_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message) {
-  if (codec_) {
-    const auto spare = store_.pin_spare();
-    const auto bytes = codec_->answer(reply.worker, chunk, message, store_.span(spare, 0).data);
-    reply.pinned = spare;
-    if (message.form != ChunkReply::Form::whole) return bytes;
-    store_.unpin(spare);
+// Pins the payload, and returns its size. A prediction or a code is made in a spare.
+std::size_t ShardTable::read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message) {
+  const auto spare = store_.pin_spare();
+  reply.pinned = spare;
+  const float* weights = store_.weights(chunk);
+  float* prediction = codec_ ? prediction_.data() : store_.floats(spare);
+  if (looks_ahead(chunk, reply.worker) && look_ahead_->predict(chunk, members_.size(), weights, prediction)) {
+    weights = prediction;
+    message.looks_ahead = 1;
   }
-  reply.pinned = store_.pin(chunk);
+  corrector_->on_read(chunk, reply.worker, weights, states_[chunk].scheduler.highest_clock());
+  if (codec_) {
+    const auto bytes = codec_->answer(reply.worker, chunk, weights, message, store_.span(spare, 0).data);
+    if (message.form != ChunkReply::Form::whole) return bytes;
+  }
+  if (message.looks_ahead == 0) {
+    store_.unpin(spare);
+    reply.pinned = store_.pin(chunk);
+  } else if (codec_) {
+    std::copy_n(prediction, chunks_[chunk].count, store_.floats(spare));
+  }
   return chunks_[chunk].bytes();
 }
 
@@ -321,7 +342,7 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
   ChunkReply message{.generation = generation_,
                      .chunk = state.id,
                      .position = state.samples,
-                     .refused = request.refused ? 1U : 0U,
+                     .refused = request.refused ? std::uint16_t{1} : std::uint16_t{0},
                      .cut_due = state.cut_due ? 1U : 0U,
                      .dropped = request.dropped ? std::uint16_t{1} : std::uint16_t{0},
                      .version = state.scheduler.version()};
@@ -338,8 +359,7 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
              !state.scheduler.is_too_new_for(reply.worker)) {
     message.staleness = state.scheduler.on_read(reply.worker);
-    corrector_->on_read(chunk, reply.worker, store_.weights(chunk), state.scheduler.highest_clock());
-    bytes = pin_weights(chunk, reply, message);
+    bytes = read_weights(chunk, reply, message);
     unsettle(chunk);
   }
   request.stage = Request::Stage::none;

@@ -10,6 +10,7 @@
 #include "runtime/shard/chunk_store.hpp"
 #include "runtime/shard/holding.hpp"
 #include "runtime/update/corrector.hpp"
+#include "runtime/update/look_ahead.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -77,8 +78,9 @@ class ShardTable final : public Holding {
   void settle(std::uint32_t chunk);
   void carry_out(std::uint32_t chunk, const Ruling& ruling);
   void send_due(Rank worker);
+  [[nodiscard]] bool looks_ahead(std::uint32_t chunk, Rank worker) const;
   void apply(std::uint32_t chunk, Occasion occasion);
-  [[nodiscard]] std::size_t pin_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message);
+  [[nodiscard]] std::size_t read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message);
   void answer(std::uint32_t chunk, Reply& reply);
 
   Role& role_;
@@ -90,7 +92,9 @@ class ShardTable final : public Holding {
   ChunkStore store_;
   std::unique_ptr<Updater> updater_;
   std::unique_ptr<Corrector> corrector_;
-  std::unique_ptr<ShardCodec> codec_;  // Null unless the table is compressed.
+  std::unique_ptr<ShardCodec> codec_;      // Null unless the table is compressed.
+  std::unique_ptr<LookAhead> look_ahead_;  // Null where reads are of the stored weights.
+  std::vector<float> prediction_;          // Of one chunk, on its way into the codec.
 
   std::vector<ChunkState> states_;
   std::deque<Reader> readers_;  // By rank. A reply must stay where it is.

@@ -29,7 +29,7 @@ void RowStore::apply(std::span<RowPush* const> pushes, std::uint64_t position, s
   for (const RowPush* push : pushes) samples += push->samples;
   const auto first = std::ranges::find_if(pushes, [](const RowPush* push) { return push->samples > 0; });
   const double factor = rate_factor(plan_.schedule, position, samples) * (first != pushes.end() ? (*first)->rate : 1);
-  factors_ = {.rate = factor * push_scale(plan_, workers, 1),
+  factors_ = {.rate = factor * push_scale(plan_, workers, 1, std::nullopt),
               .decay = factor * round_share(plan_, workers, 1),
               .decouples = std::holds_alternative<AdamW>(plan_.rule)};
   step_.reset();

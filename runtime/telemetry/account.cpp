@@ -72,6 +72,37 @@ std::vector<Microseconds> add_up_time(const History& history, std::uint16_t tabl
   return pushes;
 }
 
+bool applies_stale_pushes(const RoleLog::Plan& plan) {
+  return plan.mode != "bsp" && plan.mode != "allreduce" && plan.mode != "k-sync" && plan.mode != "k-batch-sync";
+}
+
+// A push counts when it is made, and a read when it ends. A cut is a read too.
+void count_missed_pushes(const History& history, std::uint16_t table, Account& account) {
+  using Kind = RoleLog::Pause::Kind;
+  std::vector<Microseconds> pushes;
+  for (const RoleLog& log : history.logs()) {
+    for (const auto& pause : log.pauses) {
+      if (pause.kind == Kind::step && pause.table == table && pause.samples > 0) pushes.push_back(pause.begin);
+    }
+  }
+  std::ranges::sort(pushes);
+  for (const RoleLog& log : history.logs()) {
+    std::optional<Microseconds> read;
+    for (const auto& pause : log.pauses) {
+      if (pause.kind != Kind::cut && pause.table != table) continue;
+      if (pause.kind == Kind::step && pause.samples > 0 && read && applies_stale_pushes(log.plans[pause.plan])) {
+        const auto between = std::ranges::lower_bound(pushes, pause.begin) - std::ranges::upper_bound(pushes, *read);
+        const auto missed = static_cast<std::uint64_t>(std::max<std::ptrdiff_t>(between, 0));
+        Account::Worker& worker = account.workers[Rank{log.rank}];
+        worker.pushes_missed += missed;
+        worker.pushes_missed_when_very_stale += missed > very_stale ? missed : 0;
+        worker.most_pushes_missed = std::max(worker.most_pushes_missed, missed);
+      }
+      if (pause.kind == Kind::cut || pause.staleness) read = pause.end;
+    }
+  }
+}
+
 std::vector<Account::Point> rates_of(const std::vector<Microseconds>& times, const Account& account) {
   if (times.empty() || account.length.count() == 0) return {};
   // With fewer steps of each worker in one, the curve would only show where the edges fall.
@@ -186,6 +217,7 @@ Account account_of(const History& history, std::string name) {
   }
   const auto pushes = add_up_time(history, table, account);
   account.pushes_per_second = rates_of(pushes, account);
+  count_missed_pushes(history, table, account);
   add_marks(history, account);
   return account;
 }

@@ -22,6 +22,10 @@ struct TimeSplit {
   }
 };
 
+/// How many updates stale a push is among the most workers that the defaults have been measured with.
+constexpr std::uint64_t studied_staleness = 15;
+constexpr std::uint64_t very_stale = 3 * studied_staleness;
+
 /// What the report shows of a run.
 struct Account {
   struct Worker {
@@ -31,6 +35,10 @@ struct Account {
     Microseconds held_others{};  ///< The sum of their waits for it, while it lived.
     std::map<Rank, Microseconds> waited_for;
     bool is_lost = false;
+    /// Others' pushes that came between its read and its own push: in all, in its very stale steps, and in the worst.
+    std::uint64_t pushes_missed = 0;
+    std::uint64_t pushes_missed_when_very_stale = 0;
+    std::uint64_t most_pushes_missed = 0;
   };
   struct Shard {
     std::string host;

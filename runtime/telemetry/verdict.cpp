@@ -1,6 +1,7 @@
 #include "runtime/telemetry/verdict.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 #include <span>
 
@@ -17,6 +18,10 @@ constexpr double notable_communication = 0.2;
 // Of the busiest shard's traffic over the mean.
 constexpr double notable_imbalance = 1.5;
 constexpr std::size_t max_named = 8;
+// With fewer, workers have some steps in which to even out.
+constexpr double notable_collectives_per_step = 0.25;
+// Of the pushes that a worker has missed, so roughly of its time.
+constexpr double notable_very_stale_share = 0.25;
 
 const RoleLog::Plan& plan_with_most(const Account& account, Microseconds TimeSplit::* part) {
   return std::ranges::max_element(account.periods, {}, [part](const auto& period) { return period.time.*part; })->plan;
@@ -144,6 +149,48 @@ Finding blame_communication(const Account& account) {
           advice + crowding_in(account)};
 }
 
+// The PyTorch wrapper records how many the script makes. Ones that nobody waits for leave the workers free to drift.
+std::optional<Finding> blame_collectives(const Account& account) {
+  const auto fact =
+      std::ranges::find(account.facts, "collectives per step", [](const auto& each) { return each.first; });
+  const double per_step = fact == account.facts.end() ? 0 : std::strtod(fact->second.c_str(), nullptr);
+  if (!(per_step >= notable_collectives_per_step) || account.workers.size() < 2) return std::nullopt;
+  std::uint64_t in_step = 0;
+  std::uint64_t apart = 0;
+  for (const auto& [lag, reads] : account.reads_by_staleness) (lag <= 1 + 1 / per_step ? in_step : apart) += reads;
+  if (10 * apart > in_step) return std::nullopt;
+  const RoleLog::Plan& plan = account.periods.back().plan;
+  return Finding{
+      "The script's own collectives kept the workers in lockstep.",
+      fmt::format(
+          "It made {:g} a step. There all wait for the slowest, and this report can only count that as compute.",
+          per_step),
+      fmt::format(
+          "Make calls such as all_reduce() of the loss or barrier() only now and then, and use no SyncBatchNorm. {}",
+          plan.bound == 0U ? "The report can then tell who is slow."
+                           : fmt::format("Until then, {} gains nothing over bsp.", plan.mode))};
+}
+
+std::optional<std::string> staleness_warning(const Account& account) {
+  std::vector<std::uint32_t> stale;
+  std::uint64_t most = 0;
+  for (const auto& [rank, worker] : account.workers) {
+    const auto notable = notable_very_stale_share * static_cast<double>(worker.pushes_missed);
+    if (static_cast<double>(worker.pushes_missed_when_very_stale) <= notable) continue;
+    stale.push_back(rank.value);
+    most = std::max(most, worker.most_pushes_missed);
+  }
+  if (stale.empty()) return std::nullopt;
+  const auto whose = stale.size() > max_named
+                         ? fmt::format("{} workers", stale.size())
+                         : fmt::format("worker{} {}", stale.size() > 1 ? "s" : "", fmt::join(stale, ", "));
+  return fmt::format(
+      "Warning: staleness was far above what the defaults have been shown for. Pushes of {} came up to {} updates "
+      "after their read, against about {} in the studies. Compare the model with one from bsp; a lower staleness bound "
+      "or fewer workers would lessen it.",
+      whose, count_text(most), studied_staleness);
+}
+
 Finding main_finding(const Account& account) {
   const TimeSplit& time = account.time;
   if (account.periods.empty())
@@ -157,6 +204,7 @@ Finding main_finding(const Account& account) {
   const bool waits = time.share(time.waiting) >= notable_waiting;
   const bool communicates = time.share(time.communication) >= notable_communication;
   if (waits && (!communicates || time.waiting >= time.communication)) return blame_waiting(account);
+  if (auto lockstep = blame_collectives(account)) return *std::move(lockstep);
   if (communicates) return blame_communication(account);
   return {"Nothing held this run back.",
           fmt::format("The workers computed for {} of their time.", percent_text(time.share(time.compute))),
@@ -182,6 +230,7 @@ std::vector<std::string> incidents_in(const Account& account) {
   } else if (!lost.empty()) {
     incidents.push_back(fmt::format("It lost worker{} {}.", lost.size() > 1 ? "s" : "", fmt::join(lost, ", ")));
   }
+  if (auto warning = staleness_warning(account)) incidents.push_back(*std::move(warning));
   if (account.refusals > 0) {
     incidents.push_back(fmt::format("Chunks dropped for not being finite: {}.", count_text(account.refusals)));
   }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/denormals.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
@@ -27,6 +28,12 @@ bool is_tame(const Optimizer& rule, [[maybe_unused]] double factor) {
   if constexpr (requires { rule.eps; }) tame = tame && rule.eps >= tame_eps;
   if constexpr (requires { rule.beta1; }) tame = tame && 1 - rule.beta1 >= tame_first_share;
   return tame;
+}
+
+// As after a change of 0.
+void fade(kernels::Trend trend, std::size_t count) {
+  [[maybe_unused]] const FlushDenormals flush;
+  for (float& value : std::span(trend.values, count)) value *= trend.keep;
 }
 
 // Unlike std::max, it keeps a NaN.
@@ -103,7 +110,8 @@ float* Updater::slot(std::size_t index, std::size_t chunk) const {
 }
 
 Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const {
-  Update update{.parts = parts, .weight = occasion.weight, .state = {slot(0, chunk), slot(1, chunk)}};
+  Update update{
+      .parts = parts, .weight = occasion.weight, .trend = occasion.trend, .state = {slot(0, chunk), slot(1, chunk)}};
   if (has_slot_per_worker(plan_)) {
     update.state = {slot(first_own_slot_ + parts.front().worker.value, chunk),
                     first_own_slot_ > 0 ? slot(0, chunk) : nullptr};
@@ -118,8 +126,12 @@ Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution
   const double share = round_share(plan_, occasion.members, occasion.pushes);
   const auto round_samples = static_cast<std::uint64_t>(std::round(static_cast<double>(update.samples) / share));
   const double factor = rate_factor(plan_.schedule, position, round_samples);
-  update.rate_factor = factor * push_scale(plan_, occasion.members, occasion.pushes) * occasion.weight;
+  const double rounds = share * std::ranges::max(states_[chunk].steps);
+  update.rate_factor = factor * push_scale(plan_, occasion.members, occasion.pushes, rounds) * occasion.weight;
   update.decay_factor = factor * share;
+  // Counted in samples, which every kind of checkpoint has.
+  const double number = 1 + static_cast<double>(position) / std::max(static_cast<double>(update.samples), 1.0);
+  update.momentum_factor = number / std::max<double>(number, plan_.schedule.momentum_warmup_updates);
   return update;
 }
 
@@ -149,7 +161,11 @@ bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, Occa
   }
   std::uint64_t used = 0;
   for (const auto& part : parts) used |= part.used;
-  if (used == 0) return true;
+  if (used == 0) {
+    const bool is_a_step = std::ranges::any_of(parts, [](const Contribution& part) { return part.samples > 0; });
+    if (is_a_step && occasion.trend.values != nullptr) fade(occasion.trend, chunks_[chunk].count);
+    return true;
+  }
   const Update update = prepare(chunk, parts, occasion);
   if (stores() && !cannot_overflow(chunk, update) && !rehearse(chunk, update)) return false;
 
@@ -172,6 +188,7 @@ bool Updater::cannot_overflow(std::size_t chunk, const Update& update) const {
 bool Updater::rehearse(std::size_t chunk, Update update) {
   const auto count = chunks_[chunk].count;
   rehearsal_.resize(std::max(rehearsal_.size(), count * (1 + update.state.size())));
+  update.trend = {};
   float* copy = rehearsal_.data();
   for (float*& state : update.state) {
     copy += count;
@@ -186,6 +203,8 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
   float peak = 0;
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const auto at = segments[i].offset;
+    kernels::Trend trend = update.trend;
+    if (trend.values != nullptr) trend.values += at;
     terms_.clear();
     for (const auto& part : update.parts) {
       const double share =
@@ -194,6 +213,7 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
     }
     if (terms_.empty()) {
       if (new_weights != weights) std::copy_n(weights + at, segments[i].count, new_weights + at);
+      if (trend.values != nullptr) fade(trend, segments[i].count);
       continue;
     }
     const kernels::StepFactors by{update.rate_factor,
@@ -201,9 +221,10 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
                                   states_[chunk].steps[i] + 1.0,
                                   std::holds_alternative<AdamW>(plan_.rule),
                                   has_slot_per_worker(plan_),
-                                  update.buffers};
+                                  update.buffers,
+                                  update.momentum_factor};
     const auto step = std::visit([&](const auto& rule) { return kernel_step(rule, by); }, plan_.rule);
-    kernels::Operands operands{terms_, weights + at, new_weights + at, update.state, segments[i].count};
+    kernels::Operands operands{terms_, weights + at, new_weights + at, update.state, segments[i].count, trend};
     for (float*& state : operands.state) state = state != nullptr ? state + at : nullptr;
     peak = higher(peak, kernels::update(step, operands));
   }

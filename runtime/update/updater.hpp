@@ -30,7 +30,8 @@ void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, cons
 struct Occasion {
   std::size_t members = 1;  ///< The workers that the job has now.
   std::size_t pushes = 1;
-  double weight = 1;  ///< A factor on its rate.
+  double weight = 1;       ///< A factor on its rate.
+  kernels::Trend trend{};  ///< Of the whole chunk, which the update keeps current.
 };
 
 /// Runs a table's rule on the chunks of one owner, and owns the rule's state. Chunks are numbered within the owner.
@@ -71,8 +72,10 @@ class Updater {
     std::uint64_t samples = 0;
     double rate_factor = 1;   // On lr, for the gradient.
     double decay_factor = 1;  // On lr, for AdamW's decay.
-    double weight = 1;        // For the rule Add, which has no rate.
-    double buffers = 1;       // Of momentum.
+    double momentum_factor = 1;
+    double weight = 1;  // For the rule Add, which has no rate.
+    kernels::Trend trend{};
+    double buffers = 1;  // Of momentum.
     std::array<float*, 2> state{};
   };
 

@@ -18,7 +18,7 @@ enum class Operation : std::uint8_t {
   push,
   push_pull,
   pull,
-  fetch,  ///< Reads an array at a cut.
+  fetch,  ///< Reads an array as it is stored, at once. Only the weights may be fetched outside a cut.
   store,  ///< Overwrites an array at a cut.
 };
 
@@ -41,7 +41,7 @@ struct ChunkRequest {
   Operation operation = Operation::pull;
   std::uint8_t calls_cut = 0;
   std::uint8_t is_coded = 0;
-  std::uint8_t padding = 0;
+  std::uint8_t skips_look_ahead = 0;
   Generation generation;
   ChunkId chunk;
   std::uint32_t array = 0;  ///< Of a fetch or a store. For a push, the lowest version that it read of any chunk.
@@ -62,9 +62,10 @@ struct ChunkReply {
   ChunkId chunk;
   std::uint64_t position = 0;
   std::uint64_t staleness = 0;
-  std::uint32_t refused = 0;
-  std::uint32_t cut_due = 0;  ///< A push that the chunk has taken called for a cut.
-  std::uint16_t dropped = 0;  ///< The scheduler had no use for the push.
+  std::uint16_t refused = 0;
+  std::uint16_t looks_ahead = 0;  ///< The payload is a prediction.
+  std::uint32_t cut_due = 0;      ///< A push that the chunk has taken called for a cut.
+  std::uint16_t dropped = 0;      ///< The scheduler had no use for the push.
   Form form = Form::whole;
   std::uint32_t version = 0;
   std::uint64_t used = 0;

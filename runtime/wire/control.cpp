@@ -15,7 +15,7 @@ void fields(auto& io, Sgd& v)         { io(v.lr, v.momentum, v.weight_decay, v.n
 void fields(auto& io, Adam& v)        { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
 void fields(auto& io, AdamW& v)       { io(v.lr, v.beta1, v.beta2, v.eps, v.weight_decay); }
 void fields(auto& io, AdaGrad& v)     { io(v.lr, v.lr_decay, v.weight_decay, v.initial_accumulator_value, v.eps); }
-void fields(auto& io, Schedule& v)    { io(v.kind, v.warmup_samples, v.total_samples, v.step_samples, v.gamma); }
+void fields(auto& io, Schedule& v)    { io(v.kind, v.warmup_samples, v.total_samples, v.step_samples, v.gamma, v.momentum_warmup_updates); }
 void fields(auto& io, Quorum& v)      { io(v.pushes, v.distinct, v.drops_late); }
 void fields(wire::Writer& io, const Plugin& v) { io(std::string(v.file_name()), std::string(v.settings())); }
 void fields(wire::Reader& io, Plugin& v) {
@@ -26,7 +26,7 @@ void fields(wire::Reader& io, Plugin& v) {
 }
 void fields(auto& io, Consistency& v) {
   io(v.in_rounds, v.staleness, v.push_scale, v.on_ring, v.stretch, v.quorum, v.correction, v.correction_strength,
-     v.plugin, v.compression.codec, v.compression.share);
+     v.plugin, v.compression.codec, v.compression.share, v.look_ahead);
 }
 void fields(auto& io, Plan& v)        { io(v.rule, v.consistency, v.schedule); }
 void fields(auto& io, Replan& v)      { io(v.table, v.plan, v.since); }

@@ -13,6 +13,8 @@ StepResult Table::push_pull(std::uint64_t samples) { return loop_->wait(table_.p
 StepResult Table::push(std::uint64_t samples) { return loop_->wait(table_.push(samples)); }
 StepResult Table::pull() { return loop_->wait(table_.pull()); }
 
+StepResult Table::pull_stored() { return loop_->wait(table_.pull_stored()); }
+
 template <RowElement Element>
 std::vector<Element> SparseTable<Element>::read_row(RowKey key, std::optional<std::uint32_t> staleness) {
   return loop_->wait(table_.read_row(key, staleness));

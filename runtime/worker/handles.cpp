@@ -27,6 +27,14 @@ awaitable<StepResult> run(TablePointer table, Operation operation, std::uint64_t
   co_return co_await table->finish();
 }
 
+// A ring's members have the stored weights already.
+awaitable<StepResult> read_stored(TablePointer table) {
+  const auto operation = table->on_ring() ? Operation::pull : Operation::fetch;
+  const StepResult result = co_await run(table, operation, 0);
+  co_await table->show_weights();
+  co_return result;
+}
+
 awaitable<std::vector<std::string>> plain_cut(RolePointer role, std::string state) {
   Snapshot result = co_await role->cut(std::move(state), nullptr, nullptr);
   co_return std::move(result.workers);
@@ -86,6 +94,8 @@ awaitable<StepResult> Table::push_pull(std::uint64_t samples) const {
 }
 awaitable<StepResult> Table::push(std::uint64_t samples) const { return run(table_, Operation::push, samples); }
 awaitable<StepResult> Table::pull() const { return run(table_, Operation::pull, 0); }
+awaitable<StepResult> Table::pull_stored() const { return read_stored(table_); }
+void Table::skip_look_ahead(bool skips) const { table_->skip_look_ahead(skips); }
 
 awaitable<Worker> Worker::join(Options options) {
   const Environment environment = co_await host_environment(options);

@@ -56,8 +56,9 @@ class ShardRoute final : public Route {
     }
     const bool has_read = bytes != 0 || is_coded;
     if (has_read || fetches()) table_.chunk_changed(chunk);
-    table_.chunk_done(chunk, {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0,
-                              reply.dropped != 0, has_read ? std::optional(reply.version) : std::nullopt});
+    table_.chunk_done(
+        chunk, {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
+                has_read && !fetches() ? std::optional(reply.version) : std::nullopt, false, reply.looks_ahead != 0});
   }
 
   void on_vacancy() override {

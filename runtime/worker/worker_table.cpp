@@ -140,6 +140,7 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_
   busy_ = true;
   finishing_ = false;
   request_ = {.operation = operation,
+              .skips_look_ahead = skips_look_ahead_ ? std::uint8_t{1} : std::uint8_t{0},
               .generation = role_.view().generation,
               .array = is_for_a_cut(operation) ? array : lowest_read_,
               .clock = clock_,
@@ -212,6 +213,7 @@ void WorkerTable::chunk_done(std::uint32_t chunk, const Outcome& outcome) {
   result_.chunks_dropped += outcome.dropped ? 1 : 0;
   result_.cut_due |= outcome.cut_due;
   result_.incomplete |= outcome.missed;
+  result_.looked_ahead |= outcome.looks_ahead;
   if (const auto version = outcome.version) {
     lowest_read_ = std::exchange(has_read_, true) ? std::min(lowest_read_, *version) : *version;
   }

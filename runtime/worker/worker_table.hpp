@@ -71,6 +71,8 @@ class WorkerTable final : public DeclaredTable {
     lowest_read_ = 0;
   }
   void set_samples(std::uint64_t samples) { samples_ = samples; }
+  /// Any thread.
+  void skip_look_ahead(bool skips) { skips_look_ahead_ = skips; }
 
   /// Starts an operation. Fetch and store move `array` through the weights' memory.
   void begin(Operation operation, std::uint64_t samples = 0, std::uint32_t array = weights_array);
@@ -113,6 +115,7 @@ class WorkerTable final : public DeclaredTable {
     bool dropped = false;
     std::optional<std::uint32_t> version;  ///< That was read.
     bool missed = false;                   ///< Its shard is lost.
+    bool looks_ahead = false;
   };
   /// The chunk's weights have been overwritten, by a put or by this worker.
   void chunk_changed(std::uint32_t chunk);
@@ -143,6 +146,7 @@ class WorkerTable final : public DeclaredTable {
   Generation planned_in_;
   std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.
   bool has_read_ = false;
+  std::atomic<bool> skips_look_ahead_ = false;
 
   bool finishing_ = false;
   bool progressed_ = false;

@@ -135,7 +135,16 @@ class TestOthers(TrainingTest):
         local = (*job, "consistency.local_steps=1")
         self.assert_close(self.train(*local, "consistency.mode=allreduce")[1], self.train(*job)[1], 1e-5)
         nesterov = self.train(*job, "optimizer.lr=0.035", "optimizer.momentum=0.9", "optimizer.nesterov=true")[1]
-        self.assert_close(self.train(*local, "consistency.mode=diloco")[1], nesterov, 1e-5)
+        outer = ("consistency.mode=diloco", "consistency.outer_lr=0.7", "consistency.outer_momentum=0.9")
+        self.assert_close(self.train(*local, *outer)[1], nesterov, 1e-5)
+
+    def test_dilocos_own_momentum_starts_low(self):
+        job = ("optimizer.momentum=0", "train.epochs=0.1", "consistency.local_steps=1")
+        plain, warming, whole = (
+            self.train(*job, "consistency.mode=diloco", *momentum)[0]["test_loss"]
+            for momentum in (["consistency.outer_momentum=0"], [], ["consistency.outer_momentum=0.5"])
+        )
+        assert whole < warming < plain
 
     def test_the_optimizers_momentum_is_not_taken_for_the_outer_ones(self):
         launcher, out = self.start_training("train.epochs=0.2")

@@ -110,9 +110,11 @@ TEST(Corrections, DanaGivesEachWorkerAdamsFirstMomentAndSharesTheSecond) {
       const double ahead = (0.75 * firsts[rank][at] + 0.25 * g[at]) / (1 - std::pow(0.75, earlier / pushers + 2));
       g[at] = ahead / (std::sqrt(second[at] / (1 - std::pow(0.9, earlier + 1))) + 0.125);
     }
-    return ours.descend(lr / std::sqrt(pushers), g);
+    return ours.descend(lr * std::lerp(1.0 / pushers, 1 / std::sqrt(pushers), earlier / pushers / 100), g);
   });
-  const auto got = run_script(Adam{.lr = lr, .beta1 = 0.75, .beta2 = 0.9, .eps = 0.125F}, asp());
+  Consistency unpredicted = asp();
+  unpredicted.look_ahead = 0;
+  const auto got = run_script(Adam{.lr = lr, .beta1 = 0.75, .beta2 = 0.9, .eps = 0.125F}, unpredicted);
   EXPECT_THAT(Vector(got.begin(), got.end()), testing::Pointwise(testing::DoubleNear(2e-6), ours.w));
 }
 

@@ -43,7 +43,8 @@ struct Reference {
     v = rule.beta2 * v + (1 - rule.beta2) * g * g;
     const double ahead =
         (rule.beta1 * first + (1 - rule.beta1) * g) / (1 - std::pow(rule.beta1, (t - 1) / workers + 2));
-    w -= rule.lr * adaptive_scale() * (single ? ahead : first / (1 - std::pow(rule.beta1, t))) /
+    const double scale = single ? std::lerp(1.0 / workers, adaptive_scale(), (t - 1) / workers / 100) : 1;
+    w -= rule.lr * scale * (single ? ahead : first / (1 - std::pow(rule.beta1, t))) /
          (std::sqrt(v / (1 - std::pow(rule.beta2, t))) + rule.eps);
   }
 

@@ -32,7 +32,7 @@ TEST(JobFile, TheStoredSampleOfVersionOneLoadsWhole) {
 TEST(JobFile, WhatIsWrittenLoadsAsTheSameJob) {
   const Job job =
       load(clean, {R"(data.path=/a "b" \c é)", "optimizer.lr=1e25", "optimizer.gamma=1e17", "consistency.push_scale=.1",
-                   "train.seed=9223372036854775807", "optimizer.betas=[0.5, 0]"});
+                   "train.seed=9223372036854775807", "optimizer.betas=[0.5, 0]", "consistency.look_ahead=0"});
   EXPECT_EQ(load(job_text(job)).data.path, R"(/a "b" \c é)");
   EXPECT_EQ(job_text(load(job_text(job))), job_text(job));
 }

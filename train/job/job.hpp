@@ -93,6 +93,7 @@ struct Job {
     std::int64_t staleness_max = 0;
     std::int64_t quorum = 0;
     std::optional<double> push_scale;
+    std::optional<double> look_ahead;
     std::string correction = "auto";
     std::optional<double> correction_strength;
     std::int64_t local_steps = 0;

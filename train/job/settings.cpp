@@ -25,6 +25,7 @@ std::vector<Setting> settings_of(Job::Mode& mode) {
       {"consistency.staleness_max", &mode.staleness_max, {0, 1e9}},
       {"consistency.quorum", &mode.quorum, {0, 1e6}},
       {"consistency.push_scale", &mode.push_scale, positive},
+      {"consistency.look_ahead", &mode.look_ahead, {0, 100}},
       {"consistency.correction", &mode.correction, {}, all(correction_names())},
       {"consistency.correction_strength", &mode.correction_strength, positive},
       {"consistency.local_steps", &mode.local_steps, {0, 1e6}},

@@ -10,15 +10,14 @@ namespace paceline::train {
 namespace {
 
 constexpr std::int64_t default_local_steps = 10;
+constexpr double default_outer_momentum = 0.5;
+constexpr std::uint32_t outer_momentum_warmup_updates = 30;
 constexpr std::int64_t default_stretch = 12;
 constexpr std::int64_t most_stretch = 1000;
 
 // The modes that are the library's with other defaults.
 Job::Mode expanded(Job::Mode mode) {
-  if (mode.mode == "diloco") {
-    mode.outer_lr = mode.outer_lr.value_or(0.7);
-    mode.outer_momentum = mode.outer_momentum.value_or(0.9);
-  }
+  if (mode.mode == "diloco") mode.outer_momentum = mode.outer_momentum.value_or(default_outer_momentum);
   if (mode.mode == "diloco" || mode.mode == "local-sgd") {
     mode.mode = "bsp";
     if (mode.local_steps == 0) mode.local_steps = default_local_steps;
@@ -60,6 +59,7 @@ Consistency consistency_of(const Job::Mode& mode, std::int64_t workers) {
   }
   if (consistency.in_rounds) return consistency;  // Nothing is stale, so the rest has no use.
   if (mode.push_scale) consistency.push_scale = static_cast<float>(*mode.push_scale);
+  if (mode.look_ahead) consistency.look_ahead = static_cast<float>(*mode.look_ahead);
   if (mode.correction_strength) consistency.correction_strength = static_cast<float>(*mode.correction_strength);
   const auto names = correction_names();
   consistency.correction = static_cast<Correction>(std::ranges::find(names, mode.correction) - names.begin());
@@ -76,6 +76,7 @@ Stage stage_of(const Job& job, const Job::Mode& written) {
   const auto codec = std::ranges::find(codec_names(), job.cluster.compression) - codec_names().begin();
   stage.consistency.compression = {static_cast<Codec>(codec), job.cluster.top_k_share};
   if (stage.local_steps == 0) return stage;
+  if (mode.outer_momentum != written.outer_momentum) stage.momentum_warmup_updates = outer_momentum_warmup_updates;
   const auto momentum = static_cast<float>(mode.outer_momentum.value_or(0));
   stage.rule = Sgd{.lr = static_cast<float>(mode.outer_lr.value_or(1)), .momentum = momentum, .nesterov = momentum > 0};
   return stage;

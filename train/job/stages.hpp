@@ -14,6 +14,7 @@ struct Stage {
   /// With local steps a worker runs the job's optimizer, and this is the outer one.
   Rule rule;
   std::uint32_t local_steps = 0;
+  std::uint32_t momentum_warmup_updates = 0;  ///< Of the outer rule.
   std::filesystem::path plugin_file;
 
   /// Shares of the job's samples. The last stage has no end.

@@ -37,6 +37,8 @@ class Table {
   StepResult push_pull(std::uint64_t samples);
   StepResult push(std::uint64_t samples);
   StepResult pull();
+  StepResult pull_stored();
+  void skip_look_ahead(bool skips) const { table_.skip_look_ahead(skips); }
 
  private:
   friend class Worker;

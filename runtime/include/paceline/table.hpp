@@ -49,6 +49,9 @@ struct StepResult {
   bool incomplete = false;
   /// Chunks that the scheduler had no use for, as when they came too late for a quorum.
   std::uint64_t chunks_dropped = 0;
+  /// The weights that were read are a prediction; see Consistency::look_ahead. Take a gradient there, but save or
+  /// evaluate only those that a cut or pull_stored() leaves.
+  bool looked_ahead = false;
 };
 
 /// A push and pull that overlaps back-propagation. Dropping one unfinished fails the job.
@@ -97,6 +100,10 @@ class Table {
   /// A step that reads nothing. It returns when the push has been applied.
   [[nodiscard]] boost::asio::awaitable<StepResult> push(std::uint64_t samples) const;
   [[nodiscard]] boost::asio::awaitable<StepResult> pull() const;
+  /// Reads the weights as they are stored, with no look-ahead and no codec. It waits for no other worker.
+  [[nodiscard]] boost::asio::awaitable<StepResult> pull_stored() const;
+  /// While it is set, this worker reads no prediction, and its pushes are no part of one. Any thread.
+  void skip_look_ahead(bool skips) const;
 
  private:
   friend class Worker;

@@ -83,7 +83,10 @@ TEST(SparseRows, EachRuleTreatsARowAsADenseTableTreatsATensor) {
       expect_success(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
         const std::vector<TensorSpec> tensors{{"0", {5}}, {"1", {5}}, {"2", {5}}};
         const Schedule schedule = consistency.in_rounds ? falling : Schedule();
-        const Table dense = co_await worker.dense("dense", tensors, rule, consistency, schedule);
+        Consistency warmed_up = consistency;  // Only on a dense table does Adam's push scale start lower.
+        if (std::holds_alternative<Adam>(rule) || std::holds_alternative<AdamW>(rule))
+          warmed_up.push_scale = std::sqrt(0.5F);
+        const Table dense = co_await worker.dense("dense", tensors, rule, warmed_up, schedule);
         const auto sparse = co_await worker.sparse("sparse", RowSpec{5}, rule, consistency, schedule);
         for (std::uint64_t clock = 0; clock < 12; ++clock) {
           Step step = dense.begin(10 + worker.rank());

@@ -94,6 +94,38 @@ TEST(Account, StragglersThatTakeTurnsCallForABoundWhichThenHelps) {
   EXPECT_EQ(verdict_under(3).headline, "Nothing held this run back.");
 }
 
+TEST(Account, AScriptsCollectivesAreBlamedIfTheyAreFrequentAndNobodyDrifts) {
+  const auto headline = [](const char* per_step, std::uint32_t lag) {
+    MadeRun run(2, std::nullopt);
+    for (int clock = 0; clock < 20; ++clock) run.step({10ms, 10ms}, 1ms);
+    for (auto& pause : run.logs[0].pauses) pause.staleness = lag;
+    run.logs[0].facts = {{"collectives per step", per_step}};
+    return verdict_on(run.account()).headline;
+  };
+  EXPECT_EQ(headline("1", 1), "The script's own collectives kept the workers in lockstep.");
+  EXPECT_EQ(headline("1", 5), "Nothing held this run back.");
+  EXPECT_EQ(headline("0.01", 1), "Nothing held this run back.");
+  EXPECT_EQ(headline("some", 1), "Nothing held this run back.");
+}
+
+TEST(Account, WarnsOfPushesThatAreFarStalerThanInTheStudies) {
+  const auto incidents = [](std::uint32_t workers, std::optional<std::uint32_t> bound, Microseconds slowest) {
+    MadeRun run(workers, bound);
+    std::vector<Microseconds> computes(workers, 10ms);
+    for (std::uint32_t rank = 0; rank < workers; ++rank) computes[rank] += 7us * rank;
+    computes.back() = slowest;
+    for (int clock = 0; clock < 200; ++clock) run.step(computes, 0us);
+    for (RoleLog& log : run.logs) {
+      for (auto& pause : log.pauses) std::tie(pause.samples, pause.staleness) = std::pair(1U, 0U);
+    }
+    return verdict_on(run.account()).incidents;
+  };
+  EXPECT_THAT(incidents(16, std::nullopt, 20ms), testing::IsEmpty());
+  EXPECT_THAT(incidents(64, 0, 11ms), testing::IsEmpty());
+  EXPECT_THAT(incidents(64, std::nullopt, 11ms), testing::ElementsAre(HasSubstr("Pushes of 64 workers came up to")));
+  EXPECT_THAT(incidents(2, std::nullopt, 605ms), testing::ElementsAre(HasSubstr("of worker 1 came up to 60 updates")));
+}
+
 TEST(Account, AFrozenWorkerIsWaitedForUntilItIsEvicted) {
   MadeRun run(2, 0);
   run.step({10ms, 10ms}, 1ms);

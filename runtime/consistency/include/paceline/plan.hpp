@@ -62,6 +62,7 @@ struct Schedule {
   std::uint64_t total_samples = 0;   ///< cosine: after the warm-up it falls, to reach 0 here.
   std::uint64_t step_samples = 0;    ///< step: it is multiplied by `gamma` at each multiple of this.
   double gamma = 0.1;
+  std::uint32_t momentum_warmup_updates = 0;  ///< A dense table's Sgd::momentum rises in a line over the job's first.
 };
 
 /// The schedule's factor for an update on `samples` that begins once the job has seen `position`.
@@ -123,7 +124,8 @@ struct Consistency {
   bool in_rounds = true;
   /// How many clocks a reader may be ahead of the slowest worker. Empty for no bound.
   std::optional<std::uint32_t> staleness = 0;
-  /// The factor on the rate for a push that is applied singly. Empty for 1/P with SGD and 1/√P otherwise.
+  /// The factor on the rate for a push that is applied singly. Empty for 1/P with SGD and 1/√P otherwise, to which Adam
+  /// rises from 1/P over a dense table's first 100 clocks.
   std::optional<float> push_scale;
   /// Whether the workers own the chunks themselves, in a ring, so that the table needs no shard.
   bool on_ring = false;
@@ -135,6 +137,9 @@ struct Consistency {
   std::optional<float> correction_strength;
   std::optional<Plugin> plugin;
   Compression compression;
+  /// A stale read is of where the weights will be after so many pushes from each other worker, if they move as they
+  /// have lately. 0 turns it off, and a round ignores it. Empty for the default in docs/consistency.md.
+  std::optional<float> look_ahead;
 };
 
 [[nodiscard]] Consistency bsp();
