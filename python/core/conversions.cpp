@@ -117,6 +117,8 @@ Plan plan_of(nb::handle plan) {
   read(plan, "quorum", settings.quorum);
   Plan result{rule_of(plan.attr("rule")), mode_preset(field<std::string>(plan, "consistency"), settings)};
   read(plan, "push_scale", result.consistency.push_scale);
+  read(plan, "momentum_warmup_updates", result.schedule.momentum_warmup_updates);
+  read(plan, "look_ahead", result.consistency.look_ahead);
   result.consistency.correction = choice_of<Correction>(plan, "correction", correction_names());
   result.consistency.compression = {choice_of<Codec>(plan, "compression", codec_names()),
                                     field<double>(plan, "top_k_share")};

@@ -105,6 +105,7 @@ void bind_functions(nb::module_& module) {
       OthersRun());
   module.def("check_role", [](nb::handle role) { (void)options_of(role); });
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
+  module.def("adam_push_scale", &adam_push_scale);
   module.def("network_identity", &network_identity);
   module.def("notice_text", [](const std::string& listening) { return notice_text(Address::parse(listening)); });
   module.def("address_on", [](const std::string& interface) { return own_addresses(interface).front(); });

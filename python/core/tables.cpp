@@ -120,7 +120,8 @@ struct WorkerHandle {
     }
     std::optional<Gpu> gpu;
     if (place) gpu = Gpu{place->first, reinterpret_cast<void*>(place->second)};  // NOLINT(performance-no-int-to-ptr)
-    Table table = host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, {}, gpu); });
+    Table table =
+        host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, plan.schedule, gpu); });
     shapes.tables[name] = std::move(blank);
     return {host, of_this_process<Table>(std::move(table)), gpu, name};
   }
@@ -161,7 +162,7 @@ struct WorkerHandle {
 
   States replan(const TableHandle& table, nb::handle settings, const nb::bytes& state) const {
     host->wait([&, plan = plan_of(settings), text = text_of(state)] {
-      return worker->replan(*table.table, plan.rule, plan.consistency, {}, text);
+      return worker->replan(*table.table, plan.rule, plan.consistency, plan.schedule, text);
     });
     return states();
   }
@@ -234,6 +235,7 @@ void bind_table(nb::module_& module) {
       .def_ro("bytes_pushed", &StepResult::bytes_pushed)
       .def_ro("chunks_refused", &StepResult::chunks_refused)
       .def_ro("chunks_dropped", &StepResult::chunks_dropped)
+      .def_ro("looked_ahead", &StepResult::looked_ahead)
       .def_ro("incomplete", &StepResult::incomplete)
       .def_ro("_cut_due", &StepResult::cut_due);
 
@@ -244,6 +246,7 @@ void bind_table(nb::module_& module) {
       .def("gradient", [](Self self, std::size_t tensor) { return self.view(self.table->gradient(tensor)); })
       .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
       .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
+      .def("skip_look_ahead", [](Self self, bool skips) { self.table->skip_look_ahead(skips); })
       .def("begin", &TableHandle::begin)
       .def("ready", [](Self self, std::size_t tensor) { self.mark(tensor, true); })
       .def("unused", [](Self self, std::size_t tensor) { self.mark(tensor, false); })
@@ -251,7 +254,8 @@ void bind_table(nb::module_& module) {
       .def("push_pull",
            [](Self self, Count samples) { return self.host->wait([&] { return self.table->push_pull(samples); }); })
       .def("push", [](Self self, Count samples) { return self.host->wait([&] { return self.table->push(samples); }); })
-      .def("pull", [](Self self) { return self.host->wait([&] { return self.table->pull(); }); });
+      .def("pull", [](Self self) { return self.host->wait([&] { return self.table->pull(); }); })
+      .def("pull_stored", [](Self self) { return self.host->wait([&] { return self.table->pull_stored(); }); });
 }
 
 void bind_snapshot(nb::module_& module) {

@@ -34,6 +34,7 @@ class Lifetime:
         self.host = _core.Host()
         self.has_left = False
         self.is_closing = False  # In the background.
+        self.when_dropped: Callable[[], None] | None = None
         self._owner = weakref.ref(owner)
         self._worker: _core.Worker | None = None
         self._process = os.getpid()
@@ -81,7 +82,7 @@ class Lifetime:
         self.host.halt(cause, isinstance(error, InputError))
 
     def _forget(self) -> None:
-        self.has_left = True
+        self.has_left, self.when_dropped = True, None
         with contextlib.suppress(ValueError):
             _open.remove(self)
 
@@ -91,6 +92,8 @@ class Lifetime:
             with self.halting_on_error():
                 if (owner := self._owner()) is not None:
                     owner.before_leaving(at_exit)
+                elif self.when_dropped is not None:
+                    self.when_dropped()
                 self._worker.leave()
 
     def close(self, once_python_has_ended: bool = False) -> None:

@@ -61,3 +61,5 @@ class Plan:
     correction: str = "auto"
     compression: str = "none"
     top_k_share: float = 0.01
+    look_ahead: float | None = None
+    momentum_warmup_updates: int = 0

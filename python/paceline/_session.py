@@ -154,6 +154,10 @@ class Session:
         else:
             self.worker.record_value(_encodable(name), float(getattr(value, "detach", lambda: value)()), samples)
 
+    def when_dropped(self, call: Callable[[], None] | None) -> None:
+        """It then comes in the place of `before_leaving`, and so must not refer to this session."""
+        self._lifetime.when_dropped = call
+
     def mark(self, text: str) -> None:
         if self._records and not self._lifetime.has_left:
             self.worker.mark(_encodable(text))

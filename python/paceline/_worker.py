@@ -93,6 +93,12 @@ class Table:
         with self._calls.on(self._name):
             return self._attend(self._table.pull(), has_pushed=False)
 
+    def pull_stored(self) -> _core.StepResult:
+        """Reads the weights with no look-ahead, to save or evaluate them. It waits for no other worker."""
+        self._home.catch_up()
+        with self._calls.on(self._name):
+            return self._table.pull_stored()
+
     def _write(self, gradients: Mapping[str, Array] | None, samples: int) -> None:
         if not 0 <= operator.index(samples) <= 2**40:
             raise InputError(f"samples is {samples}, but must be from 0 to 2^40")
@@ -185,12 +191,15 @@ class Worker:
         correction: str = "auto",
         compression: str = "none",
         top_k_share: float = 0.01,
+        look_ahead: float | None = None,
     ) -> Table:
         """Declares a table. Every worker makes this call, and all start from rank 0's values.
 
         It lies where `tensors` do, and its views are PyTorch's if those are.
         """
-        plan = Plan(rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share)
+        plan = Plan(
+            rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share, look_ahead
+        )
         with self._declaring(name):
             return Table(self._worker, self._cuts, self._calls, name, tensors, plan)
 

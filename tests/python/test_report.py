@@ -28,6 +28,21 @@ model.job.report(loss)
 model.job.save("saved.ckpt")
 """
 
+LOCKSTEP = """
+import time, torch, torch.distributed as dist, paceline.torch
+dist.init_process_group("gloo")
+model = torch.nn.Linear(4, 1)
+model, optimizer = paceline.torch.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1), "asp", out="run")
+for step in range(20):
+    time.sleep(0.03 * (step % 2 == model.job.rank))
+    optimizer.zero_grad()
+    loss = model(torch.ones(8, 4)).square().mean()
+    loss.backward()
+    optimizer.step()
+    {}
+dist.destroy_process_group()
+"""
+
 
 def test_the_readme_trains(tmp_path):
     script = tmp_path / "train.py"
@@ -55,6 +70,15 @@ def test_a_script_that_just_ends_leaves_both_and_the_command_rebuilds_them(tmp_p
     assert "Worker 1 held" in run(sys.executable, "-m", "paceline", "report", "run", "--out", "again.html").stdout
     assert Path("again.html").read_text() == page
     assert "there is no run in" in run(sys.executable, "-m", "paceline", "report", "none", status=2).stderr
+
+
+@pytest.mark.parametrize("collective", ["dist.all_reduce(loss.detach())", "pass"])
+def test_a_scripts_collectives_that_keep_stale_workers_in_lockstep_are_named(tmp_path, collective):
+    (tmp_path / "train.py").write_text(LOCKSTEP.format(collective))
+    run("env", "-C", tmp_path, *TORCHRUN, "train.py")
+    page = (tmp_path / "run/report.html").read_text()
+    assert ("own collectives kept the workers in lockstep" in page) == (collective != "pass")
+    assert collective == "pass" or "Nothing held" not in page
 
 
 def test_a_worker_of_tables_has_one_when_it_has_closed(tmp_path):

@@ -41,12 +41,12 @@ def test_asp_with_one_worker_and_no_correction_is_plain_training(optimizer):
     assert_close(state, alone([0], range(50), optimizer))
 
 
-@pytest.mark.parametrize(("optimizer", "scale"), [(sgd, 1 / 3), (adamw, 1 / math.sqrt(3))])
-def test_a_single_push_is_the_optimizers_change_scaled(optimizer, scale):
-    script = [0, 1, 2, 0, 0, 2, 1, 1, 0]
+@pytest.mark.parametrize(("optimizer", "last_scale"), [(sgd, 1 / 3), (adamw, 1 / math.sqrt(3))])
+def test_a_single_push_is_the_optimizers_change_scaled(optimizer, last_scale):
+    script = [0, 1, 2, 0, 0, 2, 1, 1, 0] + [1] * 110 + [2, 1]
 
     def run(rank):
-        model, own = prepared(mlp(), optimizer, "asp")
+        model, own = prepared(mlp(), optimizer, "asp", look_ahead=0)
         for turn in (turn for turn, taker in enumerate(script) if taker == rank):
             if turn > 0:
                 hear(f"turn-{turn - 1}")
@@ -60,10 +60,12 @@ def test_a_single_push_is_the_optimizers_change_scaled(optimizer, scale):
     def plain():
         copies = [mlp() for _ in range(3)]
         optimizers = [optimizer(copy) for copy in copies]
-        for own in optimizers:  # Nesterov's step for SGD; for AdamW, the decay of a third of a round.
-            own.param_groups[0].update({"nesterov": True} if optimizer is sgd else {"weight_decay": 0.1 / 3 / scale})
         expected = mlp().state_dict()
         for turn, rank in enumerate(script):
+            scale = 1 / 3 + (last_scale - 1 / 3) * min(script[: turn + 1].count(rank) / 100, 1)
+            # Nesterov's step for SGD; for AdamW, the decay of a third of a round.
+            settings = {"nesterov": True} if optimizer is sgd else {"weight_decay": 0.1 / 3 / scale}
+            optimizers[rank].param_groups[0].update(settings)
             before = {name: value.clone() for name, value in copies[rank].state_dict().items()}
             for name, value in train(copies[rank], optimizers[rank], [rank], [turn]).items():
                 expected[name] += scale * (value - before[name])
@@ -85,20 +87,29 @@ def test_once_the_others_have_left_a_push_is_scaled_for_one_worker(optimizer, pu
     assert_close(results(run, 3)[0], alone([0], range(5), optimizer))
 
 
-@pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
-def test_local_steps_push_the_mean_change(consistency):
+@pytest.mark.parametrize(
+    ("consistency", "settings", "momentum"),
+    [
+        ("local-sgd", {}, lambda _: 0),
+        ("diloco", {}, lambda update: 0.5 * min(update / 30, 1)),
+        ("diloco", {"outer_lr": 0.7, "outer_momentum": 0.9}, lambda _: 0.9),
+    ],
+)
+def test_local_steps_push_the_mean_change(consistency, settings, momentum):
+    length = 10 if settings else 130
+
     def run(rank):
-        model, optimizer = prepared(mlp(), adamw, consistency, local_steps=4)
-        train(model, optimizer, [rank], range(10))
+        model, optimizer = prepared(mlp(), adamw, consistency, local_steps=4, **settings)
+        train(model, optimizer, [rank], range(length))
         model.job.sync()  # It pushes the last two.
         return model.state_dict()
 
     def plain():
         shared, copies = mlp(), [mlp(), mlp()]
         optimizers = [adamw(copy) for copy in copies]
-        settings = {"lr": 0.7, "momentum": 0.9, "nesterov": True} if consistency == "diloco" else {"lr": 1}
-        outer = torch.optim.SGD(shared.parameters(), **settings)
-        for steps in (range(4), range(4, 8), range(8, 10)):
+        outer = torch.optim.SGD(shared.parameters(), settings.get("outer_lr", 1), 0.5, nesterov=True)
+        for update, first in enumerate(range(0, length, 4), 1):
+            outer.param_groups[0]["momentum"], steps = momentum(update), range(first, min(first + 4, length))
             for rank, copy in enumerate(copies):
                 copy.load_state_dict(shared.state_dict())
                 train(copy, optimizers[rank], [rank], steps)
@@ -224,6 +235,37 @@ def test_switch_is_bsp_until_the_reported_loss_settles():
             train(model, optimizer, [rank], range(5))  # Under bsp it could not.
             tell("alone")
         hear("alone")
+
+    results(run, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reports", "synchronous_steps"),
+    [({}, False, 100), ({"switch_latest": 80}, False, 5), ({"switch_earliest": 1680}, False, 105), ({}, True, 110)],
+)
+def test_switch_needs_no_reported_loss_but_waits_for_those_of_a_script_that_has_one(
+    settings, reports, synchronous_steps
+):
+    def run(rank):
+        model, optimizer = prepared(mlp(), adamw, "switch", **settings)
+        modes = []
+        for step in range(110):
+            train(model, optimizer, [rank], [step])
+            modes.append(model.job.consistency)
+            if reports and step == 99:
+                model.job.report(1)
+        assert modes == ["bsp"] * synchronous_steps + ["asp"] * (110 - synchronous_steps)
+
+    results(run, 2)
+
+
+def test_a_first_report_after_such_a_switch_is_told_that_it_is_too_late(caplog):
+    def run(rank):
+        model, optimizer = prepared(mlp(), adamw, "switch")
+        train(model, optimizer, [rank], range(101))
+        assert "too late" not in caplog.text
+        model.job.report(1)
+        assert "too late to decide the switch" in caplog.text
 
     results(run, 2)
 

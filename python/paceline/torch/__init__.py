@@ -52,7 +52,10 @@ def prepare(
     *,
     staleness: int = 3,
     local_steps: int | None = None,
+    outer_lr: float = 1,
+    outer_momentum: float | None = None,
     push_scale: float | None = None,
+    look_ahead: float | None = None,
     correction: str = "auto",
     compression: str = "none",
     top_k_share: float = 0.01,
@@ -74,10 +77,11 @@ def prepare(
 ) -> tuple[Model, _Optimizer]:
     """Joins the other ranks, and returns the model in a wrapper and the same optimizer. All start from rank 0's.
 
-    `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `state` names what is to be saved, resumed and
-    given to a newcomer besides optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the
-    arguments of each training pass. `compression` is none, bf16, fp16 or top-k. `device_ids` moves the inputs, as under
-    DDP, whose flags from `output_device` on are taken and not needed.
+    `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `look_ahead` is how far ahead stale workers take
+    their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given to a newcomer besides
+    optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the arguments of each training
+    pass. `compression` is none, bf16, fp16 or top-k. `device_ids` moves the inputs, as under DDP, whose flags from
+    `output_device` on are taken and not needed.
     """
     _require_unwrapped(model)
     if process_group is not None and process_group.size() != torch.distributed.get_world_size():  # type: ignore[attr-defined]
@@ -88,7 +92,10 @@ def prepare(
         consistency,
         staleness,
         local_steps,
+        outer_lr,
+        outer_momentum,
         push_scale,
+        look_ahead,
         correction,
         broadcast_buffers,
         *switch,

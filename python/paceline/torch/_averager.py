@@ -92,7 +92,7 @@ class Averager:
         if self._rounds > 0:
             return False
         replica = self._replica
-        replica.switch_reason = replica.switch_reason or replica.method.reason_to_switch(replica.samples, [])
+        replica.consider_switch(replica.losses[-1:])  # Whether they have settled is judged when one is reported.
         return self.is_meeting_due or replica.wants_switch
 
     def on_output(self, call: Pass) -> None:

@@ -27,7 +27,7 @@ _compare = ctypes.CDLL(None).memcmp  # Several times as fast as torch.equal().
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
-def _differing(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
+def differing(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
     """By their values, since an edit through .data leaves no other trace. `before` is dense float32."""
     edited, on_gpu = [], {}
     for at, (parameter, old) in enumerate(zip(parameters, before, strict=True)):
@@ -68,18 +68,19 @@ class Edits:
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # Also until then: checksums of the unedited weights that it brought to meetings, which it may have backed up.
         self._brought: set[int] = set()
+        self._shown: dict[int, set[int]] = {}  # Likewise for each parameter, of what a read between steps replaced.
         self.history = History(shared.parameters)
 
     def find(self, before: Sequence[torch.Tensor]) -> list[int]:
         parameters = self._shared.parameters
         for at, (own, jobs) in self._replaced.items():
-            if not _differing([parameters[at]], [own]):
+            if not differing([parameters[at]], [own]):
                 parameters[at].data.copy_(jobs)
-        edited = _differing(parameters, before)
+        edited = differing(parameters, before)
+        if backups := [at for at in edited if at in self._shown and checksum_of([parameters[at]]) in self._shown[at]]:
+            edited = self._renew(backups, before)
         if edited and self._brought and checksum_of(parameters) in self._brought:
-            for at in edited:
-                parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
-            edited = _differing(parameters, before)
+            edited = self._renew(edited, before)
         if edited and self._counted is not None:
             ours, theirs = self._summarise({at: before[at] for at in edited}, 0), self._counted
             is_as_large = ours.factor is not None or math.isclose(ours.size, theirs.size, rel_tol=_SAME_SIZE)
@@ -89,8 +90,14 @@ class Edits:
                 return []
         return edited
 
+    def _renew(self, backups: list[int], before: Sequence[torch.Tensor]) -> list[int]:
+        """Gives the job's unedited weights to parameters that hold an older copy of those. Returns what is edited."""
+        for at in backups:
+            self._shared.parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
+        return differing(self._shared.parameters, before)
+
     def undo(self, before: Sequence[torch.Tensor]) -> None:
-        for at in _differing(self._shared.parameters, before):
+        for at in differing(self._shared.parameters, before):
             self._shared.parameters[at].data.copy_(before[at])
 
     def change(self, at: int, before: torch.Tensor) -> torch.Tensor:
@@ -103,17 +110,25 @@ class Edits:
         while recent and recent[0][0] < step - _RECENT_STEPS:
             recent.popleft()
         is_habit = len(recent) >= _EDITS_OF_A_HABIT and size <= _MOST_GROWTH * max(each for _, each in recent)
-        is_habit &= at not in self._replaced  # It may take a stored edit back, which needs all of it.
         recent.append((step, size))
-        return is_habit or size <= _ROUNDING * float(self._shared.parameters[at].detach().float().norm())
+        is_habit &= at not in self._replaced  # It may take a stored edit back, which needs all of it.
+        return is_habit or self.is_rounding(at, change)
+
+    def is_rounding(self, at: int, change: torch.Tensor) -> bool:
+        return bool(change.norm() <= _ROUNDING * self._shared.parameters[at].detach().float().norm())
+
+    def before_replacing(self, at: int, unedited: torch.Tensor) -> None:
+        """The script may have backed the parameter up, and putting that back is no edit."""
+        backup = torch.empty_like(self._shared.parameters[at]).copy_(unedited)
+        self._shown.setdefault(at, set()).add(checksum_of([backup]))
 
     def after_step(self) -> None:
-        self._replaced, self._brought, self._edited_at = {}, set(), None
+        self._replaced, self._brought, self._shown, self._edited_at = {}, set(), {}, None
 
     def on_restart(self) -> None:
         """From a checkpoint or from another worker's state."""
         self.release()
-        self._brought, self._edited_at = set(), None
+        self._brought, self._shown, self._edited_at = set(), {}, None
 
     def hold(self, before: Sequence[torch.Tensor], samples: int) -> None:
         """Before anything overwrites the table."""

@@ -11,6 +11,7 @@ from paceline._session import Session
 from paceline.torch._agenda import Word
 from paceline.torch._files import read_checkpoint, write_checkpoint
 from paceline.torch._member import Errand, Member
+from paceline.torch._method import NO_REPORT
 from paceline.torch._pusher import Pusher, require_own_memory
 from paceline.torch._replica import Replica
 from paceline.torch._steps import Steps
@@ -99,13 +100,17 @@ class Job:
     def report(self, loss: SupportsFloat, weight: float = 1) -> float:
         """average() for the validation loss, by which `switch` decides."""
         replica = self._replica
+        if replica.switch_reason == NO_REPORT:
+            self._member.warn_once(
+                f"reported losses come too late to decide the switch, which was made because {NO_REPORT}; "
+                "report once before then, or give prepare() a switch_earliest or switch_latest"
+            )
 
         def note(words: list[Word], leader: int) -> str:
             if leader == self.rank:
                 self.record("reported loss", _mean(words))
             replica.losses = [*replica.losses[-replica.method.switch_window :], _mean(words)]
-            reason = replica.method.reason_to_switch(replica.samples, replica.losses)
-            replica.switch_reason = replica.switch_reason or reason
+            replica.consider_switch(replica.losses)
             return ""
 
         return _mean(self._steps.attend(Errand("report", _number(loss), _number(weight), note))[0])

@@ -103,6 +103,8 @@ class Member:
             elif not at_exit:
                 self.engine.hold_edits()
                 self.engine.flush()
+                if self.engine.holds_prediction or self.engine.stored:
+                    self.engine.show_stored()
             self.replica.embeddings.stop(keeps_rows=not at_exit)
 
     def warn_once(self, text: str) -> None:

@@ -8,6 +8,11 @@ from paceline._plans import Mean, Plan, Sgd
 
 _LOCAL_MODES = ("local-sgd", "diloco")
 _MODES = ("bsp", "ssp", "dssp", "asp", "switch", *_LOCAL_MODES)
+_STEPS_WITHOUT_REPORT = 100  # Then a job with no other rule switches.
+NO_REPORT = f"the script reported no loss in its first {_STEPS_WITHOUT_REPORT} steps"
+_LOOK_AHEAD = 2
+_OUTER_MOMENTUM = 0.5
+_OUTER_MOMENTUM_WARMUP_UPDATES = 30
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,10 @@ class Method:
     consistency: str
     staleness: int
     local_steps: int | None
+    outer_lr: float
+    outer_momentum: float | None
     push_scale: float | None
+    look_ahead: float | None
     correction: str
     broadcast_buffers: bool
     switch_threshold: float
@@ -38,6 +46,8 @@ class Method:
         for name in ("switch_threshold", "switch_earliest", "switch_latest"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, (int, float)) and value >= 0):
                 raise InputError(f"{name} is {value!r}, but must be a number of at least 0")
+        if (self.outer_lr, self.outer_momentum) != (1, None) and self.consistency != "diloco":
+            raise InputError(f"outer_lr and outer_momentum are for the consistency diloco, and not {self.consistency}")
         _core.check_plan(replace(self.pushing_plan, push_scale=self.push_scale))
 
     @property
@@ -60,21 +70,35 @@ class Method:
     @property
     def pushing_plan(self) -> Plan:
         """The shards take a change for a gradient, and scale a single one by 1/P."""
-        rule = Sgd(lr=0.7, momentum=0.9, nesterov=True) if self.consistency == "diloco" else Sgd(lr=1)
+        warms_up = self.consistency == "diloco" and self.outer_momentum is None
+        momentum = _OUTER_MOMENTUM if warms_up else self.outer_momentum or 0
         mode = {"switch": "asp", "local-sgd": "bsp", "diloco": "bsp"}.get(self.consistency, self.consistency)
-        return Plan(rule, mode, self.staleness, compression=self.compression, top_k_share=self.top_k_share)
+        usual = _LOOK_AHEAD if self.correction == "auto" and self.steps_per_push == 1 else 0
+        return Plan(
+            Sgd(lr=self.outer_lr, momentum=momentum, nesterov=momentum != 0),
+            mode,
+            self.staleness,
+            compression=self.compression,
+            top_k_share=self.top_k_share,
+            look_ahead=usual if self.look_ahead is None else self.look_ahead,
+            momentum_warmup_updates=_OUTER_MOMENTUM_WARMUP_UPDATES * warms_up,
+        )
 
     def require_fit_for_scaler(self) -> None:
         if self.compression == "top-k" and self.averages_first:
             raise InputError("top-k would keep gradients past a change of the loss scaler's scale; use bf16 or fp16")
 
-    def reason_to_switch(self, samples: int, losses: list[float]) -> str:
+    def reason_to_switch(self, steps: int, samples: int, losses: list[float]) -> str:
         """Empty if there is none."""
         if self.consistency != "switch":
             return ""
         if self.switch_latest is not None and samples >= self.switch_latest:
             return f"the job has reached switch_latest, {self.switch_latest} samples"
-        if len(losses) <= self.switch_window or samples < self.switch_earliest:
+        if samples < self.switch_earliest:
+            return ""
+        if not losses and self.switch_latest is None and steps >= _STEPS_WITHOUT_REPORT:
+            return NO_REPORT
+        if len(losses) <= self.switch_window:
             return ""
         pairs = pairwise(losses[-self.switch_window - 1 :])
         changes = [0 if new == old else abs((new - old) / old) if old else math.inf for old, new in pairs]

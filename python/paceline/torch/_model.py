@@ -247,4 +247,6 @@ class Model(torch.nn.Module, Joinable):
         delattr(self.module, name) if self._is_models(name) else super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
+        if "job" in self.__dict__:  # It has the module's own parameters too, which a copy reaches first.
+            self.job._steps.look_ahead.uses.before_copy()
         return {name: value for name, value in super().__getstate__().items() if name not in ("job", "_count_samples")}

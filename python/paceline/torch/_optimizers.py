@@ -1,4 +1,4 @@
-"""An optimizer's state by the names of its parameters, so that it suits a worker that lists them in another order."""
+"""What kind an optimizer is, and its state by parameters' names, for a worker that lists them in another order."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 from paceline._errors import InputError
 
 Names = Mapping[int, str]  # By the id() of a parameter. The state of one that has no name is this worker's own.
+
+_MOST_RATES = 20  # Adam moves a number by about its rate, and momentum with no dampening by ten times that.
 
 
 def plain(value: Any) -> Any:
@@ -127,3 +129,41 @@ def load_state(optimizer: torch.optim.Optimizer, names: Names, exported: Mapping
     for number, parameter in () if is_pytorchs(optimizer) else numbered:
         if isinstance(state.get(number), dict) and parameter in optimizer.state:
             _keep_precision(optimizer.state[parameter], state[number])
+
+
+def is_proportional(optimizer: torch.optim.Optimizer | None) -> bool:
+    """Whether its step grows with the gradient."""
+    return optimizer is None or isinstance(optimizer, (torch.optim.SGD, torch.optim.ASGD))
+
+
+def has_adaptive_momentum(optimizer: torch.optim.Optimizer) -> bool:
+    """Optimizers outside PyTorch keep its names for that setting."""
+    settings = (
+        (group.get("betas") or [group.get("momentum") or group.get("beta1")])[0] for group in optimizer.param_groups
+    )
+    return not is_proportional(optimizer) and any(settings)
+
+
+def projected(optimizer: torch.optim.Optimizer, before: Mapping[int, torch.Tensor]) -> torch.Tensor | None:
+    """A parameter that an adaptive optimizer has moved further than its rate allows, as a mask or a projection does.
+
+    `before` has the weights that the step began with, by the parameters' ids.
+    """
+    parameters, flags = [], []
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("lr") is not None else ():
+            if id(parameter) in before:
+                weights = parameter.detach().float()
+                size, usual = weights.norm(), weights.numel() ** 0.5
+                allowed = _MOST_RATES * float(group["lr"]) * size.clamp(min=usual)
+                allowed += size * torch.finfo(parameter.dtype).eps
+                parameters.append(parameter)
+                flags.append(torch.dist(weights, before[id(parameter)]) > allowed)
+    pairs = zip(parameters, torch.stack(flags).tolist() if flags else (), strict=True)
+    return next((parameter for parameter, is_too_far in pairs if is_too_far), None)
+
+
+def may_project(optimizer: torch.optim.Optimizer) -> bool:
+    """PyTorch's own do not."""
+    is_plain = type(optimizer).__module__.startswith("torch.optim.") and not optimizer._optimizer_step_post_hooks
+    return not (is_plain or is_proportional(optimizer))

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from paceline import _core
 from paceline._errors import InputError, log
 from paceline.torch._edits import Edits
-from paceline.torch._optimizers import is_sharded
+from paceline.torch._optimizers import has_adaptive_momentum, is_proportional, is_sharded, may_project, projected
 from paceline.torch._replica import Replica
 from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared, flat_copy
+from paceline.torch._stored_weights import StoredWeights
 from paceline.torch._weight_copies import WeightCopies
 
 
@@ -27,11 +28,13 @@ def require_own_memory(replica: Replica) -> None:
 class _Gain(NamedTuple):
     """On a change, beyond the shards' 1/P. P is taken as late as can be, since workers leave at any time."""
 
-    factor: float = 1
-    power: float = 0
+    push_scale: float | None = None
+    is_adaptive: bool = False
 
-    def among(self, workers: int) -> float:
-        return float(self.factor * workers**self.power)
+    def at(self, workers: int, steps: int) -> float:
+        if self.push_scale is not None:
+            return self.push_scale * workers
+        return workers * _core.adam_push_scale(1 / workers, steps) if self.is_adaptive else 1
 
 
 class Pusher:
@@ -45,6 +48,8 @@ class Pusher:
         self._worker, self._replica, self._shared = worker, replica, shared
         self.is_meeting_due = False
         self.skipped_steps = 0
+        self.holds_prediction = False  # The weights that it last read are the shards' look-ahead.
+        self.stored: StoredWeights | None = None  # While they stand in its place.
         self.has_steps = False  # That are not pushed yet.
         self._local_steps = 0
         self._has_backward = False  # Since the last step.
@@ -54,7 +59,10 @@ class Pusher:
         self._copies = WeightCopies(shared.parameters)
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
         self._optimizer: torch.optim.Optimizer | None = None  # Of the last step.
+        self._has_adaptive_momentum = False  # Any of its optimizers. Look-ahead is for those, unless the script asks.
         self._is_single = replica.method.pushing_plan.consistency != "bsp"
+        self._projects = False  # An optimizer's step does.
+        self._may_look_ahead = self._is_single and bool(replica.method.pushing_plan.look_ahead)
 
     @property
     def _after_last_step(self) -> list[torch.Tensor]:
@@ -88,9 +96,8 @@ class Pusher:
         if not self._is_single:
             return _Gain()
         if method.push_scale is not None:
-            return _Gain(method.push_scale, power=1)
-        is_proportional = optimizer is None or isinstance(optimizer, (torch.optim.SGD, torch.optim.ASGD))
-        return _Gain() if is_proportional or method.steps_per_push > 1 else _Gain(power=0.5)
+            return _Gain(method.push_scale)
+        return _Gain(is_adaptive=not (is_proportional(optimizer) or self._projects) and method.steps_per_push == 1)
 
     def take_optimizer(self, optimizer: torch.optim.Optimizer | None, places: Iterable[int]) -> None:
         """That is about to change the parameters at `places`. None stands for the script's own update."""
@@ -101,14 +108,32 @@ class Pusher:
         self._optimizer, gain = optimizer, self._gain_of(optimizer)
         for at in places:
             self._gains[at] = gain
+        self._has_adaptive_momentum |= optimizer is not None and has_adaptive_momentum(optimizer)
+        self._shared.table.skip_look_ahead(not self._looks_ahead)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        is_wanted = self._replica.method.look_ahead is not None or self._has_adaptive_momentum
+        return self._may_look_ahead and is_wanted
+
+    def _stop_look_ahead(self, edited: int) -> None:
+        """A mask or a projection would take each prediction back, which overshoots more every time."""
+        if self._looks_ahead and self._worker.live_workers > 1:
+            log.warning(
+                "the script edits '%s' in every step, which would make look-ahead unstable, so that is now off; "
+                "compare the loss with bsp's, or constrain the weights in the forward pass",
+                self._shared.names[edited],
+            )
+        self._may_look_ahead = False
+        self._shared.table.skip_look_ahead(True)
 
     def adjust_settings(self) -> None:
         self.restore_settings()
         optimizer, method = self._optimizer, self._replica.method
-        gain = self._gain_of(optimizer).among(self._worker.live_workers)
-        looks_ahead = self._is_single and method.correction == "auto" and method.steps_per_push == 1
+        gain = self._gain_of(optimizer).at(self._worker.live_workers, self._replica.steps + 1)
+        takes_dana = self._is_single and method.correction == "auto" and method.steps_per_push == 1
         for group in optimizer.param_groups if optimizer else ():
-            if looks_ahead and isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]:
+            if takes_dana and isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]:
                 self._set_for_this_step(group, "nesterov", True)
             # So that it decays as much for each sample as under BSP.
             if gain != 1 and (isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")):
@@ -129,6 +154,7 @@ class Pusher:
         self.edits.after_step()
         if self._optimizer:
             self._copies.look_in(self._optimizer)
+            self._look_for_projection(self._optimizer)
         self._has_backward = False
         self._local_steps += ends_batch
         if self._local_steps >= self._replica.method.steps_per_push:
@@ -136,10 +162,27 @@ class Pusher:
         else:
             self._remember()
 
+    def _look_for_projection(self, optimizer: torch.optim.Optimizer) -> None:
+        """Every worker would take the same distance back, so together they may count only once."""
+        shared = self._shared
+        if self._projects or not self._is_single or self._worker.live_workers == 1 or not may_project(optimizer):
+            return
+        found = projected(optimizer, dict(zip(map(id, shared.parameters), self._after_last_step, strict=True)))
+        if found is None:
+            return
+        log.warning(
+            "the optimizer's step seems to mask or project '%s', which would make stale steps unstable, so they now "
+            "have no look-ahead and by default count 1/P; compare the loss with bsp's",
+            next(name for name, each in self._replica.trained.items() if each is found),
+        )
+        self._projects, self._may_look_ahead = True, False
+        self._gains = [self._gain_of(optimizer)] * len(self._gains)
+        shared.table.skip_look_ahead(True)
+
     def _remember(self) -> None:
         for parameter, remembered in zip(self._shared.parameters, self._shared.outgoing, strict=True):
             remembered.copy_(parameter.detach())
-        self.has_steps = True
+        self.has_steps, self.stored = True, None
 
     def flush(self) -> None:
         """Pushes whatever steps have not been pushed yet."""
@@ -152,33 +195,54 @@ class Pusher:
         samples = shared.take_samples() - self._samples_ahead
         self._samples_ahead = max(1 - samples, 0)
         shared.begin(max(samples, 1))
-        self._local_steps, self.has_steps = 0, False
+        self._local_steps, self.has_steps, self.stored = 0, False, None
         workers = self._worker.live_workers
         for at in reversed(range(len(weights))):
             as_read, precision = shared.incoming[at], shared.parameters[at].dtype
             as_read = as_read if precision == torch.float32 else as_read.to(precision).float()
             change = torch.sub(as_read, weights[at], out=shared.outgoing[at])
-            if (gain := self._gains[at].among(workers)) != 1:
+            if (gain := self._gains[at].at(workers, self._replica.steps)) != 1:
                 change.mul_(gain)
             shared.ready(at)
         shared.table.unused(len(weights))
         result = shared.finish()
         self.is_meeting_due |= result._cut_due
-        self.show_weights()
+        self.show_weights(result.looked_ahead)
         if result.chunks_refused:
             self._drop_bad_state()
 
-    def show_weights(self) -> None:
+    def show_weights(self, are_predicted: bool = False) -> None:
         """An edited parameter stays as it is, and so does the knowledge of what it was."""
         shared, held, has_copies = self._shared, self.edits.held, bool(self._copies)
         for at, (parameter, as_read) in enumerate(zip(shared.parameters, shared.incoming, strict=True)):
             if at in held:
                 as_read.copy_(held[at])
-                continue
-            for copy in self._copies.of(parameter) if has_copies else ():
-                copy.add_((as_read.to(parameter.dtype).float() - parameter.detach()).to(copy))
-            parameter.data.copy_(as_read)
-        self._replica.samples = shared.table.samples
+            else:
+                self._show(parameter, as_read, has_copies)
+        self._replica.samples, self.holds_prediction, self.stored = shared.table.samples, are_predicted, None
+
+    def _show(self, parameter: torch.Tensor, weights: torch.Tensor, has_copies: bool) -> None:
+        for copy in self._copies.of(parameter) if has_copies else ():
+            copy.add_((weights.to(parameter.dtype).float() - parameter.detach()).to(copy))
+        parameter.data.copy_(weights)
+
+    def show_stored(self) -> None:
+        """In the place of the prediction, until show_prediction(). A script may have put a backup of that back."""
+        shared = self._shared
+        if self.stored is None:
+            self.holds_prediction = False
+            memory = [torch.empty_like(each) for each in shared.incoming] if self.has_steps else shared.outgoing
+            self.stored = StoredWeights(shared, self.edits, memory)
+        self._swap(self.stored, to_stored=True)
+
+    def show_prediction(self) -> None:
+        if self.stored is not None:
+            self._swap(self.stored, to_stored=False)
+            self.stored, self.holds_prediction = None, True
+
+    def _swap(self, stored: StoredWeights, to_stored: bool) -> None:
+        for parameter, weights in stored.change_to(to_stored, self._after_last_step):
+            self._show(parameter, weights, bool(self._copies))
 
     def take_routine_edits(self) -> bool:
         """Makes them a part of the next push, at 1/P each. Returns False if an edit must reach the job whole."""
@@ -188,7 +252,9 @@ class Pusher:
         if not all(verdicts):
             return False
         for at, change in changes.items():
-            if (gain := self._gains[at].among(self._worker.live_workers)) not in (0, 1):
+            if self._may_look_ahead and not self.edits.is_rounding(at, change):
+                self._stop_look_ahead(at)
+            if (gain := self._gains[at].at(self._worker.live_workers, self._replica.steps + 1)) not in (0, 1):
                 self._shared.incoming[at].add_(change, alpha=1 - 1 / gain)
         if changes:
             self._remember()

@@ -120,6 +120,9 @@ class Replica:
     def wants_switch(self) -> bool:
         return self.switch_reason != "" and self.method.consistency == "switch"
 
+    def consider_switch(self, losses: list[float]) -> None:
+        self.switch_reason = self.switch_reason or self.method.reason_to_switch(self.steps, self.samples, losses)
+
     def require_same_form(self) -> None:
         for name, parameter in self.frozen.items():
             if parameter.requires_grad:

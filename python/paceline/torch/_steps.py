@@ -15,6 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from paceline._errors import Error, InputError, log
 from paceline.torch._agenda import Word
 from paceline.torch._averager import Averager, is_in_backward
+from paceline.torch._collectives import Collectives
+from paceline.torch._look_ahead import LookAhead
 from paceline.torch._member import Errand, Member, lone_call_error
 from paceline.torch._optimizers import parameters_of
 from paceline.torch._pusher import Pusher
@@ -94,6 +96,8 @@ class Steps:
         self._versions = self._sum_of_versions()
         self._was_edited = False
         self._has_unseen_edit = True  # A script loads its own checkpoint before the first batch.
+        self.look_ahead = LookAhead(member, self._on_use_of_weights)
+        self._collectives = Collectives(member.session)
         self._number = next(_numbers)
         _open[self._number] = self
         _install_hooks()
@@ -104,7 +108,10 @@ class Steps:
         if not at_exit:
             self.follow_update_by_hand()
         _open.pop(self._number, None)
-        self.member.stop(at_exit)
+        try:
+            self.member.stop(at_exit)
+        finally:
+            self.look_ahead.follow()
 
     def end_for_next_job(self) -> None:
         """That one starts from all workers' steps, or from this worker's weights if this job has failed."""
@@ -125,8 +132,27 @@ class Steps:
     def attend(self, errand: Errand) -> tuple[list[Word], str]:
         self.follow_update_by_hand()
         result = self.member.attend(errand)
+        self.look_ahead.follow()
         self._checksum, self._has_unseen_edit = None, not self._stepped
         return result
+
+    def _on_use_of_weights(self, evaluates: bool) -> None:
+        """A pass without gradients between a forward and a backward pass is a part of the step, as a teacher's is."""
+        with self._shared.waiting.lock:
+            is_in_batch = (
+                self._last_pass is not None and self._last_pass.is_training and not self._last_pass.has_backward
+            )
+            is_busy = self._depth > 0 or is_in_backward() or self._shared.waiting.since is not None
+            if is_busy or (evaluates and is_in_batch):
+                return
+            if self._checksum is not None and self._checksum != self._replica.weights_checksum():
+                self.follow_update_by_hand()
+            self.look_ahead.show_stored()
+            self._checksum = self._checksum and self._replica.weights_checksum()
+
+    def _show_prediction(self) -> None:
+        if self.look_ahead.show_prediction():
+            self._checksum = self._checksum and self._replica.weights_checksum()
 
     def arm(self, averages: bool) -> None:
         if isinstance(self.member.engine, Averager):
@@ -145,6 +171,8 @@ class Steps:
         if isinstance(engine, Averager):
             engine.recover()
             engine.is_always_armed = False
+        if call.is_training or self._trains_in_eval_mode:
+            self._show_prediction()
         if self.passes == 0 and (call.is_training or self._trains_in_eval_mode):
             self._before_batch()
         if isinstance(member.engine, Averager) and (call.averages or not is_in_join):  # Or joined ranks stay out.
@@ -188,6 +216,8 @@ class Steps:
 
     def _on_output(self, call: Pass, _: torch.Tensor) -> None:
         if not self.member.has_left:
+            if call.is_training:  # The script may have saved since the forward pass.
+                self._show_prediction()
             self.member.engine.on_output(call)
             self._shared.samples.on_backward(call)
             self._has_backward = True
@@ -246,6 +276,7 @@ class Steps:
         self._replica.embeddings.enter_into(optimizer, is_in_step=True)
         self._replica.unnamed.settle()
         if isinstance(self.member.engine, Pusher):
+            self._show_prediction()
             self.member.engine.take_optimizer(optimizer, reach.places)
         elif self._ends_batch:
             self.member.has_passing_edits = self._was_edited and self._sum_of_versions() != self._versions
@@ -308,10 +339,12 @@ class Steps:
                 engine.after_step(ends_batch)
                 if engine.is_meeting_due:
                     member.meet()
+                self.look_ahead.follow()
             else:
                 self._versions = self._sum_of_versions()
                 if ends_batch:
                     engine.after_step()
+        self._collectives.after_step()
         if failure:
             raise failure
 

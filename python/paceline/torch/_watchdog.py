@@ -44,7 +44,7 @@ def _is_collective(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file.endswith(_COLLECTIVES) and f"{os.sep}distributed{os.sep}" in file:
         return True
-    return ".wait()" in linecache.getline(file, frame.f_lineno) and any(
+    return ".wait()" in linecache.getline(file, frame.f_lineno or 0) and any(
         isinstance(value, torch.distributed.Work) for value in list(frame.f_locals.values())
     )
 
