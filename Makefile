@@ -23,7 +23,7 @@ export DATA
 .PHONY: run build test test-all test-rdma test-rdma-long test-cluster test-large test-torch wheel pytorch python \
 	test-python test-rdma-slow test-package test-browser test-clang test-distribution package gpu-bundle \
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
-	study-recovery study-staleness study-sharding study-ssp study-compression study-telemetry configure
+	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry configure
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -160,6 +160,13 @@ study-staleness: build
 	scripts/install-packages studies
 	python3 -B bench/study_staleness.py build/$(PRESET) docs/studies/staleness.csv
 	$$(scripts/python-with plots matplotlib) bench/plot.py docs/studies/staleness.csv
+
+study-quality: build wheel
+	scripts/install-packages studies
+	$$(scripts/python-with quality $(TORCH) numpy scipy transformers matplotlib) -m pip install --quiet \
+		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
+	build/quality/bin/python -B bench/study_quality.py build/$(PRESET) docs/studies/quality.csv
+	build/quality/bin/python bench/plot.py docs/studies/quality.csv
 
 study-sharding: build
 	scripts/install-packages studies

@@ -110,7 +110,44 @@ def plot_ssp(figure: Figure, rows: Rows) -> None:
     figure.axes[5].legend(loc="lower right")
 
 
-STUDIES = {"scaling": plot_scaling, "sharding": plot_sharding, "ssp": plot_ssp, "staleness": plot_staleness}
+def plot_losses(axes: Axes, rows: Rows, along: str, scale: float, colours: dict[str, str]) -> None:
+    """The first fifth is left out, or its fall would hide the differences at the end."""
+    start = max(float(row["samples"]) for row in rows) / 5
+    for case in dict.fromkeys(row["case"] for row in rows):
+        points = [row for row in rows if row["case"] == case and float(row["samples"]) >= start]
+        x, y = ([float(point[column]) for point in points] for column in (along, "loss"))
+        axes.plot([scale * each for each in x], y, color=colours[case], label=case)
+    axes.grid(alpha=0.3)
+
+
+def plot_quality(figure: Figure, rows: Rows) -> None:
+    tokens_in_a_sample = 32
+    cases = dict.fromkeys(row["case"] for row in rows if row["case"] != "ddp")
+    colours = {"ddp": "black"} | {case: f"C{at}" for at, case in enumerate(cases)}
+    panels = list(dict.fromkeys((row["part"], row["workers"]) for row in rows))
+    lines = -(-len(panels) // 3)
+    figure.set_size_inches(12, 2.8 * lines)
+    figure.suptitle("Held-out loss in nats, for the first seed")
+    for at, (part, workers) in enumerate(panels):
+        axes = figure.add_subplot(lines, 3, at + 1)
+        by_tokens = "samples", tokens_in_a_sample / 1000, "thousands of tokens"
+        along, scale, label = ("seconds", 1, "seconds") if part == "straggler" else by_tokens
+        plot_losses(
+            axes, [row for row in rows if (row["part"], row["workers"]) == (part, workers)], along, scale, colours
+        )
+        title = "transformer with a straggler" if part == "straggler" else part
+        axes.set(title=f"{title}, {workers} workers", xlabel=label)
+        if at % 3 == 0:
+            axes.legend(fontsize="small", ncols=2)
+
+
+STUDIES = {
+    "quality": plot_quality,
+    "scaling": plot_scaling,
+    "sharding": plot_sharding,
+    "ssp": plot_ssp,
+    "staleness": plot_staleness,
+}
 
 
 def main(path: Path) -> None:
