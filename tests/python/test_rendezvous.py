@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.distributed as dist
-from ranks import PATIENCE_S, hear, outcomes, results, servers, tell
+from ranks import PATIENCE_S, hear, outcomes, results, servers, started, tell
 
 import paceline
 
@@ -61,12 +62,14 @@ def test_ranks_that_start_again_on_a_store_that_outlived_them(has_group, counts)
 
         return results(run, 0, outsiders=size)
 
-    agents_store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    tell("port", str(agents_store.port))
-    try:
+    def agent(_):
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        tell("port", str(store.port))
+        signal.pause()
+
+    # Not in this process, where a rank could be forked while the store's thread holds the resolver's lock.
+    with started(agent, 0, outsiders=1):
         assert [attempt(0, 2, 0), attempt(1, 2, 0), attempt(2, 3, 1)] == [[0.5] * 2, [0.5] * 2, [1] * 3]
-    finally:
-        del agents_store  # A later fork that collected it would crash.
 
 
 def test_a_rank_that_does_not_come_is_named_though_its_old_keys_are_there():
