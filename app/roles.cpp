@@ -74,7 +74,7 @@ LogSink Roles::log() const {
 
 void Roles::start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening) {
   options.log = log();
-  const bool reports = !folder;
+  const bool trains = folder.has_value();
   const auto on_change = [this, folder = std::move(folder)](const Status& status) {
     sink_(Bulletin::started, "");
     try {
@@ -83,7 +83,8 @@ void Roles::start_coordinator(Options options, std::optional<train::RunFolder> f
       sink_(Bulletin::warning, error.what());
     }
   };
-  spawn(coordinate(options, {std::move(on_listening), on_change}, reports));
+  spawn(coordinate(
+      options, {.on_listening = std::move(on_listening), .on_change = on_change, .workers_can_save = trains}, !trains));
 }
 
 void Roles::start_shard(Options options) {

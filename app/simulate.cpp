@@ -29,8 +29,10 @@ constexpr std::size_t most_recorded_steps = 10'000'000;
 // Local steps share their clock's time evenly.
 std::vector<double> steps_in(const fs::path& log, std::size_t batch) {
   std::vector<double> seconds;
-  for (const auto& pause : read_role_log(log).pauses) {
-    if (pause.kind != RoleLog::Pause::Kind::step) continue;
+  const RoleLog recorded = read_role_log(log);
+  if (recorded.bad_lines > 0) throw input_error("{}/{}", log.parent_path().string(), recorded.first_fault);
+  for (const auto& pause : recorded.pauses) {
+    if (pause.kind != RoleLog::Pause::Kind::step || pause.table != 0) continue;
     const auto steps = std::max<std::size_t>(pause.samples / batch, 1);
     if (steps > most_recorded_steps - seconds.size()) break;
     const std::chrono::duration<double> compute = std::max(pause.compute, Microseconds(1));

@@ -1,4 +1,4 @@
-paceline_library(base SOURCES check.cpp close_on_fork.cpp files.cpp module.cpp PRIVATE ${CMAKE_DL_LIBS})
+paceline_library(base SOURCES check.cpp close_on_fork.cpp files.cpp module.cpp resources.cpp PRIVATE ${CMAKE_DL_LIBS})
 if(NOT PROJECT_IS_TOP_LEVEL)
   # CMake puts it in the run path of the other project's programs, until they are installed.
   target_link_directories(paceline_base INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/lib/paceline>)

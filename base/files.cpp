@@ -1,8 +1,10 @@
 #include "base/files.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <fstream>
+#include <random>
 
 #include "base/errors.hpp"
 
@@ -10,17 +12,45 @@ namespace paceline {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+bool sync_to_disk(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return false;
+  const int cause = ::fsync(descriptor) == 0 ? 0 : errno;
+  ::close(descriptor);
+  errno = cause;
+  return cause == 0;
+}
+
+}  // namespace
+
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
-void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
-  const auto draft = path.parent_path() / fmt::format(".{}.part", path.filename().string());
+fs::path draft_of(const fs::path& path) {
+  std::random_device random;
+  // Cut short, since the name itself may be as long as a name can be.
+  return path.parent_path() / fmt::format(".{:.48}.{:08x}{:08x}.part", path.filename().string(), random(), random());
+}
+
+bool commit_draft(const fs::path& draft, const fs::path& path) {
+  if (!sync_to_disk(draft) || std::rename(draft.c_str(), path.c_str()) != 0) return false;
+  (void)sync_to_disk(fs::absolute(path).parent_path());  // Some file systems cannot, and the file is whole either way.
+  return true;
+}
+
+void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write, Sync sync) {
+  const auto draft = draft_of(path);
   std::ofstream file(draft, std::ios::binary);
   if (!file) throw write_error(path);
   try {
     write(file);
     file.close();
-    if (!file || std::rename(draft.c_str(), path.c_str()) != 0) throw write_error(path);
-  } catch (const Error&) {
+    if (!file) throw write_error(path);
+    const bool is_in_place =
+        sync == Sync::to_disk ? commit_draft(draft, path) : std::rename(draft.c_str(), path.c_str()) == 0;
+    if (!is_in_place) throw write_error(path);
+  } catch (const std::exception&) {
     ::unlink(draft.c_str());
     throw;
   }

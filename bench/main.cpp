@@ -9,7 +9,7 @@ namespace {
 void print_help() {
   std::puts(
       "paceline-bench                      runs every case, between processes of this host\n"
-      "paceline-bench --listen=HOST:PORT   is the far side for another host; anyone who reaches it may start cases\n"
+      "paceline-bench --listen=HOST:PORT   is the far side for another host; both need the same secret\n"
       "paceline-bench --connect=HOST:PORT  runs the network cases against that side\n"
       "paceline-bench --plugin=FILE        adds your scheduler to scheduler/ and staleness/; also --plugin-settings\n"
       "\nGoogle Benchmark's flags choose cases and output:");

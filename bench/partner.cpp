@@ -10,12 +10,14 @@
 
 #include "transport/address.hpp"
 #include "transport/file.hpp"
+#include "transport/secret.hpp"
 
 namespace paceline::bench {
 namespace {
 
 using boost::asio::ip::tcp;
 
+constexpr std::chrono::seconds proof_patience{10};
 constexpr std::chrono::seconds answer_patience{30};
 constexpr std::chrono::minutes case_patience{30};
 
@@ -24,6 +26,30 @@ std::string read_line(tcp::iostream& stream) {
   stream.expires_after(answer_patience);
   stream.getline(line.data(), line.size());
   return line.data();
+}
+
+// Each side sends a challenge, and then proves that it knows the user's secret. The listener's proof comes last.
+void authenticate(tcp::iostream& stream, const Secret& secret, bool is_connector) {
+  const auto send = [&](const Secret::Word& word) {
+    stream.write(reinterpret_cast<const char*>(word.data()), std::ssize(word)).flush();
+  };
+  const auto receive = [&] {
+    Secret::Word word{};
+    stream.read(reinterpret_cast<char*>(word.data()), std::ssize(word));
+    return word;
+  };
+  stream.expires_after(proof_patience);
+  const auto listener = is_connector ? stream.socket().remote_endpoint() : stream.socket().local_endpoint();
+  Secret::Occasion occasion{.listener = fmt::format("bench {}:{}", listener.address().to_string(), listener.port())};
+  send(occasion.challenges[is_connector ? 0 : 1] = Secret::random_word());
+  occasion.challenges[is_connector ? 1 : 0] = receive();
+  if (is_connector) send(secret.proof(true, occasion));
+  if (!secret.accepts(receive(), !is_connector, occasion)) {
+    throw input_error("the other side's secret is not this process's, which is from {}; give both the same",
+                      secret.source());
+  }
+  if (!is_connector) send(secret.proof(false, occasion));
+  stream.expires_after(answer_patience);
 }
 
 class LocalPartner final : public Partner {
@@ -70,6 +96,7 @@ class RemotePartner final : public Partner {
     const auto address = Address::parse(remote);
     stream_.expires_after(answer_patience);
     stream_.connect(address.host, std::to_string(address.port));
+    if (stream_) authenticate(stream_, Secret::of_user(), true);
     if (!(stream_ << order.line() << '\n').flush()) {
       throw running_error("cannot reach {}: {}; start `paceline-bench --listen` there", remote,
                           stream_.error().message());
@@ -108,6 +135,7 @@ std::unique_ptr<Partner> Site::start(const Order& order) const {
 
 void serve_orders(const std::string& program, const std::string& address) {
   const auto wanted = Address::parse(address);
+  const Secret secret = Secret::of_user();
   boost::asio::io_context loop;
   tcp::acceptor acceptor(loop,
                          tcp::resolver(loop).resolve(wanted.host, std::to_string(wanted.port)).begin()->endpoint());
@@ -117,6 +145,7 @@ void serve_orders(const std::string& program, const std::string& address) {
   while (true) {
     tcp::iostream stream(acceptor.accept());
     try {
+      authenticate(stream, secret, false);
       serve_one(program, stream);
     } catch (const std::exception& error) {
       fmt::print(stderr, "paceline-bench: {}\n", error.what());

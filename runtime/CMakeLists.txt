@@ -10,7 +10,8 @@ paceline_library(runtime
     checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp running_jobs.cpp serving.cpp
     table_spec.cpp visit.cpp
     codec/chunk_codec.cpp codec/shard_codec.cpp codec/worker_codec.cpp
-    coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/roster.cpp coordinator/visitors.cpp
+    coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/link_reports.cpp coordinator/roster.cpp
+    coordinator/visitors.cpp
     ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
     shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
     sparse/records.cpp sparse/row_cache.cpp sparse/row_channel.cpp sparse/row_format.cpp sparse/row_store.cpp

@@ -8,6 +8,7 @@
 
 #include <paceline/checkpoint.hpp>
 
+#include "base/files.hpp"
 #include "transport/arena.hpp"
 
 namespace paceline {
@@ -16,8 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array<char, 8> magic{'P', 'A', 'C', 'E', 'C', 'K', 'P', 'T'};
-// A snapshot without sparse tables is written in the first format, which more releases read.
-constexpr std::uint32_t dense_version = 1;
+constexpr std::uint32_t dense_version = 1;  // It has no sparse tables.
 constexpr std::uint32_t format_version = 2;
 // Small enough to be still in cache when it is hashed.
 constexpr std::size_t piece_bytes = std::size_t{256} << 10;
@@ -164,7 +164,7 @@ class Reader final : public Archive<Reader> {
 
 void write_all(Writer& writer, const Snapshot& snapshot) {
   auto name = magic;
-  auto version = snapshot.sparse_tables.empty() ? dense_version : format_version;
+  auto version = format_version;
   writer.move(name);
   writer(version);
   auto hash = writer.hash();
@@ -202,19 +202,15 @@ Snapshot read_all(Reader& reader) {
 }  // namespace
 
 void write_checkpoint(const fs::path& file, const Snapshot& snapshot) {
-  // The process is in the name, since an evicted worker may still be writing when its successor starts to.
-  const fs::path draft = fmt::format("{}.{}.part", file.string(), ::getpid());
+  const auto draft = draft_of(file);
   try {
-    Writer writer(File::opened(::open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), "make it"));
+    Writer writer(File::opened(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), "make it"));
     write_all(writer, snapshot);
-    if (::fsync(writer.descriptor()) != 0 || ::rename(draft.c_str(), file.c_str()) != 0) throw Error(errno_text());
+    if (!commit_draft(draft, file)) throw Error(errno_text());
   } catch (const Error& error) {
     ::unlink(draft.c_str());
     throw running_error("cannot write the checkpoint {}: {}", file.string(), error.what());
   }
-  // Some file systems cannot sync a folder, and the file is whole either way.
-  const File folder(::open(fs::absolute(file).parent_path().c_str(), O_RDONLY | O_CLOEXEC));
-  if (folder) ::fsync(folder.get());
 }
 
 Snapshot read_checkpoint(const fs::path& file) {

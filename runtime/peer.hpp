@@ -53,6 +53,8 @@ class Peer final : private Receiver, private Done {
   void send(const Control& message);
   /// Whether the link has taken all that was sent.
   [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
+  /// Whether it has missed two heartbeats, long before `patience` runs out.
+  [[nodiscard]] bool is_silent(Duration patience) const { return silent_for_ > patience / 4; }
   /// Sends a heartbeat when one is due, and fails the link once the peer has been silent for `patience`.
   void tick(Duration elapsed, Duration patience);
 

@@ -114,8 +114,9 @@ awaitable<void> require_admission(Options options, std::uint32_t task) {
     (void)co_await ask_status(options);
   } catch (const Error& error) {
     if (const auto stem = refusal_stem(options.job); error.kind() == Error::Kind::input && !stem.empty()) {
-      replace_file(fmt::format("{}{}", stem.string(), task),
-                   [&](std::ostream& text) { text << task << ' ' << error.what() << '\n'; });
+      replace_file(
+          fmt::format("{}{}", stem.string(), task),
+          [&](std::ostream& text) { text << task << ' ' << error.what() << '\n'; }, Sync::none);
     }
     throw;
   }
@@ -133,7 +134,7 @@ std::string notice_text(const Address& listening) {
 
 Notice::Notice(const std::string& key, const Address& listening) : file_(file_for(key)) {
   try {
-    replace_file(file_, [&](std::ostream& text) { text << notice_text(listening); });
+    replace_file(file_, [&](std::ostream& text) { text << notice_text(listening); }, Sync::none);
   } catch (const Error& error) {
     throw input_error("{}; name the coordinator's address instead", error.what());
   }

@@ -2,13 +2,12 @@
 
 #include <unistd.h>
 
-#include <thread>
-
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/this_coro.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
+#include "base/resources.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline {
@@ -24,6 +23,7 @@ constexpr std::chrono::milliseconds tick_time{50};
 constexpr std::chrono::seconds last_words_time{1};
 // Also what the event log of a killed process can lack.
 constexpr std::chrono::milliseconds flush_interval{500};
+constexpr std::chrono::seconds least_logged_stall{1};
 // At first, the time is checked in every tick.
 constexpr std::chrono::seconds time_check_interval{1};
 constexpr std::int64_t max_unix_us = std::int64_t{1} << 52;
@@ -79,9 +79,12 @@ Role::Role(Environment environment, Options options, Identity identity)
 void Role::open_event_log() {
   if (options_.run_folder.empty()) return;
   const auto host = host_name();
-  const EventLog::Origin origin{to_string(identity_.kind),           identity_.rank / identity_.threads,
-                                identity_.rank % identity_.threads,  host,
-                                std::thread::hardware_concurrency(), born_unix_};
+  const EventLog::Origin origin{to_string(identity_.kind),
+                                identity_.rank / identity_.threads,
+                                identity_.rank % identity_.threads,
+                                host,
+                                usable_cores(),
+                                born_unix_};
   events_ = EventLog(options_.run_folder, origin, options_.trace);
 }
 
@@ -218,6 +221,7 @@ void Role::tick() {
     last_pause_ = gap;
     paused_at_ = uptime_;
   }
+  if (gap >= least_logged_stall) events_.record(EventLog::Stall{age(), duration_cast<microseconds>(gap)});
   uptime_ += elapsed;
   for (Peer& peer : peers_) {
     peer.tick(elapsed, options_.timeouts.silence);

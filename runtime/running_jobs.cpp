@@ -106,8 +106,9 @@ CoordinatorFile::CoordinatorFile(const Options& options, const std::string& list
                    {"pid", ::getpid()},
                    {"address", listening},
                    {"job", options.job}};
-  replace_file(file_,
-               [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; });
+  replace_file(
+      file_, [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
+      Sync::none);
 }
 
 CoordinatorFile::~CoordinatorFile() {

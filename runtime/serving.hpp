@@ -13,6 +13,9 @@ struct Oversight {
   /// Starts another shard of this rank, which the workers fill from their own copies. Without it, or before the first
   /// table, a lost shard fails the job. Only for shards of one thread.
   std::function<void(std::uint32_t rank)> replace_shard;
+  /// Whether the workers save and leave when they are asked to stop. If too few remain, they do that before the job
+  /// fails.
+  bool workers_can_save = false;
 };
 /// Each sets `role`, so that it can be aborted.
 awaitable<void> run_coordinator(Environment environment, Options options, Oversight oversight,

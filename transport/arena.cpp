@@ -19,10 +19,13 @@ void* map_or_throw(std::size_t bytes, int protection, const File& file, void* pl
   return data;
 }
 
-// The file has no name, so nothing is left behind however the process ends.
+// The file has no name, so nothing is left behind however the process ends. There is none where a sandbox refuses
+// such files, which only the transport shm needs.
 File shareable_file([[maybe_unused]] std::size_t bytes) {
 #if PACELINE_SHM
-  auto file = File::opened(::memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING), "create shared memory");
+  const int descriptor = ::memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (descriptor < 0 && errno != EMFILE && errno != ENFILE && errno != ENOMEM) return {};
+  auto file = File::opened(descriptor, "create shared memory");
   if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
     throw running_error("cannot create {} bytes of shared memory: {}", bytes, errno_text());
@@ -42,6 +45,11 @@ void prefer_huge_pages([[maybe_unused]] std::span<std::byte> memory) {
   auto bytes = memory.size();
   if (std::align(huge_page_bytes, huge_page_bytes, start, bytes) != nullptr) ::madvise(start, bytes, MADV_HUGEPAGE);
 #endif
+}
+
+void require_shareable_memory() {
+  if (shareable_file(0)) return;
+  throw input_error("this process may not create shared memory (memfd_create: {}); use tcp", errno_text());
 }
 
 std::shared_ptr<Arena> Arena::allocate(std::size_t bytes, Sharing sharing) {

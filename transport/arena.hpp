@@ -25,6 +25,9 @@ class Arena;
 /// Only a hint, which many systems decline. It saves most of the page faults of a first write.
 void prefer_huge_pages(std::span<std::byte> memory);
 
+/// Throws Error if arenas have no file, so that no other process can map them.
+void require_shareable_memory();
+
 /// Memory of this process. Only a payload of at most `small_payload_bytes` may lie outside an arena.
 struct LocalSpan {
   std::byte* data = nullptr;

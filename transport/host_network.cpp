@@ -37,6 +37,7 @@ struct Host {
       return make_verbs_upgrade(loop, verbs);
     }
 #if PACELINE_SHM
+    require_shareable_memory();
     return make_shm_upgrade(loop);
 #else
     throw no_shared_memory();
@@ -195,6 +196,7 @@ std::unique_ptr<Network> host_network(asio::io_context& loop, const Secret& secr
 
 std::string require_transport(Transport transport) {
   if (transport == Transport::shm && PACELINE_SHM == 0) throw no_shared_memory();
+  if (transport == Transport::shm) require_shareable_memory();
   if (transport != Transport::rdma) return transport == Transport::shm ? "within this host" : "between any hosts";
   std::string devices;
   for (const auto& [address, device] : load_verbs()->interfaces()) {

@@ -219,7 +219,7 @@ class Worker:
     ) -> SparseTable:
         """Declares a map from 64-bit keys to rows of float32 or int32. Every worker makes this call.
 
-        `shard_bytes` limits its memory on each shard, by default to three quarters of the host's.
+        `shard_bytes` limits its memory on each shard, and by default all on a host share 3/4 of that.
         """
         spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
         plan = Plan(rule, consistency, staleness, push_scale=push_scale)
@@ -247,7 +247,10 @@ class Worker:
             zeros = array.new_zeros(array.shape) if is_tensor(array) else np.zeros_like(array)
             self._rings[key] = self.dense(f"{_RING}{len(self._rings)}", {"array": zeros}, Mean(), "allreduce")
         ring = self._rings[key]
-        if ring.push_pull({"array": array}).incomplete:
+        workers, before = self.workers, ring.samples
+        is_incomplete = ring.push_pull({"array": array}).incomplete
+        # A survivor that was a step ahead of the others takes that step again, but with nothing.
+        if is_incomplete or ring.samples - before < min(workers, self.workers):
             raise Error("a worker was lost during all_reduce(); the array is unchanged, so call it again")
         assign("array", array, ring.weights["array"])
 

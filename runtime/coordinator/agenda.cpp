@@ -72,12 +72,14 @@ void Agenda::begin(Arrivals& arrivals) {
   view_.copies_out = any(&Arrival::copies_out);
   // On a broken ring, those who are a step ahead take that step again, so that all keep making the same calls.
   view_.clocks = arrivals.begin()->second.clocks;
-  for (const auto& [rank, arrival] : arrivals) {
-    std::ranges::transform(view_.clocks, arrival.clocks, view_.clocks.begin(), [&](Clock ours, Clock theirs) {
-      return view_.mending ? std::min(ours, theirs) : std::max(ours, theirs);
-    });
+  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
+    const bool goes_back = view_.mending && plan_of(table).consistency.on_ring;
+    for (const auto& [rank, arrival] : arrivals) {
+      const auto [least, most] = std::minmax(view_.clocks[table], arrival.clocks[table]);
+      view_.clocks[table] = goes_back ? least : most;
+    }
   }
-  if (view_.mending) return;
+  if (view_.mending) return require_same_rounds(arrivals);
 
   view_.states.resize(view_.workers);
   for (auto& [rank, arrival] : arrivals) view_.states[rank.value] = std::move(arrival.state);
@@ -115,10 +117,28 @@ void Agenda::add_table(const Arrivals& arrivals) {
   must_open_ = true;
 }
 
+const Plan& Agenda::plan_of(std::uint32_t table) const {
+  const auto replan = std::ranges::find(view_.replans, table, &Replan::table);
+  return replan != view_.replans.end() ? replan->plan : tables_[table].plan;
+}
+
+// A survivor that had finished the ring's step may have pushed on shards since, where nobody waited for the others.
+void Agenda::require_same_rounds(const Arrivals& arrivals) const {
+  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
+    const Consistency& consistency = plan_of(table).consistency;
+    const auto is_behind = [&](const Arrival& arrival) { return arrival.clocks[table] < view_.clocks[table]; };
+    if (consistency.on_ring || !consistency.in_rounds || std::ranges::none_of(arrivals | std::views::values, is_behind))
+      continue;
+    throw running_error(
+        "the ring lost a worker just as some had gone on to table '{}', so the rest are out of step; resume from a "
+        "checkpoint",
+        tables_[table].name);
+  }
+}
+
 bool Agenda::needs_ring() const {
   for (std::uint32_t table = 0; table < tables_.size(); ++table) {
-    const auto replan = std::ranges::find(view_.replans, table, &Replan::table);
-    if ((replan != view_.replans.end() ? replan->plan : tables_[table].plan).consistency.on_ring) return true;
+    if (plan_of(table).consistency.on_ring) return true;
   }
   return false;
 }

@@ -42,6 +42,8 @@ class Agenda {
 
   void begin(Arrivals& arrivals);
   void add_table(const Arrivals& arrivals);
+  [[nodiscard]] const Plan& plan_of(std::uint32_t table) const;
+  void require_same_rounds(const Arrivals& arrivals) const;
   [[nodiscard]] bool needs_ring() const;
   void tick_off();
   [[nodiscard]] Task next_task() const;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/coordinator/agenda.hpp"
+#include "runtime/coordinator/link_reports.hpp"
 #include "runtime/coordinator/roster.hpp"
 #include "runtime/coordinator/visitors.hpp"
 #include "runtime/serving.hpp"
@@ -20,7 +21,8 @@ class Coordinator final : public Role {
   Coordinator(Environment environment, Options wanted, Oversight oversight)
       : Role(std::move(environment), std::move(wanted), {RoleKind::coordinator}),
         oversight_(std::move(oversight)),
-        roster_(options().timeouts.wait) {}
+        roster_(options().timeouts.wait),
+        link_reports_(options().timeouts.silence / 20) {}
 
   awaitable<void> run() { return start(serve()); }
 
@@ -54,6 +56,7 @@ class Coordinator final : public Role {
       agenda_->advance(std::exchange(arrivals_, {}));
       if (agenda_->needs_a_broken_ring() && agenda_->break_ring()) tell_members(Break{});
     }
+    if (failure_after_save_) throw Error(*failure_after_save_);
     while (!latecomers_.empty()) turn_latecomer_away(latecomers_.begin()->first, "the job has ended");
     tell_shards(Farewell{});
     co_await finish();
@@ -71,7 +74,9 @@ class Coordinator final : public Role {
 
   void vacate(Peer& shard, const Error& error) {
     const auto rank = shard.rank();
+    shard.send(Farewell{});  // Only its links to the workers may be dead.
     shard.dismiss();
+    link_reports_.on_shard_lost(rank);
     shards_[rank] = nullptr;
     vacancies_.insert(rank);
     roster_.on_shard_lost(rank);
@@ -191,7 +196,12 @@ class Coordinator final : public Role {
     events().record(EventLog::Eviction{age(), rank, cause});
     // Those that have just left would have been enough: the job is at its end.
     if (const auto remaining = members().size() - 1; remaining + just_left_ < options().min_workers) {
-      return abort(running_error("{}; that leaves {} of the {} needed", cause, remaining, options().min_workers));
+      if (!failure_after_save_) {
+        failure_after_save_ =
+            running_error("{}; that leaves {} of the {} needed", cause, remaining, options().min_workers);
+      }
+      if (remaining == 0 || !oversight_.workers_can_save) return abort(*failure_after_save_);
+      ask_to_stop();
     }
     const Control eviction = Eviction{rank, cause};
     tell_shards(eviction);
@@ -201,9 +211,31 @@ class Coordinator final : public Role {
     arrivals_.erase(rank);
     roster_.on_eviction(rank);
     if (agenda_->break_ring()) tell_members(Break{});
-    log(Severity::warning, fmt::format("{}; the job goes on with {} of its workers", cause, members().size()));
+    log(Severity::warning, failure_after_save_
+                               ? fmt::format("{}; too few workers are left, so the job saves and stops", cause)
+                               : fmt::format("{}; the job goes on with {} of its workers", cause, members().size()));
     report_change();
     notify();
+  }
+
+  void ask_to_stop() {
+    stop_asked_ = true;
+    if (agenda_) tell_members(Stop{});
+  }
+
+  // A shard that is cut off from most of the workers, while we still hear those, is the one at fault.
+  void judge(const LinkReports::Report& report) {
+    const auto alive = std::ranges::count_if(report.unheard, [this](Rank rank) {
+      return agenda_->is_member(rank) && !workers_[rank.value]->is_silent(options().timeouts.silence);
+    });
+    // One link says nothing of its ends, but with a new shard the job's last worker can go on.
+    if (2 * alive <= std::ssize(members()) || (alive == 1 && !oversight_.replace_shard)) {
+      for (const auto& [rank, cause] : report.lost) evict(rank, cause);
+      return;
+    }
+    Peer& shard = *shards_[report.shard];
+    on_peer_lost(shard, running_error("lost {}: it is cut off from {} of the {} workers, which are alive; it says: {}",
+                                      shard.name(), alive, members().size(), report.lost.begin()->second));
   }
 
   void on_hello(Peer& peer, Hello hello) {
@@ -236,8 +268,7 @@ class Coordinator final : public Role {
     const Rank rank{peer.rank()};
     auto* arrival = std::get_if<Arrival>(&message);
     if (peer.kind() == RoleKind::visitor && std::holds_alternative<Stop>(message)) {
-      stop_asked_ = true;
-      if (agenda_) tell_members(message);
+      ask_to_stop();
     } else if (peer.kind() == RoleKind::visitor) {
       if (!std::holds_alternative<RollCall>(message)) throw out_of_turn();
       visitors_.on_roll_call(peer, std::get<RollCall>(std::move(message)));
@@ -251,7 +282,7 @@ class Coordinator final : public Role {
     } else if (const auto* seen = std::get_if<ViewSeen>(&message)) {
       seen_[rank.value] = seen->generation;
     } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
-      evict(eviction->rank, eviction->cause);
+      link_reports_.add(rank.value, *eviction);
     } else {
       throw out_of_turn();
     }
@@ -313,6 +344,7 @@ class Coordinator final : public Role {
   }
 
   void on_tick(Duration elapsed) override {
+    if (const auto report = link_reports_.on_tick(elapsed)) judge(*report);
     since_leave_ += elapsed;
     if (since_leave_ > 2 * options().timeouts.silence) just_left_ = 0;
     cut_waited_ = arrivals_.empty() ? Duration() : cut_waited_ + elapsed;
@@ -326,6 +358,7 @@ class Coordinator final : public Role {
 
   Oversight oversight_;
   Roster roster_;
+  LinkReports link_reports_;
   Visitors visitors_;
   std::unique_ptr<Agenda> agenda_;  // Null until the job starts.
 
@@ -341,6 +374,7 @@ class Coordinator final : public Role {
   Duration since_leave_{};
   Duration cut_waited_{};
   bool stop_asked_ = false;
+  std::optional<Error> failure_after_save_;
 };
 
 }  // namespace

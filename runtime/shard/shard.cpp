@@ -1,6 +1,7 @@
 #include <map>
 #include <set>
 
+#include "base/resources.hpp"
 #include "runtime/link_probe.hpp"
 #include "runtime/serving.hpp"
 #include "runtime/shard/shard_table.hpp"
@@ -46,7 +47,8 @@ class Shard final : public Role {
   }
 
   void on_view(View view) {
-    if (view.workers < workers_.size() || view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
+    if (view.workers < workers_.size() || options().rank >= view.shards.size() ||
+        view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
       throw out_of_turn();
     }
     const bool is_first = workers_.empty();
@@ -78,25 +80,35 @@ class Shard final : public Role {
     const TableSpec& spec = specs_[index];
     if (spec.plan.consistency.on_ring) return;
     if (tables_.contains(index)) return tables_[index]->take_plan(spec.plan);
-    tables_.emplace(index, spec.rows ? make_shard_rows(*this, index, spec)
+    if (spec.rows) row_budget_.limit_bytes = share_of_host(usable_memory_bytes(), view.shards, options().rank);
+    tables_.emplace(index, spec.rows ? make_shard_rows(*this, index, spec, row_budget_)
                                      : std::make_unique<ShardTable>(*this, index, spec, view));
   }
 
-  // From here on, nothing that the worker has sent or will send is read.
-  void fence(Rank worker) {
+  // From here on, nothing that the worker has sent or will send is read. Its peer, if it has one, goes when the link
+  // ends, and with it the worker's memory that was mapped here.
+  Peer* remove(Rank worker) {
     fenced_.insert(worker);
     for (auto& [index, table] : tables_) table->on_departure(worker);
-    if (worker.value >= workers_.size() || workers_[worker.value] == nullptr) return;
-    Peer& peer = *std::exchange(workers_[worker.value], nullptr);
-    peer.dismiss();
-    peer.link().fail(running_error("it was evicted"));
+    Peer* peer = worker.value < workers_.size() ? std::exchange(workers_[worker.value], nullptr) : nullptr;
+    if (peer != nullptr) peer->dismiss();
+    return peer;
   }
 
-  // The coordinator always takes a shard's word, so there is no need to wait for it.
+  void fence(Rank worker) {
+    if (Peer* peer = remove(worker)) peer->link().fail(running_error("it was evicted"));
+  }
+
+  // The coordinator then drops the worker or this shard, so there is no need to wait for it.
   void on_peer_lost(Peer& peer, const Error& error) override {
     if (&peer == coordinator_) return Role::on_peer_lost(peer, error);
     const Rank worker{peer.rank()};
-    coordinator_->send(Eviction{worker, error.what()});
+    Eviction report{worker, error.what()};
+    for (const Peer* other : workers_) {
+      if (other != nullptr && other->is_silent(options().timeouts.silence))
+        report.also_silent.push_back(Rank{other->rank()});
+    }
+    coordinator_->send(report);
     events().record(EventLog::Eviction{age(), worker, error.what()});
     fence(worker);
   }
@@ -117,9 +129,7 @@ class Shard final : public Role {
     } else if (std::holds_alternative<Probe>(message)) {
       probes_.try_emplace(worker, peer);
     } else if (std::holds_alternative<Farewell>(message)) {
-      peer.expect_end();
-      fenced_.insert(worker);
-      for (auto& [index, table] : tables_) table->on_departure(worker);
+      remove(worker);
     } else {
       throw out_of_turn();
     }
@@ -164,6 +174,7 @@ class Shard final : public Role {
   Peer* coordinator_ = nullptr;
   std::vector<Peer*> workers_;
   std::vector<TableSpec> specs_;
+  RowBudget row_budget_;
   std::map<std::size_t, std::unique_ptr<Holding>> tables_;  // Those that have ever been on shards.
   std::map<Rank, ProbeTarget> probes_;
   std::set<Rank> fenced_;

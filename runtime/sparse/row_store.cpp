@@ -6,11 +6,11 @@
 
 namespace paceline {
 
-RowStore::RowStore(const TableSpec& spec, std::uint64_t max_bytes)
+RowStore::RowStore(const TableSpec& spec, std::uint64_t max_bytes, RowBudget& budget)
     : plan_(spec.plan),
       format_(spec),
-      max_rows_(std::min<std::uint64_t>(max_bytes / (format_.stored_floats() * sizeof(float) + Records::index_bytes),
-                                        std::numeric_limits<std::uint32_t>::max())),
+      max_bytes_(max_bytes),
+      budget_(budget),
       records_(format_.stored_floats()),
       mean_(format_.pushed_floats()),
       draft_(format_.stored_floats()) {}
@@ -111,9 +111,23 @@ bool RowStore::step_draft(const float* gradient) {
   return std::isfinite(kernels::update(*step_, operands));
 }
 
+bool RowStore::has_room() const {
+  if (records_.size() >= std::numeric_limits<std::uint32_t>::max()) return false;
+  if (max_bytes_ > 0) return (records_.size() + 1) * row_bytes() <= max_bytes_;
+  return budget_.used_bytes + row_bytes() <= budget_.limit_bytes;
+}
+
+void RowStore::clear() {
+  budget_.used_bytes -= records_.size() * row_bytes();
+  records_.clear();
+}
+
 RowStore::Fate RowStore::keep_draft(RowKey key, float* record) {
-  if (record == nullptr && records_.size() >= max_rows_) return Fate::no_room;
-  if (record == nullptr) record = records_.add(key).first;
+  if (record == nullptr) {
+    if (!has_room()) return Fate::no_room;
+    record = records_.add(key).first;
+    budget_.used_bytes += row_bytes();
+  }
   std::memcpy(record + key_floats, &draft_[key_floats], records_.record_bytes() - sizeof(RowKey));
   return Fate::applied;
 }

@@ -1,7 +1,5 @@
 #include "runtime/sparse/shard_rows.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -10,26 +8,24 @@
 
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/sparse/row_channel.hpp"
-#include "runtime/sparse/row_store.hpp"
 
 namespace paceline {
 namespace {
 
 std::uint64_t bytes_for_thread(const TableSpec& spec, std::uint32_t threads) {
   const auto wanted = spec.rows.value_or(RowShape()).shard_bytes;
-  const auto of_host = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
-  return (wanted != 0 ? wanted : of_host / 4 * 3) / threads;
+  return wanted == 0 ? 0 : std::max<std::uint64_t>(wanted / threads, 1);
 }
 
 // A worker may read at any moment of its clock, so the scheduler is never told of a read: only the worker's push shows
 // that it reads no more at that clock.
 class ShardRows final : public Holding {
  public:
-  ShardRows(Role& role, std::size_t index, const TableSpec& spec)
+  ShardRows(Role& role, std::size_t index, const TableSpec& spec, RowBudget& budget)
       : role_(role),
         index_(index),
         name_(spec.name),
-        store_(spec, bytes_for_thread(spec, role.options().shard_threads)),
+        store_(spec, bytes_for_thread(spec, role.options().shard_threads), budget),
         scheduler_(spec.plan.consistency, 0) {}
 
   void drain() override {
@@ -252,8 +248,13 @@ class ShardRows final : public Holding {
 
 }  // namespace
 
-std::unique_ptr<Holding> make_shard_rows(Role& role, std::size_t index, const TableSpec& spec) {
-  return std::make_unique<ShardRows>(role, index, spec);
+std::uint64_t share_of_host(std::uint64_t host_bytes, std::span<const std::string> shards, std::size_t own) {
+  const auto host_of = [](const std::string& address) { return Address::parse(address).host; };
+  return host_bytes / 4 * 3 / static_cast<std::uint64_t>(std::ranges::count(shards, host_of(shards[own]), host_of));
+}
+
+std::unique_ptr<Holding> make_shard_rows(Role& role, std::size_t index, const TableSpec& spec, RowBudget& budget) {
+  return std::make_unique<ShardRows>(role, index, spec, budget);
 }
 
 }  // namespace paceline

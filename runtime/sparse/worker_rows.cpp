@@ -152,7 +152,8 @@ void WorkerRows::require_all_stored() {
   throw input_error(
       "table '{}' has reached its limit of {} on {}, so {} new rows were left out; raise shard_bytes, or "
       "add shards",
-      spec_.name, limit == 0 ? "3/4 of the memory" : fmt::format("{} bytes", limit), full_shard_, rows_without_room_);
+      spec_.name, limit == 0 ? "its share of 3/4 of the host's memory" : fmt::format("{} bytes", limit), full_shard_,
+      rows_without_room_);
 }
 
 awaitable<void> WorkerRows::catch_up() {

@@ -17,12 +17,14 @@ constexpr std::size_t max_facts = 100;
 
 double seconds_in(Microseconds time) { return std::chrono::duration<double>(time).count(); }
 
-std::uint16_t busiest_table(const History& history) {
+// The first with at least half as many steps as any, since later ones tend to serve it.
+std::uint16_t main_table(const History& history) {
   std::map<std::uint16_t, std::uint64_t> steps{{0, 0}};
   for (const RoleLog& log : history.logs()) {
     for (const auto& pause : log.pauses) steps[pause.table] += pause.kind == RoleLog::Pause::Kind::step ? 1 : 0;
   }
-  return std::ranges::max_element(steps, {}, [](const auto& entry) { return entry.second; })->first;
+  const auto most = std::ranges::max_element(steps, {}, [](const auto& entry) { return entry.second; })->second;
+  return std::ranges::find_if(steps, [most](const auto& entry) { return 2 * entry.second >= most; })->first;
 }
 
 // Plans change at cuts, so all workers agree on their order.
@@ -166,12 +168,17 @@ void add_marks(const History& history, Account& account) {
     const auto sitting = history.sitting_of(log);
     if (log.failure && failures.insert(sitting).second) {
       account.marks.push_back({history.time_of(log.failure->at), Kind::loss, log.failure->text});
-      if (sitting == history.sitting_of(history.logs().back())) account.failure = log.failure->text;
+      if (sitting == history.sitting_of(history.logs().back())) {
+        account.failure = log.failure->text;
+      } else {
+        account.earlier_failures.push_back(log.failure->text);
+      }
     }
     for (const auto& mark : log.marks) {
       const auto at = history.time_of(mark.at);
       if (!mark.evicted) account.marks.push_back({at, kind_of_mark(mark.text), mark.text});
-      if (!mark.evicted || !evictions.emplace(sitting, *mark.evicted).second) continue;
+      // A shard that notes one may itself be the one that is dropped.
+      if (!mark.evicted || log.role == "shard" || !evictions.emplace(sitting, *mark.evicted).second) continue;
       account.workers[*mark.evicted].is_lost = true;
       account.marks.push_back({at, Kind::loss, mark.text});
     }
@@ -187,8 +194,31 @@ void add_marks(const History& history, Account& account) {
   std::ranges::stable_sort(account.marks, {}, &Account::Mark::at);
 }
 
+// The coordinator stalls too when the whole job is suspended, which is no shard's fault.
+void add_frozen_shards(const History& history, Account& account) {
+  std::vector<RoleLog::Stall> suspensions;
+  for (const RoleLog& log : history.logs()) {
+    if (log.role == "coordinator") std::ranges::copy(log.stalls, std::back_inserter(suspensions));
+  }
+  std::ranges::sort(suspensions, {}, &RoleLog::Stall::end);
+  for (const RoleLog& log : history.logs()) {
+    if (log.role != "shard" || log.thread != 0) continue;
+    for (const auto& stall : log.stalls) {
+      const auto middle = stall.begin + (stall.end - stall.begin) / 2;
+      const auto suspension = std::ranges::lower_bound(suspensions, middle, {}, &RoleLog::Stall::end);
+      const auto length = history.time_of(stall.end) - history.time_of(stall.begin);
+      if (length.count() <= 0 || (suspension != suspensions.end() && suspension->begin <= middle)) continue;
+      account.shards[log.rank].frozen += length;
+      account.marks.push_back(
+          {history.time_of(stall.begin), Account::Mark::Kind::loss, fmt::format("shard {} froze", log.rank)});
+    }
+  }
+}
+
 void add_role(const RoleLog& log, Account& account) {
   account.refusals += log.refusals;
+  account.bad_lines += log.bad_lines;
+  if (account.first_fault.empty()) account.first_fault = log.first_fault;
   if (log.role == "worker") account.workers[Rank{log.rank}].host = log.host;
   if (log.role == "worker") account.hosts[log.host].cores = std::max(account.hosts[log.host].cores, log.cores);
   if (log.role == "shard" && !log.traffic.empty()) {
@@ -207,7 +237,7 @@ void add_role(const RoleLog& log, Account& account) {
 }  // namespace
 
 Account account_of(const History& history, std::string name) {
-  const auto table = busiest_table(history);
+  const auto table = main_table(history);
   Account account{.name = std::move(name), .periods = periods_of(history, table), .curves = curves_of(history)};
   for (const RoleLog& log : history.logs()) add_role(log, account);
   for (const auto& [rank, worker] : account.workers) ++account.hosts[worker.host].workers;
@@ -218,6 +248,7 @@ Account account_of(const History& history, std::string name) {
   const auto pushes = add_up_time(history, table, account);
   account.pushes_per_second = rates_of(pushes, account);
   count_missed_pushes(history, table, account);
+  add_frozen_shards(history, account);
   add_marks(history, account);
   return account;
 }

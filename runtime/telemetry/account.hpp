@@ -44,8 +44,9 @@ struct Account {
     std::string host;
     double bytes_in = 0;
     double bytes_out = 0;
+    Microseconds frozen{};  ///< While the job ran.
   };
-  /// The time under one plan of the table that took the most steps.
+  /// The time under one plan of the main table.
   struct Period {
     RoleLog::Plan plan;
     Microseconds begin;
@@ -89,7 +90,10 @@ struct Account {
   std::vector<Mark> marks;  ///< By time.
   std::uint64_t refusals = 0;
   std::size_t unlogged_workers = 0;
-  std::optional<std::string> failure;  ///< The cause, if that is how it ended.
+  std::size_t bad_lines = 0;
+  std::string first_fault;
+  std::vector<std::string> earlier_failures;  ///< From which it was resumed.
+  std::optional<std::string> failure;         ///< The cause, if that is how it ended.
 };
 
 [[nodiscard]] Account account_of(const History& history, std::string name);

@@ -109,6 +109,10 @@ void EventLog::record(const Failure& failure) {
   write_line(file_.get(), R"("event":"failure","at_us":{},"cause":{})", failure.at.count(), text_field(failure.cause));
 }
 
+void EventLog::record(const Stall& stall) {
+  write_line(file_.get(), R"("event":"stall","at_us":{},"length_us":{})", stall.at.count(), stall.length.count());
+}
+
 void EventLog::record(const Offset& offset) {
   write_line(file_.get(), R"("event":"offset","at_us":{},"offset_us":{})", offset.at.count(), offset.offset.count());
 }

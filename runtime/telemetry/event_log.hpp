@@ -86,6 +86,11 @@ class EventLog {
     Microseconds at;
     std::string_view cause;
   };
+  /// The role's loop stood still until `at`, as when its process is frozen.
+  struct Stall {
+    Microseconds at;
+    Microseconds length;
+  };
   struct Offset {
     Microseconds at;
     Microseconds offset;
@@ -129,6 +134,7 @@ class EventLog {
   void record(const Traffic& traffic);
   void record(const Eviction& eviction);
   void record(const Failure& failure);
+  void record(const Stall& stall);
   void record(const Offset& offset);
   void record(const Metric& metric);
   void record(const Fact& fact);

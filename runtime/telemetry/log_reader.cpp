@@ -75,7 +75,16 @@ class LogParser {
     const std::string& event = line.text("event");
     if (event == "offset") take_offset(line.signed_time("offset_us"));
     const auto at = log.begin + drift_ + line.time("at_us");
+    take_event(event, at, line);
     log.end = std::max(log.end, at);
+  }
+
+  RoleLog log;
+  std::uint64_t version = 0;
+
+ private:
+  void take_event(const std::string& event, Microseconds at, const Fields& line) {
+    if (event == "stall") log.stalls.push_back({at - line.time("length_us"), at});
     if (event == "step" || event == "pull" || event == "cut") return take_pause(event, at, line);
     if (event == "plan") return take_plan(line);
     if (event == "traffic") log.traffic.push_back({at, line.count("bytes_in"), line.count("bytes_out")});
@@ -93,20 +102,16 @@ class LogParser {
     }
   }
 
-  RoleLog log;
-
- private:
   void take_head(const Fields& line) {
     if (!line.has("format") || line.text("format") != "paceline-events") throw input_error("this is no event log");
-    if (const auto version = line.count("version"); version > EventLog::version) {
-      throw input_error("this event log has version {}; a later Paceline reads it", version);
-    }
-    log.role = line.text("role");
+    version = line.count("version");
+    if (version > EventLog::version) return;
     log.rank = line.count<std::uint32_t>("rank", max_index);
     if (line.has("thread")) log.thread = line.count<std::uint32_t>("thread", max_index);
     if (line.has("host")) log.host = line.text("host");
     if (line.has("cores")) log.cores = line.count<std::uint32_t>("cores");
     log.begin = log.end = line.time("unix_us");
+    log.role = line.text("role");
   }
 
   // The first comes before any step, but may be hours. It counts for what went before it too.
@@ -150,10 +155,11 @@ class LogParser {
 
   void take_plan(const Fields& line) {
     log.most_workers = std::max(log.most_workers, line.count<std::uint32_t>("workers", max_index));
-    plan_of_[line.count<std::uint16_t>("table")] = static_cast<std::uint32_t>(log.plans.size());
+    const auto table = line.count<std::uint16_t>("table");
     log.plans.push_back({line.text("mode"), line.is_true("waits"),
                          line.has("bound") ? std::optional(line.count<std::uint32_t>("bound")) : std::nullopt,
                          line.text("compression"), line.text("transport"), line.is_true("remote")});
+    plan_of_[table] = static_cast<std::uint32_t>(log.plans.size() - 1);
   }
 
   bool with_spans_;
@@ -170,20 +176,29 @@ RoleLog read_role_log(const fs::path& file, bool with_spans) {
   if (!lines) throw input_error("cannot read {}: {}", file.string(), errno_text());
   LogParser parser(with_spans);
   std::vector<char> buffer(max_line_bytes);
-  std::size_t number = 1;
-  try {
-    for (; lines.getline(buffer.data(), std::ssize(buffer)); ++number) {
+  for (std::size_t number = 1; lines.peek() != EOF && (parser.log.bad_lines == 0 || !parser.log.role.empty());
+       ++number) {
+    try {
+      if (!lines.getline(buffer.data(), std::ssize(buffer))) {
+        lines.clear();
+        lines.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+        throw input_error("the line is longer than {} KiB", max_line_bytes >> 10);
+      }
       const std::string_view line(buffer.data(), static_cast<std::size_t>(lines.gcount()) - (lines.eof() ? 0 : 1));
       if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
       if (!with_spans && line.starts_with(R"({"event":"span")")) continue;
       const auto object = json::parse(line, nullptr, false);
       if (object.is_discarded() && lines.eof() && (!parser.log.role.empty() || line.starts_with('{'))) break;
       parser.take(Fields(object));
+    } catch (const Error& error) {
+      if (parser.log.bad_lines++ == 0)
+        parser.log.first_fault = fmt::format("{}:{}: {}", file.filename().string(), number, error.what());
     }
-    if (!lines.eof()) throw input_error("the line cannot be read, or is longer than {} KiB", max_line_bytes >> 10);
-  } catch (const Error& error) {
-    throw input_error("{}:{}: {}", file.string(), number, error.what());
+    if (parser.version > EventLog::version) {
+      throw input_error("{}: this event log has version {}; a later Paceline reads it", file.string(), parser.version);
+    }
   }
+  if (lines.bad()) throw input_error("cannot read {}: {}", file.string(), errno_text());
   return std::move(parser.log);
 }
 
@@ -206,10 +221,17 @@ std::vector<RoleLog> read_run_logs(const fs::path& run, bool with_spans) {
   }
   std::ranges::sort(files);
   std::vector<RoleLog> logs;
+  std::vector<std::string> faults;
   for (const auto& file : files) {
-    if (auto log = read_role_log(file, with_spans); !log.role.empty()) logs.push_back(std::move(log));
+    auto log = read_role_log(file, with_spans);
+    if (log.role.empty() && log.bad_lines > 0) faults.push_back(log.first_fault);
+    if (!log.role.empty()) logs.push_back(std::move(log));
   }
   std::ranges::stable_sort(logs, {}, &RoleLog::begin);
+  if (faults.empty()) return logs;
+  if (logs.empty()) throw input_error("{}/{}", (run / "events").string(), faults.front());
+  logs.front().bad_lines += faults.size();
+  logs.front().first_fault = faults.front();
   return logs;
 }
 

@@ -41,6 +41,10 @@ struct RoleLog {
     double value = 0;
     std::uint64_t samples = 0;
   };
+  struct Stall {
+    Microseconds begin{};
+    Microseconds end{};
+  };
   struct Mark {
     Microseconds at{};
     std::string text;
@@ -61,16 +65,20 @@ struct RoleLog {
   std::vector<Metric> metrics;
   std::vector<std::pair<std::string, std::string>> facts;
   std::vector<Mark> marks;
+  std::vector<Stall> stalls;
   std::deque<EventLog::Span> spans;
   std::uint64_t refusals = 0;
   std::uint32_t most_workers = 0;  ///< That the job had at once.
   std::optional<Mark> failure;     ///< Of the job.
+  std::size_t bad_lines = 0;
+  std::string first_fault;  ///< With the file and line.
 };
 
-/// Skips events that it does not know, and a last line that a killed process left unfinished; with nothing else there,
-/// the role is empty. Throws Error, naming the file and line.
+/// Skips events that it does not know, and a last line that a killed process left unfinished. It counts other lines
+/// that it cannot read, and if that is the first, the role is empty. Throws Error if the file cannot be opened or is of
+/// a later version.
 [[nodiscard]] RoleLog read_role_log(const std::filesystem::path& file, bool with_spans = false);
-/// All of a run's, by when they began.
+/// All of a run's, by when they began. The first also has the bad lines of those without a role.
 [[nodiscard]] std::vector<RoleLog> read_run_logs(const std::filesystem::path& run, bool with_spans);
 
 }  // namespace paceline

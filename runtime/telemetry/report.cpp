@@ -42,8 +42,11 @@ void make_report(const ReportOrder& order, const std::function<void(const std::s
   }
   require_replaceable(page, page_start);
   replace_file(page, [&](std::ostream& file) { write_page(file, accounts); });
-  for (const Account& account : accounts)
-    tell((runs.size() > 1 ? account.name + ": " : "") + verdict_on(account).headline);
+  for (const Account& account : accounts) {
+    const auto whose = runs.size() > 1 ? account.name + ": " : "";
+    tell(whose + verdict_on(account).headline);
+    if (account.bad_lines > 0) tell(whose + warning_of_bad_lines(account));
+  }
   tell(fmt::format("the report is {}", page.string()));
   for (std::size_t index = 0; index < traced.size(); ++index) {
     const auto trace = runs[index] / "trace.json";

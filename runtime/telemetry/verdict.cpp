@@ -149,6 +149,19 @@ Finding blame_communication(const Account& account) {
           advice + crowding_in(account)};
 }
 
+// Workers cannot tell that wait from communication.
+std::optional<Finding> blame_frozen_shard(const Account& account) {
+  const auto worst =
+      std::ranges::max_element(account.shards, {}, [](const auto& entry) { return entry.second.frozen; });
+  if (worst == account.shards.end() || account.length.count() == 0) return std::nullopt;
+  const auto& [rank, shard] = *worst;
+  const double share = std::min(std::chrono::duration<double>(shard.frozen) / account.length, 1.0);
+  if (share < std::max(notable_waiting, account.time.share(account.time.communication) / 2)) return std::nullopt;
+  return Finding{fmt::format("Shard {} held the workers back.", rank),
+                 fmt::format("It stood still for {} of the run, on {}.", percent_text(share), shard.host),
+                 "See whether its process was stopped, or its host was swapping or overloaded."};
+}
+
 // The PyTorch wrapper records how many the script makes. Ones that nobody waits for leave the workers free to drift.
 std::optional<Finding> blame_collectives(const Account& account) {
   const auto fact =
@@ -201,6 +214,7 @@ Finding main_finding(const Account& account) {
             "Give every worker the same run folder, on a disk that all hosts see; or copy their logs into events/, "
             "and make the report again."};
   }
+  if (auto frozen = blame_frozen_shard(account)) return *std::move(frozen);
   const bool waits = time.share(time.waiting) >= notable_waiting;
   const bool communicates = time.share(time.communication) >= notable_communication;
   if (waits && (!communicates || time.waiting >= time.communication)) return blame_waiting(account);
@@ -230,6 +244,16 @@ std::vector<std::string> incidents_in(const Account& account) {
   } else if (!lost.empty()) {
     incidents.push_back(fmt::format("It lost worker{} {}.", lost.size() > 1 ? "s" : "", fmt::join(lost, ", ")));
   }
+  std::size_t named = 0;
+  for (const auto& [rank, shard] : account.shards) {
+    if (shard.frozen.count() == 0 || ++named > max_named) continue;
+    incidents.push_back(fmt::format("Shard {} was frozen for {}.", rank, time_text(shard.frozen)));
+  }
+  for (const auto& cause :
+       std::span(account.earlier_failures).first(std::min(account.earlier_failures.size(), max_named))) {
+    incidents.push_back(fmt::format("It started again after a failure: {}.", cause));
+  }
+  if (account.bad_lines > 0) incidents.push_back(warning_of_bad_lines(account));
   if (auto warning = staleness_warning(account)) incidents.push_back(*std::move(warning));
   if (account.refusals > 0) {
     incidents.push_back(fmt::format("Chunks dropped for not being finite: {}.", count_text(account.refusals)));
@@ -238,6 +262,11 @@ std::vector<std::string> incidents_in(const Account& account) {
 }
 
 }  // namespace
+
+std::string warning_of_bad_lines(const Account& account) {
+  return fmt::format("Lines of the event logs that could not be read, and are left out: {}. The first is {}.",
+                     count_text(account.bad_lines), account.first_fault);
+}
 
 Finding verdict_on(const Account& account) {
   Finding finding = main_finding(account);

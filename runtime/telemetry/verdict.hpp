@@ -13,5 +13,7 @@ struct Finding {
 };
 
 [[nodiscard]] Finding verdict_on(const Account& account);
+/// One of its incidents, if there are any such lines.
+[[nodiscard]] std::string warning_of_bad_lines(const Account& account);
 
 }  // namespace paceline

@@ -44,7 +44,7 @@ void fields(auto& io, Rest& v)        { io(v.generation); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
 void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }
 void fields(auto& io, Halt& v)        { io(v.generation, v.for_good, v.operations); }
-void fields(auto& io, Eviction& v)    { io(v.rank, v.cause, v.generation); }
+void fields(auto& io, Eviction& v)    { io(v.rank, v.cause, v.generation, v.also_silent); }
 void fields(auto& io, Welcome& v)     { io(v.rank, v.tables); }
 void fields(auto& io, Pulse& v)       { io(v.activity, v.seconds, v.clock, v.samples, v.wait_fraction); }
 void fields(auto& io, Status& v)      { io(v.job, v.processes, v.absent, v.lost); }

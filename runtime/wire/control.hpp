@@ -148,6 +148,7 @@ struct Eviction {
   Rank rank;
   std::string cause;
   Generation generation;
+  std::vector<Rank> also_silent;  ///< From a shard: other workers that it has not heard lately.
 };
 
 /// Coordinator to workers: another worker has left.

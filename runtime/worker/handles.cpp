@@ -83,9 +83,10 @@ std::string Table::gpu_path() const { return table_->gpu_path(); }
 std::uint64_t Table::clock() const { return table_->clock().value; }
 std::uint64_t Table::samples() const { return table_->samples(); }
 
-Step Table::begin(std::uint64_t samples) const {
+Step Table::begin(std::uint64_t samples, std::chrono::microseconds computed) const {
   table_->role().require_usable();
   table_->begin(Operation::push_pull, samples);
+  table_->backdate(computed);
   return Step(table_);
 }
 

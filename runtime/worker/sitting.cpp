@@ -46,12 +46,17 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
   events().record(plan);
 }
 
-awaitable<void> WorkerRole::mend() {
-  if (tables_.size() > 1) {
-    abort(running_error("the ring lost a worker in mid-step, and only a job with one table can form it again"));
+awaitable<bool> WorkerRole::mend(const WorkerTable& stepping) {
+  const auto is_stepping = [&](const auto& table) {
+    return table.get() != &stepping && table->activity() != Activity::between_steps;
+  };
+  if (std::ranges::any_of(tables_, is_stepping)) {
+    abort(running_error("the ring lost a worker while several tables were in a step, and cannot be formed again"));
   }
-  Errand errand{.arrival = {.mends = true}};
+  tell_shards(Rest{view_.generation});  // A survivor that has finished this step may be waiting there for us.
+  Errand errand{.arrival = {.mends = true}, .stepping = &stepping};
   co_await or_abort(sit(errand));
+  co_return view_.furthest > standing_.clock;
 }
 
 // Every operation is answered before it returns, so once all workers have arrived, the owners of chunks are drained.
@@ -91,7 +96,8 @@ awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
   arrival.generation = view_.generation;
   arrival.address = address_;
   if (!kept_.empty() && !(late_ && view_.rebuilding)) arrival.standing = standing_;
-  for (const auto& table : tables_) arrival.clocks.push_back(arrival.mends ? table->clock() + 1 : table->clock());
+  for (const auto& table : tables_)
+    arrival.clocks.push_back(first && table.get() == errand.stepping ? table->clock() + 1 : table->clock());
   if (errand.load != nullptr) {
     arrival.loaded_clocks = arrival.clocks;
     for (const WorkerTable* table : dense_) {

@@ -75,15 +75,17 @@ class WorkerRole final : public Role {
   awaitable<Snapshot> cut(std::string state, Snapshot* spare, const Snapshot* load);
   void require_sparse_tables(const Snapshot& snapshot) const;
   awaitable<void> replan(std::shared_ptr<WorkerTable> table, Plan plan, std::string state);
-  /// Meets the other survivors from out of a step on a broken ring, and forms a new one.
-  awaitable<void> mend();
+  /// Meets the other survivors from out of a step on a broken ring, and forms a new one. Returns whether one of them
+  /// had finished that step.
+  awaitable<bool> mend(const WorkerTable& stepping);
   awaitable<void> leave();
 
  private:
   /// What this worker comes to a sitting for. A sitting is the meetings from a first arrival until a view says resume.
   struct Errand {
     Arrival arrival;
-    std::vector<std::uint32_t> places;  // Of a new table's tensors.
+    const WorkerTable* stepping = nullptr;  // If it mends.
+    std::vector<std::uint32_t> places;      // Of a new table's tensors.
     GpuAccess gpu;
     std::uint64_t cache_bytes = 0;
     const std::vector<TensorSpec>* initial = nullptr;

@@ -267,9 +267,9 @@ awaitable<StepResult> WorkerTable::finish() {
     co_await await_progress();
     if (!is_over()) continue;
     if (conclude()) break;
-    co_await role_.mend();
+    const bool is_whole = co_await role_.mend(*this);
     if (clock_ > step.clock) {
-      result_ = {.cut_due = role_.view().cut_due, .incomplete = role_.view().furthest <= step.clock};
+      result_ = {.cut_due = role_.view().cut_due, .incomplete = !is_whole};
       break;
     }
     begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.

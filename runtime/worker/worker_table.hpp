@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 
 #include <paceline/table.hpp>
@@ -76,6 +77,8 @@ class WorkerTable final : public DeclaredTable {
 
   /// Starts an operation. Fetch and store move `array` through the weights' memory.
   void begin(Operation operation, std::uint64_t samples = 0, std::uint32_t array = weights_array);
+  /// Has the event log say that the operation began so much earlier.
+  void backdate(std::chrono::microseconds time) { began_ -= std::clamp(time, {}, began_); }
   /// Any thread.
   void mark(std::uint32_t place, Mark mark);
   /// Sends what is left, and waits until every chunk is done and no link reads our memory.

@@ -1,6 +1,7 @@
 """Every family of benchmarks runs, and so checks its result. No time is judged here."""
 
 import json
+import socket
 
 from rig import BUILD, TRANSPORTS, ProcessTest
 
@@ -31,3 +32,13 @@ class TestBench(ProcessTest):
     def test_against_a_side_that_listens(self):
         flag = self.start(BENCH, "--listen", "127.0.0.1").stdout.readline().split()[-1]
         assert {(family, "tcp") for family in FAMILIES} <= {tuple(name.split("/")[:2]) for name in self.cases(flag)}
+
+    def test_the_side_that_listens_runs_no_case_without_the_secret(self):
+        listener = self.start(BENCH, "--listen", "127.0.0.1")
+        flag = listener.stdout.readline().split()[-1]
+        with socket.create_connection(("127.0.0.1", int(flag.rpartition(":")[2]))) as stranger:
+            stranger.sendall(b"echo tcp 256 1 1 127.0.0.1".ljust(63) + b"\n")
+            assert len(stranger.makefile("rb").read()) == 32  # Its challenge, and no address.
+        assert "secret is not this process's" in listener.stderr.readline()
+        self.setenv("PACELINE_SECRET", "not the secret of the listener")
+        assert "secret is not this process's" in self.finish(self.start(BENCH, flag), 2)[1]

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 from rig import PACELINE, TRANSPORTS
 from training import TrainingTest, pids_of, processes_of, summary_of
@@ -31,6 +32,22 @@ class TestJoining(TrainingTest):
             output, errors = self.finish(launcher, 143)
             assert re.search("worker 2 .* joins; the job has 3 workers", output)
             assert len(errors.splitlines()) == 1, errors
+
+    def test_the_memory_of_a_worker_that_left_is_released(self):
+        out = self.start_under_way("cluster.shard_threads=1")[1]
+        maps = Path(f"/proc/{pids_of(out)['shard', 0]}/maps")
+        joiner = self.join(out)
+        self.wait_for_epochs(out)
+
+        def files_in(maps):
+            return {line.split()[4] for line in maps.read_text().splitlines() if "memfd:paceline" in line}
+
+        others = [files_in(Path(f"/proc/{pids_of(out)['worker', rank]}/maps")) for rank in (0, 1)]
+        its_own = files_in(Path(f"/proc/{joiner.pid}/maps")).difference(*others)
+        assert bool(its_own & files_in(maps)) == ("shm" in TRANSPORTS)
+        joiner.send_signal(signal.SIGINT)
+        self.finish(joiner, 130)
+        self.wait_for(lambda: not its_own & files_in(maps), 20)
 
     def test_a_late_worker_can_finish_the_job_alone(self):
         launcher, out = self.start_under_way("cluster.workers=1", "train.epochs=15")

@@ -3,10 +3,12 @@
 import collections
 import itertools
 import json
+import os
 import signal
+import time
 
 from rig import PACELINE
-from training import TrainingTest, summary_of
+from training import TrainingTest, pids_of, summary_of
 
 STRAGGLER = ("cluster.workers=3", "straggler.kind=fixed", "straggler.delay_ms=50", "train.epochs=1")
 
@@ -63,6 +65,20 @@ class TestReport(TrainingTest):
         launcher, out = self.start_training("optimizer.lr=1e20")
         self.finish(launcher, 1)
         assert "<h2>The run failed.</h2><p>training diverged" in (out / "report.html").read_text()
+
+    def test_a_frozen_shard_is_named_and_a_bad_line_blocks_nothing(self):
+        launcher, out = self.start_under_way("train.epochs=10")
+        os.kill(shard := pids_of(out)["shard", 0], signal.SIGSTOP)
+        time.sleep(3)
+        os.kill(shard, signal.SIGCONT)
+        assert "Shard 0 held the workers back." in self.finish(launcher)[0]
+        lines = (out / "events/worker-1.jsonl").read_text().splitlines(keepends=True)
+        (out / "events/worker-1.jsonl").write_text("".join([*lines[:9], lines[9][:20], *lines[10:]]))
+        (out / "events/stray.jsonl").write_text("not a log\n")
+        output = self.finish(self.report(out))[0]
+        assert "Shard 0 held the workers back." in output
+        assert "could not be read, and are left out: 2." in output
+        assert "Shard 0 was frozen for" in (out / "report.html").read_text()
 
     def test_without_events_there_is_none(self):
         out, _ = self.run_with("log.events=false")

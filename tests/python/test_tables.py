@@ -1,8 +1,10 @@
 """The table API."""
 
 import gc
+import itertools
 import math
 import os
+import time
 
 import numpy as np
 import pytest
@@ -73,6 +75,27 @@ def test_all_reduce_writes_the_mean_in_place():
             return [(float(array.min()), float(array.max())) for array in arrays]
 
     assert results(run, 3) == [[(1, 1)] * 2] * 3
+
+
+def test_all_reduce_is_called_again_after_a_loss_beside_other_tables():
+    def run(rank):
+        with paceline.Worker(shards=1) as worker:
+            table, means, retries = worker.dense("t", {"w": np.zeros(3)}), [], 0
+            for step, size in itertools.product(range(3), (5, 100_000)):
+                if (rank, step) == (2, 1):
+                    time.sleep(0.2)  # So that all have its last round.
+                    die()
+                array = np.full(size, float(rank))
+                try:
+                    worker.all_reduce(array)
+                except paceline.Error as error:
+                    retries += "call it again" in str(error)
+                    worker.all_reduce(array)
+                means.append(array.mean())
+                table.push_pull({"w": np.ones(3)})
+            return means, retries, table.weights["w"][0]
+
+    assert results(run, 3) == [([1, 1, 0.5, 0.5, 0.5, 0.5], 1, 2 * 3 + 4 * 2)] * 2 + [None]
 
 
 def test_eight_workers_push_30000_as_fp16_and_one_pushes_nan():

@@ -20,7 +20,7 @@ Snapshot sample() {
   return {{{"t", table}}, {"a", ""}};
 }
 
-TEST(Checkpoint, TheStoredSampleOpensWholeAndIsWhatIsWritten) {
+TEST(Checkpoint, TheSampleOfVersion1OpensWholeAndIsWrittenAsVersion2) {
   const Snapshot snapshot = read_checkpoint(in_source(stored_sample));
   const TableState& table = snapshot.tables.at("t");
   EXPECT_THAT(snapshot.workers, ElementsAre("a", ""));
@@ -32,7 +32,9 @@ TEST(Checkpoint, TheStoredSampleOpensWholeAndIsWhatIsWritten) {
 
   const Scratch scratch;
   write_checkpoint(scratch.path() / "file", sample());
-  EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(in_source(stored_sample)));
+  write_checkpoint(scratch.path() / "again", snapshot);
+  EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(scratch.path() / "again"));
+  EXPECT_EQ(read_file(scratch.path() / "file").substr(0, 9), "PACECKPT\2");
 }
 
 TEST(Checkpoint, TheStoredSampleWithSparseTablesOpensWholeAndIsWhatIsWritten) {

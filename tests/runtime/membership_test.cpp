@@ -56,6 +56,48 @@ TEST(Eviction, AFrozenOrCutOffWorkerIsToldWhy) {
   }
 }
 
+TEST(Eviction, AShardThatIsCutOffFromMostWorkersGoesInTheirPlace) {
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation world(seed);
+    world.replaces_shards = seed % 2 == 0;
+    world.schedule("", 1s + world.random_duration(1s), [&] {
+      for (std::uint64_t rank = seed % 4 / 2; rank < 3; ++rank) world.cut(fmt::format("worker {}", rank), "shard 1");
+    });
+    const auto errors = world.run(job_of(3, 2), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, seed % 3 == 0 ? asp() : bsp());
+      while (world.elapsed() < 20s) {
+        const StepResult result = co_await table.push_pull(1);
+        if (result.cut_due) co_await worker.cut();
+        co_await world.sleep(world.random_duration(200ms));
+      }
+      EXPECT_EQ(worker.lost(), 0U);
+    });
+    for (const char* role : {"worker 0", "worker 1", "worker 2", "the coordinator"}) {
+      const auto error = errors.contains(role) ? errors.at(role) : "none";
+      EXPECT_THAT(error, testing::StartsWith(world.replaces_shards ? "none" : "lost shard 1")) << role;
+    }
+    EXPECT_EQ(world.replacements, world.replaces_shards ? 1 : 0);
+  }
+}
+
+TEST(Eviction, MostWorkersThatFreezeTogetherAreNoShardsFault) {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    Simulation world(seed);
+    world.schedule("", 1s + world.random_duration(1s), [&] {
+      for (const char* host : {"worker 1", "worker 2"}) world.freeze(host, 15s);
+    });
+    const auto errors = world.run(job_of(3, 2), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, bsp());
+      while (world.elapsed() < 20s) {
+        co_await table.push_pull(1);
+        co_await world.sleep(100ms);
+      }
+    });
+    EXPECT_THAT(errors, ElementsAre(Key("worker 1"), Key("worker 2"))) << seed;
+  }
+}
+
 TEST(Eviction, ALatePushIsRefused) {
   Simulation world(0);
   const auto errors = world.run(job_of(2), [&](Worker& worker) -> awaitable<void> {
@@ -266,16 +308,18 @@ TEST(BrokenRing, IsFormedAgainAtACutWithAnyNumberOfTables) {
   EXPECT_THAT(errors, IsEmpty());
 }
 
-TEST(BrokenRing, WithASecondTableFailsByName) {
+TEST(BrokenRing, WithASecondTableInAStepFailsByName) {
   Simulation world(0);
   auto errors = world.run(job_of(3), [&](Worker& worker) -> awaitable<void> {
     const Table table = co_await worker.dense("t", toy_tensors, Add{}, allreduce());
-    co_await worker.dense("u", toy_tensors, Add{}, bsp());
+    const Table other = co_await worker.dense("u", toy_tensors, Add{}, bsp());
     co_await world.sleep(100ms);
     if (worker.rank() == 1) world.kill("worker 1");
+    Step step = other.begin(1);
     co_await table.push_pull(1);
+    co_await step.finish();
   });
-  EXPECT_THAT(errors, Contains(Pair("the coordinator", HasSubstr("only a job with one table"))));
+  EXPECT_THAT(errors, Contains(Pair("the coordinator", HasSubstr("several tables were in a step"))));
 }
 
 }  // namespace

@@ -138,6 +138,51 @@ TEST_P(Ring, IsFormedAgainWhenAMemberLeavesOrDies) {
   }
 }
 
+// The member dies at any moment. A step that was incomplete is taken again, as all_reduce()'s callers do.
+TEST_P(Ring, IsFormedAgainBesideOtherTables) {
+  int whole_runs = 0;
+  for (std::uint64_t seed = 0; seed < 30; ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation world(seed);
+    std::map<std::uint32_t, std::vector<float>> seen;
+    const bool has_rounds_on_shards = seed % 2 == 0;
+    Options options = job(4);
+    options.shards = 1;
+    auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+      std::vector<Table> tables;
+      tables.push_back(co_await worker.dense("first", toy_tensors, Mean{}, allreduce()));
+      tables.push_back(co_await worker.dense("second", toy_tensors, Mean{}, allreduce()));
+      const Table sum = co_await worker.dense("sum", toy_tensors, Add{}, has_rounds_on_shards ? bsp() : asp());
+      for (int step = 0; step < 8; ++step) {
+        if (worker.rank() == 2 && step == 1)
+          world.schedule("", world.random_duration(60ms), [&] { world.kill("worker 2"); });
+        for (const Table& table : tables) {
+          for (bool is_incomplete = true; is_incomplete;) {
+            fill_gradient(table, static_cast<float>(step + (&table == tables.data() ? 0 : 100)));
+            const StepResult result = co_await table.push_pull(1);
+            is_incomplete = result.incomplete;
+          }
+          const auto expected = static_cast<float>(step + (&table == tables.data() ? 0 : 100));
+          EXPECT_THAT(weights_of(table), Each(Each(testing::FloatNear(expected, 1e-4F))));
+          seen[worker.rank()].push_back(static_cast<float>(table.clock()));
+        }
+        fill_gradient(sum, 1);
+        co_await sum.push_pull(1);
+      }
+      co_await tables.front().push_pull(1);  // So that nobody leaves while another is still in the steps above.
+    });
+    errors.erase("worker 2");
+    if (has_rounds_on_shards && !errors.empty()) {
+      EXPECT_THAT(errors, Each(Pair(testing::_, HasSubstr("some had gone on to table 'sum'"))));
+      continue;
+    }
+    EXPECT_THAT(errors, IsEmpty());
+    EXPECT_THAT((std::vector{seen[1], seen[3]}), Each(seen[0]));
+    ++whole_runs;
+  }
+  EXPECT_GT(whole_runs, 24);
+}
+
 INSTANTIATE_TEST_SUITE_P(Both, Ring, testing::Values("ring", "butterfly"),
                          [](const auto& named) { return named.param; });
 

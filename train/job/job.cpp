@@ -4,9 +4,9 @@
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
-#include <thread>
 
 #include "base/errors.hpp"
+#include "base/resources.hpp"
 #include "data/strata.hpp"
 #include "train/job/stages.hpp"
 
@@ -79,7 +79,7 @@ void complete(Job& job) {
                       job.cluster.workers);
   }
   if (auto& cluster = job.cluster; cluster.shard_threads == 0) {
-    const auto spare_cores = std::int64_t{std::thread::hardware_concurrency()} - cluster.workers * job.model.threads;
+    const auto spare_cores = std::int64_t{usable_cores()} - cluster.workers * job.model.threads;
     cluster.shard_threads = std::clamp<std::int64_t>(spare_cores / cluster.shards, 1, most_default_threads);
   }
   complete(job.data);

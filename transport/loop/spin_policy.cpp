@@ -1,10 +1,10 @@
 #include "transport/loop/spin_policy.hpp"
 
-#include <sched.h>
-
 #include <array>
 #include <charconv>
 #include <string_view>
+
+#include "base/resources.hpp"
 
 namespace paceline {
 namespace {
@@ -18,12 +18,7 @@ constexpr double tolerated_shortage = 0.25;
 
 }  // namespace
 
-SpinPolicy::SpinPolicy() : load_(::open("/proc/loadavg", O_RDONLY | O_CLOEXEC)) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores_ = CPU_COUNT(&allowed);
-#endif
-}
+SpinPolicy::SpinPolicy() : load_(::open("/proc/loadavg", O_RDONLY | O_CLOEXEC)), cores_(usable_cores()) {}
 
 bool SpinPolicy::allows(Instant now, Instant last_work) {
   if (!load_ || now - last_work > spin_time) return false;

@@ -33,7 +33,8 @@ struct Initialiser {
 struct RowSpec {
   std::size_t width = 1;  ///< Up to 65,536.
   Initialiser initial;
-  /// The most memory that one shard gives the table. 0 means three quarters of its host's.
+  /// The most memory that one shard gives the table. With 0, all tables of all shards on a host share three quarters of
+  /// its memory, or of its cgroup's limit.
   std::uint64_t shard_bytes = 0;
   /// The same for this worker's cache, and workers may differ in it. With 0, every read goes to the shards.
   std::uint64_t cache_bytes = std::uint64_t{64} << 20;

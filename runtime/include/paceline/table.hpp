@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -93,8 +94,9 @@ class Table {
   /// The samples of all workers' pushes, as of this worker's last operation.
   [[nodiscard]] std::uint64_t samples() const;
 
-  /// Starts a step whose gradients are means over `samples`. With 0 samples, it only moves the clock on.
-  [[nodiscard]] Step begin(std::uint64_t samples) const;
+  /// Starts a step whose gradients are means over `samples`. With 0 samples, it only moves the clock on. The report
+  /// counts `computed` as a part of it, for work that was done before, such as local steps.
+  [[nodiscard]] Step begin(std::uint64_t samples, std::chrono::microseconds computed = {}) const;
   /// A whole step, in one round trip.
   [[nodiscard]] boost::asio::awaitable<StepResult> push_pull(std::uint64_t samples) const;
   /// A step that reads nothing. It returns when the push has been applied.

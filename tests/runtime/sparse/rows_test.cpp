@@ -1,6 +1,7 @@
 #include <limits>
 #include <numeric>
 
+#include "runtime/sparse/shard_rows.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"
@@ -200,6 +201,30 @@ TEST(SparseRows, ATableAtItsLimitTakesNoNewRowAndGoesOn) {
     }
     co_await table.clock();
   });
+}
+
+TEST(SparseRows, AllTablesAndShardsOfAHostShareOneBudget) {
+  const std::vector<std::string> shards{"10.0.0.1:1", "10.0.0.2:1", "10.0.0.1:2", "10.0.0.1:3"};
+  EXPECT_EQ(share_of_host(4000, shards, 2), 1000U);
+  EXPECT_EQ(share_of_host(4000, shards, 1), 3000U);
+
+  RowBudget budget{.limit_bytes = 10'500};
+  const TableSpec spec{.plan = {Add{}}, .rows = RowShape{.width = 250}};
+  RowStore first(spec, 0, budget);
+  RowStore second(spec, 0, budget);
+  const auto rows_taken = [](RowStore& store, RowKey wanted) {
+    std::vector<std::byte> record(store.records().record_bytes());
+    for (RowKey key = 0; key < wanted; ++key) {
+      std::memcpy(record.data(), &key, sizeof key);
+      (void)store.restore(record.data());
+    }
+    return store.records().size();
+  };
+  EXPECT_EQ(rows_taken(first, 7), 7U);
+  EXPECT_EQ(rows_taken(second, 7), 3U);
+  first.clear();
+  second.clear();
+  EXPECT_EQ(rows_taken(second, 20), 10U);
 }
 
 TEST(SparseRows, WhatCannotBeIsRefusedByName) {

@@ -188,6 +188,16 @@ TEST(Account, MissingLogsAndAFailureComeBeforeAnyBlame) {
   EXPECT_NE(verdict_on(run.account()).headline, "The run failed.");
 }
 
+TEST(Account, AFrozenShardIsNamedUnlessTheWholeJobWasSuspended) {
+  MadeRun run(2, 0);
+  for (int clock = 0; clock < 10; ++clock) run.step({100ms, 100ms}, clock == 5 ? 3s : 0s);
+  run.logs.push_back({.role = "shard", .rank = 1, .end = 4s, .stalls = {{600ms, 3600ms}}});
+  EXPECT_EQ(verdict_on(run.account()).headline, "Shard 1 held the workers back.");
+  EXPECT_THAT(verdict_on(run.account()).incidents, testing::Contains(HasSubstr("Shard 1 was frozen for 3")));
+  run.logs.push_back({.role = "coordinator", .end = 4s, .stalls = {{610ms, 3590ms}}});
+  EXPECT_THAT(verdict_on(run.account()).incidents, testing::IsEmpty());
+}
+
 TEST(Account, ARunWithNoStepSaysSo) {
   EXPECT_EQ(verdict_on(MadeRun(2, 0).account()).headline, "No step was recorded.");
 }

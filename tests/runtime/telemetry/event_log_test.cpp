@@ -99,8 +99,21 @@ TEST(EventLog, AFaultIsNamedWithItsLine) {
       {head + std::string(1 << 20, ' '), "longer than 96 KiB"},
       {"\xEF\xBB\xBF" + head + R"({"event":"of a later release","at_us":1})", "(no error)"}};
   for (const auto& fault : faults) {
-    EXPECT_THAT(error_of([&] { return read_role_log(scratch.write("log", fault.first)); }), HasSubstr(fault.second));
+    std::string skipped;
+    const auto error = error_of([&] { skipped = read_role_log(scratch.write("log", fault.first)).first_fault; });
+    EXPECT_THAT(skipped.empty() ? error : skipped, HasSubstr(fault.second));
   }
+}
+
+TEST(EventLog, BadLinesCostNoOthers) {
+  Scratch scratch;
+  auto text = read_file(stored_events);
+  text.insert(text.find('\n') + 1, "{\"event\":\"pla\n" + std::string(1 << 20, 'x') +
+                                       "\n{\"event\":\"plan\",\"at_us\":1,\"table\":0,\"workers\":1}\n");
+  const RoleLog log = read_role_log(scratch.write("log", text));
+  EXPECT_EQ(log.bad_lines, 3U);
+  EXPECT_EQ(log.pauses.size(), read_role_log(stored_events).pauses.size());
+  EXPECT_EQ(log.plans, read_role_log(stored_events).plans);
 }
 
 TEST(ClockOffset, BetweenTwoClocksOfAHostIsRightWhicheverReadingIsLate) {
