@@ -76,3 +76,34 @@ def test_the_stored_sample_of_version_3_opens_and_a_second_catching_up_is_refuse
             loss_of(model, 0, 0)
 
     results(run, 1)
+
+
+@pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
+def test_with_local_steps_each_worker_gets_its_own_optimizers_back(consistency):
+    def run(rank, stops, file):
+        model, first = prepared(mlp(), lambda model: adamw(model[:2]), consistency, local_steps=4)
+        second = sgd(model.module[2:])
+        model.job.resume(file)
+        for stop in stops:
+            for step in range(model.job.steps, stop):
+                model.zero_grad()
+                loss_of(model, rank, step).backward()
+                first.step()
+                second.step()
+            model.job.save(file)
+        return model.state_dict()
+
+    whole = results(lambda rank: run(rank, [6, 16], "whole"), 3)
+    results(lambda rank: run(rank, [6], "halves"), 3)
+    assert_all_equal([*whole, *results(lambda rank: run(rank, [16], "halves"), 3)])
+    for size in (2, 4):
+        assert_all_equal(results(lambda rank, size=size: run(rank, [20 + size], "halves"), size))
+
+
+def test_the_stored_sample_of_version_4_has_each_workers_momentum():
+    def run(_):
+        model, optimizer = prepared(torch.nn.Linear(12, 5), sgd, "local-sgd")
+        assert model.job.resume(SAMPLE.with_name("torch-v4.ckpt"))
+        return optimizer.state[model.module.bias]["momentum_buffer"].tolist()
+
+    assert results(run, 3) == [[1] * 5, [2] * 5, [1] * 5]

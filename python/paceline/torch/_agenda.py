@@ -28,6 +28,10 @@ class Word:
     batches: int = 0  # Its steps, and those that it skipped.
     has_new_rows: bool = False
     wants_frozen: bool = False  # Its frozen parameters are not the leader's.
+    has_own_optimizer: bool = False  # As with local steps.
+    optimizers_of: Sequence[int] = ()  # The ranks whose states it holds: for a file, or from one.
+    optimizers_are_from_file: bool = False
+    optimizer_era: int = 0  # In which it got its own from a file.
     wants_switch: bool = False
     is_repairing: bool = False  # It came out of a round, which it must finish.
     is_new: bool = True  # It entered at this meeting, so it can know of no errand.
@@ -55,6 +59,8 @@ class Move(enum.Enum):
     DROP_EDITS = enum.auto()
     STORE_ROWS = enum.auto()
     SEND_BUFFERS = enum.auto()
+    GATHER_OPTIMIZER = enum.auto()
+    RESTORE_OPTIMIZER = enum.auto()
     RUN_ERRAND = enum.auto()
     PART = enum.auto()
 
@@ -95,6 +101,19 @@ def _decide_on_edits(words: Mapping[int, Word]) -> Decision | None:
     return Decision(Move.STORE_EDITS, leader, alike, is_one_value or edit.is_rollback or edit.factor is not None)
 
 
+def _decide_on_optimizers(words: Mapping[int, Word], callers: frozenset[int]) -> Decision | None:
+    """They travel one at a time, from the move's leader to the one rank that it concerns."""
+    for reader, word in words.items():
+        for rank in word.optimizers_of if word.optimizers_are_from_file else ():
+            if rank in words and words[rank].optimizer_era != word.era:
+                return Decision(Move.RESTORE_OPTIMIZER, reader, frozenset({rank}))
+    if callers and all(words[rank].errand == "save" and words[rank].has_own_optimizer for rank in callers):
+        writer = min(callers)
+        if lacking := callers - {writer, *words[writer].optimizers_of}:
+            return Decision(Move.GATHER_OPTIMIZER, min(lacking), frozenset({writer}))
+    return None
+
+
 def decide(words: Mapping[int, Word]) -> Decision:
     compares_weights = not any(word.is_evaluating for word in words.values())
 
@@ -125,6 +144,8 @@ def decide(words: Mapping[int, Word]) -> Decision:
     if behind and lead.buffers is not None:
         return Decision(Move.SEND_BUFFERS, leader, behind)
     callers = frozenset(rank for rank, word in words.items() if not word.is_new)
+    if decision := _decide_on_optimizers(words, callers):
+        return decision
     if callers and all(words[rank].errand for rank in callers):
         return Decision(Move.RUN_ERRAND, min(callers), callers)
     return Decision(Move.PART, leader)

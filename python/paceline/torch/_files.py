@@ -4,6 +4,7 @@ import collections
 import io
 import os
 import pickle
+import secrets
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +14,7 @@ import torch
 from paceline._errors import Error, InputError
 
 _FORMAT = "paceline-torch"
-_VERSION = 3  # Each has only added keys.
+_VERSION = 4  # Each has only added keys.
 
 
 def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
@@ -35,10 +36,10 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     others = [each for each in state["unnamed"].values() if "optimizer" not in each]
     torch.save({"state": state["state"], "groups": groups, "others": others}, plain)
     load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
-    draft = path.with_name(f"{path.name}.part")
+    draft = path.with_name(f".{path.name[:48]}.{secrets.token_hex(8)}.part")  # Another job may save there too.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with draft.open("xb") as file:
             torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
             file.flush()
             os.fsync(file.fileno())

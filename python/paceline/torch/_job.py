@@ -136,8 +136,12 @@ class Job:
                 return ""
             try:
                 state = replica.export(replica.frozen | replica.trained) | {"unnamed": replica.unnamed.export()}
-                shards = {"residuals": self._member.residuals, "embeddings": replica.embeddings.export()}
-                write_checkpoint(file, state | {key: value for key, value in shards.items() if value})
+                rest = {
+                    "residuals": self._member.residuals,
+                    "embeddings": replica.embeddings.export(),
+                    "other_workers": self._member.local_optimizers.for_file(),
+                }
+                write_checkpoint(file, state | {key: value for key, value in rest.items() if value})
             except Error as error:
                 return str(error)
             self._session.mark(f"checkpoint {file}")

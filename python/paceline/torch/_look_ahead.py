@@ -38,9 +38,9 @@ class LookAhead:
 
     @property
     def _pusher(self) -> Pusher | None:
-        """If it holds a prediction, in the parameters or put aside."""
+        """If it has a prediction."""
         engine = self._member.engine
-        if isinstance(engine, Pusher) and (engine.holds_prediction or engine.stored) and not self._member.has_left:
+        if isinstance(engine, Pusher) and engine.has_prediction and not self._member.has_left:
             return engine
         return None
 

@@ -14,13 +14,14 @@ from paceline._errors import Error, InputError, log
 from paceline._session import Session
 from paceline.torch._agenda import Decision, Move, Word, decide
 from paceline.torch._averager import Averager
+from paceline.torch._local_optimizers import LocalOptimizers
 from paceline.torch._notes import Notes
 from paceline.torch._post import Post
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._shared import TABLE, Shared
 
-# Each move that is undone stands for a process that came or went.
+# Beyond one for each worker. Each move that is undone stands for a process that came or went.
 _MOST_MOVES = 200
 # A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
 _EVALUATING_CALLS = ("average", "report")
@@ -62,6 +63,7 @@ class Member:
         # The shards' state for the table: as of this meeting, for a checkpoint; and from one, to be loaded.
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
+        self.local_optimizers = LocalOptimizers(replica)
         self._errand: Errand | None = None
         self._is_evaluating = self._is_blocked = False
         self._outcome = ""
@@ -103,7 +105,7 @@ class Member:
             elif not at_exit:
                 self.engine.hold_edits()
                 self.engine.flush()
-                if self.engine.holds_prediction or self.engine.stored:
+                if self.engine.has_prediction:
                     self.engine.show_stored()
             self.replica.embeddings.stop(keeps_rows=not at_exit)
 
@@ -212,6 +214,10 @@ class Member:
             batches=replica.steps + (engine.skipped_steps if isinstance(engine, Pusher) else 0),
             has_new_rows=(shares_edits or self._is_new) and replica.embeddings.has_loaded_rows,
             wants_frozen=self._wants_frozen,
+            has_own_optimizer=self.local_optimizers.are_own,
+            optimizers_of=tuple(self.local_optimizers.by_rank),
+            optimizers_are_from_file=self.local_optimizers.are_from_file,
+            optimizer_era=self.local_optimizers.era,
             wants_switch=averages and replica.wants_switch,
             is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
@@ -227,7 +233,7 @@ class Member:
         callers: list[Word] = []
         outcome = ""
         had_unequal_weights = has_residuals = False
-        for _ in range(_MOST_MOVES):
+        for _ in range(_MOST_MOVES + len(states)):
             words = {rank: Word.decode(state) for rank, state in states.items()}
             outcome = outcome or max(word.outcome for word in words.values())
             had_unequal_weights |= len({word.weights for word in words.values() if word.errand}) > 1
@@ -281,6 +287,7 @@ class Member:
         self._outcome = ""
         self._taken_buffers = None
         self.residuals, self._new_residuals = {}, {}
+        self.local_optimizers.forget()
         engine = self.engine
         is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and bool(engine.edits.held)
         self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_errand else None)
@@ -327,6 +334,14 @@ class Member:
                 self._post.send_tensors(replica.frozen_in_order())
             case Move.SEND_FROZEN if is_concerned:
                 self._wants_frozen = not self._post.receive_tensors(replica.frozen_in_order())
+            case Move.GATHER_OPTIMIZER if leads:
+                self._post.send(self.local_optimizers.export())
+            case Move.GATHER_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+                self.local_optimizers.by_rank[decision.leader] = state
+            case Move.RESTORE_OPTIMIZER if leads:
+                self._post.send(self.local_optimizers.by_rank[min(decision.concerned)])
+            case Move.RESTORE_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+                self.local_optimizers.take(state)
             case Move.SEND_BUFFERS if leads:
                 self._post.send(replica.buffers.tensors())
             case Move.SEND_BUFFERS if is_concerned and (state := self._post.receive()) is not None:
@@ -409,6 +424,8 @@ class Member:
         self.replica.embeddings.drop_loaded_rows()
         self.replica.take(state)
         self.replica.era += 1
+        others = [rank for rank in self._worker.members() if rank != self._worker.rank]
+        self.local_optimizers.take_file(state.get("other_workers", []), others)
         self._new_residuals, self._taken_buffers = dict(state.get("residuals", {})), None
         if isinstance(self.engine, Pusher):
             self.engine.edits.on_restart()

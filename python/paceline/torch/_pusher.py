@@ -65,6 +65,11 @@ class Pusher:
         self._may_look_ahead = self._is_single and bool(replica.method.pushing_plan.look_ahead)
 
     @property
+    def has_prediction(self) -> bool:
+        """In the parameters, or put aside."""
+        return self.holds_prediction or self.stored is not None
+
+    @property
     def _after_last_step(self) -> list[torch.Tensor]:
         return self._shared.outgoing if self.has_steps else self._shared.incoming
 
@@ -116,7 +121,11 @@ class Pusher:
         is_wanted = self._replica.method.look_ahead is not None or self._has_adaptive_momentum
         return self._may_look_ahead and is_wanted
 
-    def _stop_look_ahead(self, edited: int) -> None:
+    def _stop_look_ahead(self) -> None:
+        self._may_look_ahead = False
+        self._shared.table.skip_look_ahead(True)
+
+    def _on_routine_edit(self, edited: int) -> None:
         """A mask or a projection would take each prediction back, which overshoots more every time."""
         if self._looks_ahead and self._worker.live_workers > 1:
             log.warning(
@@ -124,8 +133,7 @@ class Pusher:
                 "compare the loss with bsp's, or constrain the weights in the forward pass",
                 self._shared.names[edited],
             )
-        self._may_look_ahead = False
-        self._shared.table.skip_look_ahead(True)
+        self._stop_look_ahead()
 
     def adjust_settings(self) -> None:
         self.restore_settings()
@@ -175,9 +183,9 @@ class Pusher:
             "have no look-ahead and by default count 1/P; compare the loss with bsp's",
             next(name for name, each in self._replica.trained.items() if each is found),
         )
-        self._projects, self._may_look_ahead = True, False
+        self._projects = True
         self._gains = [self._gain_of(optimizer)] * len(self._gains)
-        shared.table.skip_look_ahead(True)
+        self._stop_look_ahead()
 
     def _remember(self) -> None:
         for parameter, remembered in zip(self._shared.parameters, self._shared.outgoing, strict=True):
@@ -253,7 +261,7 @@ class Pusher:
             return False
         for at, change in changes.items():
             if self._may_look_ahead and not self.edits.is_rounding(at, change):
-                self._stop_look_ahead(at)
+                self._on_routine_edit(at)
             if (gain := self._gains[at].at(self._worker.live_workers, self._replica.steps + 1)) not in (0, 1):
                 self._shared.incoming[at].add_(change, alpha=1 - 1 / gain)
         if changes:

@@ -183,12 +183,16 @@ class Replica:
     def take_buffers(self, values: Mapping[str, torch.Tensor]) -> None:
         self.buffers.take(values, self._forms[0][3])
 
+    def export_optimizer(self) -> dict[str, Any]:
+        if self.optimizer is None or _optimizers.is_sharded(self.optimizer):
+            return {}
+        return _optimizers.export_state(self.optimizer, self._names)
+
     def export(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        has_state = self.optimizer is not None and not _optimizers.is_sharded(self.optimizer)
         return {
             "parameters": {name: each.detach() for name, each in parameters.items() if id(each) in self._names},
             "buffers": self.buffers.tensors(),
-            **(_optimizers.export_state(self.optimizer, self._names) if self.optimizer and has_state else {}),
+            **self.export_optimizer(),
             "state": {name: _optimizers.plain(extra.state_dict()) for name, extra in self.extras.items()},
             "progress": {name: getattr(self, name) for name in ("steps", "samples", "losses", "switch_reason")},
         }
@@ -211,16 +215,20 @@ class Replica:
         if self.optimizer:
             _optimizers.require_fit(self.optimizer, self._names, exported)
 
-    def take(self, exported: Mapping[str, Any]) -> None:
-        ours = self.trained | self.frozen
-        for name in ours.keys() & exported["parameters"].keys():
-            ours[name].data.copy_(exported["parameters"][name])
-        self.take_buffers(exported["buffers"])
+    def take_optimizers(self, exported: Mapping[str, Any]) -> None:
+        """With `state`, which may hold further ones."""
         if self.optimizer and "optimizer" in exported:
             _optimizers.load_state(self.optimizer, self._names, exported)
         for name, state in exported["state"].items():
             self.extras[name].load_state_dict(state)
         self.unnamed.take(exported.get("unnamed", {}))
+
+    def take(self, exported: Mapping[str, Any]) -> None:
+        ours = self.trained | self.frozen
+        for name in ours.keys() & exported["parameters"].keys():
+            ours[name].data.copy_(exported["parameters"][name])
+        self.take_buffers(exported["buffers"])
+        self.take_optimizers(exported)
         for name, value in exported["progress"].items():
             setattr(self, name, value)
 
