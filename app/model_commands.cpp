@@ -1,13 +1,13 @@
 // The commands that use a saved model: eval and predict.
 
 #include <iostream>
-#include <thread>
 
 #include <nlohmann/json.hpp>
 
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "base/errors.hpp"
+#include "base/resources.hpp"
 #include "data/readers/text.hpp"
 #include "models/score.hpp"
 #include "models/seat.hpp"
@@ -43,22 +43,22 @@ fs::path model_file(const std::string& model) {
 }
 
 models::Seat seat_for(const ModelArguments& arguments) {
-  const auto threads = std::clamp(std::thread::hardware_concurrency(), 1U, max_threads);
+  const auto threads = std::min(usable_cores(), max_threads);
   return train::blaming("--device", [&] { return models::take_seat({arguments.device, static_cast<int>(threads)}); });
 }
 
 data::Samples test_set_of_the_run(const fs::path& model, const data::Schema& schema) {
-  const auto job_file = train::RunFolder(model.parent_path()).job_file();
-  if (!fs::exists(job_file)) {
+  const train::RunFolder folder(model.parent_path());
+  if (!fs::exists(folder.job_file())) {
     throw input_error("{} lies in no run's folder, so give the DATA to score it on", model.string());
   }
-  const train::Job job = train::load_job(job_file);
-  data::Dataset dataset = train::dataset_of(job, log);
-  if (dataset.schema.layout.shape != schema.layout.shape || dataset.schema.layout.columns != schema.layout.columns) {
-    throw input_error("{} has changed since the model was trained; give the DATA to score it on", job.data.path);
+  const auto settings = train::data_settings(train::load_job(folder.job_file()));
+  const auto record = folder.read_record().value_or(data::Record{schema});
+  if (record.schema.classes != schema.classes || record.schema.layout != schema.layout) {
+    throw input_error("{} is not of the run that it lies in, so give the DATA to score it on", model.string());
   }
-  data::relabel(dataset.test, dataset.schema.classes, schema, job.data.path);
-  return std::move(dataset.test);
+  return train::blaming("the run's data has changed, so give the DATA to score the model on",
+                        [&] { return data::load_dataset(settings, record, log).test; });
 }
 
 double accuracy_of(const models::Score& score) {
@@ -80,7 +80,10 @@ int eval_command(const ModelArguments& arguments) {
   const auto file = model_file(arguments.model);
   const train::SavedModel model(file);
   data::Schema schema = model.schema();
-  if (!arguments.label.empty()) schema.layout.label = arguments.label;
+  if (!arguments.label.empty() && !arguments.data.empty()) {
+    schema.layout.label = arguments.label;
+    schema.layout.width = 0;  // The file is not laid out as the training data was.
+  }
   const auto samples = arguments.data.empty() ? test_set_of_the_run(file, schema)
                                               : data::load_examples(arguments.data, schema, true, log).samples;
   models::Score all;

@@ -9,6 +9,7 @@
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
 #include "train/lesson.hpp"
+#include "train/saved_model.hpp"
 #include "train/workloads/workload.hpp"
 #include "transport/network.hpp"
 
@@ -41,15 +42,35 @@ File lock(const train::RunFolder& folder) {
   return file;
 }
 
-// A job has a lesson and its split, or else a workload.
+// A checkpoint of the first release has no record of its data. The run's model, if it has one, has the schema.
+data::Dataset resumed_dataset(const train::Job& job, const train::Checkpoint& saved, const train::RunFolder& folder,
+                              Console& console) {
+  auto settings = train::data_settings(job);
+  auto record = saved.record ? saved.record : folder.read_record();
+  if (!record) {
+    console.warning("this checkpoint is too old to have a record of its data, so changes to that may go unnoticed");
+    settings.wishes.layout.is_version_1 = true;
+    if (std::filesystem::exists(folder.model_file())) record = {train::SavedModel(folder.model_file()).schema()};
+  }
+  return train::blaming("cannot resume from " + saved.file.string(),
+                        [&] { return train::dataset_of(settings, record, console.log()); });
+}
+
+// A job has a lesson and its split, or else a workload. Throws Error unless it can go on from `saved`.
 struct Syllabus {
-  Syllabus(const train::Job& job, Console& console) {
-    if (train::is_workload(job.model.name)) {
-      workload = train::make_workload(job, console.log());
+  Syllabus(const train::Job& job, const std::optional<train::Checkpoint>& saved, const train::RunFolder& folder,
+           Console& console) {
+    if (train::is_workload(job.model.name)) workload = train::make_workload(job, console.log());
+    if (saved) require_same_settings(*saved, job);
+    if (workload) {
+      if (saved) require_same_workload(*saved, *workload);
       console.line(workload->description());
       return;
     }
-    lesson = std::make_unique<train::Lesson>(job, console.log());
+    lesson = std::make_unique<train::Lesson>(
+        job, saved ? resumed_dataset(job, *saved, folder, console)
+                   : train::dataset_of(train::data_settings(job), std::nullopt, console.log()));
+    if (saved) require_same_tensors(*saved, lesson->parameters);
     split = train::make_split(job, lesson->dataset);
     train::review_split(split, lesson->dataset, console.log());
   }
@@ -62,10 +83,8 @@ struct Syllabus {
 };
 
 // Nothing in the folder changes before the job is known to fit it.
-std::string reopen(const train::RunFolder& folder, const train::Job& job, const Syllabus& syllabus, Console& console) {
-  const auto saved = newest_checkpoint(folder, console.log());
-  if (saved && syllabus.lesson) require_same_model(*saved, job, syllabus.lesson->parameters);
-  if (saved && syllabus.workload) require_same_workload(*saved, job, syllabus.workload->description());
+std::string reopen(const train::RunFolder& folder, const train::Job& job,
+                   const std::optional<train::Checkpoint>& saved) {
   if (!saved && (folder.is_finished() || std::filesystem::exists(folder.model_file()))) {
     throw input_error("{} has a model but no checkpoint to resume from; start a new run", folder.path().string());
   }
@@ -97,10 +116,19 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport); });
   }
-  const Syllabus syllabus(job, console);
-  Run run{arguments.resume ? train::RunFolder::existing(arguments.out) : train::RunFolder::create(arguments.out, job)};
-  run.lock = lock(run.folder);
-  const auto whence = arguments.resume ? reopen(run.folder, job, syllabus, console) : "";
+  Run run{train::RunFolder(arguments.out)};
+  std::optional<train::Checkpoint> saved;
+  if (arguments.resume) {
+    run.lock = lock(train::RunFolder::existing(arguments.out));
+    saved = newest_checkpoint(run.folder, console.log());
+  }
+  const Syllabus syllabus(job, saved, run.folder, console);
+  if (!arguments.resume) {
+    run.folder = train::RunFolder::create(arguments.out, job);
+    run.lock = lock(run.folder);
+  }
+  const auto whence = arguments.resume ? reopen(run.folder, job, saved) : "";
+  if (syllabus.lesson) run.folder.write_record(syllabus.lesson->dataset);
   if (syllabus.lesson && train::keeps_split(job)) {
     train::save_split(run.folder.split_file(), syllabus.split, syllabus.lesson->dataset);
   }

@@ -33,8 +33,13 @@ int run_role(const RoleArguments& arguments) {
 
   Roles roles(tell_launcher);
   bool stopping = false;
-  roles.catch_signals({SIGTERM, stop_signal}, [&](int number) {
-    if (number == stop_signal) {
+  roles.catch_signals({SIGTERM, SIGXCPU, stop_signal}, [&](int number) {
+    if (number == SIGXCPU && !std::exchange(stopping, true)) {
+      tell_launcher(Bulletin::warning,
+                    fmt::format("{} {} has reached its limit of CPU time, so the job saves and stops", arguments.role,
+                                arguments.rank));
+      roles.stop_job(options);
+    } else if (number == stop_signal) {
       stopping = true;
       roles.spare();
       if (arguments.role != "shard") roles.stop_job(options);

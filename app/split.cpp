@@ -48,7 +48,7 @@ int split_command(const SplitArguments& arguments) {
   const train::Job job = train::load_job(arguments.job_file, arguments.overrides);
   require_replaceable(arguments.out, data::split_signature);
   Console console;
-  const data::Dataset dataset = train::dataset_of(job, console.log());
+  const data::Dataset dataset = train::dataset_of(train::data_settings(job), std::nullopt, console.log());
   const auto start = std::chrono::steady_clock::now();
   const data::Split split = train::make_split(job, dataset);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;

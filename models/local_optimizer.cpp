@@ -1,10 +1,12 @@
 #include "models/local_optimizer.hpp"
 
+#include <algorithm>
+
 namespace paceline::models {
 
 LocalOptimizer::LocalOptimizer(Backend& backend, std::span<const Parameter> parameters, std::span<const Binding> shared,
                                float initial_state)
-    : stream_(backend.stream()) {
+    : device_(backend.device()), stream_(backend.stream()), initial_state_(initial_state) {
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto array = [&] { return backend.device().allocate<float>(parameters[i].count()); };
     const Tensor& tensor = tensors_.emplace_back(Tensor{shared[i], array(), array(), array(), array()});
@@ -36,6 +38,45 @@ void LocalOptimizer::write_change(std::size_t parameter) {
   const std::span change(tensor.shared.gradient, tensor.weights.count);
   copy(stream_, change, std::span(tensor.shared.weights, change.size()));
   stream_.run(change.size(), kernels::Update<kernels::SgdStep>{{.rate = 1}, tensor.weights.data(), change.data()});
+}
+
+std::vector<float> LocalOptimizer::download(std::span<const float> array, std::span<float> pinned) {
+  copy(stream_, pinned, array);
+  stream_.wait("the download of a local optimizer");
+  return {pinned.begin(), pinned.end()};
+}
+
+void LocalOptimizer::upload(std::span<float> array, std::span<const float> values, std::span<float> pinned) {
+  if (values.size() != array.size()) return;
+  std::ranges::copy(values, pinned.data());
+  copy(stream_, array, pinned);
+  stream_.wait("the upload of a local optimizer");
+}
+
+LocalOptimizer::State LocalOptimizer::read(std::size_t parameter, bool with_weights) {
+  const Tensor& tensor = tensors_[parameter];
+  const auto pinned = device_.allocate<float>(tensor.weights.count, Device::Side::host);
+  const auto unless_all = [&](const Array<float>& array, float initial) {
+    auto values = download(array.span(), pinned.span());
+    return std::ranges::count(values, initial) == std::ssize(values) ? std::vector<float>() : values;
+  };
+  State state{.first = unless_all(tensor.first, initial_state_), .second = unless_all(tensor.second, 0)};
+  if (!with_weights) return state;
+  state.start = download({tensor.shared.weights, pinned.count}, pinned.span());
+  state.weights = download(tensor.weights.span(), pinned.span());
+  return state;
+}
+
+void LocalOptimizer::restore(std::size_t parameter, State state) {
+  const Tensor& tensor = tensors_[parameter];
+  const auto pinned = device_.allocate<float>(tensor.weights.count, Device::Side::host);
+  const auto shared = download({tensor.shared.weights, pinned.count}, pinned.span());
+  if (state.weights.size() != shared.size() || state.start.size() != shared.size())
+    state.start = state.weights = shared;
+  for (std::size_t at = 0; at < shared.size(); ++at) state.weights[at] += shared[at] - state.start[at];
+  upload(tensor.weights.span(), state.weights, pinned.span());
+  upload(tensor.first.span(), state.first, pinned.span());
+  upload(tensor.second.span(), state.second, pinned.span());
 }
 
 }  // namespace paceline::models

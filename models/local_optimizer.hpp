@@ -22,7 +22,22 @@ class LocalOptimizer {
   /// Writes the weights at begin() less those of now as the table's gradient.
   void write_change(std::size_t parameter);
 
+  /// A tensor's arrays on the host. An empty one stands for how it starts.
+  struct State {
+    std::vector<float> start;  ///< The table's weights, at begin().
+    std::vector<float> weights;
+    std::vector<float> first;
+    std::vector<float> second;
+  };
+  /// The first two arrays only `with_weights`.
+  [[nodiscard]] State read(std::size_t parameter, bool with_weights);
+  /// If the table's weights are no longer `start`, the tensor's own move as far.
+  void restore(std::size_t parameter, State state);
+
  private:
+  [[nodiscard]] std::vector<float> download(std::span<const float> array, std::span<float> pinned);
+  void upload(std::span<float> array, std::span<const float> values, std::span<float> pinned);
+
   struct Tensor {
     Binding shared;
     Array<float> weights;
@@ -31,7 +46,9 @@ class LocalOptimizer {
     Array<float> second;
   };
 
+  Device& device_;
   Stream& stream_;
+  float initial_state_;
   std::vector<Tensor> tensors_;
   std::vector<Binding> own_;
 };

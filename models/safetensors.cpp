@@ -11,14 +11,14 @@ namespace paceline::models {
 namespace {
 
 constexpr const char* version_key = "paceline_model_version";
-constexpr const char* version = "1";
+constexpr const char* version = "2";
 constexpr std::uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
 
 void require_version(const std::string& name, const std::map<std::string, std::string>& metadata) {
   const auto found = metadata.find(version_key);
   if (found == metadata.end()) throw input_error("{} was not written by paceline train", name);
-  if (found->second == version) return;
-  throw input_error("{} is a model of version {:.8}, but this Paceline reads {}; upgrade it", name, found->second,
+  if (found->second == "1" || found->second == version) return;
+  throw input_error("{} is a model of version {:.8}, but this Paceline reads up to {}; upgrade it", name, found->second,
                     version);
 }
 

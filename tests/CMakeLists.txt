@@ -46,6 +46,7 @@ paceline_unit_tests(data_tests data
 if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
   paceline_unit_tests(runtime_tests runtime
     SOURCES
+      base/files_test.cpp base/resources_test.cpp
       kernels/codecs_test.cpp kernels/elements_test.cpp runtime/codec/chunk_codec_test.cpp
       runtime/codec/compression_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
       runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp
@@ -85,12 +86,14 @@ endif()
 
 if(PACELINE_TRAINER)
   paceline_unit_tests(trainer_tests trainer
-    SOURCES data/dataset_test.cpp data/split_file_test.cpp data/text_formats_test.cpp data/workload_formats_test.cpp
+    SOURCES data/dataset_test.cpp data/record_test.cpp data/split_file_test.cpp data/tables_test.cpp
+      data/text_formats_test.cpp data/workload_formats_test.cpp
       models/gpu_checks_test.cpp models/gradient_test.cpp models/safetensors_test.cpp train/job_file_test.cpp
       train/progress_test.cpp train/run_folder_test.cpp train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints compression failures gpu own_data includes joining manual modes report simulate strangers workloads)
+  foreach(name checkpoints compression failures gpu own_data includes joining local_steps manual modes report
+      resuming_tables sandbox simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)

@@ -6,6 +6,8 @@
 #include <fmt/ranges.h>
 #include <paceline/run_on.hpp>
 
+#include "base/errors.hpp"
+
 namespace paceline::train {
 
 Attendance::Attendance(Posting posting) : Posting(std::move(posting)), scribe_(job, folder, log) {
@@ -26,7 +28,8 @@ awaitable<void> Attendance::run() {
       informed_ = true;
       if (is_chief()) co_await run_on(compute_, [this] { scribe_.take_office(progress_.last); });
     }
-    co_await take_turn(meeting);
+    auto turn = meeting.saves && !stopping_ ? save() : take_turn(meeting);
+    co_await std::move(turn);
   }
 }
 
@@ -91,15 +94,42 @@ bool Attendance::call_cut_if_due(bool saves) {
 awaitable<void> Attendance::end_steps(Time::time_point start, bool saves) {
   const auto arrived = Time::now();
   brief_.since.train_seconds += seconds_since(start);
-  if (saves && !must_stop()) {
+  brief_.saves = saves;
+  co_await cut();
+  brief_.since.train_seconds = brief_.since.wait_seconds = seconds_since(arrived);
+}
+
+awaitable<void> Attendance::save_own_part() {
+  try {
+    co_await run_on(compute_, [this] { write_part(); });
+  } catch (const Error& error) {
+    brief_.failure = error.what();
+  }
+}
+
+Progress Attendance::progress_in(const Snapshot& snapshot) const {
+  const Meeting meeting = meeting_of(snapshot.workers);
+  Progress progress = meeting.progress.value_or(progress_);
+  if (progress.has_outer_rule) progress.parts = meeting.ranks;
+  return progress;
+}
+
+// The parts are on disk before the checkpoint that names them.
+awaitable<void> Attendance::save() {
+  const auto start = Time::now();
+  co_await save_own_part();
+  if (is_chief()) {
     Snapshot snapshot = co_await take_snapshot();
-    auto progress = meeting_of(snapshot.workers).progress.value_or(progress_);
+    if (const auto failure = meeting_of(snapshot.workers).failure; !failure.empty()) {
+      log(Severity::warning, fmt::format("{}; the checkpoint lacks that worker's local optimizer", failure));
+    }
+    auto progress = progress_in(snapshot);
     mark_checkpoint(snapshot);
     scribe_.start_checkpoint(std::move(snapshot), std::move(progress));
   } else {
     co_await cut();
   }
-  brief_.since.train_seconds = brief_.since.wait_seconds = seconds_since(arrived);
+  brief_.since.train_seconds = brief_.since.wait_seconds = seconds_since(start);
 }
 
 awaitable<void> Attendance::report(Metrics metrics) {
@@ -111,30 +141,42 @@ awaitable<void> Attendance::report(Metrics metrics) {
 }
 
 awaitable<void> Attendance::conclude() {
+  if (!std::exchange(has_last_part_, true)) co_await save_own_part();
   if (is_chief() && !last_snapshot_) {
     last_snapshot_ = co_await take_snapshot();
     co_return;
   }
-  if (last_snapshot_) {
-    const bool finished = progress_.last.samples >= total_samples_;
-    const auto samples = samples_of(*last_snapshot_);
-    const Summary summary = summarise();
-    mark_checkpoint(*last_snapshot_);
-    if (stopping_) observer.on_saving();
-    std::vector<std::string> findings;
-    const bool saved = co_await run_on(compute_, [&] {
-      scribe_.start_checkpoint(std::move(*last_snapshot_), progress_);
-      const bool is_written = scribe_.finish_checkpoint();
-      if (finished) findings = write_result(scribe_.last_snapshot());
-      if (finished) folder.write_summary(summary);
-      return is_written;
-    });
-    for (const auto& line : findings) log(Severity::info, line);
-    if (finished) observer.on_summary(summary);
-    if (!finished && saved) log(Severity::info, fmt::format("saved a checkpoint at {} samples", samples));
-    brief_.has_saved = true;
-  }
+  if (last_snapshot_) co_await write_last_files(std::move(*last_snapshot_));
   co_await cut();
+}
+
+// The model is written even if the checkpoint is not, but the run then has no summary, and fails.
+awaitable<void> Attendance::write_last_files(Snapshot snapshot) {
+  const bool finished = progress_.last.samples >= total_samples_;
+  const auto samples = samples_of(snapshot);
+  const Summary summary = summarise();
+  auto failure = meeting_of(snapshot.workers).failure;
+  auto progress = progress_in(snapshot);
+  mark_checkpoint(snapshot);
+  if (stopping_) observer.on_saving();
+  std::vector<std::string> findings;
+  co_await run_on(compute_, [&] {
+    scribe_.start_checkpoint(std::move(snapshot), std::move(progress));
+    failure = std::max(failure, scribe_.finish_checkpoint());
+    if (finished) findings = write_result(scribe_.last_snapshot());
+    if (finished && failure.empty()) folder.write_summary(summary);
+  });
+  for (const auto& line : findings) log(Severity::info, line);
+  if (finished && !failure.empty())
+    throw running_error("{}; the model is written, but the run's last state is not", failure);
+  if (finished) {
+    observer.on_summary(summary);
+  } else if (failure.empty()) {
+    log(Severity::info, fmt::format("saved a checkpoint at {} samples", samples));
+  } else {
+    log(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", failure));
+  }
+  brief_.has_saved = true;
 }
 
 bool Attendance::show_progress(std::uint64_t samples, Time::time_point turn_start, double loss) {

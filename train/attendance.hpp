@@ -44,6 +44,8 @@ class Attendance : protected Posting {
   virtual awaitable<void> take_turn(const Meeting& meeting) = 0;
   /// On the compute thread. What it returns is shown to the user.
   virtual std::vector<std::string> write_result(const Snapshot& snapshot) = 0;
+  /// On the compute thread, before each checkpoint: writes what only this worker has, if anything.
+  virtual void write_part() {}
   /// With only the device and the path from it.
   [[nodiscard]] virtual Summary describe_device() const = 0;
 
@@ -79,12 +81,17 @@ class Attendance : protected Posting {
   Brief brief_;
 
  private:
+  awaitable<void> save();
+  awaitable<void> save_own_part();
+  [[nodiscard]] Progress progress_in(const Snapshot& snapshot) const;
+  awaitable<void> write_last_files(Snapshot snapshot);
   void record_facts();
   void record_metrics(const Metrics& metrics);
   void mark_checkpoint(const Snapshot& snapshot);
   [[nodiscard]] Summary summarise() const;
 
   bool stopping_ = false;
+  bool has_last_part_ = false;
   std::uint32_t lost_counted_ = 0;
   std::optional<Snapshot> last_snapshot_;
   Time::time_point shown_at_;

@@ -7,19 +7,30 @@
 
 #include "base/errors.hpp"
 #include "train/lesson.hpp"
+#include "train/workloads/workload.hpp"
 
 namespace paceline::train {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Newest first: a name holds the samples, padded to one width.
+constexpr const char* part_table_name = "local";
+
+std::string stem_at(std::uint64_t samples) { return fmt::format("samples-{:016}", samples); }
+
+fs::path part_file(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank) {
+  return folder.checkpoints() / fmt::format("{}.worker-{}.local", stem_at(samples), rank);
+}
+
+// Newest first: a name holds the samples, padded to one width. A draft's has a dot in front.
 std::vector<fs::path> files_in(const RunFolder& folder, std::string_view extension) {
   std::vector<fs::path> files;
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder.checkpoints(), error)) {
     const fs::path& file = entry.path();
-    if (file.filename().string().starts_with("samples-") && file.extension() == extension) files.push_back(file);
+    const auto name = file.filename().string();
+    const bool is_ours = name.starts_with("samples-") || (extension == ".part" && name.starts_with(".samples-"));
+    if (is_ours && file.extension() == extension) files.push_back(file);
   }
   if (error && error != std::errc::no_such_file_or_directory) {
     throw input_error("cannot read the folder {}: {}", folder.checkpoints().string(), error.message());
@@ -30,10 +41,15 @@ std::vector<fs::path> files_in(const RunFolder& folder, std::string_view extensi
 
 Checkpoint read(const fs::path& file) {
   Snapshot snapshot = read_checkpoint(file);
-  const bool is_ours = snapshot.workers.size() == 1 &&
+  const bool is_ours = !snapshot.workers.empty() &&
                        (snapshot.tables.contains(table_name) || snapshot.sparse_tables.contains(table_name));
-  auto progress = blaming(file.string(), [&] { return progress_of(is_ours ? snapshot.workers.front() : ""); });
-  return {std::move(snapshot), std::move(progress), file};
+  Checkpoint checkpoint{.file = file};
+  blaming(file.string(), [&] {
+    checkpoint.progress = progress_of(is_ours ? snapshot.workers.front() : "");
+    if (snapshot.workers.size() > 1) checkpoint.record = data::record_of(snapshot.workers[1]);
+  });
+  checkpoint.snapshot = std::move(snapshot);
+  return checkpoint;
 }
 
 void require_same(const Checkpoint& checkpoint, std::string_view what, std::string_view theirs, std::string_view ours) {
@@ -49,16 +65,37 @@ std::uint64_t samples_of(const Snapshot& snapshot) {
   return dense != snapshot.tables.end() ? dense->second.samples : snapshot.sparse_tables.at(table_name).samples;
 }
 
-void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, std::size_t keep) {
+void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, const std::string& record,
+                     std::size_t keep) {
   std::error_code shows_below;
   fs::create_directory(folder.checkpoints(), shows_below);
-  for (const auto& draft : files_in(folder, ".part")) fs::remove(draft, shows_below);  // Of a save that was killed.
+  const auto stem = stem_at(samples_of(snapshot));
+  for (const auto& draft : files_in(folder, ".part")) {  // Of saves that were killed; a part may be on its way.
+    const bool may_be_live = draft.stem().stem().extension() == ".local" && draft.filename().string() >= "." + stem;
+    if (!may_be_live) fs::remove(draft, shows_below);
+  }
 
-  const auto file = folder.checkpoints() / fmt::format("samples-{:016}.ckpt", samples_of(snapshot));
+  std::erase_if(snapshot.tables, [](const auto& table) { return table.first != table_name; });
   snapshot.workers = {text_of(progress)};
-  write_checkpoint(file, snapshot);
-  const auto files = files_in(folder, ".ckpt");
-  for (auto older = keep; older < files.size(); ++older) fs::remove(files[older], shows_below);
+  if (!record.empty()) snapshot.workers.push_back(record);
+  write_checkpoint(folder.checkpoints() / (stem + ".ckpt"), snapshot);
+  auto files = files_in(folder, ".ckpt");
+  for (; files.size() > keep; files.pop_back()) fs::remove(files.back(), shows_below);
+  for (const auto& part : files.empty() ? files : files_in(folder, ".local")) {
+    if (part.stem().stem() < files.back().stem()) fs::remove(part, shows_below);
+  }
+}
+
+void save_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank, TableState state) {
+  std::error_code shows_below;
+  fs::create_directory(folder.checkpoints(), shows_below);
+  Snapshot snapshot;
+  snapshot.tables[part_table_name] = std::move(state);
+  write_checkpoint(part_file(folder, samples, rank), snapshot);
+}
+
+TableState read_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank) {
+  return std::move(read_checkpoint(part_file(folder, samples, rank)).tables[part_table_name]);
 }
 
 std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSink& log) {
@@ -81,9 +118,13 @@ std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSi
   throw input_error("{}, and no earlier one is whole; restore a copy, or start a new run", damaged.front().second);
 }
 
-void require_same_model(const Checkpoint& checkpoint, const Job& job, std::span<const models::Parameter> parameters) {
+void require_same_settings(const Checkpoint& checkpoint, const Job& job) {
   require_same(checkpoint, "model.name", checkpoint.progress.model, job.model.name);
-  require_same(checkpoint, "optimizer.name", checkpoint.progress.optimizer, job.optimizer.name);
+  if (!is_workload(job.model.name))
+    require_same(checkpoint, "optimizer.name", checkpoint.progress.optimizer, job.optimizer.name);
+}
+
+void require_same_tensors(const Checkpoint& checkpoint, std::span<const models::Parameter> parameters) {
   const auto& tensors = checkpoint.snapshot.tables.at(table_name).tensors;
   const auto text = [](const std::vector<std::size_t>& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); };
   for (const auto& parameter : parameters) {
@@ -93,9 +134,9 @@ void require_same_model(const Checkpoint& checkpoint, const Job& job, std::span<
   }
 }
 
-void require_same_workload(const Checkpoint& checkpoint, const Job& job, const std::string& description) {
-  require_same(checkpoint, "model.name", checkpoint.progress.model, job.model.name);
-  require_same(checkpoint, "the model", checkpoint.progress.workload, description);
+void require_same_workload(const Checkpoint& checkpoint, const Workload& workload) {
+  if (workload.is_described_by(checkpoint.progress.workload)) return;
+  require_same(checkpoint, "the model", checkpoint.progress.workload, workload.description());
 }
 
 }  // namespace paceline::train

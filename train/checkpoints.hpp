@@ -9,6 +9,8 @@
 /// The checkpoints of a run folder. All of these block, and throw Error.
 namespace paceline::train {
 
+class Workload;
+
 constexpr const char* table_name = "model";
 
 /// Of a job's snapshot, which has that table, dense or sparse.
@@ -17,19 +19,27 @@ constexpr const char* table_name = "model";
 struct Checkpoint {
   Snapshot snapshot;
   Progress progress;
+  std::optional<data::Record> record;  ///< Not for a workload, nor from the first release.
   std::filesystem::path file;
 
   [[nodiscard]] std::uint64_t samples() const { return samples_of(snapshot); }
 };
 
-/// Puts `progress` in place of the workers' states. Then removes all but the newest `keep`.
-void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, std::size_t keep);
+/// Puts `progress`, and the text of any `record`, in place of the workers' states. Then removes all but the newest
+/// `keep`.
+void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, const std::string& record,
+                     std::size_t keep);
+
+/// A worker's part of the checkpoint at `samples`: the state of its local steps. It is written before the rest.
+void save_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank, TableState state);
+[[nodiscard]] TableState read_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank);
 
 /// The newest that is whole, or nothing if there never was one. Newer ones that are damaged are named and set aside.
 [[nodiscard]] std::optional<Checkpoint> newest_checkpoint(const RunFolder& folder, const LogSink& log);
 
-/// Throws Error, naming the difference, unless this job can go on from it.
-void require_same_model(const Checkpoint& checkpoint, const Job& job, std::span<const models::Parameter> parameters);
-void require_same_workload(const Checkpoint& checkpoint, const Job& job, const std::string& description);
+/// Each throws Error, naming the difference, unless the job can go on from it. The first comes before the others.
+void require_same_settings(const Checkpoint& checkpoint, const Job& job);
+void require_same_tensors(const Checkpoint& checkpoint, std::span<const models::Parameter> parameters);
+void require_same_workload(const Checkpoint& checkpoint, const Workload& workload);
 
 }  // namespace paceline::train

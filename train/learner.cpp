@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "base/errors.hpp"
+
 namespace paceline::train {
 namespace {
 
@@ -13,6 +15,15 @@ constexpr std::size_t statistics_samples = 2048;
 models::Wish wish_of(const Job& job, std::uint32_t rank) {
   return {job.model.device, static_cast<int>(job.model.threads),
           job.model.precision == "fp32" ? models::Precision::fp32 : models::Precision::tf32, rank};
+}
+
+// Workers that began at different times must agree on it.
+data::Dataset data_of_the_run(const Job& job, const RunFolder& folder) {
+  const auto record = folder.read_record();
+  if (!record) throw input_error("{} has lost its data.json; resume the run", folder.path().string());
+  auto dataset = dataset_of(data_settings(job), record, [](Severity, std::string_view /*the launcher has said it*/) {});
+  if (dataset.train_source == record->train_source && dataset.test_source == record->test_source) return dataset;
+  throw input_error("{} has grown since the job started; stop the job and resume it", job.data.path);
 }
 
 }  // namespace
@@ -25,7 +36,7 @@ Learner::Learner(const Job& job, std::uint32_t rank, const RunFolder& folder)
       rule_(rule_of(job)),
       augmentation_{static_cast<std::size_t>(job.data.crop), job.data.flip},
       seat_(blaming("model.device", [&] { return models::take_seat(wish_of(job, rank)); })),
-      lesson_(job, [](Severity, std::string_view /*the launcher has said it*/) {}),
+      lesson_(job, data_of_the_run(job, folder)),
       split_(keeps_split(job)
                  ? data::read_split(folder.split_file(), lesson_.dataset.train, lesson_.dataset.source_rows, seed_)
                  : make_split(job, lesson_.dataset)),
@@ -58,6 +69,7 @@ void Learner::bind(std::span<const models::Binding> bindings, bool local_steps) 
   trainer_ = evaluator_;
   local_.reset();
   local_steps_taken_ = 0;
+  unpushed_steps_ = 0;
   next_is_uploaded_ = false;
   if (local_steps) {
     const auto* adagrad = std::get_if<AdaGrad>(&rule_);
@@ -82,22 +94,48 @@ models::Score Learner::learn(const std::function<void(std::size_t)>& on_ready) {
   });
 }
 
-models::Score Learner::learn_locally(bool is_first, double rate_factor,
-                                     const std::function<void(std::size_t)>& on_ready) {
-  if (is_first) local_->begin();
-  const kernels::StepFactors by{rate_factor, rate_factor, ++local_steps_taken_, std::holds_alternative<AdamW>(rule_)};
+models::Score Learner::learn_locally(double rate_factor) {
+  if (unpushed_steps_++ == 0) local_->begin();
+  const kernels::StepFactors by{rate_factor, rate_factor, static_cast<double>(++local_steps_taken_),
+                                std::holds_alternative<AdamW>(rule_)};
   kernels::UpdateStep step;
   std::visit(
       [&](const auto& rule) {
         if constexpr (requires { rule.lr; }) step = kernels::step_of(rule, by);
       },
       rule_);
-  return learn([&](std::size_t parameter) {
-    local_->update(parameter, step);
-    if (!on_ready) return;
+  return learn([&](std::size_t parameter) { local_->update(parameter, step); });
+}
+
+void Learner::write_change(const std::function<void(std::size_t)>& on_ready) {
+  for (auto parameter = lesson_.parameters.size(); parameter-- > 0;) {
     local_->write_change(parameter);
     on_ready(parameter);
-  });
+  }
+  unpushed_steps_ = 0;
+}
+
+TableState Learner::local_state() {
+  TableState state{.clock = unpushed_steps_};
+  for (std::size_t at = 0; at < lesson_.parameters.size(); ++at) {
+    auto [start, weights, first, second] = local_->read(at, unpushed_steps_ > 0);
+    TensorState& tensor = state.tensors[lesson_.parameters[at].name];
+    tensor = {lesson_.parameters[at].shape, std::move(weights), {}, local_steps_taken_};
+    tensor.slots["start"] = std::move(start);
+    tensor.slots["first"] = std::move(first);
+    tensor.slots["second"] = std::move(second);
+  }
+  return state;
+}
+
+void Learner::restore_local_state(TableState state) {
+  unpushed_steps_ = state.clock;
+  for (std::size_t at = 0; at < lesson_.parameters.size(); ++at) {
+    auto& [shape, weights, slots, steps] = state.tensors[lesson_.parameters[at].name];
+    local_->restore(
+        at, {std::move(slots["start"]), std::move(weights), std::move(slots["first"]), std::move(slots["second"])});
+    local_steps_taken_ = steps;
+  }
 }
 
 models::Score Learner::look_at(const data::Samples& from, const data::Draw& draw, models::Pass pass) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <paceline/snapshot.hpp>
 #include <paceline/table.hpp>
 
 #include "models/local_optimizer.hpp"
@@ -25,10 +26,14 @@ class Learner {
   void take_share(Share share, std::uint64_t drawn);
   /// Writes the gradient for the next batch.
   [[nodiscard]] models::Score learn(const std::function<void(std::size_t parameter)>& on_ready);
-  /// One of the local steps between two pushes, at `rate_factor` times the job's rate. Only the last is given
-  /// `on_ready`, and writes the change since the first as the gradient.
-  [[nodiscard]] models::Score learn_locally(bool is_first, double rate_factor,
-                                            const std::function<void(std::size_t parameter)>& on_ready);
+  /// One of the local steps between two pushes, at `rate_factor` times the job's rate.
+  [[nodiscard]] models::Score learn_locally(double rate_factor);
+  [[nodiscard]] std::uint64_t unpushed_steps() const { return unpushed_steps_; }
+  /// Writes what those have changed as the gradient.
+  void write_change(const std::function<void(std::size_t parameter)>& on_ready);
+  /// The local optimizer's state, and any unpushed steps; docs/formats.md describes it.
+  [[nodiscard]] TableState local_state();
+  void restore_local_state(TableState state);
   /// Scores a share of `all`, by the statistics that were last measured.
   [[nodiscard]] models::Score score(const data::Samples& all, Share share);
   /// Measures the statistics of batch normalisation, in the order of statistics_of(). They follow from the weights and
@@ -60,7 +65,8 @@ class Learner {
   std::vector<float> losses_;
   bool next_is_uploaded_ = false;
   std::unique_ptr<models::LocalOptimizer> local_;
-  double local_steps_taken_ = 0;
+  std::uint32_t local_steps_taken_ = 0;
+  std::uint64_t unpushed_steps_ = 0;
   std::shared_ptr<Runner> evaluator_;
   std::shared_ptr<Runner> trainer_;  // The same, unless it has other weights or another batch size.
 };

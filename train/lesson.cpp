@@ -32,18 +32,25 @@ bool is_in_a_file(const Job& job) { return std::ranges::count(data::sharding_nam
 
 }  // namespace
 
-data::Dataset dataset_of(const Job& job, const LogSink& log) {
+data::Settings data_settings(const Job& job) {
   if (is_workload(job.model.name))
     throw input_error("this command is for networks, and model.name is {}", job.model.name);
-  data::Settings settings{job.data.path, job.data.test, {}, job.data.test_share, job.data.validation.value_or(0)};
-  settings.wishes.layout.shape = shape_of(job);
-  settings.wishes.layout.label = job.data.label;
-  settings.wishes.ignored = job.data.ignore;
-  return blaming("data.path", [&] { return data::load_dataset(settings, log); });
+  return {job.data.path,
+          job.data.test,
+          {{.shape = shape_of(job), .label = job.data.label}, job.data.ignore, job.data.keep},
+          job.data.test_share,
+          job.data.validation.value_or(0)};
 }
 
-Lesson::Lesson(const Job& job, const LogSink& log)
-    : dataset(dataset_of(job, log)),
+data::Dataset dataset_of(const data::Settings& settings, const std::optional<data::Record>& record,
+                         const LogSink& log) {
+  return blaming("data.path", [&] {
+    return record ? data::load_dataset(settings, *record, log) : data::load_dataset(settings, log);
+  });
+}
+
+Lesson::Lesson(const Job& job, data::Dataset loaded)
+    : dataset(std::move(loaded)),
       architecture(architecture_of(job, dataset)),
       parameters(models::parameters_of(architecture)) {
   const data::Shape shape = dataset.train.values.shape;

@@ -10,11 +10,14 @@
 namespace paceline::train {
 
 /// Throws Error, naming the setting, as do the functions below.
-[[nodiscard]] data::Dataset dataset_of(const Job& job, const LogSink& log);
+[[nodiscard]] data::Settings data_settings(const Job& job);
+/// With a record, as the run has had it so far.
+[[nodiscard]] data::Dataset dataset_of(const data::Settings& settings, const std::optional<data::Record>& record,
+                                       const LogSink& log);
 
 /// A job's data, and the model that suits it.
 struct Lesson {
-  Lesson(const Job& job, const LogSink& log);
+  Lesson(const Job& job, data::Dataset loaded);
 
   data::Dataset dataset;
   models::Architecture architecture;

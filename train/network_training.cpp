@@ -12,6 +12,7 @@
 #include "train/learner.hpp"
 #include "train/saved_model.hpp"
 #include "train/straggler.hpp"
+#include "train/vote.hpp"
 
 namespace paceline::train {
 namespace {
@@ -32,6 +33,11 @@ void keep_signals_off_this_thread() {
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+// Elsewhere no run repeats its bits, and a worker that is interrupted just pushes the steps that it has taken.
+bool needs_vote(const Stage& stage) {
+  return stage.local_steps > 0 && stage.consistency.in_rounds && !stage.consistency.quorum && !stage.consistency.plugin;
+}
+
 class NetworkTraining final : public Attendance {
  public:
   using Attendance::Attendance;
@@ -39,13 +45,19 @@ class NetworkTraining final : public Attendance {
  private:
   awaitable<std::size_t> prepare() override {
     co_await run_on(compute_, keep_signals_off_this_thread);
-    co_await run_on(compute_, [this] { learner_ = std::make_unique<Learner>(job, worker.rank(), folder); });
+    co_await run_on(compute_, [this] {
+      learner_ = std::make_unique<Learner>(job, worker.rank(), folder);
+      scribe_.set_record(learner_->lesson().dataset);
+    });
     log_seat(learner_->seat());
     worker.record("classes", fmt::to_string(fmt::join(learner_->lesson().dataset.schema.classes, ", ")));
     worker.record("optimizer", fmt::format("{} at a rate of {:g}", job.optimizer.name, job.optimizer.lr.value_or(0)));
     epoch_samples_ = learner_->lesson().dataset.train.size();
     course_ = std::make_unique<Course>(job, epoch_samples_);
     table_ = std::make_unique<Table>(co_await declare_table());
+    if (std::ranges::any_of(stages_of(job), needs_vote)) {
+      vote_ = std::make_unique<Vote>(co_await Vote::declare(worker, options_of(job).shards > 0));
+    }
     co_return epoch_samples_;
   }
 
@@ -54,10 +66,29 @@ class NetworkTraining final : public Attendance {
     brief_.planned = meeting.planned;
     if (std::exchange(planned_, meeting.planned) != meeting.planned) co_await bind(table);
     if (!meeting.progress) co_return co_await begin(table);
+    if (!progress_.parts.empty()) co_await take_up_part(table.samples());
     progress_.has_outer_rule = stage().local_steps > 0;
     if (meeting.test) co_await record_evaluation(meeting, table.samples());
     follow_course(meeting, table.samples());
     co_await go_on(table);
+  }
+
+  // A worker takes over from the one that had its place, and so its share of the data.
+  awaitable<void> take_up_part(std::uint64_t samples) {
+    const auto parts = std::exchange(progress_.parts, {});
+    const auto place = share().place;
+    if (stage().local_steps == 0 || place >= parts.size()) co_return;
+    try {
+      local_state_ = co_await run_on(compute_, [&] { return read_part(folder, samples, parts[place]); });
+    } catch (const Error& error) {
+      log(Severity::warning,
+          fmt::format("{}; the local optimizer of worker {} starts afresh", error.what(), worker.rank()));
+    }
+  }
+
+  void write_part() override {
+    if (stage().local_steps == 0) return;
+    save_part(folder, table_->samples(), worker.rank(), local_state_ ? *local_state_ : learner_->local_state());
   }
 
   awaitable<void> go_on(const Table& table) {
@@ -125,6 +156,7 @@ class NetworkTraining final : public Attendance {
   awaitable<void> bind(Table table) {
     std::vector<models::Binding> bindings(learner_->lesson().parameters.size());
     for (std::size_t i = 0; i < bindings.size(); ++i) bindings[i] = {table.weights(i).data(), table.gradient(i).data()};
+    local_state_.reset();
     co_await run_on(compute_, [&] { learner_->bind(bindings, stage().local_steps > 0); });
   }
 
@@ -145,6 +177,7 @@ class NetworkTraining final : public Attendance {
         tensor = {std::move(tensor.shape), std::move(tensor.weights)};
       }
     }
+    if (saved && vote_) Vote::add_to(saved->snapshot);
     auto turn = saved ? worker.load(std::move(saved->snapshot)) : cut();
     co_await std::move(turn);
   }
@@ -155,8 +188,9 @@ class NetworkTraining final : public Attendance {
     for (bool cut_due = false; !cut_due && table.samples() < end;) {
       if (requests.leaves) co_return;
       saves = call_cut_if_due(saves);
-      cut_due = co_await step(table);
-      if (show_progress(table.samples(), start, mean_loss(recent_))) recent_ = {};
+      auto stepping = stage().local_steps > 0 ? take_local_steps(table, start) : step(table);
+      cut_due = co_await std::move(stepping);
+      if (recent_.samples > 0 && show_progress(table.samples(), start, mean_loss(recent_))) recent_ = {};
     }
     co_await end_steps(start, saves);
   }
@@ -169,44 +203,84 @@ class NetworkTraining final : public Attendance {
     std::uint64_t all_batches = 0;
   };
 
-  models::Score compute(const Footing& at, Step& step) {
-    const auto rank = worker.rank();
-    learner_->take_share(at.share, at.samples * batch_of(job, rank) / at.all_batches);
-    const std::function<void(std::size_t)> on_ready = [&step](std::size_t parameter) { step.ready(parameter); };
-    const auto steps = stage().local_steps;
-    if (steps == 0) {
-      std::this_thread::sleep_for(straggler_delay(job, rank, at.clock));
-      return learner_->learn(on_ready);
-    }
-    models::Score score;
-    for (std::uint64_t local = 0; local < steps; ++local) {
-      std::this_thread::sleep_for(straggler_delay(job, rank, at.clock * steps + local));
-      const double factor =
-          rate_factor(schedule_of(job, epoch_samples_), at.samples + local * at.all_batches, at.all_batches);
-      score += learner_->learn_locally(local == 0, factor, local + 1 == steps ? on_ready : nullptr);
-    }
-    return score;
-  }
-
-  // Returns whether a cut is due.
-  awaitable<bool> step(Table table) {
+  [[nodiscard]] Footing footing_of(const Table& table) const {
     Footing footing{share(), table.clock(), table.samples()};
     for (const auto rank : worker.members()) footing.all_batches += batch_of(job, rank);
-    Step step = table.begin(batch_of(job, worker.rank()) * std::max(stage().local_steps, 1U));
-    const auto score = co_await run_on(compute_, [&] { return compute(footing, step); });
+    return footing;
+  }
+
+  // On the compute thread, before each step.
+  void get_ready(const Footing& at) {
+    const auto batch = batch_of(job, worker.rank());
+    const auto taken = learner_->unpushed_steps();
+    learner_->take_share(at.share, at.samples * batch / at.all_batches + taken * batch);
+    const auto number = at.clock * std::max(stage().local_steps, 1U) + taken;
+    std::this_thread::sleep_for(straggler_delay(job, worker.rank(), number));
+  }
+
+  // Returns whether a cut is due, as does the next.
+  awaitable<bool> step(Table table) {
+    const Footing footing = footing_of(table);
+    Step step = table.begin(batch_of(job, worker.rank()));
+    const auto score = co_await run_on(compute_, [&] {
+      get_ready(footing);
+      return learner_->learn([&step](std::size_t parameter) { step.ready(parameter); });
+    });
     const auto computed = Time::now();
     const StepResult result = co_await step.finish();
-    if (!std::isfinite(score.loss) || result.chunks_refused > 0) throw diverged(table.samples());
+    count_score(score, table);
+    co_return count_push(result, computed, table);
+  }
+
+  awaitable<bool> take_local_steps(Table table, Time::time_point turn_start) {
+    const auto began = Time::now();
+    const Footing at = footing_of(table);
+    if (auto state = std::exchange(local_state_, std::nullopt)) {
+      co_await run_on(compute_, [&] { learner_->restore_local_state(std::move(*state)); });
+    }
+    const auto is_whole = [this] { return learner_->unpushed_steps() >= stage().local_steps; };
+    for (bool stops = false; !stops && !is_whole(); stops = must_stop() || requests.leaves) {
+      const auto score = co_await run_on(compute_, [&] {
+        get_ready(at);
+        const auto position = at.samples + learner_->unpushed_steps() * at.all_batches;
+        return learner_->learn_locally(rate_factor(schedule_of(job, epoch_samples_), position, at.all_batches));
+      });
+      count_score(score, table);
+      const auto samples = at.samples + learner_->unpushed_steps() * at.all_batches;
+      if (show_progress(samples, turn_start, mean_loss(recent_))) recent_ = {};
+    }
+    const auto computed = Time::now();
+    if (needs_vote(stage())) {
+      const bool is_interrupted = co_await vote_->any(!is_whole() && must_stop());
+      if (is_interrupted) {  // Before the cut, which may change the table's weights.
+        local_state_ = co_await run_on(compute_, [this] { return learner_->local_state(); });
+        co_return true;
+      }
+    }
+    Step step = table.begin(batch_of(job, worker.rank()) * learner_->unpushed_steps(),
+                            std::chrono::duration_cast<std::chrono::microseconds>(computed - began));
+    co_await run_on(compute_,
+                    [&] { learner_->write_change([&step](std::size_t parameter) { step.ready(parameter); }); });
+    const StepResult result = co_await step.finish();
+    co_return count_push(result, computed, table);
+  }
+
+  void count_score(const models::Score& score, const Table& table) {
+    if (!std::isfinite(score.loss)) throw diverged(table.samples());
+    brief_.since.data_wait_seconds += learner_->take_data_wait_seconds();
+    brief_.since.train += score;
+    recent_ += score;
+  }
+
+  bool count_push(const StepResult& result, Time::time_point computed, const Table& table) {
+    if (result.chunks_refused > 0) throw diverged(table.samples());
     Tally& tally = brief_.since;
     tally.wait_seconds += seconds_since(computed);
-    tally.data_wait_seconds += learner_->take_data_wait_seconds();
-    tally.train += score;
     tally.bytes_pushed += result.bytes_pushed;
     tally.staleness_max = std::max(tally.staleness_max, result.staleness);
     tally.pushes_dropped += result.chunks_dropped > 0 ? 1 : 0;
     if (drops_in_a_row_ < worrying_drops) count_drop(result.chunks_dropped > 0);
-    recent_ += score;
-    co_return result.cut_due;
+    return result.cut_due;
   }
 
   void count_drop(bool dropped) {
@@ -277,7 +351,9 @@ class NetworkTraining final : public Attendance {
   std::unique_ptr<Learner> learner_;
   std::unique_ptr<Course> course_;
   std::unique_ptr<Table> table_;
-  std::size_t planned_ = 0;  // The stage whose plan the table has.
+  std::unique_ptr<Vote> vote_;
+  std::optional<TableState> local_state_;  // From a checkpoint or an interruption, until the next local step.
+  std::size_t planned_ = 0;                // The stage whose plan the table has.
   std::optional<Checkpoint> saved_;
   std::uint64_t drops_in_a_row_ = 0;
   models::Score recent_;

@@ -23,10 +23,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, wor
                                                 staleness_max, workers_lost, pushes_dropped, data_wait_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
-                                                has_outer_rule, workload)
+                                                has_outer_rule, workload, parts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, has_saved,
-                                   lost, lost_counted)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, saves,
+                                   failure, has_saved, lost, lost_counted)
 
 namespace {
 
@@ -54,7 +54,7 @@ bool cover_all(const std::vector<Share>& shares) {
 std::string text_of(const Brief& brief) {
   Json json = brief;
   if (brief.progress) json["progress"] = *brief.progress;
-  return json.dump();
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 Meeting meeting_of(const std::vector<std::string>& briefs) {
@@ -64,9 +64,10 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
   std::vector<Share> shares;
   std::vector<Share> held;
   std::uint32_t lost = 0;
-  for (const auto& text : briefs) {
-    if (text.empty()) continue;
-    const auto json = Json::parse(text);
+  for (std::uint32_t rank = 0; rank < briefs.size(); ++rank) {
+    if (briefs[rank].empty()) continue;
+    meeting.ranks.push_back(rank);
+    const auto json = Json::parse(briefs[rank]);
     const auto brief = json.get<Brief>();
     const bool is_first = !meeting.progress && json.contains("progress");
     if (is_first) meeting.progress = json["progress"].get<Progress>();
@@ -78,6 +79,8 @@ Meeting meeting_of(const std::vector<std::string>& briefs) {
     held.push_back(brief.held);
     meeting.is_sound |= brief.is_sound;
     meeting.stops |= brief.stops;
+    meeting.saves |= brief.saves;
+    meeting.failure = std::max(meeting.failure, brief.failure);
     meeting.has_saved |= brief.has_saved;
     lost = std::max(lost, brief.lost);
     meeting.lost_counted = std::max(meeting.lost_counted, brief.lost_counted);

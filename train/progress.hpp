@@ -35,6 +35,8 @@ struct Progress {
   std::uint64_t validated_at = 0;
   bool has_outer_rule = false;  ///< The table's state is that of the rule behind local steps, not the optimizer's.
   std::string workload;         ///< Its description, if the model is one.
+  /// Only in a checkpoint with local steps: by place, the ranks that have written a part of it.
+  std::vector<std::uint32_t> parts;
 };
 
 /// One of `parts` shares of the work.
@@ -56,6 +58,8 @@ struct Brief {
   Share held;               ///< Of a workload's items.
   bool is_sound = false;    ///< A workload's tables have been repaired, and nobody has pushed since.
   bool stops = false;
+  bool saves = false;      ///< A checkpoint is due.
+  std::string failure;     ///< Why its part of one was not written.
   bool has_saved = false;  ///< The job's last files are written.
   /// The evictions that it has heard of, and how many of them `progress` has. Workers hear of one at different cuts.
   std::uint32_t lost = 0;
@@ -71,6 +75,9 @@ struct Meeting {
   bool is_dealt = false;  ///< What the workers hold covers the items.
   bool is_sound = false;
   bool stops = false;
+  bool saves = false;
+  std::string failure;
+  std::vector<std::uint32_t> ranks;  ///< Of those that brought a brief.
   bool has_saved = false;
   std::uint32_t lost_counted = 0;
 };

@@ -1,12 +1,14 @@
 #include "train/run_folder.hpp"
 
 #include <fstream>
+#include <sstream>
 
 #include <fmt/chrono.h>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.hpp"
 #include "train/job/job_file.hpp"
+#include "train/lesson.hpp"
 
 namespace paceline::train {
 namespace {
@@ -17,7 +19,7 @@ using OrderedJson = nlohmann::ordered_json;
 constexpr int format_version = 1;
 constexpr std::array run_files{"job.toml",    "processes.json", "metrics.jsonl", "summary.json", "model.safetensors",
                                "checkpoints", "split.csv",      "users.txt",     "items.txt",    "words.txt",
-                               "topics.txt",  "features.txt",   "report.html",   "trace.json"};
+                               "topics.txt",  "features.txt",   "report.html",   "trace.json",   "data.json"};
 
 std::tm local_time() {
   const std::time_t now = std::time(nullptr);
@@ -90,15 +92,29 @@ bool RunFolder::is_finished() const {
   return fs::exists(path_ / "summary.json", counts_as_absent);
 }
 
+void RunFolder::write_record(const data::Record& record) const {
+  replace_file(path_ / "data.json", [&](std::ostream& file) { file << text_of(record) << '\n'; });
+}
+
+std::optional<data::Record> RunFolder::read_record() const {
+  const auto path = path_ / "data.json";
+  std::error_code counts_as_absent;
+  if (!fs::exists(path, counts_as_absent)) return std::nullopt;
+  std::ostringstream text;
+  if (!(text << std::ifstream(path).rdbuf())) throw input_error("cannot read {}: {}", path.string(), errno_text());
+  return blaming(path.string(), [&] { return data::record_of(text.str()); });
+}
+
 void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
   OrderedJson list = OrderedJson::array();
   for (const auto& [role, rank, host, pid, address] : processes) {
     list.push_back({{"role", role}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
   }
   list.front()["job"] = job_name;
-  replace_file(path_ / "processes.json", [&](std::ostream& file) {
-    file << list.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << '\n';
-  });
+  replace_file(
+      path_ / "processes.json",
+      [&](std::ostream& file) { file << list.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << '\n'; },
+      Sync::none);
 }
 
 // A chief that was frozen and evicted may wake here. If it had opened the file, the next chief has replaced that.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/files.hpp"
+#include "data/readers/record.hpp"
 #include "models/safetensors.hpp"
 #include "train/job/job.hpp"
 
@@ -73,6 +74,9 @@ class RunFolder {
 
   /// Readies it for `job` to go on in.
   void reopen(const Job& job) const;
+  void write_record(const data::Record& record) const;
+  /// Nothing if the run is a workload's, or began before runs had one.
+  [[nodiscard]] std::optional<data::Record> read_record() const;
   void write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const;
   void append_metrics(const Metrics& metrics) const;
   /// Keeps the lines before `last`, and has that follow them if it has any samples.

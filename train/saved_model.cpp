@@ -42,18 +42,23 @@ std::vector<std::size_t> widths_in(const models::ModelFile& file) {
 }  // namespace
 
 std::map<std::string, std::string> metadata_of(const std::string& model, const data::Schema& schema) {
-  const auto& [known_shape, columns, label, first_index] = schema.layout;
-  const auto shape = known_shape.value_or(data::Shape());
+  const data::Layout& layout = schema.layout;
+  const auto shape = layout.shape.value_or(data::Shape());
+  auto mean = schema.normalisation.mean;
+  for (std::size_t at = 0; at < layout.offsets.size(); ++at) mean[at] += layout.offsets[at];
   std::map<std::string, std::string> metadata{
       {"model", model},
       {"input_shape", fmt::format("[{}, {}, {}]", shape.channels, shape.height, shape.width)},
       {"input_scale", fmt::format("{}", schema.normalisation.scale)},
-      {"input_mean", number_or_list(schema.normalisation.mean)},
+      {"input_mean", number_or_list(mean)},
       {"input_std", number_or_list(schema.normalisation.deviation)},
-      {"classes", Json(schema.classes).dump()}};
-  if (!columns.empty()) metadata["columns"] = Json(columns).dump();
-  if (!label.empty()) metadata["label"] = label;
-  if (first_index) metadata["first_index"] = std::to_string(*first_index);
+      {"classes", Json(schema.classes).dump()},
+      {"layout", text_of(layout)}};
+  std::vector<std::string> columns;
+  std::ranges::transform(layout.columns, std::back_inserter(columns), &data::Column::name);
+  if (std::ranges::any_of(columns, std::not_fn(&std::string::empty))) metadata["columns"] = Json(columns).dump();
+  if (!layout.label.empty()) metadata["label"] = layout.label;
+  if (layout.first_index) metadata["first_index"] = std::to_string(*layout.first_index);
   return metadata;
 }
 
@@ -86,11 +91,26 @@ void SavedModel::read_metadata() {
   if (std::max({channels, height, width}) > data::max_sample_values || shape.count() - 1 >= data::max_sample_values) {
     throw input_error("its input_shape is past the limits");
   }
-  schema_ = {{shape, value("columns", "[]"), file_.metadata["label"]},
-             {value("input_scale", "255"), by_channel(value("input_mean"), channels),
-              by_channel(value("input_std"), channels)},
-             value("classes", "[]")};
-  if (file_.metadata.contains("first_index")) schema_.layout.first_index = value("first_index").get<std::size_t>();
+  schema_.normalisation = {value("input_scale", "255"), by_channel(value("input_mean"), channels),
+                           by_channel(value("input_std"), channels)};
+  schema_.classes = value("classes", "[]");
+  data::Layout& layout = schema_.layout;
+  if (file_.metadata.contains("layout")) {
+    layout = data::layout_of(file_.metadata["layout"]);
+  } else {
+    layout = {.shape = shape, .label = file_.metadata["label"], .is_version_1 = true};
+    if (file_.metadata.contains("first_index")) layout.first_index = value("first_index").get<std::size_t>();
+    for (const auto& name : value("columns", "[]").get<std::vector<std::string>>()) {
+      const auto place = layout.columns.size();
+      const data::Normalisation& by = schema_.normalisation;
+      layout.columns.push_back({.name = name, .place = place, .fill = by.mean[place % channels] * by.scale});
+    }
+  }
+  if (layout.shape != shape ||
+      (!layout.columns.empty() && layout.width == 0 && layout.columns.size() != shape.count())) {
+    throw input_error("its columns or layout do not fit its input_shape");
+  }
+  for (std::size_t at = 0; at < layout.offsets.size(); ++at) schema_.normalisation.mean[at] -= layout.offsets[at];
 
   auto widths = widths_in(file_);
   const auto classes = widths.back();

@@ -13,28 +13,32 @@ void Scribe::take_office(const Metrics& last) {
 
 bool Scribe::checkpoint_is_due() {
   if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-  finish_checkpoint();
+  finish_with_warning();
   const std::chrono::duration<double> interval(job_.checkpoint.every_seconds);
   return interval.count() > 0 && Time::now() - saved_at_ >= interval;
 }
 
 void Scribe::start_checkpoint(Snapshot snapshot, Progress progress) {
-  finish_checkpoint();
+  finish_with_warning();
   saved_at_ = Time::now();
   snapshot_ = std::move(snapshot);
   writing_ = std::async(std::launch::async, save_checkpoint, folder_, std::ref(snapshot_), std::move(progress),
-                        static_cast<std::size_t>(job_.checkpoint.keep));
+                        std::cref(record_), static_cast<std::size_t>(job_.checkpoint.keep));
 }
 
-bool Scribe::finish_checkpoint() {
-  if (!writing_.valid()) return false;
+std::string Scribe::finish_checkpoint() {
   try {
-    writing_.get();
-    return true;
+    if (writing_.valid()) writing_.get();
+    return "";
   } catch (const Error& error) {
-    log_(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", error.what()));
-    return false;
+    return error.what();
   }
+}
+
+// Training can go on without it.
+void Scribe::finish_with_warning() {
+  const auto failure = finish_checkpoint();
+  if (!failure.empty()) log_(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", failure));
 }
 
 }  // namespace paceline::train

@@ -19,21 +19,26 @@ class Scribe {
   /// That of the last checkpoint, whose writing is over.
   [[nodiscard]] const Snapshot& last_snapshot() const { return snapshot_; }
 
+  /// For all later checkpoints.
+  void set_record(const data::Record& record) { record_ = text_of(record); }
   /// Never while the one before is being written. It does not block.
   [[nodiscard]] bool checkpoint_is_due();
   /// Waits for the one before, and writes in the background.
   void start_checkpoint(Snapshot snapshot, Progress progress);
-  /// Waits for it. A failure is only a warning, since training can go on. Returns whether it is on disk.
-  bool finish_checkpoint();
+  /// Waits for it, and returns why it is not on disk, or nothing.
+  [[nodiscard]] std::string finish_checkpoint();
   /// The last snapshot, for its memory; empty while it is being written.
   [[nodiscard]] Snapshot take_spare() { return writing_.valid() ? Snapshot() : std::move(snapshot_); }
 
  private:
   using Time = std::chrono::steady_clock;
 
+  void finish_with_warning();
+
   const Job& job_;
   RunFolder folder_;
   LogSink log_;
+  std::string record_;
   bool in_office_ = false;
   Time::time_point saved_at_ = Time::now();
   Snapshot snapshot_;  // The writer's while it runs.

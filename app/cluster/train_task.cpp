@@ -30,7 +30,7 @@ class Task {
     } catch (const Error& error) {
       word.error = error.what();
     }
-    roles_.catch_signals({SIGINT, SIGTERM, SIGHUP}, [this](int number) { on_signal(number); });
+    roles_.catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXCPU}, [this](int number) { on_signal(number); });
     roles_.spawn(take_part(word));
     const auto failure = roles_.run();
     if (run_) write_report(run_->folder, job_, console_.log());

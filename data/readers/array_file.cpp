@@ -176,8 +176,8 @@ double ArrayFile::number(std::size_t at) const {
 
 std::string ArrayFile::text(std::size_t at) const {
   if (!holds_text()) return fmt::format("{}", number(at));
-  std::string_view bytes(reinterpret_cast<const char*>(&row_[at * item_bytes_]), item_bytes_);
-  const auto padded = kind_ == 'S' ? std::string(bytes) : decode(bytes, is_big_endian_ ? "UTF-32BE" : "UTF-32LE");
+  const std::string_view bytes(reinterpret_cast<const char*>(&row_[at * item_bytes_]), item_bytes_);
+  const auto padded = kind_ == 'S' ? std::string(bytes) : as_utf8(bytes, is_big_endian_ ? "UTF-32BE" : "UTF-32LE");
   return std::string(trimmed(padded.c_str()));
 }
 

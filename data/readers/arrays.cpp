@@ -3,8 +3,8 @@
 
 #include "base/errors.hpp"
 #include "data/readers/array_file.hpp"
+#include "data/readers/cells.hpp"
 #include "data/readers/formats.hpp"
-#include "data/readers/text.hpp"
 
 namespace paceline::data {
 namespace {
@@ -22,6 +22,18 @@ bool has_channels_first(const std::vector<std::size_t>& extents, const std::opti
          (extents[1] <= most_channels && extents[3] > most_channels);
 }
 
+// It takes a pass of its own.
+std::vector<double> offsets_in(const Entry& file, const Collector& to) {
+  ArrayFile array(file, to.spool().folder());
+  if (array.shape().size() > 2 || array.holds_bytes() || array.holds_text() || to.wishes().wants_image()) return {};
+  std::vector<Range> ranges(array.row_values());
+  for (std::size_t row = 0; row < array.rows(); ++row) {
+    array.next();
+    for (std::size_t at = 0; at < ranges.size(); ++at) ranges[at].add(array.number(at));
+  }
+  return offsets_for(ranges);
+}
+
 void read_values(ArrayFile& array, Collector& to) {
   if (array.holds_text()) throw input_error("{} holds text, where numbers are needed", array.name());
   auto extents = array.shape();
@@ -35,7 +47,7 @@ void read_values(ArrayFile& array, Collector& to) {
   }
 
   const auto pixels = shape.height * shape.width;
-  std::vector<float> sample(shape.count());
+  std::vector<double> sample(shape.count());
   for (std::size_t row = 0; row < array.rows(); ++row) {
     const auto bytes = array.next();
     if (array.holds_bytes() && !is_planar) {
@@ -49,7 +61,7 @@ void read_values(ArrayFile& array, Collector& to) {
             array, row,
             fmt::format("value {} is {}, which is not finite as a float; correct it, or remove the row", at, value));
       }
-      sample[is_planar ? at % pixels * shape.channels + at / pixels : at] = static_cast<float>(value);
+      sample[is_planar ? at % pixels * shape.channels + at / pixels : at] = value;
     }
     to.add(sample);
   }
@@ -69,7 +81,7 @@ void read_labels(ArrayFile& array, Collector& to) {
   for (std::size_t row = 0; row < array.rows(); ++row) {
     array.next();
     const auto text = array.row_values() > 1 ? hot_place(array, row) : array.text(0);
-    if (text.empty() || std::isnan(number_in(text).value_or(0))) throw fault(array, row, "its label is empty or NaN");
+    if (is_missing(text)) throw fault(array, row, "its label is missing");
     to.add_label(text);
   }
 }
@@ -77,6 +89,7 @@ void read_labels(ArrayFile& array, Collector& to) {
 }  // namespace
 
 void read_arrays(const Source& source, Collector& to) {
+  if (to.wishes().is_users()) to.layout().offsets = offsets_in(source.files.front(), to);
   ArrayFile values(source.files.front(), to.spool().folder());
   if (!to.wishes().needs_labels) return read_values(values, to);
   if (!source.labels) {

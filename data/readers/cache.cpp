@@ -16,7 +16,6 @@
 
 namespace paceline::data {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Shape, height, width, channels)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Note, severity, text)
 
 namespace {
@@ -26,7 +25,7 @@ using Json = nlohmann::json;
 using Time = std::chrono::steady_clock;
 
 // It is part of each file's name, so raise it whenever a reader or the footer changes.
-constexpr int cache_version = 1;
+constexpr int cache_version = 2;
 // A smaller source is read faster than it is looked up.
 constexpr std::size_t least_cached_bytes = std::size_t{1} << 20;
 constexpr std::chrono::days kept_time{30};
@@ -38,12 +37,10 @@ std::string hash_of(const std::string& text) { return fmt::format("{:016x}", XXH
 // The first half of a file's name says what was read and how, and the second in what state that was.
 struct Key {
   Key(const Source& source, const Wishes& wishes) {
-    const Layout& layout = wishes.layout;
     const auto& origin = source.folder.empty() ? source.files.front().path : source.folder;
-    what = hash_of(fmt::format("{}\n{}\n{} {} {} {}\n{}\n{}\n{}", fs::absolute(origin).string(),
-                               source.files.front().member, layout.shape ? layout.shape->text() : "",
-                               layout.first_index.value_or(2), wishes.follows, wishes.needs_labels, layout.label,
-                               fmt::join(layout.columns, "\t"), fmt::join(wishes.ignored, "\t")));
+    what = hash_of(fmt::format("{}\n{}\n{} {} {}\n{}\n{}", fs::absolute(origin).string(), source.files.front().member,
+                               text_of(wishes.layout), static_cast<int>(wishes.follows), wishes.needs_labels,
+                               fmt::join(wishes.ignored, "\t"), fmt::join(wishes.kept, "\t")));
     state = std::to_string(cache_version);
     for (const Entry& file : source.files) add(file);
     for (const Entry& file : source.class_names) add(file);
@@ -60,25 +57,24 @@ struct Key {
                                 fs::last_write_time(file.path, unknown).time_since_epoch().count()));
   }
 
+  [[nodiscard]] std::string file_name() const { return fmt::format("{}-{}.samples", what, state); }
+
   std::string what;
   std::string state;
   std::size_t bytes = 0;
 };
 
-// After the values come the labels, the rest as JSON, and the JSON's size.
+// After the values come their hashes, the labels, the rest as JSON, and the JSON's size.
 void write_footer(Spool& spool, const Contents& contents) {
-  const Layout& layout = contents.layout;
   const auto text = Json{
-      {"shape", contents.values.shape},
       {"floats", contents.values.are_floats},
       {"count", contents.count},
       {"names", contents.names},
-      {"columns", layout.columns},
-      {"label", layout.label},
-      {"first_index", layout.first_index.value_or(2)},
+      {"layout", text_of(contents.layout)},
       {"notes",
        contents.notes}}.dump(-1, ' ', false, Json::error_handler_t::replace);
   const std::uint64_t size = text.size();
+  spool.append(std::as_bytes(std::span(contents.hashes)));
   spool.append(std::as_bytes(std::span(contents.labels)));
   spool.append(std::as_bytes(std::span(text)));
   spool.append(std::as_bytes(std::span(&size, 1)));
@@ -98,24 +94,27 @@ std::optional<Contents> read_footer(Spool& spool) {
   Contents contents;
   try {
     const auto json = Json::parse(text);
-    const Shape shape = json.at("shape");
-    contents = {{{}, shape, json.at("floats")},
-                json.at("count"),
-                {},
-                json.at("names"),
-                {shape, json.at("columns"), json.at("label")},
-                json.at("notes")};
-    if (const std::size_t first = json.at("first_index"); first < 2) contents.layout.first_index = first;
-  } catch (const Json::exception&) {
+    contents = {.count = json.at("count"),
+                .names = json.at("names"),
+                .layout = layout_of(json.at("layout").get<std::string>()),
+                .notes = json.at("notes")};
+    contents.values = {{}, contents.layout.shape.value_or(Shape()), json.at("floats")};
+  } catch (const std::exception&) {
     return std::nullopt;
   }
+  const auto take_all = [&](auto& items, std::size_t length) {
+    items.resize(length);
+    for (auto end = length; end > 0;) {  // One read gives no more than 2 GiB.
+      const auto count = std::min<std::size_t>(end, 1U << 24);
+      end -= count;
+      if (!take(&items[end], count * sizeof items[end])) return false;
+    }
+    return true;
+  };
   const auto labels = contents.names.empty() ? 0 : contents.count;
-  if (rest != contents.count * contents.values.row_bytes() + labels * sizeof(std::uint32_t)) return std::nullopt;
-  contents.labels.resize(labels);
-  for (auto end = labels; end > 0;) {  // One read gives no more than 2 GiB.
-    const auto count = std::min<std::size_t>(end, 1U << 24);
-    end -= count;
-    if (!take(&contents.labels[end], count * sizeof(std::uint32_t))) return std::nullopt;
+  if (rest != contents.count * (contents.values.row_bytes() + sizeof(std::uint64_t)) + labels * sizeof(std::uint32_t) ||
+      !take_all(contents.labels, labels) || !take_all(contents.hashes, contents.count)) {
+    return std::nullopt;
   }
   if (labels > 0 && std::ranges::max(contents.labels) >= contents.names.size()) return std::nullopt;
   contents.values.memory = spool.map();
@@ -194,10 +193,15 @@ Contents convert(const Source& source, const Wishes& wishes, Spool& spool) {
   return contents;
 }
 
+std::optional<Contents> converted(const Source& source, const Wishes& wishes) {
+  const auto folder = cache_folder();
+  return folder.empty() ? std::nullopt : look_up(folder / Key(source, wishes).file_name());
+}
+
 Contents convert_once(const Source& source, const Wishes& wishes, const LogSink& log) {
   const Key key(source, wishes);
   const auto folder = cache_folder();
-  const auto file = folder / fmt::format("{}-{}.samples", key.what, key.state);
+  const auto file = folder / key.file_name();
   const fs::path draft = file.string() + "-draft";
   const auto name = source.folder.empty() ? source.files.front().name() : source.folder.string();
   std::error_code shows_below;

@@ -2,6 +2,7 @@
 
 #include "base/errors.hpp"
 #include "data/readers/formats.hpp"
+#include "data/readers/lines.hpp"
 #include "data/readers/text.hpp"
 
 namespace paceline::data {
@@ -43,7 +44,7 @@ std::vector<std::string> class_names(const Source& source, std::string_view file
 
 void read_cifar(const Source& source, Collector& to) {
   const bool wants_coarse = lower(to.wishes().layout.label) == "coarse";
-  if (wants_coarse) to.layout().label = "coarse";
+  if (to.wishes().is_users() && to.layout().label.empty()) to.layout().label = "fine";
   for (const Entry& file : source.files) {
     const auto label_bytes = label_bytes_of(file);
     const bool is_10 = label_bytes == 1;

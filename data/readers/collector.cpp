@@ -1,5 +1,7 @@
 #include "data/readers/collector.hpp"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -12,15 +14,6 @@ namespace {
 constexpr std::size_t max_label_bytes = 1024;
 constexpr std::size_t max_notes = 20;
 constexpr std::size_t least_guessed_side = 8;
-
-// A code such as 007 or 2E5 stays as it is, as does a number that a double would round.
-std::string canonical(std::string_view text) {
-  const auto value = number_in(text);
-  const bool is_padded = text.size() > 1 && text[0] == '0' && text[1] != '.';
-  const bool is_code = text.find_first_of("eE") != std::string_view::npos && text.find('.') == std::string_view::npos;
-  if (!value || is_padded || is_code || !(std::abs(*value) < 1e15)) return as_utf8(text);
-  return fmt::format("{}", *value + 0.0);  // The sum turns -0 into 0.
-}
 
 bool fits(Shape found, Shape wanted) {
   return found == wanted || (found.count() == wanted.count() && !(found.is_image() && wanted.is_image()));
@@ -36,7 +29,7 @@ void Collector::begin(const std::string& file, Shape shape) {
   }
   if (const auto& wanted = wishes_.layout.shape; wanted && !fits(shape, *wanted)) {
     throw input_error("the samples of {} are {}, but {} {}", file, shape.text(),
-                      wishes_.follows ? "those of the training data are" : "data.shape is", wanted->text());
+                      wishes_.is_users() ? "data.shape is" : "those of the training data are", wanted->text());
   }
   if (!file_.empty() && shape != contents_.values.shape) {
     throw input_error("the samples of {} are {}, but those of {} are {}", file, shape.text(), file_,
@@ -46,41 +39,50 @@ void Collector::begin(const std::string& file, Shape shape) {
   contents_.values.shape = shape;
 }
 
-void Collector::count_sample() {
+void Collector::count_sample(std::span<const std::byte> values) {
   if (++contents_.count > max_samples) throw input_error("{} has more than {} samples", file_, max_samples);
+  contents_.hashes.push_back(XXH3_64bits(values.data(), values.size()));
+}
+
+void Collector::add_bytes(std::span<const std::uint8_t> sample) {
+  if (contents_.values.are_floats) floats_.assign(sample.begin(), sample.end());
+  spool_.append(contents_.values.are_floats ? std::as_bytes(std::span(floats_)) : std::as_bytes(sample));
+  count_sample(std::as_bytes(sample));
 }
 
 void Collector::add(std::span<const std::uint8_t> sample) {
-  if (contents_.values.are_floats) floats_.assign(sample.begin(), sample.end());
-  spool_.append(contents_.values.are_floats ? std::as_bytes(std::span(floats_)) : std::as_bytes(sample));
-  count_sample();
+  if (contents_.layout.offsets.empty()) return add_bytes(sample);
+  add(std::vector<double>(sample.begin(), sample.end()));
 }
 
-void Collector::add(std::span<const float> sample) {
-  if (!contents_.values.are_floats) {
-    bytes_.resize(sample.size());
-    std::ranges::transform(sample, bytes_.begin(), [](float value) { return std::clamp(value, 0.0F, 255.0F); });
-    if (std::ranges::equal(sample, bytes_)) return add(bytes_);
-    spool_.widen();
-    contents_.values.are_floats = true;
+// A sample that fits bytes is hashed as those however it is stored, so that added samples change no other's hash.
+void Collector::add(std::span<const double> sample) {
+  const auto& offsets = contents_.layout.offsets;
+  floats_.resize(sample.size());
+  bytes_.resize(sample.size());
+  constexpr double largest = std::numeric_limits<float>::max();
+  for (std::size_t at = 0; at < sample.size(); ++at) {
+    floats_[at] =
+        static_cast<float>(std::clamp(sample[at] - (offsets.empty() ? 0 : offsets[at]), -largest, largest)) + 0.0F;
+    bytes_[at] = static_cast<std::uint8_t>(std::clamp(floats_[at], 0.0F, 255.0F));
   }
-  spool_.append(std::as_bytes(sample));
-  count_sample();
+  if (std::ranges::equal(floats_, bytes_)) return add_bytes(bytes_);
+  if (!std::exchange(contents_.values.are_floats, true)) spool_.widen();
+  spool_.append(std::as_bytes(std::span(floats_)));
+  count_sample(std::as_bytes(std::span(floats_)));
 }
 
 std::uint32_t Collector::add_label(std::string_view text) {
   auto place = places_.find(text);
   if (place == places_.end()) {
-    auto& names = contents_.names;
     if (text.size() > max_label_bytes) {
       throw input_error("{}: the label {} is longer than {} bytes", file_, cited(text), max_label_bytes);
     }
-    const auto [same, is_new] = places_.try_emplace(canonical(text), names.size());
-    if (is_new) names.push_back(same->first);
-    if (names.size() > max_classes) {
+    if (contents_.names.size() == max_classes) {
       throw input_error("{} has more than {} different labels; see that data.label names classes", file_, max_classes);
     }
-    place = places_.try_emplace(std::string(text), same->second).first;
+    place = places_.try_emplace(std::string(text), contents_.names.size()).first;
+    contents_.names.push_back(as_utf8(text));  // That of a folder or an array may be in any encoding.
   }
   return contents_.labels.emplace_back(place->second);
 }
@@ -100,8 +102,8 @@ Contents Collector::finish() {
   const auto side = static_cast<std::size_t>(std::lround(std::sqrt(shape.count())));
   if (wishes_.layout.shape) {
     shape = *wishes_.layout.shape;
-  } else if (!shape.is_image() && !contents_.values.are_floats && side >= least_guessed_side &&
-             side * side == shape.count()) {
+  } else if (may_be_images_ && contents_.layout.offsets.empty() && !shape.is_image() && !contents_.values.are_floats &&
+             side >= least_guessed_side && side * side == shape.count()) {
     shape = {side, side, 1};
     note(Severity::info,
          fmt::format("{}: its rows of bytes are taken as images of {}x{}; for a table, set data.shape to [{}]", file_,

@@ -103,7 +103,7 @@ std::vector<std::string> vocabulary_of(const fs::path& bags, std::size_t count, 
     if (name != "vocab" + ending && name != "vocab" + ending + ".gz") continue;
     Lines lines({entry.path()});
     for (std::string line; lines.next(line) && words.size() <= count;) {
-      if (!trimmed(line).empty()) words.push_back(as_utf8(trimmed(line)));
+      if (!trimmed(line).empty()) words.push_back(std::string(trimmed(line)));
     }
     if (words.size() == count) return words;
     throw input_error("{} does not have the {} words that {} counts", lines.name(), count, bags.string());
@@ -162,7 +162,7 @@ void read_text(const fs::path& file, bool is_one_of_several, CorpusDraft& to) {
 bool is_text(const fs::path& file) {
   std::array<char, 4096> start{};
   const std::string_view bytes(start.data(), Stream({file}).read(std::as_writable_bytes(std::span(start))));
-  return bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF") || bytes.find('\0') == std::string_view::npos;
+  return bytes.find('\0') == std::string_view::npos || as_utf8(bytes).starts_with("\uFEFF");
 }
 
 // A file and a link to it count once.

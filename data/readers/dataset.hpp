@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/readers/collector.hpp"
+#include "data/readers/record.hpp"
 #include "data/readers/sources.hpp"
 
 namespace paceline::data {
@@ -14,24 +15,19 @@ struct Settings {
   double validation_share = 0;
 };
 
-/// What a model has to know of its data.
-struct Schema {
-  Layout layout;
-  Normalisation normalisation;
-  std::vector<std::string> classes;
-};
-
-struct Dataset {
+struct Dataset : Record {
   Samples train;
   Samples validation;
   Samples test;
-  Schema schema;
   std::size_t source_rows = 0;  ///< Of the training data, before any were held out.
 };
 
 /// Throws Error, naming the file and row at fault. It logs all that it guessed, changed or left out. What is held out
 /// has its share of each class, and is the same every time.
 [[nodiscard]] Dataset load_dataset(const Settings& settings, const LogSink& log);
+/// For a run that has begun: with its schema and its held-out samples. Added samples are for training. Throws Error,
+/// naming any other difference.
+[[nodiscard]] Dataset load_dataset(const Settings& settings, const Record& record, const LogSink& log);
 
 /// Samples for a trained model: the test set at `path` if that has two.
 struct Examples {
@@ -40,8 +36,5 @@ struct Examples {
 };
 [[nodiscard]] Examples load_examples(const std::filesystem::path& path, const Schema& schema, bool with_labels,
                                      const LogSink& log);
-
-/// Gives `samples` the labels that `classes` have in `schema`. Throws Error, naming `origin`, if that lacks one.
-void relabel(Samples& samples, std::span<const std::string> classes, const Schema& schema, const std::string& origin);
 
 }  // namespace paceline::data

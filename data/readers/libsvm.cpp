@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/errors.hpp"
+#include "data/readers/cells.hpp"
 #include "data/readers/formats.hpp"
 
 namespace paceline::data {
@@ -23,7 +24,7 @@ bool LibsvmRows::next() {
   label = take_word();
   if (label.find(':') != std::string_view::npos) throw fault("it has no label");
   if (label.find(',') != std::string_view::npos) throw fault("it has several labels, and only one is supported");
-  if (std::isnan(number_in(label).value_or(0))) throw fault("its label is NaN");
+  if (is_missing(label)) throw fault("its label is missing");
   features.clear();
   while (!rest_.empty()) {
     if (const auto word = take_word(); !word.starts_with("qid:")) features.push_back(feature_in(word));
@@ -56,7 +57,27 @@ LibsvmRows::Feature LibsvmRows::feature_in(std::string_view word) const {
   if (index > max_index_) {
     throw fault(fmt::format("{} is past the limit of {} values", cited(word), max_index_));
   }
-  return {index, static_cast<float>(*value)};
+  return {index, *value};
+}
+
+void LibsvmRanges::add(const LibsvmRows& row) {
+  if (!std::exchange(has_rows_, true)) {
+    for (const auto [index, value] : row.features) ranges_[index].add(value);
+  }
+  std::erase_if(ranges_, [&](const auto& entry) {
+    return !std::ranges::binary_search(row.features, entry.first, {}, &LibsvmRows::Feature::index);
+  });
+  for (const auto [index, value] : row.features) {
+    if (const auto range = ranges_.find(index); range != ranges_.end()) range->second.add(value);
+  }
+}
+
+std::vector<double> LibsvmRanges::offsets(std::size_t first_index, std::size_t width) const {
+  std::vector<Range> all(width);
+  for (const auto& [index, range] : ranges_) {
+    if (index - first_index < width) all[index - first_index] = range;
+  }
+  return offsets_for(all);
 }
 
 bool looks_like_libsvm(const Entry& entry) {
@@ -77,14 +98,16 @@ bool looks_like_libsvm(const Entry& entry) {
   return false;
 }
 
-// The first pass finds the width, and whether indices start at 0 or 1.
+// The first pass finds the width, the ranges, and whether indices start at 0 or 1.
 void read_libsvm(const Source& source, Collector& to) {
   const Wishes& wishes = to.wishes();
   std::size_t least = 1;
   std::size_t most = 0;
-  double rows = 0;
+  std::size_t rows = 0;
+  LibsvmRanges ranges;
   for (const Entry& file : source.files) {
     for (LibsvmRows parser(file, max_sample_values); parser.next(); ++rows) {
+      ranges.add(parser);
       if (parser.features.empty()) continue;
       least = std::min(least, parser.features.front().index);
       most = std::max(most, parser.features.back().index);
@@ -94,9 +117,10 @@ void read_libsvm(const Source& source, Collector& to) {
   const auto first = wishes.layout.first_index.value_or(least);
   const auto width = wishes.layout.shape ? wishes.layout.shape->count() : most + 1 - first;
   to.layout().first_index = first;
-  to.spool().require_room(rows * static_cast<double>(width));
+  if (wishes.is_users() && !wishes.wants_image()) to.layout().offsets = ranges.offsets(first, width);
+  to.spool().require_room(static_cast<double>(rows) * static_cast<double>(width));
 
-  std::vector<float> sample(width);
+  std::vector<double> sample(width);
   for (const Entry& file : source.files) {
     to.begin(file.name(), {.channels = width});
     std::size_t unknown = 0;
@@ -104,7 +128,7 @@ void read_libsvm(const Source& source, Collector& to) {
       std::ranges::fill(sample, 0);
       for (const auto [index, value] : parser.features) {
         const bool is_known = index - first < width;
-        if (!is_known && !wishes.follows) throw parser.fault(fmt::format("the index {} is past data.shape", index));
+        if (!is_known && wishes.is_users()) throw parser.fault(fmt::format("the index {} is past data.shape", index));
         if (is_known) sample[index - first] = value;
         unknown += is_known ? 0 : 1;
       }

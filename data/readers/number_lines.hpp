@@ -2,6 +2,7 @@
 
 #include <paceline/error.hpp>
 
+#include "data/readers/lines.hpp"
 #include "data/readers/text.hpp"
 
 namespace paceline::data {

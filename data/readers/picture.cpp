@@ -1,13 +1,13 @@
 #include "data/readers/picture.hpp"
 
-#include <png.h>
-#include <turbojpeg.h>
+#include <libexif/exif-data.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "base/errors.hpp"
+#include "data/readers/picture_decoders.hpp"
 
 namespace paceline::data {
 namespace {
@@ -15,11 +15,6 @@ namespace {
 using Bytes = std::vector<std::uint8_t>;
 
 constexpr std::size_t max_file_bytes = std::size_t{256} << 20;
-constexpr std::size_t max_pixels = std::size_t{1} << 27;
-
-Error corrupt(const Entry& file, std::string_view why) {
-  return input_error("{} is not a whole PNG or JPEG image ({}); mend it or remove it", file.name(), why);
-}
 
 Bytes bytes_of(const Entry& file) {
   Stream stream(file);
@@ -34,51 +29,31 @@ Bytes bytes_of(const Entry& file) {
   return bytes;
 }
 
-Picture blank(const Entry& file, std::size_t height, std::size_t width, bool has_colour) {
-  if (height * width == 0) throw corrupt(file, "it has no pixels");
-  if (height * width > max_pixels) {
-    throw input_error("{} has more than the limit of {} pixels", file.name(), max_pixels);
+// From 1 to 8; 1 is upright.
+int orientation_in(const Bytes& exif) {
+  if (exif.empty()) return 1;
+  const std::unique_ptr<ExifData, decltype(&exif_data_unref)> data(
+      exif_data_new_from_data(exif.data(), static_cast<unsigned>(exif.size())), exif_data_unref);
+  const ExifEntry* entry = data ? exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
+  if (entry == nullptr || entry->format != EXIF_FORMAT_SHORT || entry->size < 2) return 1;
+  const int orientation = exif_get_short(entry->data, exif_data_get_byte_order(data.get()));
+  return orientation >= 1 && orientation <= 8 ? orientation : 1;
+}
+
+Picture upright(Picture stored, int orientation) {
+  if (orientation == 1) return stored;
+  const auto [height, width, channels] = stored.shape;
+  const bool transposes = orientation >= 5;
+  const bool mirrors_rows = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
+  const bool mirrors_columns = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
+  Picture result{transposes ? Shape{width, height, channels} : stored.shape, Bytes(stored.pixels.size())};
+  for (std::size_t pixel = 0; pixel < stored.pixels.size() / channels; ++pixel) {
+    const auto y = mirrors_rows ? height - 1 - pixel / width : pixel / width;
+    const auto x = mirrors_columns ? width - 1 - pixel % width : pixel % width;
+    std::copy_n(&stored.pixels[pixel * channels], channels,
+                &result.pixels[(transposes ? x * height + y : y * width + x) * channels]);
   }
-  return {{height, width, has_colour ? 3U : 1U}};
-}
-
-Picture read_png(const Entry& file, const Bytes& bytes, bool only_shape) {
-  png_image image{.version = PNG_IMAGE_VERSION};
-  const std::unique_ptr<png_image, decltype(&png_image_free)> owner(&image, png_image_free);
-  if (png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) == 0) throw corrupt(file, image.message);
-  Picture picture = blank(file, image.height, image.width, (image.format & PNG_FORMAT_FLAG_COLOR) != 0);
-  if (only_shape) return picture;
-  // With the alpha channel, so that libpng blends nothing; and 16 bits are not taken for linear light.
-  const auto channels = picture.shape.channels;
-  image.format = channels == 3 ? PNG_FORMAT_RGBA : PNG_FORMAT_GA;
-  image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-  Bytes& pixels = picture.pixels;
-  pixels.resize(picture.shape.count() / channels * (channels + 1));
-  if (png_image_finish_read(&image, nullptr, pixels.data(), 0, nullptr) == 0) throw corrupt(file, image.message);
-  for (std::size_t at = 0; at < picture.shape.count(); ++at) pixels[at] = pixels[at + at / channels];
-  pixels.resize(picture.shape.count());
-  return picture;
-}
-
-// A warning counts as a fault, since that is all that a truncated file gets.
-Picture read_jpeg(const Entry& file, const Bytes& bytes, bool only_shape) {
-  const std::unique_ptr<void, decltype(&tjDestroy)> decoder(tjInitDecompress(), tjDestroy);
-  const auto require = [&](int status) {
-    if (status != 0) throw corrupt(file, tjGetErrorStr2(decoder.get()));
-  };
-  int width = 0;
-  int height = 0;
-  int subsampling = 0;
-  int colours = 0;
-  require(tjDecompressHeader3(decoder.get(), bytes.data(), bytes.size(), &width, &height, &subsampling, &colours));
-  if (colours == TJCS_CMYK || colours == TJCS_YCCK) throw input_error("{} is in CMYK; save it as RGB", file.name());
-  Picture picture =
-      blank(file, static_cast<std::size_t>(height), static_cast<std::size_t>(width), colours != TJCS_GRAY);
-  if (only_shape) return picture;
-  picture.pixels.resize(picture.shape.count());
-  require(tjDecompress2(decoder.get(), bytes.data(), bytes.size(), picture.pixels.data(), width, 0, height,
-                        colours == TJCS_GRAY ? TJPF_GRAY : TJPF_RGB, TJFLAG_ACCURATEDCT | TJFLAG_STOPONWARNING));
-  return picture;
+  return result;
 }
 
 // Calls `use(old, share)` for each old pixel on one axis that the new pixel `at` covers.
@@ -94,9 +69,17 @@ void cover(std::size_t at, std::size_t before, std::size_t after, Use use) {
 
 Picture read_picture(const Entry& file, bool only_shape) {
   const Bytes bytes = bytes_of(file);
-  if (bytes.size() >= 8 && png_sig_cmp(bytes.data(), 0, 8) == 0) return read_png(file, bytes, only_shape);
-  if (bytes.size() >= 2 && bytes[0] == 0xFF && bytes[1] == 0xD8) return read_jpeg(file, bytes, only_shape);
-  throw corrupt(file, bytes.empty() ? "it is empty" : "it starts as neither does");
+  const std::string_view start(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const bool is_png = start.starts_with("\x89PNG");
+  try {
+    if (!is_png && !start.starts_with("\xFF\xD8"))
+      throw Error(bytes.empty() ? "it is empty" : "it starts as neither does");
+    StoredPicture stored = is_png ? decode_png(bytes, only_shape) : decode_jpeg(bytes, only_shape);
+    return upright(std::move(stored.picture), orientation_in(stored.exif));
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::input) throw input_error("{} {}", file.name(), error.what());
+    throw input_error("{} is not a whole PNG or JPEG image ({}); mend it or remove it", file.name(), error.what());
+  }
 }
 
 Picture scaled(const Picture& picture, Shape shape) {

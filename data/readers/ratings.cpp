@@ -1,9 +1,11 @@
 #include "data/readers/ratings.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 #include "base/errors.hpp"
+#include "data/readers/cells.hpp"
 #include "data/readers/names.hpp"
 #include "data/readers/number_lines.hpp"
 #include "data/readers/table.hpp"
@@ -16,13 +18,13 @@ constexpr std::uint64_t max_ratings = std::uint64_t{1} << 30;
 void review_names(const std::string& file, const std::vector<std::string>& names, const LogSink& log) {
   std::unordered_map<std::string, std::string_view> by_letters{{"total", ""}};
   for (const auto& name : names) {
-    const auto [twin, is_new] = by_letters.try_emplace(lower(name), name);
+    const auto [twin, is_new] = by_letters.try_emplace(folded(name), name);
     if (is_new) continue;
     return log(Severity::warning,
                twin->second.empty()
                    ? fmt::format("{}: {} counts as an id; if its row is a sum, remove it", file, cited(name))
-                   : fmt::format("{}: ids such as {} and {} differ only in letter case, and count as two", file,
-                                 cited(twin->second), cited(name)));
+                   : fmt::format("{}: ids such as {} and {} differ only in letter case or spacing, and count as two",
+                                 file, cited(twin->second), cited(name)));
   }
 }
 
@@ -95,23 +97,30 @@ void read_matrix_market(NumberLines& lines, RatingList& to) {
   if (lines.next()) throw lines.fault("there are more entries than the file's first lines say");
 }
 
-// Takes from `rest` the column that is called one of `names`, with or without "id"; or else that ends or starts with
+// What a column may be, the setting that names it, and the names that it is known by.
+struct Meaning {
+  std::string_view setting;
+  const std::string& given;
+  std::vector<std::string> names;
+  bool is_an_id = true;
+};
+
+// Takes from `rest` the column that is called one of the names, with or without "id"; or else that ends or starts with
 // one.
-std::optional<std::size_t> take_column(const Table& table, std::vector<std::size_t>& rest,
-                                       std::initializer_list<std::string> names, bool is_an_id) {
+std::optional<std::size_t> take_column(const Table& table, std::vector<std::size_t>& rest, const Meaning& meaning) {
   for (const bool is_exact : {true, false}) {
     std::vector<std::size_t> found;
     std::ranges::copy_if(rest, std::back_inserter(found), [&](std::size_t column) {
-      auto own = table.header().empty() ? "" : lower(table.header()[column]);
+      auto own = lower(table.name_of(column));
       std::erase_if(own, [](unsigned char letter) { return std::isalnum(letter) == 0; });
-      return std::ranges::any_of(names, [&](const std::string& name) {
-        if (is_exact) return own == name || own == name + (is_an_id ? "id" : "s");
-        return is_an_id ? own.starts_with(name) : own.ends_with(name);
+      return std::ranges::any_of(meaning.names, [&](const std::string& name) {
+        if (is_exact) return own == name || own == name + (meaning.is_an_id ? "id" : "s");
+        return meaning.is_an_id ? own.starts_with(name) : own.ends_with(name);
       });
     });
     if (found.size() > 1) {
-      throw input_error("{}: {} and {} could both be the {}; name one in data.ignore", table.name(),
-                        table.describe(found[0]), table.describe(found[1]), *names.begin());
+      throw input_error("{}: {} and {} could both be the {}; name one as {}", table.name(), table.describe(found[0]),
+                        table.describe(found[1]), meaning.names.front(), meaning.setting);
     }
     if (found.empty()) continue;
     std::erase(rest, found.front());
@@ -120,20 +129,48 @@ std::optional<std::size_t> take_column(const Table& table, std::vector<std::size
   return std::nullopt;
 }
 
-// Those that the header does not name are the first of the rest.
-std::array<std::size_t, 3> choose_columns(const Table& table, std::vector<std::size_t> rest, const LogSink& log) {
-  if (rest.size() < 3) {
-    throw input_error("{} has {} usable columns, but needs a user, an item and a rating", table.name(), rest.size());
+// Whether the first rows allow only user, item and rating in that order, as MovieLens has them before its times.
+bool are_in_usual_order(const Table& table, std::span<const std::size_t> columns) {
+  constexpr double least_time = 1000;
+  const auto all = [&](std::size_t column, auto holds) {
+    return std::ranges::all_of(table.first_rows(), [&](const Row& row) {
+      return holds(column < row.cells.size() ? number_in_cell(row.cells[column]) : std::nullopt);
+    });
+  };
+  const auto is_an_id = [](std::optional<double> value) { return !value || std::floor(*value) == *value; };
+  const auto is_no_rating = [](std::optional<double> value) { return !value || *value >= least_time; };
+  if (!all(columns[0], is_an_id) || !all(columns[1], is_an_id)) return false;
+  if (columns.size() == 3) return true;
+  return table.header().empty() && !all(columns[2], is_no_rating) &&
+         std::ranges::all_of(columns.subspan(3), [&](std::size_t column) { return all(column, is_no_rating); });
+}
+
+std::array<std::size_t, 3> choose_columns(const Table& table, const RatingColumns& wanted, const LogSink& log) {
+  const std::array<Meaning, 3> meanings{{{"data.user", wanted.user, {"user", "customer"}},
+                                         {"data.item", wanted.item, {"item", "movie", "product", "book", "isbn"}},
+                                         {"data.label", wanted.rating, {"rating", "score", "stars", "value"}, false}}};
+  auto rest = table.columns_without(wanted.ignored);
+  std::array<std::optional<std::size_t>, 3> named;
+  for (std::size_t at = 0; at < named.size(); ++at) {
+    if (meanings[at].given.empty()) continue;
+    named[at] = table.required(meanings[at].given, meanings[at].setting);
+    if (std::erase(rest, named[at]) == 0)
+      throw input_error("{} names a column that is ignored or has another use", meanings[at].setting);
   }
-  const bool has_spare_columns = rest.size() > 3;
-  const auto rating = take_column(table, rest, {"rating", "score", "stars", "value"}, false);
-  const std::array named{take_column(table, rest, {"user", "customer"}, true),
-                         take_column(table, rest, {"item", "movie", "product", "book", "isbn"}, true), rating};
-  if (const auto unnamed = std::count(named.begin(), named.end(), std::nullopt);
-      has_spare_columns && unnamed > 0 && unnamed < 3) {
+  std::erase_if(rest, [&](std::size_t column) {
+    if (table.numbers_rows(column)) log(Severity::info, table.note_on_numbers(column));
+    return table.numbers_rows(column);
+  });
+  for (const std::size_t at : {2, 0, 1}) named[at] = named[at] ? named[at] : take_column(table, rest, meanings[at]);
+  const auto unnamed = static_cast<std::size_t>(std::count(named.begin(), named.end(), std::nullopt));
+  if (rest.size() < unnamed) {
+    throw input_error("{} has {} usable columns, but needs a user, an item and a rating", table.name(),
+                      3 - unnamed + rest.size());
+  }
+  if (unnamed == 3 ? !are_in_usual_order(table, rest) : unnamed > 0 && rest.size() > unnamed) {
     throw input_error(
-        "{}: it is not clear which columns are the user, the item and the rating; call them that, or name "
-        "the others in data.ignore",
+        "{}: it is not clear which columns are the user, the item and the rating; give their names, or their numbers "
+        "from 1, as data.user, data.item and data.label",
         table.name());
   }
   if (std::ranges::equal(table.header(), std::array{"0", "1", "2"})) {
@@ -142,19 +179,19 @@ std::array<std::size_t, 3> choose_columns(const Table& table, std::vector<std::s
   }
   std::array<std::size_t, 3> columns{};
   auto next = rest.begin();
-  for (std::size_t role = 0; role < columns.size(); ++role)
-    columns[role] = named[role] ? named[role].value_or(0) : *next++;
+  for (std::size_t at = 0; at < columns.size(); ++at) columns[at] = named[at] ? named[at].value_or(0) : *next++;
   log(Severity::info, fmt::format("{}: the user is {}, the item {} and the rating {}", table.name(),
                                   table.describe(columns[0]), table.describe(columns[1]), table.describe(columns[2])));
   return columns;
 }
 
-void read_rating_table(const Entry& file, std::span<const std::string> ignored, const LogSink& log, RatingList& to) {
-  const std::array<std::string, 3> known{"user", "userid", "rating"};
+void read_rating_table(const Entry& file, const RatingColumns& wanted, const LogSink& log, RatingList& to) {
+  const std::array<std::string, 6> known{"user", "userid", "rating", wanted.user, wanted.item, wanted.rating};
   Table table(file, known);
-  const auto [user, item, rating] = choose_columns(table, usable_columns(table, ignored, log), log);
+  for (const auto& note : table.notes_on_titles()) log(Severity::info, note);
+  const auto [user, item, rating] = choose_columns(table, wanted, log);
   const auto name_in = [&](const Row& row, std::size_t column) {
-    auto name = as_utf8(table.text(row, column));
+    auto name = table.text(row, column);
     if (name.find('\n') == std::string::npos) return name;
     throw table.fault(row, fmt::format("{} has a line break", table.describe(column)));
   };
@@ -166,7 +203,7 @@ void read_rating_table(const Entry& file, std::span<const std::string> ignored, 
 
 }  // namespace
 
-Ratings read_ratings(const Entry& file, std::span<const std::string> ignored, const LogSink& log) {
+Ratings read_ratings(const Entry& file, const RatingColumns& columns, const LogSink& log) {
   RatingList list(file.name());
   NumberLines lines(file);
   // Within the first few lines, since a title may come before it.
@@ -176,7 +213,7 @@ Ratings read_ratings(const Entry& file, std::span<const std::string> ignored, co
     return list.finish(log);
   }
   if (lower(file.name()).ends_with(".mtx")) throw input_error("{} does not start with %%MatrixMarket", file.name());
-  read_rating_table(file, ignored, log, list);
+  read_rating_table(file, columns, log, list);
   return list.finish(log);
 }
 

@@ -18,8 +18,16 @@ struct Ratings {
   std::vector<Rating> entries;  ///< By user, and then by item.
 };
 
-/// From a table of users, items and ratings, less its `ignored` columns, or from a Matrix Market file, whose rows are
+/// A table's columns, by name or by number from 1. An empty one is looked for.
+struct RatingColumns {
+  std::string user;
+  std::string item;
+  std::string rating;
+  std::vector<std::string> ignored;
+};
+
+/// From a table of users, items and ratings, or from a Matrix Market file, whose rows are
 /// the users. Throws Error, naming the file and the row.
-[[nodiscard]] Ratings read_ratings(const Entry& file, std::span<const std::string> ignored, const LogSink& log);
+[[nodiscard]] Ratings read_ratings(const Entry& file, const RatingColumns& columns, const LogSink& log);
 
 }  // namespace paceline::data

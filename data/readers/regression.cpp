@@ -7,89 +7,101 @@
 #include "base/errors.hpp"
 #include "data/readers/formats.hpp"
 #include "data/readers/libsvm.hpp"
-#include "data/readers/table.hpp"
+#include "data/readers/table_samples.hpp"
 
 namespace paceline::data {
 namespace {
 
 constexpr std::size_t max_features = std::size_t{1} << 24;
 
-void add_cell(Regression& to, std::size_t feature, float value) {
-  if (value != 0) to.features[feature].push_back({static_cast<std::uint32_t>(to.targets.size()), value});
-}
+class RegressionDraft {
+ public:
+  RegressionDraft(const Entry& file, std::vector<std::string> names, std::vector<double> offsets, const Layout& layout)
+      : file_(file.name()), takes_offsets_(!layout.is_version_1) {
+    result_.features.resize(names.size());
+    result_.names = std::move(names);
+    if (takes_offsets_) result_.offsets = std::move(offsets);
+  }
 
-void end_sample(Regression& to, const Entry& file, double target) {
-  if (to.targets.size() == max_samples) throw input_error("{} has more than {} samples", file.name(), max_samples);
-  to.targets.push_back(static_cast<float>(target));
-}
+  void add_cell(std::size_t feature, double value) {
+    const auto rest = static_cast<float>(value - (result_.offsets.empty() ? 0 : result_.offsets[feature]));
+    if (rest != 0) result_.features[feature].push_back({static_cast<std::uint32_t>(targets_.size()), rest});
+  }
 
-Regression from_libsvm(const Entry& file) {
-  Regression result;
-  std::size_t first_index = 1;
+  void end_sample(double target) {
+    if (targets_.size() == max_samples) throw input_error("{} has more than {} samples", file_, max_samples);
+    range_.add(targets_.emplace_back(target));
+  }
+
+  Regression finish() {
+    if (targets_.empty()) throw input_error("{} holds no samples", file_);
+    if (result_.features.empty()) throw input_error("{} has targets but no features", file_);
+    if (takes_offsets_) result_.target_offset = range_.offset();
+    for (const double target : targets_) result_.targets.push_back(static_cast<float>(target - result_.target_offset));
+    return std::move(result_);
+  }
+
+ private:
+  std::string file_;
+  bool takes_offsets_;
+  Regression result_;
+  std::vector<double> targets_;
+  Range range_;
+};
+
+Regression from_libsvm(const Entry& file, const Layout& layout) {
+  std::size_t first = 1;
+  std::size_t end = 0;
+  LibsvmRanges ranges;
   for (LibsvmRows rows(file, max_features); rows.next();) {
+    ranges.add(rows);
+    if (rows.features.empty()) continue;
+    first = std::min(first, rows.features.front().index);
+    end = std::max(end, rows.features.back().index + 1);
+  }
+  std::vector<std::string> names;
+  for (auto index = first; index < end; ++index) names.push_back(std::to_string(index));
+  auto offsets = ranges.offsets(first, names.size());
+  RegressionDraft draft(file, std::move(names), std::move(offsets), layout);
+  for (LibsvmRows rows(file, end); rows.next();) {
     const double target = number_in(rows.label).value_or(NAN);
     if (!(std::abs(target) <= std::numeric_limits<float>::max())) {
       throw rows.fault(fmt::format("its target {} is no finite number", cited(rows.label)));
     }
     for (const auto [index, value] : rows.features) {
-      first_index = std::min(first_index, index);
-      if (index >= result.features.size()) result.features.resize(index + 1);
-      add_cell(result, index, value);
+      if (index < first || index >= end) throw rows.fault("it has changed while it was read");
+      draft.add_cell(index - first, value);
     }
-    end_sample(result, file, target);
+    draft.end_sample(target);
   }
-  if (first_index == 1 && !result.features.empty()) result.features.erase(result.features.begin());
-  while (result.names.size() < result.features.size())
-    result.names.push_back(std::to_string(result.names.size() + first_index));
-  return result;
+  return draft.finish();
 }
 
-Regression from_table(const Entry& file, const std::string& label, std::span<const std::string> ignored,
-                      const LogSink& log) {
-  std::vector<std::string> known{"target", "label", "response", "y"};
-  if (!label.empty()) known = {lower(label)};
-  Table table(file, known);
-  auto columns = usable_columns(table, ignored, log);
-  std::optional<std::size_t> target;
-  for (const auto& name : known) target = target ? target : table.called(name);
-  if (!target && !label.empty()) throw table.absent("data.label", label);
-  if (!target) {
-    throw input_error(
-        "{}: it is not clear which column holds the targets; give its name, or its number from 1, as data.label",
-        table.name());
+Regression from_table(const Entry& file, Wishes wishes, const LogSink& log) {
+  wishes.layout = infer_layout({&file, 1}, wishes, Target::number, log);
+  std::vector<std::string> names;
+  for (const Column& column : wishes.layout.columns) {
+    const auto name = column.name.empty() ? std::to_string(column.place + 1) : column.name;
+    if (column.categories.empty()) names.push_back(name);
+    for (const auto& category : column.categories) names.push_back(fmt::format("{}={}", name, category));
+    if (column.marks_missing) names.push_back(name + " is missing");
   }
-  const auto target_column = *target;
-  if (label.empty()) {
-    log(Severity::info, fmt::format("{}: {} is taken for the targets; data.label names another", table.name(),
-                                    table.describe(target_column)));
+  for (auto& name : names) std::ranges::replace(name, '\n', ' ');
+  RegressionDraft draft(file, std::move(names), wishes.layout.offsets, wishes.layout);
+  for (TableSamples rows(file, wishes, Target::number, log); rows.next();) {
+    for (std::size_t feature = 0; feature < rows.values().size(); ++feature)
+      draft.add_cell(feature, rows.values()[feature]);
+    draft.end_sample(rows.target());
   }
-  std::erase(columns, target_column);
-
-  Regression result;
-  result.features.resize(columns.size());
-  for (const auto column : columns) {
-    result.names.push_back(table.header().empty() ? std::to_string(column + 1) : table.header()[column]);
-    std::ranges::replace(result.names.back(), '\n', ' ');
-  }
-  for (Row row; table.next(row);) {
-    for (std::size_t at = 0; at < columns.size(); ++at)
-      add_cell(result, at, static_cast<float>(table.number(row, columns[at])));
-    end_sample(result, file, table.number(row, target_column));
-  }
-  return result;
+  return draft.finish();
 }
 
 }  // namespace
 
-Regression read_regression(const Entry& file, const std::string& label, std::span<const std::string> ignored,
-                           const LogSink& log) {
+Regression read_regression(const Entry& file, const Wishes& wishes, const LogSink& log) {
   const auto name = lower(file.path.filename().string());
   const bool is_a_table = name.find(".csv") != std::string::npos || name.find(".tsv") != std::string::npos;
-  Regression result =
-      !is_a_table && looks_like_libsvm(file) ? from_libsvm(file) : from_table(file, label, ignored, log);
-  if (result.targets.empty()) throw input_error("{} holds no samples", file.name());
-  if (result.features.empty()) throw input_error("{} has targets but no features", file.name());
-  return result;
+  return !is_a_table && looks_like_libsvm(file) ? from_libsvm(file, wishes.layout) : from_table(file, wishes, log);
 }
 
 }  // namespace paceline::data

@@ -2,6 +2,7 @@
 
 #include <paceline/log.hpp>
 
+#include "data/readers/layout.hpp"
 #include "data/readers/stream.hpp"
 
 namespace paceline::data {
@@ -15,12 +16,13 @@ struct Regression {
 
   std::vector<float> targets;
   std::vector<std::vector<Cell>> features;  ///< Each without its zeros.
-  std::vector<std::string> names;           ///< As the header has them, or else the columns' numbers or the indices.
+  /// As the header has them, or else the columns' numbers or the indices; with `=CATEGORY` or ` is missing` after it.
+  std::vector<std::string> names;
+  std::vector<double> offsets;  ///< Empty, or what was taken off each feature.
+  double target_offset = 0;
 };
 
-/// From LIBSVM or a table. `label` names the table's column of targets, or is empty. Throws Error, naming the file and
-/// the row.
-[[nodiscard]] Regression read_regression(const Entry& file, const std::string& label,
-                                         std::span<const std::string> ignored, const LogSink& log);
+/// From LIBSVM or a table. Throws Error, naming the file and the row.
+[[nodiscard]] Regression read_regression(const Entry& file, const Wishes& wishes, const LogSink& log);
 
 }  // namespace paceline::data

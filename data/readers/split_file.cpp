@@ -11,6 +11,7 @@
 
 #include "base/errors.hpp"
 #include "data/readers/array_file.hpp"
+#include "data/readers/classes.hpp"
 #include "data/readers/collector.hpp"
 #include "data/readers/sources.hpp"
 #include "data/readers/table.hpp"
@@ -134,7 +135,7 @@ class Listing {
   std::uint32_t place_of(const std::string& text) {
     const auto number = number_in(text);
     const bool is_number = number && !std::isnan(*number);
-    const auto place = places_.try_emplace({is_number ? *number : 0, is_number ? "" : text}, places_.size()).first;
+    const auto place = places_.try_emplace({is_number ? *number : 0, class_key(text)}, places_.size()).first;
     if (places_.size() > max_strata) throw input_error("{} has more than {} strata", name_, max_strata);
     return place->second;
   }

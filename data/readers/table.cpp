@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <map>
+#include <numeric>
 
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
+#include "data/readers/cells.hpp"
+#include "data/readers/separator.hpp"
 
 namespace paceline::data {
 namespace {
@@ -16,47 +18,10 @@ constexpr std::size_t first_line_count = 100;
 constexpr std::size_t first_line_bytes = std::size_t{4} << 20;
 constexpr std::size_t listed_columns = 12;
 constexpr std::size_t least_first_lines = 4;
-constexpr std::size_t max_cells = std::size_t{1} << 21;
 constexpr std::size_t max_lines_in_a_row = 100;
 constexpr std::size_t max_table_row_bytes = std::size_t{64} << 20;
-// A comma comes after the others, since numbers between those may hold one.
-constexpr std::string_view separators = "\t;|, ";
 
-// Returns false if a quote is left open. It reuses the cells' memory.
-bool split(std::string_view line, char separator, std::vector<std::string>& cells) {
-  std::size_t count = 0;
-  bool is_closed = true;
-  for (std::size_t at = 0; at < line.size() && is_closed && count <= max_cells; ++at) {
-    while (at < line.size() && line[at] == ' ') ++at;
-    if (count == cells.size()) cells.emplace_back();
-    std::string& cell = cells[count++];
-    cell.clear();
-    for (const auto start = at; at < line.size() && line[at] == '"' && is_closed;) {
-      if (at > start) cell += '"';  // Two in a row stand for one.
-      const auto end = std::min(line.find('"', at + 1), line.size());
-      cell += line.substr(at + 1, end - at - 1);
-      is_closed = end < line.size();
-      at = std::min(end + 1, line.size());
-    }
-    const auto start = at;
-    while (at < line.size() && line[at] != separator) ++at;
-    cell += line.substr(start, at - start);
-    if (const auto core = trimmed(cell); core.size() < cell.size()) cell = std::string(core);
-  }
-  while (count > 0 && cells[count - 1].empty()) --count;
-  cells.resize(count);
-  return is_closed;
-}
-
-std::optional<double> with_either_mark(const std::string& cell) {
-  if (const auto value = number_in(cell)) return value;
-  std::string changed = lower(cell);
-  if (changed == "true" || changed == "false") return changed == "true" ? 1 : 0;
-  std::ranges::replace(changed, ',', '.');
-  return number_in(changed);
-}
-
-bool is_number(const std::string& cell) { return with_either_mark(cell).has_value(); }
+bool is_number(const std::string& cell) { return number_in_cell(cell).has_value(); }
 
 // As in 1,234 or 12.500.
 bool could_be_thousands(std::string_view cell, std::size_t mark) {
@@ -65,111 +30,83 @@ bool could_be_thousands(std::string_view cell, std::size_t mark) {
          cell.find_first_of("eE") == std::string_view::npos;
 }
 
-std::size_t filled(const Row& row) { return row.cells.size() - std::ranges::count(row.cells, std::string()); }
-
-// The names that pandas gives columns that have none: 0, 1, 2.
-bool counts_up(const Row& row) {
-  std::size_t next = 0;
-  for (const auto& cell : row.cells) {
-    if (is_number(cell) && cell != std::to_string(next++)) return false;
-  }
-  return next >= 3;
-}
-
 }  // namespace
 
 Table::Table(const Entry& entry, std::span<const std::string> known_names) : lines_(entry) {
   std::size_t bytes = 0;
   while (first_lines_.size() < (bytes < first_line_bytes ? first_line_count : least_first_lines) &&
          lines_.next(line_)) {
-    if (line_.find_first_not_of(separators) == std::string::npos) continue;
+    if (line_.find_first_not_of("\t;|, ") == std::string::npos) continue;
     bytes += line_.size();
     first_lines_.emplace_back(lines_.number(), line_);
   }
   choose_separator();
   for (Row row; !first_lines_.empty() && parse(row);) first_rows_.push_back(row);
   if (first_rows_.empty()) throw input_error("{} is empty", name());
-  find_header(known_names);
+  take_header(known_names);
 }
 
 void Table::choose_separator() {
-  if (first_lines_.empty()) return;
-  if (const auto first = lower(first_lines_.front().second); first.starts_with("sep=") && first.size() == 5) {
-    separator_ = first.back();  // Excel's hint.
-    first_lines_.pop_front();
-    return;
+  constexpr std::string_view excels_hint = "sep=";
+  if (!first_lines_.empty()) {
+    const std::string& first = first_lines_.front().second;
+    if (first.size() == excels_hint.size() + 1 && lower(first).starts_with(excels_hint)) {
+      separator_ = first.back();
+      return first_lines_.pop_front();
+    }
   }
-  std::vector<std::string> cells;
-  for (const char candidate : separators) {
-    const auto divides = [&](const auto& line) { return split(line.second, candidate, cells), cells.size() > 1; };
-    if (2 * std::ranges::count_if(first_lines_, divides) <= std::ssize(first_lines_) - 1) continue;
-    if (!divides(first_lines_.back()) && first_lines_.size() <= 2) continue;
-    separator_ = candidate;
-    return;
-  }
+  std::vector<std::string_view> lines;
+  for (const auto& [number, line] : first_lines_) lines.emplace_back(line);
+  separator_ = find_separator(lines);
 }
 
-void Table::find_header(std::span<const std::string> known_names) {
-  std::map<std::size_t, std::size_t> times;
-  for (const Row& row : first_rows_) {
-    if (++times[row.cells.size()] >= times[width_]) width_ = row.cells.size();
-  }
-  std::vector<std::size_t> numeric;
-  for (std::size_t column = 0; column < width_; ++column) {
-    if (holds_numbers(column)) numeric.push_back(column);
-  }
-  const auto is_data = [&](const Row& row) {
-    const auto numbers = std::ranges::count_if(
-        numeric, [&](std::size_t column) { return column < row.cells.size() && is_number(row.cells[column]); });
-    const auto& opening = *std::ranges::find_if_not(row.cells, &std::string::empty);
-    return is_number(opening) || (2 * filled(row) > width_ && 2 * numbers >= std::ssize(numeric));
-  };
+void Table::take_header(std::span<const std::string> known_names) {
+  const Start start = find_start(first_rows_, known_names);
   const auto rows = first_rows_.begin();
-  const auto data = std::ranges::find_if(first_rows_, is_data);
-  // A class may be called "target", but then more rows say so.
-  const auto is_header = [&](const Row& row) {
-    bool is_named = counts_up(row);
-    for (std::size_t column = 0; column < row.cells.size(); ++column) {
-      const std::string& cell = row.cells[column];
-      if (cell.empty() || is_number(cell)) continue;
-      is_named = is_named || std::ranges::count(known_names, lower(cell)) > 0;
-      const auto repeats = [&](const Row& other) {
-        return &other != &row && column < other.cells.size() && other.cells[column] == cell;
-      };
-      if (data != first_rows_.end() && &row == &*data && std::ranges::any_of(first_rows_, repeats)) return false;
-    }
-    return is_named && 2 * row.cells.size() > width_;
-  };
-  const auto searched = data == first_rows_.end() ? data : data + 1;
-  auto header = std::find_if(rows, searched, is_header);
-  bool has_header = header != searched;
-  if (!has_header && data != rows) {
-    header = std::ranges::max_element(rows, data, {}, filled);
-    has_header = header->cells.size() >= std::max(std::min<std::size_t>(width_, 2), width_ - 1);
-  }
-  titles_.assign(rows, has_header ? header : data);
-  if (has_header) {
-    for (const auto& cell : header->cells) header_.push_back(as_utf8(cell));
+  const auto after_titles = rows + static_cast<std::ptrdiff_t>(start.titles);
+  titles_.assign(rows, after_titles);
+  width_ = start.width;
+  if (start.has_header) {
+    header_ = after_titles->cells;
     if (header_.front().starts_with("# ")) header_.front().erase(0, 2);  // As NumPy writes it.
-    width_ = header_.size();
+    for (std::size_t column = 0; column < header_.size(); ++column)
+      by_folded_name_.emplace(folded(header_[column]), column);
   }
-  first_rows_.erase(rows, has_header ? header + 1 : data);
+  first_rows_.erase(rows, after_titles + (start.has_header ? 1 : 0));
 }
+
+bool Table::has_names() const { return std::ranges::count_if(header_, is_number) * 2 < std::ssize(header_); }
 
 std::optional<std::size_t> Table::find(std::string_view column) const {
-  const auto matches = [wanted = lower(column)](const std::string& cell) {
-    return cell.size() == wanted.size() && lower(cell) == wanted;
-  };
-  const auto found = std::ranges::find_if(header_, matches);
-  if (found == header_.end()) return std::nullopt;
-  if (std::any_of(found + 1, header_.end(), matches)) {
-    throw input_error("{} has two columns called {}; rename one", name(), cited(column));
-  }
-  return found - header_.begin();
+  const auto [first, last] = by_folded_name_.equal_range(folded(column));
+  std::vector<std::size_t> found;
+  for (auto each = first; each != last; ++each) found.push_back(each->second);
+  const auto differs = [&](std::size_t at) { return header_[at] != column; };
+  if (!std::ranges::all_of(found, differs)) std::erase_if(found, differs);
+  if (found.size() > 1) throw input_error("{} has two columns called {}; rename one", name(), cited(column));
+  return found.empty() ? std::nullopt : std::optional(found.front());
+}
+
+std::size_t Table::required(const std::string& name, std::string_view wanter) const {
+  if (const auto column = called(name)) return *column;
+  throw absent(wanter, name);
+}
+
+std::size_t Table::locate(const std::string& name, std::size_t place, std::string_view wanter) const {
+  if (place < header_.size() && header_[place] == name) return place;
+  if (const auto column = find(name)) return *column;
+  throw absent(wanter, name);
+}
+
+std::vector<std::size_t> Table::columns_without(std::span<const std::string> ignored) const {
+  std::vector<std::size_t> columns(width_);
+  std::iota(columns.begin(), columns.end(), std::size_t{0});
+  for (const auto& name : ignored) std::erase(columns, required(name, "data.ignore"));
+  return columns;
 }
 
 std::optional<std::size_t> Table::called(const std::string& name) const {
-  if (const auto column = find(name)) return column;
+  if (const auto column = name.empty() ? std::nullopt : find(name)) return column;
   const double number = number_in(name).value_or(0);
   if (!(number >= 1 && number <= static_cast<double>(width_)) || number != std::floor(number)) return {};
   return static_cast<std::size_t>(number) - 1;
@@ -207,23 +144,6 @@ std::string Table::describe(std::size_t column) const {
   return is_named ? "column " + cited(header_[column]) : fmt::format("column {}", column + 1);
 }
 
-// By the later half, where no title is.
-bool Table::holds_numbers(std::size_t column) const {
-  std::ptrdiff_t lead = 0;
-  for (auto at = first_rows_.size() / 2; at < first_rows_.size(); ++at) {
-    const auto& cells = first_rows_[at].cells;
-    if (column < cells.size() && !cells[column].empty()) lead += is_number(cells[column]) ? 1 : -1;
-  }
-  return lead >= 0;
-}
-
-bool Table::holds_whole_numbers(std::size_t column) const {
-  return std::ranges::all_of(first_rows_, [&](const Row& row) {
-    const auto value = column < row.cells.size() ? with_either_mark(row.cells[column]) : std::nullopt;
-    return !value || std::floor(*value) == *value;
-  });
-}
-
 bool Table::next_line(std::string& line, std::size_t& number) {
   if (first_lines_.empty()) {
     const bool has_one = lines_.next(line);
@@ -238,28 +158,32 @@ bool Table::next_line(std::string& line, std::size_t& number) {
 bool Table::parse(Row& row) {
   while (next_line(line_, row.line)) {
     std::string more;
-    for (std::size_t lines = 1, number = 0; !split(line_, separator_, row.cells); ++lines) {
+    for (std::size_t lines = 1, number = 0; !split_line(line_, separator_, row.cells); ++lines) {
       if (lines == max_lines_in_a_row || line_.size() > max_table_row_bytes || !next_line(more, number)) {
         throw fault(row, "a quote is never closed");
       }
       line_ += "\n" + more;
     }
     if (row.cells.size() > max_cells) throw fault(row, fmt::format("it has more than {} cells", max_cells));
+    row.fields = row.cells.size();
+    while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
     if (!row.cells.empty()) return true;
   }
   return false;
 }
 
 bool Table::next(Row& row) {
-  if (!first_rows_.empty()) {
-    row = std::move(first_rows_.front());
-    first_rows_.pop_front();
-  } else if (!parse(row)) {
-    require_clear_marks();
-    return false;
-  }
-  if (row.cells.size() > width_) {
-    throw fault(row, fmt::format("it has {} cells, but {} {}", row.cells.size(),
+  do {
+    if (!first_rows_.empty()) {
+      row = std::move(first_rows_.front());
+      first_rows_.pop_front();
+    } else if (!parse(row)) {
+      require_clear_marks();
+      return false;
+    }
+  } while (row.cells == header_ && has_names());
+  if (row.cells.size() > width_ || row.fields < width_) {
+    throw fault(row, fmt::format("it has {} cells, but {} {}", row.fields < width_ ? row.fields : row.cells.size(),
                                  header_.empty() ? "the other rows have" : "the header has", width_));
   }
   row.cells.resize(width_);
@@ -268,19 +192,14 @@ bool Table::next(Row& row) {
 
 std::string Table::text(const Row& row, std::size_t column) const {
   std::string cell = row.cells[column];
-  if (cell.empty()) {
-    const auto last = std::ranges::find_if_not(row.cells.rbegin(), row.cells.rend(), &std::string::empty);
-    const auto size = static_cast<std::size_t>(row.cells.rend() - last);
-    throw fault(row, fmt::format("{} is empty{}; fill it in, or remove the row", describe(column),
-                                 size <= column ? fmt::format(", and the row has {} of {} cells", size, width_) : ""));
-  }
+  if (cell.empty()) throw fault(row, fmt::format("{} is empty; fill it in, or remove the row", describe(column)));
   if (cell.find(',') != std::string::npos && is_number(cell)) std::ranges::replace(cell, ',', '.');
   return cell;
 }
 
 double Table::number(const Row& row, std::size_t column) {
   const std::string& cell = row.cells[column];
-  const auto value = with_either_mark(cell);
+  const auto value = number_in_cell(cell);
   if (!value) {
     throw fault(row, fmt::format("{} holds {}, which is no number; correct it, or name the column in data.ignore",
                                  describe(column), cited(text(row, column))));
@@ -303,7 +222,7 @@ double Table::number(const Row& row, std::size_t column) {
 
 // Where semicolons divide the cells, a comma is the usual decimal mark, and elsewhere a point.
 void Table::require_clear_marks() const {
-  const Mark& unusual = marks_[separator_ == ';' ? 0 : 1];
+  const Mark& unusual = marks_[separator_ == ";" ? 0 : 1];
   if (unusual.line == 0 || unusual.is_decimal) return;
   throw fault({unusual.line}, fmt::format("{} may have decimals or thousands; save the file without marks for "
                                           "thousands, or with another number of decimals",
@@ -312,22 +231,6 @@ void Table::require_clear_marks() const {
 
 Error Table::fault(const Row& row, std::string_view what) const {
   return input_error("{}, row {}: {}", name(), row.line, what);
-}
-
-std::vector<std::size_t> usable_columns(const Table& table, std::span<const std::string> ignored, const LogSink& log) {
-  for (const auto& note : table.notes_on_titles()) log(Severity::info, note);
-  std::vector<bool> is_ignored(table.width());
-  for (const auto& name : ignored) {
-    const auto column = table.called(name);
-    if (!column) throw table.absent("data.ignore", name);
-    is_ignored[*column] = true;
-  }
-  std::vector<std::size_t> columns;
-  for (std::size_t column = 0; column < table.width(); ++column) {
-    if (is_ignored[column]) continue;
-    table.numbers_rows(column) ? log(Severity::info, table.note_on_numbers(column)) : columns.push_back(column);
-  }
-  return columns;
 }
 
 }  // namespace paceline::data

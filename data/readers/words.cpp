@@ -1,11 +1,11 @@
 #include "data/readers/words.hpp"
 
-#include <algorithm>
-#include <clocale>
-#include <cwctype>
+#include <unicode/normalizer2.h>
+#include <unicode/uchar.h>
+
 #include <set>
 
-#include "data/readers/text.hpp"
+#include "data/readers/icu_status.hpp"
 
 namespace paceline::data {
 namespace {
@@ -23,59 +23,31 @@ constexpr std::string_view stop_words =
     "which while who whom whose why will with without won't would wouldn't yet you you'd you'll you're you've your "
     "yours yourself";
 
-// Whatever the user's own locale is. Without this one, every letter beyond ASCII counts as it stands.
-locale_t unicode() {
-  static const locale_t locale = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  return locale;
-}
-
-// Of valid UTF-8.
-wint_t take_letter(std::string_view& text) {
-  const auto first = static_cast<unsigned char>(text.front());
-  const std::size_t length = first < 0xC0 ? 1 : first < 0xE0 ? 2 : first < 0xF0 ? 3 : 4;
-  wint_t letter = length == 1 ? first : first & (0x7FU >> length);
-  for (const char more : text.substr(1, length - 1)) letter = letter << 6 | (more & 0x3F);
-  text.remove_prefix(std::min(length, text.size()));
-  return letter;
-}
-
-void append_letter(wint_t letter, std::string& to) {
-  const int more = letter < 0x80 ? 0 : letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
-  to += static_cast<char>(more == 0 ? letter : 0xFF80U >> more | letter >> 6 * more);
-  for (int left = more - 1; left >= 0; --left) to += static_cast<char>(0x80 | (letter >> 6 * left & 0x3F));
-}
-
-bool is_letter(wint_t letter) {
-  const bool is_an_accent = letter >= 0x300 && letter < 0x370;
-  if (letter < 0x80) return (letter | 0x20) >= 'a' && (letter | 0x20) <= 'z';
-  return is_an_accent || unicode() == nullptr || ::iswalpha_l(letter, unicode()) != 0;
-}
-
-wint_t in_lower_case(wint_t letter) {
-  if (letter < 0x80) return letter | 0x20;
-  return unicode() == nullptr ? letter : ::towlower_l(letter, unicode());
-}
-
 }  // namespace
 
 std::vector<std::string> words_in(std::string_view line) {
-  const auto text = as_utf8(line) + ' ';
+  IcuStatus status;
+  const icu::Normalizer2* composing = icu::Normalizer2::getNFCInstance(status);
+  status.require_success();
+  const auto text = composing->normalize(icu::UnicodeString::fromUTF8(line), status) + u' ';
   std::vector<std::string> words;
-  std::string word;
+  icu::UnicodeString word;
   std::size_t length = 0;
   bool has_letter = false;
-  for (std::string_view rest = text; !rest.empty();) {
-    const wint_t letter = take_letter(rest);
-    if (is_letter(letter) || (letter >= '0' && letter <= '9')) {
-      append_letter(in_lower_case(letter), word);
-      has_letter |= is_letter(letter);
+  const auto ends_in_apostrophe = [&] { return word[word.length() - 1] == u'\''; };
+  for (std::int32_t at = 0; at < text.length(); at = text.moveIndex32(at, 1)) {
+    const UChar32 letter = text.char32At(at);
+    const bool is_letter = u_isUAlphabetic(letter) != 0 || u_charType(letter) == U_NON_SPACING_MARK;
+    if (is_letter || u_isdigit(letter) != 0) {
+      word += u_tolower(letter);
+      has_letter |= is_letter;
       ++length;
-    } else if ((letter == '\'' || letter == U'’') && !word.empty() && !word.ends_with('\'')) {
-      word += '\'';
+    } else if ((letter == u'\'' || letter == u'’') && length > 0 && !ends_in_apostrophe()) {
+      word += u'\'';
     } else {
-      if (word.ends_with('\'')) word.pop_back();
-      if (length >= 2 && has_letter) words.push_back(word);
-      word.clear();
+      if (ends_in_apostrophe()) word.truncate(word.length() - 1);
+      if (length >= 2 && has_letter) word.toUTF8String(words.emplace_back());
+      word.remove();
       length = 0;
       has_letter = false;
     }

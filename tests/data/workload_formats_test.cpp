@@ -19,9 +19,9 @@ class WorkloadFormats : public testing::Test {
     return error == "(no error)" ? text : error;
   }
 
-  std::string ratings(const std::string& content, const std::vector<std::string>& ignored = {}) {
+  std::string ratings(const std::string& content, const data::RatingColumns& columns = {}) {
     return outcome([&](std::string& text) {
-      const auto [users, items, entries] = data::read_ratings({scratch.write("file", content)}, ignored, quiet);
+      const auto [users, items, entries] = data::read_ratings({scratch.write("file", content)}, columns, quiet);
       for (const auto [user, item, value] : entries) text += fmt::format("{}/{}={} ", users[user], items[item], value);
     });
   }
@@ -42,7 +42,7 @@ class WorkloadFormats : public testing::Test {
 
   std::string regression(const std::string& content, const std::string& label = "") {
     return outcome([&](std::string& text) {
-      const data::Regression read = data::read_regression({scratch.write("file", content)}, label, {}, quiet);
+      const data::Regression read = data::read_regression({scratch.write("file", content)}, {{.label = label}}, quiet);
       text = fmt::format("{}", fmt::join(read.targets, " "));
       for (std::size_t feature = 0; feature < read.features.size(); ++feature) {
         text += fmt::format(" | {}:", read.names[feature]);
@@ -60,6 +60,7 @@ TEST_F(WorkloadFormats, RatingsAreTheSameHoweverTheyWereSaved) {
            "user,item,rating\n10,2,4.5\n9,1,3\n9,2,1\n",
            "9,1,3\n9,2,1\n10,2,4.5",
            "\xEF\xBB\xBFMay\r\n\r\nRating;MovieId;UserId;time\r\n4,5;2;10;7\r\n3;1;9;7\r\n;;;\r\n1;2;9;7\r\n",
+           "9::1::3::978300760\n9::2::1::978300761\n10::2::4.5::978300762\n",
            "rating_id,user_id,movie_id,rating\n1,9,1,3\n2,9,2,1\n3,10,2,4.5\n",
            "User-ID;ISBN;Book-Rating\n9;1;3\n9;2;1\n10;2;4,5\n",
            ",who,what,how good\n0,9,1,3\n1,9,2,1\n2,10,2,4.5\n",
@@ -68,7 +69,8 @@ TEST_F(WorkloadFormats, RatingsAreTheSameHoweverTheyWereSaved) {
        }) {
     EXPECT_EQ(ratings(content), "9/1=3 9/2=1 10/2=4.5 ") << content;
   }
-  EXPECT_EQ(ratings("1,ann,dune,4\n2,bo,\"it, again\",2\n", {"1"}), "ann/dune=4 bo/it, again=2 ");
+  EXPECT_EQ(ratings("1,ann,dune,4\n2,bo,\"it, again\",2\n", {.ignored = {"1"}}), "ann/dune=4 bo/it, again=2 ");
+  EXPECT_EQ(ratings("a,b,c,d\n1,2,3,4\n", {"d", "1", "C"}), "4/1=3 ");
   EXPECT_EQ(ratings("%%MatrixMarket matrix array integer general\n2 2\n1\n2\n3\n4\n"), "1/1=1 1/2=3 2/1=2 2/2=4 ");
   EXPECT_EQ(ratings("%%MatrixMarket matrix array real symmetric\n2 2\n1\n2\n3\n"), "1/1=1 1/2=2 2/1=2 2/2=3 ");
   EXPECT_EQ(ratings("%%MatrixMarket matrix coordinate real skew-symmetric\n2 2 1\n2 1 5\n"), "1/2=-5 2/1=5 ");
@@ -95,6 +97,9 @@ TEST_F(WorkloadFormats, BadRatingsNameTheirCause) {
            {"user,item,rating\n", "holds no ratings"},
            {"no,user,title,rating\n1,2,3,4\n", "not clear which columns"},
            {"user,item,rating,score\n1,2,3,4\n", "could both be the rating"},
+           {"0,7,9,4\n1,8,9,5\n", "as data.user, data.item and data.label"},
+           {"4.5,7,9\n3,8,9\n", "not clear which columns"},
+           {"who,what,when,how\n1,2,3,4000\n", "not clear which columns"},
            {"1,2\n3,4\n", "needs a user, an item and a rating"},
            {"user,item,rating\n1,2,3\n1,3,nan\n", "row 3: column 'rating' holds 'nan'"},
            {"user,item,rating\n1,2,3\n,3,1\n", "row 3: column 'user' is empty"},
@@ -153,13 +158,15 @@ TEST_F(WorkloadFormats, RegressionsAreTheSameHoweverTheyWereSaved) {
   for (const auto* content : {"a,b,target\n2,0,0.5\n0,3.25,-1\n", "Title\nY;id;a;b\n0,5;1;2;0\n-1;2;0;3,25\n"}) {
     EXPECT_EQ(regression(content), "0.5 -1 | a: 0=2 | b: 1=3.25") << content;
   }
-  const std::vector<std::string> ignored{"time"};
   const auto timed = scratch.write("timed.csv", "time,x,y\n2024-01-01 12:30:00,1,2\n");
-  EXPECT_THAT(data::read_regression({timed}, "", ignored, quiet).targets, testing::ElementsAre(2));
+  EXPECT_THAT(data::read_regression({timed}, {.ignored = {"time"}}, quiet).targets, testing::ElementsAre(2));
   EXPECT_THAT(regression("1 1:2\ninf 1:3\n"), HasSubstr("row 2: its target 'inf' is no finite number"));
   EXPECT_THAT(regression("1 99999999999:2\n"), HasSubstr("past the limit"));
   EXPECT_THAT(regression("1,2\n3,4\n"), HasSubstr("not clear which column holds the targets"));
   EXPECT_THAT(regression("a,b\n1,2\n", "c"), HasSubstr("has no column 'c', which data.label names; it has a, b"));
+  EXPECT_THAT(regression("target,y,x\n1,2,3\n"), HasSubstr("it could be column 'target', column 'y'"));
+  EXPECT_EQ(regression("t,town,y\n1700000001,a,1\n1700000003,NA,2\n1700000009,a,NA\n"),
+            "1 2 | t: 1=2 | town=a: 0=1 | town is missing: 1=1");
   EXPECT_THAT(regression("y\n1\n2\n"), HasSubstr("no features"));
 }
 

@@ -8,6 +8,7 @@
 #include "data/readers/cache.hpp"
 #include "data/readers/corpus.hpp"
 #include "data/readers/formats.hpp"
+#include "data/readers/picture.hpp"
 #include "data/readers/ratings.hpp"
 #include "data/readers/regression.hpp"
 #include "data/readers/split_file.hpp"
@@ -32,8 +33,16 @@ void read_samples(data::Format format, const std::string& path) {
     const auto contents = data::convert(source, wishes, spool);
     check(spool.size() == contents.count * contents.values.row_bytes(), "every sample is whole");
     check(contents.labels.size() == (needs_labels ? contents.count : 0), "every sample has its label");
-    wishes = {.layout = contents.layout, .follows = true};
+    check(data::layout_of(text_of(contents.layout)) == contents.layout, "a layout can be stored");
+    wishes = {.layout = contents.layout, .follows = data::Wishes::Follows::model};
   }
+}
+
+// A few bytes may stand for a large picture, which only takes time.
+void read_picture(const std::string& path) {
+  if (data::read_picture({path}, true).shape.count() > data::max_sample_values) return;
+  const auto picture = data::read_picture({path});
+  check(picture.pixels.size() == picture.shape.count(), "a picture has all its pixels");
 }
 
 void read_split(const std::string& path) {
@@ -54,9 +63,10 @@ void parse(std::string_view parser, const std::string& path) {
   const LogSink quiet = [](Severity, std::string_view) {};
   if (parser == "ratings") return (void)data::read_ratings({path}, {}, quiet);
   if (parser == "corpus") return (void)data::read_corpus(path, {.max_tokens = 1 << 16}, quiet);
-  if (parser == "regression") return (void)data::read_regression({path}, "", {}, quiet);
+  if (parser == "regression") return (void)data::read_regression({path}, {}, quiet);
   if (parser == "arrays") return read_samples(data::Format::arrays, path);
   if (parser == "cifar") return read_samples(data::Format::cifar, path);
+  if (parser == "picture") return read_picture(path);
   if (parser == "events") return report_on(path);
   if (parser == "split") return read_split(path);
   if (parser == "model") return (void)train::SavedModel(path);

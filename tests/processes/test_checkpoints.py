@@ -75,12 +75,13 @@ class TestCheckpoints(TrainingTest):
         before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
         assert "model.name is mlp there, but cnn" in self.resume(out, "model.name=cnn", status=2)[1]
         assert "optimizer.name is sgd there" in self.resume(out, "optimizer.name=adam", status=2)[1]
+        assert "fc1.weight is [512, 64] there, but [9, 64]" in self.resume(out, "model.hidden=[9]", status=2)[1]
         for images in self.data.glob("*images*"):
             content = bytearray(gzip.decompress(images.read_bytes()))
             count = struct.unpack_from(">I", content, 4)[0]
             struct.pack_into(">I", content, 8, 4)
             images.write_bytes(gzip.compress(content[: 16 + count * 32]))
-        assert "tensor fc1.weight is [512, 64] there, but [512, 32]" in self.resume(out, status=2)[1]
+        assert "are 4x8x1, but those of the training data are 8x8x1" in self.resume(out, status=2)[1]
         assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
     def test_a_model_without_a_checkpoint_is_never_overwritten(self):
@@ -131,6 +132,14 @@ class TestCheckpoints(TrainingTest):
         assert sorted((out / "checkpoints").iterdir()) == saved
         self.resume(out, *ADAM)
         assert model_of(out) == expected
+
+    def test_a_run_whose_last_files_cannot_be_written_fails(self):
+        for room, cause in ((1 << 20, "the model is written, but"), (1 << 19, "model.safetensors: File too large")):
+            launcher, out = self.start_under_way(*ADAM, "train.epochs=5", "straggler.base_ms=20")
+            resource.prlimit(pids_of(out)["worker", 0], resource.RLIMIT_FSIZE, (room, room))
+            assert cause in self.finish(launcher, 1)[1]
+            assert (out / "model.safetensors").exists() == (room == 1 << 20)
+            assert [*out.glob("summary.json"), *out.rglob("*.part")] == []
 
     def test_a_damaged_file_is_named_and_the_one_before_is_used(self):
         launcher, out = self.start_training(*ADAM, "checkpoint.every_seconds=0.001")

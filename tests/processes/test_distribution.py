@@ -17,7 +17,7 @@ from rig import BUILD, SOURCE, ProcessTest
 ENTER = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && mount --rbind /sys "$0/sys" && exec chroot "$@"'
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libbenchmark-dev libsodium-dev
-    libxxhash-dev libzip-dev libpng-dev libturbojpeg0-dev libboost1.81-dev"""
+    libxxhash-dev libzip-dev libpng-dev libjpeg-dev libexif-dev libicu-dev libboost1.81-dev"""
 
 
 @pytest.fixture(scope="module")

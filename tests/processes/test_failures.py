@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import struct
 import time
 
 from rig import TRANSPORTS, is_alive
@@ -105,7 +106,12 @@ class TestFailures(FailureTest):
         os.kill(pids_of(out)["worker", 1], signal.SIGKILL)
         error = self.finish(launcher, 1)[1].splitlines()[-1]
         assert re.search("error: lost worker 1 .* that leaves 1 of the 2 needed", error)
-        self.finish(self.start(*shlex.split(error.partition("run: ")[2])))
+        steps = [line for line in (out / "events/worker-0.jsonl").read_text().splitlines() if '"event":"step"' in line]
+        output = self.finish(self.start(*shlex.split(error.partition("run: ")[2])))[0]
+        samples = int(re.search(r"resuming at (\d+) samples", output)[1])
+        assert 16 * len(steps) + 320 <= samples < 32 * len(steps)
+        checkpoint = (out / f"checkpoints/samples-{samples:016}.ckpt").read_bytes()
+        assert struct.pack("<Q5sQQ", 5, b"model", len(steps), samples) in checkpoint  # The table's clock.
         assert summary_of(out)["epoch"] == 20
 
     def test_a_shard_that_dies_before_any_checkpoint_has_the_job_start_again(self):

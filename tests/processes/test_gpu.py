@@ -10,6 +10,7 @@ from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
 from training import model_of, pids_of
 
 CNN = ("model.name=cnn", "cluster.transport=tcp", "data.crop=1", "data.flip=true")
+LOCAL_WAITS = ("the download of a local optimizer", "the upload of a local optimizer")
 HAS_CUDA = (BUILD / "lib/paceline/libpaceline_cuda.so").exists()
 
 
@@ -32,9 +33,25 @@ class TestOnTheStrictGpu(StrictGpuTest):
         assert (summary["device"], summary["gpu_path"]) == ("cuda", "staging")
         assert "worker 1 moves table 'model' to and from its GPU by staging (tcp carries only" in output
         waits = self.waits()
-        assert sorted([*waits, RDMA_WAIT]) == sorted(waits_in_the_source())
+        assert sorted([*waits, RDMA_WAIT, *LOCAL_WAITS]) == sorted(waits_in_the_source())
         for wait in waits:
             self.assert_spoilt_without(wait, expected, *CNN)
+
+    def test_a_local_optimizer_is_saved_and_resumed_and_needs_its_waits_for_that(self):
+        job = ("consistency.mode=local-sgd", "consistency.local_steps=5", "optimizer.schedule=constant")
+
+        def resumed(**variables):
+            out = None
+            for epochs in (1, 2):
+                settings = ("model.device=cuda", *job, f"train.epochs={epochs}")
+                launcher, out = self.start_training(*settings, out=out, resume=epochs > 1, env=self.strict(**variables))
+                launcher.communicate()
+            return launcher.returncode == 0 and model_of(out)
+
+        expected = self.train(*job)[1]
+        assert resumed() == expected
+        for wait in LOCAL_WAITS:
+            assert resumed(STRICT_GPU_IGNORES=wait) != expected, wait
 
     def test_predictions_are_those_of_the_cpu(self):
         launcher, out = self.start_training("model.name=resnet20", "train.epochs=0.2")

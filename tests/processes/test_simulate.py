@@ -51,11 +51,14 @@ class TestSimulate(TrainingTest):
         assert "worker-0.jsonl:2: " in self.error_line(self.start(PACELINE, "simulate", "--from", out), 2)
 
     def test_a_recorded_clock_of_local_steps_counts_as_several(self):
-        launcher, out = self.start_training("consistency.mode=local-sgd", "cluster.workers=1", "train.epochs=0.25")
+        launcher, out = self.start_training(
+            "consistency.mode=local-sgd", "cluster.workers=1", "train.epochs=0.25", "straggler.base_ms=2"
+        )
         self.finish(launcher)
         events = [json.loads(line) for line in (out / "events/worker-0.jsonl").read_text().splitlines()]
-        (clock_us,) = [event["compute_us"] for event in events if "compute_us" in event]
+        (clock_us,) = [event["compute_us"] for event in events if "compute_us" in event and event["table"] == 0]
         (row,) = self.rows("--from", out, "--link-gbit=1e6", "--latency-us=0")
+        assert clock_us >= 10 * 2000
         assert row["steps_per_second"] * clock_us / 1e6 == pytest.approx(10, abs=0.01)
 
     def test_a_stage_that_may_last_to_the_end_leaves_nothing_to_later_ones(self):

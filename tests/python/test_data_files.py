@@ -1,16 +1,18 @@
 """`paceline train` on files that NumPy, pandas and Pillow wrote. Equal samples must give equal weights, bit for bit."""
 
 import csv
+import io
 import json
 import shutil
 import struct
 import subprocess
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 SOURCE = Path(__file__).parents[2]
 PACELINE = SOURCE / "build/release/bin/paceline"
@@ -127,6 +129,69 @@ def test_lossy_pictures_are_decoded_as_pillow_does(extension, mode):
     files = sorted(Path(pictures(images(9, 12, 3), extension, mode)).glob("*/*"))
     np.savez("a.npz", x=[np.array(Image.open(file).convert(mode.replace("P", "RGB"))) for file in files], y=LABELS)
     assert outcome("pictures") == outcome("a.npz")
+
+
+def as_pillow_reads(folder, mode="RGB"):
+    files = sorted(Path(folder).glob("*/*"))
+    np.savez("a.npz", x=[np.array(ImageOps.exif_transpose(Image.open(file)).convert(mode)) for file in files], y=LABELS)
+    return outcome("a.npz")
+
+
+def resaved(folder, how):
+    for at, file in enumerate(sorted(Path(folder).glob("*/*"))):
+        picture = Image.open(io.BytesIO(file.read_bytes()))
+        how(picture, file, at)
+    return folder
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png"])
+def test_pictures_are_turned_as_their_exif_says(extension):
+    def turn(picture, file, at):
+        exif = Image.Exif()
+        exif[0x112] = 1 + at % 8
+        exif.endian = "<>"[at % 3 == 0]
+        (picture.transpose(Image.Transpose.TRANSPOSE) if at % 8 >= 4 else picture).save(file, exif=exif)
+
+    assert outcome(resaved(pictures(images(9, 12, 3), extension), turn)) == as_pillow_reads("pictures")
+
+
+def test_cmyk_and_harmless_warnings():
+    def with_black(picture, file, at):
+        inks = np.random.default_rng(at).integers(0, 256, (9, 12, 4), np.uint8)
+        Image.frombytes("CMYK", picture.size, inks.tobytes()).save(file)
+
+    assert outcome(resaved(pictures(images(9, 12, 3), "jpg"), with_black)) == as_pillow_reads("pictures")
+    expected = outcome(pictures(images(9, 12, 3), "jpg"))
+    for name, change in {
+        "0/00": lambda whole: whole.replace(b"\xff\xdb", b"stray\xff\xdb", 1),
+        "0/01": lambda whole: whole.replace(b"JFIF\0\1", b"JFIF\0\7"),
+        "0/02": lambda whole: whole[:-2],
+    }.items():
+        Path(f"pictures/{name}.jpg").write_bytes(change(Path(f"pictures/{name}.jpg").read_bytes()))
+    assert outcome("pictures") == expected
+    Path("pictures/0/00.jpg").write_bytes(Path("pictures/0/00.jpg").read_bytes()[:-30])
+    assert "00.jpg is not a whole" in train("pictures", status=2).stderr
+
+
+def test_png_values_are_pillows_whatever_its_gamma_or_depth():
+    def write(_, file, at):
+        depth, kind, channels = [(8, 2, 3), (16, 2, 3), (16, 6, 4), (4, 0, 1), (1, 0, 1), (8, 4, 2)][at % 6]
+        rows = np.random.default_rng(at).integers(0, 256, (9, 1 + channels * depth), np.uint8)
+        rows[:, 0] = 0  # No filter.
+        chunks = [b"IHDR" + struct.pack(">2I5B", 8, 9, depth, kind, 0, 0, 0), b"gAMA" + struct.pack(">I", 100_000)]
+        chunks += [b"IDAT" + zlib.compress(rows.tobytes()), b"IEND"]
+        framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+        file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+    assert outcome(resaved(pictures(images(9, 8, 3)), write)) == as_pillow_reads("pictures")
+
+
+def test_unix_times_keep_their_precision_in_every_format():
+    values = np.column_stack([1_700_000_000 + 10.0 * LABELS + np.arange(len(LABELS)) % 3, images()])
+    np.savez("a.npz", x=values, y=LABELS)
+    expected = outcome("a.npz")
+    assert [json.loads(expected[at])[0] for at in (2, 3)] == pytest.approx([1_700_000_011, 8.2], abs=0.5)
+    assert {outcome(path) for path in tables(values)} == {expected}
 
 
 def test_a_saved_model_computes_what_its_metadata_says():

@@ -51,7 +51,10 @@ struct Job {
     std::string test;
     double test_share = 0.2;
     std::string label;
+    std::string user;
+    std::string item;
     std::vector<std::string> ignore;
+    std::vector<std::string> keep;
     std::vector<std::int64_t> shape;
     std::string sharding = "stratified";  ///< A name, or an absolute path.
     std::int64_t clusters = 0;

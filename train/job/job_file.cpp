@@ -10,6 +10,7 @@
 #include <toml++/toml.h>
 
 #include "base/errors.hpp"
+#include "data/readers/lines.hpp"
 #include "data/readers/text.hpp"
 #include "train/job/nearest.hpp"
 #include "train/job/settings.hpp"

@@ -20,13 +20,17 @@ std::unordered_map<std::string_view, std::uint32_t> places_of(const std::vector<
   return places;
 }
 
+data::RatingColumns columns_in(const Job& job) {
+  return {job.data.user, job.data.item, job.data.label, job.data.ignore};
+}
+
 class Factorisation final : public RowWorkload<float> {
  public:
   Factorisation(const Job& job, const LogSink& log)
       : RowWorkload(job),
         rank_(static_cast<std::size_t>(job.model.rank)),
         penalty_(static_cast<float>(job.model.penalty.value_or(0))),
-        ratings_(blaming("data.path", [&] { return data::read_ratings({job.data.path}, job.data.ignore, log); })) {
+        ratings_(blaming("data.path", [&] { return data::read_ratings({job.data.path}, columns_in(job), log); })) {
     job.data.test.empty() ? hold_out(log) : read_test_set(log);
     for (const Rating& rating : ratings_.entries) mean_ += rating.value / static_cast<double>(items());
     set_tables({ratings_.items.size(), rank_ + 1}, {ratings_.users.size(), rank_ + 1}, "model.rank");
@@ -88,7 +92,7 @@ class Factorisation final : public RowWorkload<float> {
 
   void read_test_set(const LogSink& log) {
     const auto test =
-        blaming("data.test", [&] { return data::read_ratings({job().data.test}, job().data.ignore, log); });
+        blaming("data.test", [&] { return data::read_ratings({job().data.test}, columns_in(job()), log); });
     const auto users = places_of(ratings_.users);
     const auto rated = places_of(ratings_.items);
     for (const Rating& rating : test.entries) {

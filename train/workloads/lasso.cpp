@@ -20,12 +20,17 @@ constexpr std::size_t samples_per_row = 16;
 
 class Lasso final : public RowWorkload<float> {
  public:
-  Lasso(const Job& job, const LogSink& log)
+  Lasso(const Job& job, const LogSink& log, bool is_version_1 = false)
       : RowWorkload(job),
         penalty_(job.model.penalty.value_or(0)),
         staleness_(stages_of(job).front().consistency.staleness.value_or(1)),
         data_(blaming("data.path",
-                      [&] { return data::read_regression({job.data.path}, job.data.label, job.data.ignore, log); })),
+                      [&] {
+                        return data::read_regression(
+                            {job.data.path},
+                            {{.label = job.data.label, .is_version_1 = is_version_1}, job.data.ignore, job.data.keep},
+                            log);
+                      })),
         count_(static_cast<double>(data_.targets.size())),
         mean_key_((data_.targets.size() + samples_per_row - 1) / samples_per_row),
         target_mean_(std::accumulate(data_.targets.begin(), data_.targets.end(), 0.0) / count_) {
@@ -40,6 +45,13 @@ class Lasso final : public RowWorkload<float> {
                        checksum_of(std::as_bytes(std::span(moments_))));
   }
 
+  // The first release took no offsets off, which changes the checksum but not what the weights mean.
+  [[nodiscard]] bool is_described_by(const std::string& text) const override {
+    if (text == description()) return true;
+    return (!data_.offsets.empty() || data_.target_offset != 0) &&
+           text == Lasso(job(), [](Severity, std::string_view) {}, true).description();
+  }
+
   [[nodiscard]] Score score(const SparseState& /*shared*/, const SparseState& own) const override {
     const auto fit = fit_of(own.floats);
     double sum = 0;
@@ -52,9 +64,10 @@ class Lasso final : public RowWorkload<float> {
 
   [[nodiscard]] std::vector<std::string> save(const SparseState& /*shared*/, const SparseState& own,
                                               const RunFolder& folder) const override {
-    double intercept = target_mean_;
+    double intercept = data_.target_offset + target_mean_;
     for (std::size_t feature = 0; feature < items(); ++feature) {
-      intercept -= own.floats[feature] * (moments_[feature].mean + moments_[feature].shift);
+      const double offset = data_.offsets.empty() ? 0 : data_.offsets[feature];
+      intercept -= own.floats[feature] * (offset + moments_[feature].mean + moments_[feature].shift);
     }
     const std::array bias{static_cast<float>(intercept)};
     const std::vector<models::SavedTensor> tensors{{"weight", {1, items()}, own.floats}, {"bias", {1}, bias}};

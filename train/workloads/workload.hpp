@@ -40,6 +40,7 @@ class Workload {
   [[nodiscard]] virtual std::size_t items() const = 0;
   /// All that the tables' shapes and meaning depend on.
   [[nodiscard]] virtual std::string description() const = 0;
+  [[nodiscard]] virtual bool is_described_by(const std::string& text) const { return text == description(); }
 
   // These block.
 
