@@ -29,7 +29,7 @@ void catch_signals() {
     if (caught_signal == 0) caught_signal = number;
     std::signal(SIGPIPE, SIG_IGN);  // The same Ctrl-C ends a `tee` behind us, and the job has yet to be saved.
   };
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGXCPU}) {
     struct sigaction before{};
     ::sigaction(number, &action, &before);
     if (number == SIGHUP && before.sa_handler == SIG_IGN) std::signal(number, SIG_IGN);  // As under nohup.

@@ -33,12 +33,10 @@ int run_role(const RoleArguments& arguments) {
 
   Roles roles(tell_launcher);
   bool stopping = false;
+  const pid_t launcher = ::getppid();
   roles.catch_signals({SIGTERM, SIGXCPU, stop_signal}, [&](int number) {
-    if (number == SIGXCPU && !std::exchange(stopping, true)) {
-      tell_launcher(Bulletin::warning,
-                    fmt::format("{} {} has reached its limit of CPU time, so the job saves and stops", arguments.role,
-                                arguments.rank));
-      roles.stop_job(options);
+    if (number == SIGXCPU) {
+      ::kill(launcher, number);  // Which has the job saved.
     } else if (number == stop_signal) {
       stopping = true;
       roles.spare();

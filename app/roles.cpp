@@ -107,7 +107,7 @@ void Roles::start_worker(const train::Job& job, Options options, const train::Ru
 }
 
 void Roles::stop_job(const Options& options) {
-  if (worker_runs_) return requests_.stop();
+  if (worker_runs_) requests_.stop();
   asio::co_spawn(loop_, ask_to_stop(options), [](const std::exception_ptr& /*it_has_ended_already*/) {});
 }
 

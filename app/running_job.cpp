@@ -47,7 +47,7 @@ int join_command(const JoinArguments& arguments) {
   Console console;
   Roles roles(console.sink());
   int signal = 0;
-  roles.catch_signals({SIGINT, SIGTERM, SIGHUP}, [&](int number) {
+  roles.catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXCPU}, [&](int number) {
     roles.leave_job();
     if (std::exchange(signal, number) == 0) {
       roles.die_after(std::chrono::duration<double>(job.checkpoint.grace_seconds), number);

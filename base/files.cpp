@@ -1,6 +1,7 @@
 #include "base/files.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -12,48 +13,58 @@ namespace paceline {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-bool sync_to_disk(const fs::path& path) {
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return false;
-  const int cause = ::fsync(descriptor) == 0 ? 0 : errno;
-  ::close(descriptor);
-  errno = cause;
-  return cause == 0;
-}
-
-}  // namespace
-
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
-fs::path draft_of(const fs::path& path) {
-  std::random_device random;
-  // Cut short, since the name itself may be as long as a name can be.
-  return path.parent_path() / fmt::format(".{:.48}.{:08x}{:08x}.part", path.filename().string(), random(), random());
+void Draft::remove_abandoned(const fs::path& folder, std::string_view prefix) {
+  std::error_code stays;
+  for (const auto& entry : fs::directory_iterator(folder, stays)) {
+    const auto name = entry.path().filename().string();
+    const auto token = entry.path().stem().extension().string();
+    const bool is_a_draft = name.starts_with(fmt::format(".{}", prefix)) && name.ends_with(".part") &&
+                            token.size() == 17 && token.find_first_not_of(".0123456789abcdef") == std::string::npos;
+    const int descriptor = is_a_draft ? ::open(entry.path().c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    if (descriptor < 0) continue;
+    if (::flock(descriptor, LOCK_EX | LOCK_NB) == 0) fs::remove(entry.path(), stays);
+    ::close(descriptor);
+  }
 }
 
-bool commit_draft(const fs::path& draft, const fs::path& path) {
-  if (!sync_to_disk(draft) || std::rename(draft.c_str(), path.c_str()) != 0) return false;
-  (void)sync_to_disk(fs::absolute(path).parent_path());  // Some file systems cannot, and the file is whole either way.
-  return true;
+Draft::Draft(fs::path path) : path_(std::move(path)) {
+  const auto prefix = fmt::format("{:.48}.", path_.filename().string());  // The name may be as long as a name can be.
+  remove_abandoned(fs::absolute(path_).parent_path(), prefix);
+  std::random_device random;
+  // Another writer may take it for abandoned before it is locked.
+  do {
+    if (descriptor_ >= 0) ::close(descriptor_);
+    draft_ = path_.parent_path() / fmt::format(".{}{:08x}{:08x}.part", prefix, random(), random());
+    descriptor_ = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor_ < 0) throw write_error(path_);
+    ::flock(descriptor_, LOCK_EX);
+  } while (::access(draft_.c_str(), F_OK) != 0 && errno == ENOENT);
+}
+
+Draft::~Draft() {
+  ::unlink(draft_.c_str());
+  ::close(descriptor_);
+}
+
+void Draft::commit(Sync sync) {
+  if ((sync == Sync::to_disk && ::fsync(descriptor_) != 0) || std::rename(draft_.c_str(), path_.c_str()) != 0)
+    throw write_error(path_);
+  const int folder =
+      sync == Sync::to_disk ? ::open(fs::absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC) : -1;
+  if (folder < 0) return;
+  ::fsync(folder);  // Some file systems cannot, and the file is whole either way.
+  ::close(folder);
 }
 
 void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write, Sync sync) {
-  const auto draft = draft_of(path);
-  std::ofstream file(draft, std::ios::binary);
+  Draft draft(path);
+  std::ofstream file(draft.path(), std::ios::binary);
+  if (file) write(file);
+  file.close();
   if (!file) throw write_error(path);
-  try {
-    write(file);
-    file.close();
-    if (!file) throw write_error(path);
-    const bool is_in_place =
-        sync == Sync::to_disk ? commit_draft(draft, path) : std::rename(draft.c_str(), path.c_str()) == 0;
-    if (!is_in_place) throw write_error(path);
-  } catch (const std::exception&) {
-    ::unlink(draft.c_str());
-    throw;
-  }
+  draft.commit(sync);
 }
 
 void require_replaceable(const fs::path& out, std::string_view start) {

@@ -13,13 +13,30 @@ namespace paceline {
 /// With the cause that errno has.
 [[nodiscard]] Error write_error(const std::filesystem::path& path);
 
-/// A hidden name beside `path`, ending in ".part", that no other writer on any host uses.
-[[nodiscard]] std::filesystem::path draft_of(const std::filesystem::path& path);
-/// Syncs the draft, renames it, and syncs the folder. Returns false, with errno set, if `path` is as it was.
-[[nodiscard]] bool commit_draft(const std::filesystem::path& draft, const std::filesystem::path& path);
-
 /// A sync may take seconds, so an event loop does without, for files that matter only while a job runs.
 enum class Sync : std::uint8_t { to_disk, none };
+
+/// A new, hidden file that is to replace `path`, and that no other writer on any host uses. It is locked while it
+/// lives, and so the drafts that killed writers have left are known and removed.
+class Draft {
+ public:
+  /// Throws Error, as does commit().
+  explicit Draft(std::filesystem::path path);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return draft_; }
+  void commit(Sync sync = Sync::to_disk);
+
+  /// For the files in `folder` whose names start with `prefix`.
+  static void remove_abandoned(const std::filesystem::path& folder, std::string_view prefix);
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path draft_;
+  int descriptor_ = -1;
+};
 
 /// The file appears whole or not at all. Throws Error.
 void replace_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write,

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include <boost/asio/ip/tcp.hpp>
+#include <fmt/ranges.h>
 
 #include "transport/address.hpp"
 #include "transport/file.hpp"
@@ -40,9 +41,13 @@ void authenticate(tcp::iostream& stream, const Secret& secret, bool is_connector
   };
   stream.expires_after(proof_patience);
   const auto listener = is_connector ? stream.socket().remote_endpoint() : stream.socket().local_endpoint();
-  Secret::Occasion occasion{.listener = fmt::format("bench {}:{}", listener.address().to_string(), listener.port())};
+  const auto host = listener.address();
+  // In the form in which a listener on both kinds of address sees it.
+  const auto as_v6 = host.is_v6() ? host.to_v6() : make_address_v6(boost::asio::ip::v4_mapped, host.to_v4());
+  Secret::Occasion occasion{.listener = fmt::format("bench {} {}", fmt::join(as_v6.to_bytes(), "."), listener.port())};
   send(occasion.challenges[is_connector ? 0 : 1] = Secret::random_word());
   occasion.challenges[is_connector ? 1 : 0] = receive();
+  if (!stream) throw running_error("the other side sent no challenge: {}", stream.error().message());
   if (is_connector) send(secret.proof(true, occasion));
   if (!secret.accepts(receive(), !is_connector, occasion)) {
     throw input_error("the other side's secret is not this process's, which is from {}; give both the same",

@@ -202,15 +202,14 @@ Snapshot read_all(Reader& reader) {
 }  // namespace
 
 void write_checkpoint(const fs::path& file, const Snapshot& snapshot) {
-  const auto draft = draft_of(file);
+  Draft draft(file);
   try {
-    Writer writer(File::opened(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), "make it"));
+    Writer writer(File::opened(::open(draft.path().c_str(), O_WRONLY | O_CLOEXEC), "open it"));
     write_all(writer, snapshot);
-    if (!commit_draft(draft, file)) throw Error(errno_text());
   } catch (const Error& error) {
-    ::unlink(draft.c_str());
     throw running_error("cannot write the checkpoint {}: {}", file.string(), error.what());
   }
+  draft.commit();
 }
 
 Snapshot read_checkpoint(const fs::path& file) {

@@ -22,21 +22,29 @@ fs::path part_file(const RunFolder& folder, std::uint64_t samples, std::uint32_t
   return folder.checkpoints() / fmt::format("{}.worker-{}.local", stem_at(samples), rank);
 }
 
-// Newest first: a name holds the samples, padded to one width. A draft's has a dot in front.
+// Newest first: a name holds the samples, padded to one width.
 std::vector<fs::path> files_in(const RunFolder& folder, std::string_view extension) {
   std::vector<fs::path> files;
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder.checkpoints(), error)) {
     const fs::path& file = entry.path();
-    const auto name = file.filename().string();
-    const bool is_ours = name.starts_with("samples-") || (extension == ".part" && name.starts_with(".samples-"));
-    if (is_ours && file.extension() == extension) files.push_back(file);
+    if (file.filename().string().starts_with("samples-") && file.extension() == extension) files.push_back(file);
   }
   if (error && error != std::errc::no_such_file_or_directory) {
     throw input_error("cannot read the folder {}: {}", folder.checkpoints().string(), error.message());
   }
   std::ranges::sort(files, std::greater());
   return files;
+}
+
+// Those of later checkpoints may be on their way.
+void remove_unused_parts(const RunFolder& folder, const std::string& newest_stem) {
+  std::error_code stays;
+  for (const auto& part : files_in(folder, ".local")) {
+    const auto stem = part.stem().stem().string();
+    if (stem < newest_stem && !fs::exists(folder.checkpoints() / (stem + ".ckpt"), stays) && !stays)
+      fs::remove(part, stays);
+  }
 }
 
 Checkpoint read(const fs::path& file) {
@@ -70,20 +78,16 @@ void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress
   std::error_code shows_below;
   fs::create_directory(folder.checkpoints(), shows_below);
   const auto stem = stem_at(samples_of(snapshot));
-  for (const auto& draft : files_in(folder, ".part")) {  // Of saves that were killed; a part may be on its way.
-    const bool may_be_live = draft.stem().stem().extension() == ".local" && draft.filename().string() >= "." + stem;
-    if (!may_be_live) fs::remove(draft, shows_below);
-  }
+  Draft::remove_abandoned(folder.checkpoints(), "samples-");
+  remove_unused_parts(folder, stem);  // Of saves that failed, as for lack of the room that they take.
 
   std::erase_if(snapshot.tables, [](const auto& table) { return table.first != table_name; });
   snapshot.workers = {text_of(progress)};
   if (!record.empty()) snapshot.workers.push_back(record);
   write_checkpoint(folder.checkpoints() / (stem + ".ckpt"), snapshot);
-  auto files = files_in(folder, ".ckpt");
-  for (; files.size() > keep; files.pop_back()) fs::remove(files.back(), shows_below);
-  for (const auto& part : files.empty() ? files : files_in(folder, ".local")) {
-    if (part.stem().stem() < files.back().stem()) fs::remove(part, shows_below);
-  }
+  const auto files = files_in(folder, ".ckpt");
+  for (auto older = keep; older < files.size(); ++older) fs::remove(files[older], shows_below);
+  remove_unused_parts(folder, stem);
 }
 
 void save_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank, TableState state) {

@@ -55,9 +55,12 @@ class NetworkTraining final : public Attendance {
     epoch_samples_ = learner_->lesson().dataset.train.size();
     course_ = std::make_unique<Course>(job, epoch_samples_);
     table_ = std::make_unique<Table>(co_await declare_table());
-    if (std::ranges::any_of(stages_of(job), needs_vote)) {
-      vote_ = std::make_unique<Vote>(co_await Vote::declare(worker, options_of(job).shards > 0));
-    }
+    auto voting = stages_of(job);
+    std::erase_if(voting, std::not_fn(needs_vote));
+    // Beside the model if it can be, since a broken ring is formed again only if nobody has gone on to a round on
+    // shards.
+    const bool on_ring = std::ranges::all_of(voting, [](const Stage& each) { return each.consistency.on_ring; });
+    if (!voting.empty()) vote_ = std::make_unique<Vote>(co_await Vote::declare(worker, on_ring));
     co_return epoch_samples_;
   }
 
@@ -73,13 +76,17 @@ class NetworkTraining final : public Attendance {
     co_await go_on(table);
   }
 
-  // A worker takes over from the one that had its place, and so its share of the data.
+  // A worker takes the part of its own rank, or else the next that is left over.
   awaitable<void> take_up_part(std::uint64_t samples) {
-    const auto parts = std::exchange(progress_.parts, {});
-    const auto place = share().place;
-    if (stage().local_steps == 0 || place >= parts.size()) co_return;
+    auto parts = std::exchange(progress_.parts, {});
+    if (stage().local_steps == 0) co_return;
+    auto lacking = worker.members();
+    std::erase_if(lacking, [&](std::uint32_t rank) { return std::erase(parts, rank) > 0; });
+    const auto place = static_cast<std::size_t>(std::ranges::find(lacking, worker.rank()) - lacking.begin());
     try {
-      local_state_ = co_await run_on(compute_, [&] { return read_part(folder, samples, parts[place]); });
+      if (place < lacking.size() && place >= parts.size()) throw Error("the checkpoint has fewer workers");
+      const auto rank = place < lacking.size() ? parts[place] : worker.rank();
+      local_state_ = co_await run_on(compute_, [&] { return read_part(folder, samples, rank); });
     } catch (const Error& error) {
       log(Severity::warning,
           fmt::format("{}; the local optimizer of worker {} starts afresh", error.what(), worker.rank()));

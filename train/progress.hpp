@@ -35,7 +35,7 @@ struct Progress {
   std::uint64_t validated_at = 0;
   bool has_outer_rule = false;  ///< The table's state is that of the rule behind local steps, not the optimizer's.
   std::string workload;         ///< Its description, if the model is one.
-  /// Only in a checkpoint with local steps: by place, the ranks that have written a part of it.
+  /// Only in a checkpoint with local steps: the ranks that have written a part of it.
   std::vector<std::uint32_t> parts;
 };
 

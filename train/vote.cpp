@@ -7,9 +7,9 @@ constexpr const char* vote_name = "vote";
 
 }  // namespace
 
-boost::asio::awaitable<Vote> Vote::declare(Worker& worker, bool has_shards) {
+boost::asio::awaitable<Vote> Vote::declare(Worker& worker, bool on_ring) {
   std::vector<TensorSpec> tensors{{vote_name, {1}}};
-  auto declaring = worker.dense(vote_name, std::move(tensors), Mean(), has_shards ? bsp() : allreduce());
+  auto declaring = worker.dense(vote_name, std::move(tensors), Mean(), on_ring ? allreduce() : bsp());
   co_return Vote(co_await std::move(declaring));
 }
 

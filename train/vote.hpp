@@ -9,7 +9,7 @@ namespace paceline::train {
 class Vote {
  public:
   /// All workers make this call.
-  [[nodiscard]] static boost::asio::awaitable<Vote> declare(Worker& worker, bool has_shards);
+  [[nodiscard]] static boost::asio::awaitable<Vote> declare(Worker& worker, bool on_ring);
   /// A snapshot that is to be loaded needs every table.
   static void add_to(Snapshot& snapshot);
 

@@ -34,13 +34,14 @@ std::optional<double> number_in_cell(std::string_view cell) {
 bool is_missing(std::string_view cell) {
   if (cell.empty()) return true;
   if (std::isdigit(static_cast<unsigned char>(cell.back())) != 0 || cell == "Na") return false;  // That is sodium.
-  return is_among(cell, {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null", "(null)", "\\n", "?"});
+  return is_among(cell, {"na", "n/a", "n.a.", "<na>", "nan", "-nan", "null", "(null)", "\\n", "?", "#n/a", "#na",
+                         "#value!", "#div/0!", "#num!", "#ref!", "#null!", "#name?"});
 }
 
 bool is_missing_number(std::string_view cell) {
   if (!cell.empty() && std::isdigit(static_cast<unsigned char>(cell.back())) != 0) return false;
-  return is_missing(cell) || is_among(cell, {"na", "none", "nil", "missing", "unknown", "undefined", "-", "--", "–",
-                                             "—", ".", "..", "#value!", "#div/0!", "#num!", "#ref!", "#null!"});
+  return is_missing(cell) ||
+         is_among(cell, {"na", "none", "nil", "missing", "unknown", "undefined", "-", "--", "–", "—", ".", ".."});
 }
 
 bool is_formatted_number(std::string_view cell) {

@@ -54,10 +54,8 @@ std::vector<std::string> classes_of(const std::map<std::string, std::size_t>& la
     const auto [entry, is_new] = commonest.try_emplace(key, number_in(key) ? key : label, count);
     if (is_new || number_in(key)) continue;
     if (!std::exchange(has_warned, true)) {
-      log(Severity::warning,
-          fmt::format(
-              "{}: labels such as {} and {} differ only in letter case, spacing or Unicode form, and are one class",
-              origin, cited(entry->second.first), cited(label)));
+      log(Severity::warning, fmt::format("{}: labels such as {} and {} are taken for spellings of one class", origin,
+                                         cited(entry->second.first), cited(label)));
     }
     if (count > entry->second.second) entry->second = {label, count};
   }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <set>
 
+#include <boost/unordered/unordered_flat_set.hpp>
+
 #include "base/errors.hpp"
 #include "data/readers/cache.hpp"
 #include "data/readers/classes.hpp"
@@ -43,8 +45,14 @@ Sources find(const Settings& settings, const LogSink& log) {
 
 Contents read_test_set(const Sources& sources, const Layout& layout, const Settings& settings, const LogSink& log) {
   if (!sources.test) return {};
-  return read(*sources.test, {.layout = layout, .ignored = settings.wishes.ignored, .follows = Wishes::Follows::model},
-              log);
+  try {
+    return read(*sources.test,
+                {.layout = layout, .ignored = settings.wishes.ignored, .follows = Wishes::Follows::model}, log);
+  } catch (const Error& error) {
+    if (!settings.test.empty() || sources.test->format != Format::csv) throw;
+    throw Error(fmt::format("{} (to do without this test set, give data.path the training file)", error.what()),
+                error.kind());
+  }
 }
 
 // With the labels that they have in `schema`.
@@ -141,6 +149,16 @@ Samples hold_out_again(Samples& from, std::span<const SampleId> recorded, std::s
                     recorded.size() - held.size(), recorded.size(), origin);
 }
 
+// Training samples that equal a held-out one. `hashes` are those of the training source.
+std::uint64_t count_copies(const Dataset& dataset, std::span<const std::uint64_t> hashes) {
+  boost::unordered_flat_set<std::uint64_t> held;
+  for (const auto row : dataset.validation.rows) held.insert(hashes[row]);
+  for (const auto row : dataset.held_for_test.empty() ? std::span<const std::uint32_t>() : dataset.test.rows)
+    held.insert(hashes[row]);
+  return static_cast<std::uint64_t>(
+      std::ranges::count_if(dataset.train.rows, [&](auto row) { return held.contains(hashes[row]); }));
+}
+
 Normalisation normalisation_of(const Samples& train, const Layout& layout) {
   Normalisation result = measure(train);
   if (train.values.shape.is_image()) return result;
@@ -227,6 +245,7 @@ Dataset load_dataset(const Settings& settings, const LogSink& log) {
   dataset.train_source = Fingerprint(ids);
   dataset.test_source = Fingerprint(ids_of(test.hashes, dataset.test.labels));
   hold_out_shares(dataset, settings, ids, log);
+  dataset.copies_of_held = count_copies(dataset, train.hashes);
   dataset.schema.normalisation = normalisation_of(dataset.train, train.layout);
   review_scale(dataset.test, dataset.schema, "the test set", log);
   return dataset;
@@ -256,6 +275,7 @@ Dataset load_dataset(const Settings& settings, const Record& record, const LogSi
   dataset.test_source = Fingerprint(test_ids);
   if (record.train_source.count == 0) {
     hold_out_shares(dataset, settings, ids, log);
+    dataset.copies_of_held = count_copies(dataset, train->hashes);
     return dataset;
   }
   record.train_source.require_within(ids, origin);
@@ -264,6 +284,12 @@ Dataset load_dataset(const Settings& settings, const Record& record, const LogSi
   dataset.validation = hold_out_again(dataset.train, record.held_for_validation, ids, origin);
   if (const auto added = ids.size() - record.train_source.count; added > 0) {
     log(Severity::info, fmt::format("{} has {} more samples than the run had, which are for training", origin, added));
+  }
+  dataset.copies_of_held = count_copies(dataset, train->hashes);
+  if (dataset.copies_of_held > record.copies_of_held) {
+    log(Severity::warning, fmt::format("{} of those equal a held-out sample; if they were added twice by mistake, the "
+                                       "test scores will be too good",
+                                       dataset.copies_of_held - record.copies_of_held));
   }
   if (const auto added = test_ids.size() - record.test_source.count; added > 0) {
     log(Severity::warning, fmt::format("the test set has {} more samples than the run had", added));

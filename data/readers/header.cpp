@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
+#include <string_view>
 
 #include "data/readers/cells.hpp"
 #include "data/readers/text.hpp"
@@ -55,16 +57,6 @@ std::vector<std::size_t> numeric_columns(const std::deque<Row>& rows, std::size_
   return columns;
 }
 
-bool looks_like_data(const Row& row, std::span<const std::size_t> numeric, std::size_t width) {
-  std::ptrdiff_t lead = 0;
-  for (const auto column : numeric) {
-    if (column >= row.cells.size() || row.cells[column].empty()) continue;
-    lead += is_numeric(row.cells[column]) || is_missing_number(row.cells[column]) ? 1 : -1;
-  }
-  return is_numeric(*std::ranges::find_if_not(row.cells, &std::string::empty)) ||
-         (2 * filled(row) > width && lead >= 0);
-}
-
 // Whether another row has one of its texts in the same column.
 bool shares_a_text(const Row& row, const std::deque<Row>& rows) {
   return std::ranges::any_of(rows, [&](const Row& other) {
@@ -77,27 +69,56 @@ bool shares_a_text(const Row& row, const std::deque<Row>& rows) {
   });
 }
 
+// Whether it has a text of its own in most of the columns whose texts repeat, as the header of a table of texts has.
+bool stands_out(const Row& row, const std::deque<Row>& rows, std::size_t width) {
+  if (rows.size() < least_rows_of_text || 2 * row.cells.size() <= width) return false;
+  std::ptrdiff_t lead = 0;
+  for (std::size_t column = 0; column < row.cells.size(); ++column) {
+    std::map<std::string_view, std::size_t> times;
+    for (const Row& each : rows) {
+      if (column < each.cells.size()) ++times[each.cells[column]];
+    }
+    if (2 * times.size() <= rows.size()) lead += times[row.cells[column]] == 1 ? 1 : -1;
+  }
+  return lead > 0;
+}
+
+bool looks_like_data(const Row& row, const std::deque<Row>& rows, std::span<const std::size_t> numeric,
+                     std::size_t width) {
+  std::ptrdiff_t lead = 0;
+  for (const auto column : numeric) {
+    if (column >= row.cells.size() || row.cells[column].empty()) continue;
+    lead += is_numeric(row.cells[column]) || is_missing_number(row.cells[column]) ? 1 : -1;
+  }
+  return is_numeric(*std::ranges::find_if_not(row.cells, &std::string::empty)) ||
+         (lead >= 0 && (2 * filled(row) > width || (row.fields >= width && shares_a_text(row, rows))));
+}
+
+bool has_all(const Row& row, std::span<const std::string> names) {
+  std::set<std::string> cells;
+  for (const auto& cell : row.cells) cells.insert(folded(cell));
+  return !names.empty() && std::ranges::all_of(names, [&](const auto& name) { return cells.contains(folded(name)); });
+}
+
 }  // namespace
 
-Start find_start(const std::deque<Row>& rows, std::span<const std::string> known_names) {
+Start find_start(const std::deque<Row>& rows, const KnownNames& known_names) {
   const auto width = width_of(rows);
   const auto numeric = numeric_columns(rows, width);
-  const auto data = std::ranges::find_if(rows, [&](const Row& row) { return looks_like_data(row, numeric, width); });
+  const auto data =
+      std::ranges::find_if(rows, [&](const Row& row) { return looks_like_data(row, rows, numeric, width); });
   std::set<std::string> known;
-  for (const auto& name : known_names) known.insert(folded(name));
+  for (const auto& name : known_names.any) known.insert(folded(name));
   const auto is_known = [&](const std::string& cell) {
     return !cell.empty() && !is_numeric(cell) && known.contains(folded(cell));
   };
-  // In a table of texts alone, the header is the one row that shares none.
-  const auto stands_out = [&] {
-    return numeric.empty() && rows.size() >= least_rows_of_text &&
-           std::all_of(data + 1, rows.end(), [&](const Row& other) { return shares_a_text(other, rows); });
-  };
   const auto is_header = [&](const Row& row) {
     const bool may_be_data = data != rows.end() && &row == &*data;
+    if (2 * row.cells.size() > width && has_all(row, known_names.all)) return true;
+    if (may_be_data && numeric.empty() && stands_out(row, rows, width)) return true;
     // A class may be called "target", but then more rows say so.
     if (2 * row.cells.size() <= width || (may_be_data && shares_a_text(row, rows))) return false;
-    return counts_up(row) || std::ranges::any_of(row.cells, is_known) || (may_be_data && stands_out());
+    return counts_up(row) || std::ranges::any_of(row.cells, is_known);
   };
   const auto searched = data == rows.end() ? data : data + 1;
   auto header = std::find_if(rows.begin(), searched, is_header);

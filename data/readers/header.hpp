@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -20,7 +19,13 @@ struct Start {
   std::size_t width = 0;
 };
 
+/// What tells a header from data.
+struct KnownNames {
+  std::vector<std::string> any;  ///< A row with one of these is the header, unless it is like the rows below.
+  std::vector<std::string> all;  ///< A row with all of these is the header, whatever else it is like.
+};
+
 /// From its first rows, none of which is empty.
-[[nodiscard]] Start find_start(const std::deque<Row>& rows, std::span<const std::string> known_names);
+[[nodiscard]] Start find_start(const std::deque<Row>& rows, const KnownNames& known_names);
 
 }  // namespace paceline::data

@@ -15,16 +15,22 @@ constexpr std::size_t max_categories = 1000;
 constexpr std::size_t max_counted_texts = std::size_t{1} << 16;
 constexpr std::size_t max_category_bytes = 1024;
 
-// By its last word, as in PassengerId or order_no.
+// As are PassengerId and order_no, in any letter case.
 bool is_named_as_id(std::string_view name) {
-  const auto is = [&](std::size_t at, int (*kind)(int)) { return kind(static_cast<unsigned char>(name[at])) != 0; };
-  auto start = name.size();
-  while (start > 0 && is(start - 1, std::isalpha) &&
-         !(start < name.size() && is(start, std::isupper) && is(start - 1, std::islower))) {
-    --start;
-  }
-  constexpr std::array words{"id", "idx", "index", "key", "no", "nr", "number", "row", "rownames"};
-  return std::ranges::count(words, lower(name.substr(start))) > 0;
+  const auto whole = lower(name);
+  const std::string_view word =
+      std::string_view(whole).substr(whole.find_last_not_of("abcdefghijklmnopqrstuvwxyz") + 1);
+  constexpr std::array words{"idx", "index", "key", "no", "nr", "number", "row", "rownames"};
+  constexpr std::array other_endings{"paid",   "valid", "bid",   "acid", "fluid",
+                                     "liquid", "lipid", "solid", "grid", "humid"};
+  const auto ends_it = [&](const char* ending) { return word.ends_with(ending); };
+  return std::ranges::count(words, word) > 0 || (word.ends_with("id") && std::ranges::none_of(other_endings, ends_it));
+}
+
+// What follows a number, as in "39.1 mm"; or nothing.
+std::string_view unit_of(std::string_view cell) {
+  const auto end = cell.find_last_of("0123456789") + 1;
+  return number_in_cell(cell.substr(0, end)) ? trimmed(cell.substr(end)) : "";
 }
 
 }  // namespace
@@ -46,6 +52,7 @@ void Profile::add(const std::string& cell, std::size_t file, std::size_t line) {
     return;
   }
   if (texts_++ == 0) first_text_ = {cell, file, line};
+  have_one_unit_ = have_one_unit_ && !unit_of(cell).empty() && unit_of(cell) == unit_of(first_text_.text);
   are_formatted_numbers_ = are_formatted_numbers_ && is_formatted_number(cell);
 }
 
@@ -93,7 +100,7 @@ std::pair<std::vector<std::string>, std::size_t> Profile::categories() const {
   std::vector<Category> all;
   for (const auto& [key, category] : categories_) all.push_back(category);
   for (const Code& code : is_kept_ ? std::span<const Code>() : codes_)
-    all.push_back({code, fmt::format("{}", code.value + 0.0)});
+    all.push_back({{code.first, code.count}, fmt::format("{}", code.value + 0.0)});
   if (!is_kept_ && all.size() > few) std::erase_if(all, [](const Category& category) { return category.count == 1; });
   std::ranges::sort(all, [](const Category& one, const Category& other) {
     return std::pair(other.count, one.first) < std::pair(one.count, other.first);
@@ -112,9 +119,10 @@ Profile::Kind Profile::kind() const {
   if (filled() == 0) return Kind::empty;
   if (has_only_numbers()) return !is_kept_ && numbers_rows() ? Kind::identifiers : Kind::numbers;
   if (is_kept_) return categories_.empty() ? Kind::identifiers : Kind::categories;
-  const bool has_slips = numbers_ > 0 && (texts_ < 3 || 20 * texts_ < filled());
+  const bool has_slips = numbers_ > 0 && (texts_ < 3 || 20 * texts_ < filled() || (!are_whole_ && texts_ < numbers_));
   if (has_slips || (texts_ > 0 && are_formatted_numbers_)) return Kind::doubtful;
   const auto different = categories_.size() + uncounted_;
+  if (different > few && have_one_unit_) return Kind::doubtful;
   if (different > few && 2 * different > filled() - numbers_) return Kind::identifiers;
   if (!are_few_) return Kind::doubtful;
   return 2 * categories().second > filled() ? Kind::identifiers : Kind::categories;

@@ -75,6 +75,7 @@ class Profile {
   std::size_t texts_ = 0;
   Cell first_text_;
   bool are_formatted_numbers_ = true;
+  bool have_one_unit_ = true;
   boost::unordered_flat_map<std::string, Category> categories_;  // By key.
   std::size_t uncounted_ = 0;
 };

@@ -17,6 +17,10 @@ constexpr std::uint64_t max_ratings = std::uint64_t{1} << 30;
 
 void review_names(const std::string& file, const std::vector<std::string>& names, const LogSink& log) {
   std::unordered_map<std::string, std::string_view> by_letters{{"total", ""}};
+  if (const auto gap = std::ranges::find_if(names, is_missing); gap != names.end()) {
+    log(Severity::warning,
+        fmt::format("{}: {} counts as an id; if it stands for none, remove its rows", file, cited(*gap)));
+  }
   for (const auto& name : names) {
     const auto [twin, is_new] = by_letters.try_emplace(folded(name), name);
     if (is_new) continue;
@@ -106,7 +110,7 @@ struct Meaning {
 };
 
 // Takes from `rest` the column that is called one of the names, with or without "id"; or else that ends or starts with
-// one.
+// one, unless another looks more like an id.
 std::optional<std::size_t> take_column(const Table& table, std::vector<std::size_t>& rest, const Meaning& meaning) {
   for (const bool is_exact : {true, false}) {
     std::vector<std::size_t> found;
@@ -123,6 +127,11 @@ std::optional<std::size_t> take_column(const Table& table, std::vector<std::size
                         table.describe(found[1]), meaning.names.front(), meaning.setting);
     }
     if (found.empty()) continue;
+    const auto rival = std::ranges::find_if(rest, [&](std::size_t column) {
+      return column != found.front() && lower(table.name_of(column)).ends_with("id");
+    });
+    if (!is_exact && meaning.is_an_id && rival != rest.end() && !lower(table.name_of(found.front())).ends_with("id"))
+      return std::nullopt;
     std::erase(rest, found.front());
     return found.front();
   }
@@ -132,16 +141,19 @@ std::optional<std::size_t> take_column(const Table& table, std::vector<std::size
 // Whether the first rows allow only user, item and rating in that order, as MovieLens has them before its times.
 bool are_in_usual_order(const Table& table, std::span<const std::size_t> columns) {
   constexpr double least_time = 1000;
+  constexpr double most_stars = 10;
   const auto all = [&](std::size_t column, auto holds) {
     return std::ranges::all_of(table.first_rows(), [&](const Row& row) {
-      return holds(column < row.cells.size() ? number_in_cell(row.cells[column]) : std::nullopt);
+      return column >= row.cells.size() || is_missing(row.cells[column]) || holds(number_in_cell(row.cells[column]));
     });
   };
   const auto is_an_id = [](std::optional<double> value) { return !value || std::floor(*value) == *value; };
   const auto is_no_rating = [](std::optional<double> value) { return !value || *value >= least_time; };
   if (!all(columns[0], is_an_id) || !all(columns[1], is_an_id)) return false;
-  if (columns.size() == 3) return true;
-  return table.header().empty() && !all(columns[2], is_no_rating) &&
+  const auto is_small = [](std::optional<double> value) { return value && std::abs(*value) <= most_stars; };
+  const bool is_surpassed = !all(columns[2], is_small) && (all(columns[0], is_small) || all(columns[1], is_small));
+  if (all(columns[2], is_no_rating) || is_surpassed) return false;
+  return (columns.size() == 3 || table.header().empty()) &&
          std::ranges::all_of(columns.subspan(3), [&](std::size_t column) { return all(column, is_no_rating); });
 }
 
@@ -186,8 +198,7 @@ std::array<std::size_t, 3> choose_columns(const Table& table, const RatingColumn
 }
 
 void read_rating_table(const Entry& file, const RatingColumns& wanted, const LogSink& log, RatingList& to) {
-  const std::array<std::string, 6> known{"user", "userid", "rating", wanted.user, wanted.item, wanted.rating};
-  Table table(file, known);
+  Table table(file, {.any = {"user", "userid", "rating", wanted.user, wanted.item, wanted.rating}});
   for (const auto& note : table.notes_on_titles()) log(Severity::info, note);
   const auto [user, item, rating] = choose_columns(table, wanted, log);
   const auto name_in = [&](const Row& row, std::size_t column) {
@@ -195,10 +206,19 @@ void read_rating_table(const Entry& file, const RatingColumns& wanted, const Log
     if (name.find('\n') == std::string::npos) return name;
     throw table.fault(row, fmt::format("{} has a line break", table.describe(column)));
   };
+  std::size_t unrated = 0;
+  std::size_t first_unrated = 0;
   for (Row row; table.next(row);) {
+    if (is_missing_number(row.cells[rating])) {
+      if (unrated++ == 0) first_unrated = row.line;
+      continue;
+    }
     const auto value = static_cast<float>(table.number(row, rating));
     to.add(name_in(row, user), name_in(row, item), value);
   }
+  if (unrated == 0) return;
+  log(Severity::warning, fmt::format("{}: rows that have no rating, and are left out: {}, from row {}", table.name(),
+                                     unrated, first_unrated));
 }
 
 }  // namespace

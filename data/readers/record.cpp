@@ -56,7 +56,8 @@ std::string text_of(const Record& record) {
               {"test_share", record.test_share},
               {"validation_share", record.validation_share},
               {"held_for_test", record.held_for_test},
-              {"held_for_validation", record.held_for_validation}}
+              {"held_for_validation", record.held_for_validation},
+              {"copies_of_held", record.copies_of_held}}
       .dump();
 }
 
@@ -72,7 +73,8 @@ Record record_of(std::string_view text) {
               json.at("test_share"),
               json.at("validation_share"),
               json.at("held_for_test"),
-              json.at("held_for_validation")};
+              json.at("held_for_validation"),
+              json.at("copies_of_held")};
   } catch (const Json::exception&) {
     throw input_error("its record of the data is damaged");
   }

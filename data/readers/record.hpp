@@ -42,6 +42,7 @@ struct Record {
   double validation_share = 0;
   std::vector<SampleId> held_for_test;  ///< Rising, as is the next.
   std::vector<SampleId> held_for_validation;
+  std::uint64_t copies_of_held = 0;  ///< Training samples with the values of a held-out one.
 };
 
 [[nodiscard]] std::string text_of(const Record& record);

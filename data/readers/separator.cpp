@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "data/readers/cells.hpp"
 #include "data/readers/text.hpp"
 
 namespace paceline::data {
@@ -33,19 +34,38 @@ Fit fit_of(std::span<const std::string_view> lines, std::string_view separator) 
   return best;
 }
 
-// A comma comes after the others, since numbers between those may hold one.
-char find_single_separator(std::span<const std::string_view> lines) {
+std::size_t numbers_under(std::span<const std::string_view> lines, std::string_view separator) {
   std::vector<std::string> cells;
-  for (const char candidate : std::string_view("\t;|, ")) {
-    const auto divides = [&](std::string_view line) {
-      split_line(line, {&candidate, 1}, cells);
-      return cells.size() > 1 &&
-             !std::all_of(cells.begin() + 1, cells.end(), [](const auto& cell) { return cell.empty(); });
-    };
-    if (2 * std::ranges::count_if(lines, divides) <= std::ssize(lines) - 1) continue;
-    if (divides(lines.back()) || lines.size() > 2) return candidate;
+  std::ptrdiff_t numbers = 0;
+  for (const auto line : lines) {
+    split_line(line, separator, cells);
+    numbers += std::ranges::count_if(cells, [](const auto& cell) { return number_in_cell(cell).has_value(); });
   }
-  return ',';
+  return static_cast<std::size_t>(numbers);
+}
+
+bool divides_most(std::span<const std::string_view> lines, std::string_view separator) {
+  std::vector<std::string> cells;
+  const auto divides = [&](std::string_view line) {
+    split_line(line, separator, cells);
+    return std::any_of(cells.begin() + 1, cells.end(), [](const auto& cell) { return !cell.empty(); });
+  };
+  return 2 * std::ranges::count_if(lines, divides) >= std::ssize(lines) && (divides(lines.back()) || lines.size() > 2);
+}
+
+// A comma comes after the others, since numbers between those may hold one. But lists within a cell hold the others, so
+// a later one wins if it fits more lines or gives more numbers, and is worse in neither.
+char find_single_separator(std::span<const std::string_view> lines) {
+  std::string_view best;
+  for (const std::string_view candidate : {"\t", ";", "|", ","}) {
+    if (!divides_most(lines, candidate)) continue;
+    const auto merits = [&](std::string_view one) {
+      return std::pair(fit_of(lines, one).lines, numbers_under(lines, one));
+    };
+    const auto is_better = [](auto one, auto other) { return one > other && one.second >= other.second; };
+    if (best.empty() || is_better(merits(candidate), merits(best))) best = candidate;
+  }
+  return !best.empty() ? best.front() : divides_most(lines, " ") ? ' ' : ',';
 }
 
 std::set<std::string_view> runs_of_signs(std::string_view line) {

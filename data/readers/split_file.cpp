@@ -51,8 +51,7 @@ class Listing {
   }
 
   void read_table(const Entry& file) {
-    std::vector<std::string> known(stratum_names.begin(), stratum_names.end());
-    Table table(file, known);
+    Table table(file, {.any = {stratum_names.begin(), stratum_names.end()}});
     for (const Row& title : table.titles()) read_title(fmt::format("{}", fmt::join(title.cells, " ")));
     const auto first_of = [&](const auto& names) {
       for (const char* name : names) {

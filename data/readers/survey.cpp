@@ -87,7 +87,7 @@ class Survey {
   }
 
  private:
-  [[nodiscard]] Table open(std::size_t part) const { return {parts_[part], known_names(wishes_.layout, target_)}; }
+  [[nodiscard]] Table open(std::size_t part) const { return {parts_[part], known_names(wishes_, target_)}; }
 
   template <class... Arguments>
   void note(fmt::format_string<Arguments...> text, Arguments&&... arguments) const {
@@ -209,10 +209,15 @@ bool is_missing_label(std::string_view cell, const Layout& layout) {
   return layout.has_numbers_as_labels ? is_missing_number(cell) : is_missing(cell);
 }
 
-std::vector<std::string> known_names(const Layout& layout, Target target) {
-  auto names = usual_labels(target);
-  names.push_back(layout.label);
-  if (!layout.columns.empty()) names.push_back(layout.columns.back().name);
+KnownNames known_names(const Wishes& wishes, Target target) {
+  const Layout& layout = wishes.layout;
+  KnownNames names{.any = usual_labels(target)};
+  names.any.push_back(layout.label);
+  for (const Column& column : layout.columns) {
+    if (!column.name.empty()) names.all.push_back(column.name);
+  }
+  if (!names.all.empty()) names.any.push_back(names.all.back());
+  if (wishes.is_users() && !layout.label.empty() && !number_in(layout.label)) names.all.push_back(layout.label);
   return names;
 }
 

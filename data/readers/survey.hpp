@@ -2,6 +2,7 @@
 
 #include <paceline/log.hpp>
 
+#include "data/readers/header.hpp"
 #include "data/readers/layout.hpp"
 #include "data/readers/stream.hpp"
 
@@ -12,7 +13,7 @@ enum class Target : std::uint8_t { classes, number };
 
 [[nodiscard]] bool is_missing_label(std::string_view cell, const Layout& layout);
 /// The names by which a Table is to know its header.
-[[nodiscard]] std::vector<std::string> known_names(const Layout& layout, Target target);
+[[nodiscard]] KnownNames known_names(const Wishes& wishes, Target target);
 
 /// Reads all of a table, which may be in parts, and decides what its label and inputs are. It logs what it guesses,
 /// changes or leaves out. Throws Error where it would have to choose.

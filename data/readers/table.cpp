@@ -32,21 +32,24 @@ bool could_be_thousands(std::string_view cell, std::size_t mark) {
 
 }  // namespace
 
-Table::Table(const Entry& entry, std::span<const std::string> known_names) : lines_(entry) {
+Table::Table(const Entry& entry, const KnownNames& known_names) : lines_(entry) {
   std::size_t bytes = 0;
   while (first_lines_.size() < (bytes < first_line_bytes ? first_line_count : least_first_lines) &&
          lines_.next(line_)) {
-    if (line_.find_first_not_of("\t;|, ") == std::string::npos) continue;
+    if (line_.find_first_not_of("\t;|, ") == std::string::npos) {
+      if (!trimmed(line_).empty()) empty_rows_.push_back(lines_.number());
+      continue;
+    }
     bytes += line_.size();
     first_lines_.emplace_back(lines_.number(), line_);
   }
-  choose_separator();
+  choose_separator(known_names);
   for (Row row; !first_lines_.empty() && parse(row);) first_rows_.push_back(row);
   if (first_rows_.empty()) throw input_error("{} is empty", name());
   take_header(known_names);
 }
 
-void Table::choose_separator() {
+void Table::choose_separator(const KnownNames& known_names) {
   constexpr std::string_view excels_hint = "sep=";
   if (!first_lines_.empty()) {
     const std::string& first = first_lines_.front().second;
@@ -54,13 +57,18 @@ void Table::choose_separator() {
       separator_ = first.back();
       return first_lines_.pop_front();
     }
+    if (known_names.all.size() == 1 && folded(first) == folded(known_names.all.front())) {
+      separator_ = "\t";  // It has one column, whose texts may hold spaces and commas.
+      return;
+    }
   }
   std::vector<std::string_view> lines;
+  lines.reserve(first_lines_.size());
   for (const auto& [number, line] : first_lines_) lines.emplace_back(line);
   separator_ = find_separator(lines);
 }
 
-void Table::take_header(std::span<const std::string> known_names) {
+void Table::take_header(const KnownNames& known_names) {
   const Start start = find_start(first_rows_, known_names);
   const auto rows = first_rows_.begin();
   const auto after_titles = rows + static_cast<std::ptrdiff_t>(start.titles);
@@ -75,7 +83,10 @@ void Table::take_header(std::span<const std::string> known_names) {
   first_rows_.erase(rows, after_titles + (start.has_header ? 1 : 0));
 }
 
-bool Table::has_names() const { return std::ranges::count_if(header_, is_number) * 2 < std::ssize(header_); }
+bool Table::has_names() const {
+  return !header_.empty() &&
+         (std::ranges::count(header_, "0") == 0 || std::ranges::count_if(header_, is_number) * 2 < std::ssize(header_));
+}
 
 std::optional<std::size_t> Table::find(std::string_view column) const {
   const auto [first, last] = by_folded_name_.equal_range(folded(column));
@@ -168,6 +179,7 @@ bool Table::parse(Row& row) {
     row.fields = row.cells.size();
     while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
     if (!row.cells.empty()) return true;
+    if (!trimmed(line_).empty()) empty_rows_.push_back(row.line);
   }
   return false;
 }

@@ -17,8 +17,7 @@ namespace paceline::data {
 /// empty rows and repeats of the header. Methods throw Error, naming the file and the row.
 class Table {
  public:
-  /// A row with one of `known_names` is the header even if the rest are numbers.
-  Table(const Entry& entry, std::span<const std::string> known_names);
+  Table(const Entry& entry, const KnownNames& known_names);
 
   [[nodiscard]] const std::string& name() const { return lines_.name(); }
   /// The rows above the header, or above the data.
@@ -46,6 +45,8 @@ class Table {
   [[nodiscard]] std::string note_on_numbers(std::size_t column) const;
   [[nodiscard]] std::vector<std::string> notes_on_titles() const;
 
+  /// The lines so far that have separators and nothing else.
+  [[nodiscard]] const std::vector<std::size_t>& empty_rows() const { return empty_rows_; }
   /// Up to 100, until next() is called.
   [[nodiscard]] const std::deque<Row>& first_rows() const { return first_rows_; }
 
@@ -66,8 +67,8 @@ class Table {
   };
 
   [[nodiscard]] Error absent(std::string_view wanter, std::string_view column) const;
-  void choose_separator();
-  void take_header(std::span<const std::string> known_names);
+  void choose_separator(const KnownNames& known_names);
+  void take_header(const KnownNames& known_names);
   bool next_line(std::string& line, std::size_t& number);
   bool parse(Row& row);
   void require_clear_marks() const;
@@ -78,6 +79,7 @@ class Table {
   std::string line_;
   std::string separator_;
   std::vector<Row> titles_;
+  std::vector<std::size_t> empty_rows_;
   std::vector<std::string> header_;
   std::multimap<std::string, std::size_t> by_folded_name_;
   std::size_t width_ = 0;

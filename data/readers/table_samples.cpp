@@ -8,7 +8,7 @@
 namespace paceline::data {
 
 TableSamples::TableSamples(const Entry& file, const Wishes& wishes, Target target, const LogSink& log)
-    : wishes_(wishes), log_(log), table_(file, known_names(wishes.layout, target)) {
+    : wishes_(wishes), log_(log), table_(file, known_names(wishes, target)) {
   for (const auto& note : table_.notes_on_titles()) log(Severity::info, note);
   const Layout& layout = wishes.layout;
   std::size_t values = 0;
@@ -73,6 +73,12 @@ void TableSamples::place_by_order(const Entry& file) {
     return;
   }
   if (table_.width() + 1 == layout.width && !wishes_.needs_labels) {
+    if (table_.width() == inputs_.size() + 1) {
+      throw input_error(
+          "{} has no names for its columns, and may lack either the label or the column that training left out; "
+          "give it a header, or all of the columns, or only the inputs",
+          table_.name());
+    }
     for (Input& input : inputs_) input.column.place -= input.column.place > layout.label_place ? 1 : 0;
     return;
   }
@@ -113,6 +119,8 @@ void TableSamples::encode(const Input& input, std::span<double> values) {
 
 bool TableSamples::next() {
   while (table_.next(row_)) {
+    if (first_line_ == 0) first_line_ = row_.line;
+    last_line_ = row_.line;
     if (wishes_.needs_labels && label_ && is_missing_label(row_.cells[*label_], wishes_.layout)) {
       count(unlabelled_, *label_);
       continue;
@@ -135,6 +143,12 @@ void TableSamples::report() const {
   };
   say(unlabelled_, Severity::warning, "rows that have no label, and are left out");
   if (wishes_.is_users()) return;
+  Count empty;
+  for (const auto line : table_.empty_rows()) {
+    if (line > first_line_ && line < last_line_ && empty.times++ == 0) empty.first = fmt::format("row {}", line);
+  }
+  if (!wishes_.needs_labels)
+    say(empty, Severity::warning, "rows of only empty cells, which get no number and no prediction");
   say(unseen_, Severity::info, "cells with a category that training had rarely or never, which counts as none");
   say(unmarked_, Severity::info, "missing cells where training had none, which are filled");
 }

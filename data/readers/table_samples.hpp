@@ -46,6 +46,8 @@ class TableSamples {
   std::vector<Input> inputs_;
   std::optional<std::size_t> label_;
   Row row_;
+  std::size_t first_line_ = 0;
+  std::size_t last_line_ = 0;
   std::vector<double> values_;
   Count unlabelled_;
   Count unseen_;

@@ -52,6 +52,7 @@ std::string folded(std::string_view text) {
       kept += u' ';
     }
   }
+  if (kept.length() > 1 && kept[kept.length() - 1] == u'.') kept.truncate(kept.length() - 1);
   std::string result;
   return kept.toUTF8String(result);
 }

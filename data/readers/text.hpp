@@ -11,7 +11,8 @@ namespace paceline::data {
 [[nodiscard]] std::string as_utf8(std::string_view bytes, const std::string& encoding);
 [[nodiscard]] inline std::string as_utf8(std::string_view bytes) { return as_utf8(bytes, encoding_of(bytes)); }
 
-/// The same for texts that differ only in letter case, spacing or Unicode form. A gap between digits counts.
+/// The same for texts that differ only in letter case, spacing, Unicode form or a full stop at the end. A gap between
+/// digits counts.
 [[nodiscard]] std::string folded(std::string_view text);
 /// For keywords and file names, in ASCII.
 [[nodiscard]] std::string lower(std::string_view text);

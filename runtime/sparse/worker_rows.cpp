@@ -151,7 +151,7 @@ void WorkerRows::require_all_stored() {
   const auto limit = format_.shape.shard_bytes;
   throw input_error(
       "table '{}' has reached its limit of {} on {}, so {} new rows were left out; raise shard_bytes, or "
-      "add shards",
+      "add shards on other hosts",
       spec_.name, limit == 0 ? "its share of 3/4 of the host's memory" : fmt::format("{} bytes", limit), full_shard_,
       rows_without_room_);
 }

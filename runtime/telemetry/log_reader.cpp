@@ -224,7 +224,7 @@ std::vector<RoleLog> read_run_logs(const fs::path& run, bool with_spans) {
   std::vector<std::string> faults;
   for (const auto& file : files) {
     auto log = read_role_log(file, with_spans);
-    if (log.role.empty() && log.bad_lines > 0) faults.push_back(log.first_fault);
+    if (log.role.empty() && log.bad_lines > 0) faults.push_back(log.first_fault + ", so all of that file is left out");
     if (!log.role.empty()) logs.push_back(std::move(log));
   }
   std::ranges::stable_sort(logs, {}, &RoleLog::begin);

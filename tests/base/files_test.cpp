@@ -19,5 +19,14 @@ TEST(ReplaceFile, TwoWritersOfOnePathDoNotMix) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch.path()), {}), 1);
 }
 
+TEST(ReplaceFile, TheDraftOfAKilledWriterIsRemovedAndNothingElse) {
+  Scratch scratch;
+  const auto abandoned = scratch.write(".model.0123456789abcdef.part", "half");
+  const auto users = scratch.write(".model.notes.part", "kept");
+  replace_file(scratch.path() / "model", [](std::ostream& file) { file << "whole"; });
+  EXPECT_FALSE(std::filesystem::exists(abandoned));
+  EXPECT_EQ(read_file(users), "kept");
+}
+
 }  // namespace
 }  // namespace paceline::test

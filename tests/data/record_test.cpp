@@ -22,7 +22,8 @@ class Resuming : public testing::Test {
   }
   data::Dataset resume(const std::string& text) {
     scratch.write("my.csv", text);
-    return data::load_dataset(settings, data::record_of(text_of(first)), [](Severity, std::string_view) {});
+    return data::load_dataset(settings, data::record_of(text_of(first)),
+                              [this](Severity, std::string_view line) { notes += line; });
   }
   std::string refusal(const std::string& text) {
     return error_of([&] { return resume(text); });
@@ -33,6 +34,7 @@ class Resuming : public testing::Test {
   }
 
   Scratch scratch;
+  std::string notes;
   const std::string header = "x,colour,label,note\n";
   data::Settings settings{.path = scratch.write("my.csv", header + rows(0, 100)), .validation_share = 0.1};
   const data::Dataset first = load(settings);
@@ -58,6 +60,13 @@ TEST_F(Resuming, HeldOutSamplesStayHeldOutWhereverRowsAreAdded) {
     EXPECT_EQ(again.train.size(), first.train.size() + 10);
     EXPECT_EQ(again.schema.normalisation.mean, first.schema.normalisation.mean);
   }
+}
+
+TEST_F(Resuming, CopiesOfHeldOutSamplesGetAWarning) {
+  (void)resume(header + rows(0, 100) + "1000,red,1,\n");
+  EXPECT_THAT(notes, testing::Not(HasSubstr("equal a held-out")));
+  (void)resume(header + rows(0, 100) + rows(0, 100));
+  EXPECT_THAT(notes, HasSubstr("equal a held-out"));
 }
 
 TEST_F(Resuming, AnyOtherChangeToTheDataIsNamed) {

@@ -37,9 +37,8 @@ class RawTable : public testing::Test {
   }
   std::vector<std::string> inputs_of(const std::string& text, const data::Wishes& wishes = {}) {
     std::vector<std::string> inputs;
-    const auto dataset = read(text, wishes);
-    for (const auto& column : dataset.schema.layout.columns)
-      inputs.push_back(fmt::format("{}:{}", column.name, column.values()));
+    std::ranges::transform(read(text, wishes).schema.layout.columns, std::back_inserter(inputs),
+                           [](const auto& column) { return fmt::format("{}:{}", column.name, column.values()); });
     return inputs;
   }
 
@@ -65,9 +64,15 @@ TEST_F(RawTable, NewRowsAreReadAsTheTrainingDataWas) {
   EXPECT_THAT(new_rows(trained, "Age;PORT;other\n5;c;x\n;Q;y\n"), ElementsAre(0, 1, 5, 0, 0, 20));
   EXPECT_THAT(notes, AllOf(HasSubstr("counts as none: 1, from row 3, where column 'PORT' holds 'Q'"),
                            HasSubstr("which are filled: 1, from row 3"), HasSubstr("'other' is no input")));
-  for (const char* bare : {"9,C,5,a\n", "9,C,5\n", "C,5\n", "port,age,label\nC,5,NA\n"}) {
+  for (const char* bare : {"9,C,5,a\n", "C,5\n", "port,age,label\nC,5,NA\n"}) {
     EXPECT_THAT(new_rows(trained, bare), ElementsAre(0, 1, 5)) << bare;
   }
+  EXPECT_THAT(error_of([&] { return new_rows(trained, "9,C,5\n"); }), HasSubstr("may lack either the label or"));
+  EXPECT_THAT(new_rows(trained, "port,age\nS,1\n,\nC,2\n,\n"), ElementsAre(1, 0, 1, 0, 1, 2));
+  EXPECT_THAT(notes, HasSubstr("no prediction: 1, from row 3"));
+  EXPECT_THAT(new_rows(read("2019,2020,label\n1,2,a\n3,4,b\n"), "2020,2019\n6,5\n"), ElementsAre(5, 6));
+  EXPECT_THAT(new_rows(read("town,label\nSan Jose,a\nNew York,b\n"), "town\nNew York\nSan Jose\n"),
+              ElementsAre(0, 1, 1, 0));
   EXPECT_THAT(error_of([&] { return new_rows(trained, "port,age\nS,old\n"); }),
               HasSubstr("row 2: column 'age' holds 'old'"));
 }
@@ -83,6 +88,7 @@ TEST_F(RawTable, IdentifiersAndFreeTextAreLeftOutAndNamed) {
     EXPECT_THAT(notes, HasSubstr("'" + name + "' holds identifiers or free text, and is left out"));
     EXPECT_EQ(inputs_of(with_column(name, cell_of), {.kept = {name}}).size(), 2U);
   }
+  EXPECT_THAT(inputs_of(with_column("CUSTOMERID", columns[3].second)), ElementsAre("x:1"));
   EXPECT_THAT(inputs_of(with_column("paid", columns[3].second)), ElementsAre("paid:1", "x:1"));
   EXPECT_THAT(inputs_of(with_column("shop_id", [](int row) { return std::to_string(row % 30); })),
               ElementsAre("shop_id:1", "x:1"));
@@ -102,6 +108,8 @@ TEST_F(RawTable, NumbersAmongTextsAreCategoriesOnlyIfThatIsPlain) {
       {"row 11: column 'n' holds '1O'", [](int row) { return row == 9 ? "1O" : std::to_string(row % 3); }},
       {"row 2: column 'n' holds '<0.1'", [](int row) { return row % 5 == 0 ? "<0.1" : fmt::format("{}.25", row); }},
       {"row 2: column 'n' holds '$0.50'", [](int row) { return fmt::format("${}.50", row); }},
+      {"row 2: column 'n' holds '<0.35'", [](int row) { return fmt::format("{}{}.35", row % 5 < 2 ? "<" : "", row); }},
+      {"row 2: column 'n' holds '0.5 mm'", [](int row) { return fmt::format("{}.5 mm", row); }},
       {"row 2: column 'n' holds '0 %'", [](int row) { return fmt::format("{} %", row % 3); }},
       {"row 3: column 'n' holds '1,000.5'",
        [](int row) { return row == 0 ? "3.5" : fmt::format("\"{},000.5\"", row); }}};
@@ -124,6 +132,8 @@ TEST_F(RawTable, SeparatorsMayHaveSeveralSigns) {
     }
   }
   EXPECT_THAT(inputs_of("type,n,label\nstd::map,1,a\nstd::set,2,b\nstd::map,3,a\n"), ElementsAre("type:2", "n:1"));
+  EXPECT_THAT(inputs_of("genres,n,label\na|b,1,a\na;b|c|d,2,b\na|b,3,a\n"), ElementsAre("genres:2", "n:1"));
+  EXPECT_THAT(values_of(read("1,x;y,a\n2,x;y,b\n", {{.label = "3"}}).train), ElementsAre(1, 1, 2, 1));
 }
 
 TEST_F(RawTable, ATableOfTextsAloneHasItsHeaderFound) {
@@ -132,6 +142,12 @@ TEST_F(RawTable, ATableOfTextsAloneHasItsHeaderFound) {
     rows += fmt::format("{},{}\n", row % 3 == 0 ? "red" : "blue", row % 2 == 0 ? "p" : "e");
   EXPECT_THAT(inputs_of("cap,edible\n" + rows, {{.label = "2"}}), ElementsAre("cap:2"));
   EXPECT_EQ(read(rows, {{.label = "2"}}).train.size(), 12U);
+  EXPECT_THAT(inputs_of("cap,p\n" + rows, {{.label = "p"}}), ElementsAre("cap:2"));
+  std::string wider = "cap,stem,p\n";
+  for (int row = 0; row < 12; ++row)
+    wider += fmt::format("{},{},{}\n", row % 3 == 0 ? "red" : "blue", row < 5 ? "thin" : "wide", "pe"[row % 2]);
+  EXPECT_THAT(inputs_of(wider, {{.label = "3"}}), ElementsAre("cap:2", "stem:2"));
+  EXPECT_EQ(read(",,blue,yes\n1,2,blue,no\n3,4,red,yes\n", {{.label = "4"}}).train.size(), 3U);
 }
 
 TEST_F(RawTable, ALabelIsAskedForWhereSeveralColumnsCouldBeIt) {
@@ -147,8 +163,8 @@ TEST_F(RawTable, ALabelIsAskedForWhereSeveralColumnsCouldBeIt) {
 
 TEST_F(RawTable, NamedColumnsAreNoImage) {
   const auto shape_with = [&](const char* prefix) {
-    std::vector<std::string> names;
-    for (int column = 0; column < 64; ++column) names.push_back(prefix + std::to_string(column));
+    std::vector<std::string> names(64, prefix);
+    for (std::size_t column = 0; column < names.size(); ++column) names[column] += std::to_string(column);
     const std::vector ones(64, 1);
     return read(fmt::format("{0},label\n{1},a\n{1},b\n", fmt::join(names, ","), fmt::join(ones, ",")))
         .train.values.shape.text();
@@ -162,9 +178,10 @@ TEST_F(RawTable, SpellingsOfALabelAreOneClass) {
       read("x,label\n1,Cafe\u0301 noir\n2,CAFÉ  NOIR\n3,café\u00A0noir\n4,Zoo\n5,apple\n6,CAFÉ  NOIR\n");
   EXPECT_THAT(dataset.schema.classes, ElementsAre("apple", "CAFÉ  NOIR", "Zoo"));
   EXPECT_THAT(dataset.train.labels, ElementsAre(1, 1, 1, 2, 0, 1));
-  EXPECT_THAT(notes, HasSubstr("are one class"));
+  EXPECT_THAT(notes, HasSubstr("spellings of one class"));
   EXPECT_THAT(read("x,label\n1,1.1\n2,1.10\n3,1.2\n4,1 2\n5,12\n").schema.classes,
               ElementsAre("1 2", "1.1", "1.10", "1.2", "12"));
+  EXPECT_THAT(read("x,label\n1,>50K\n2,<=50K\n3,>50K.\n").train.labels, ElementsAre(1, 0, 1));
   EXPECT_THAT(read("x,label\n1,+\n2,-\n3,None\n").schema.classes, ElementsAre("+", "-", "None"));
 }
 
@@ -180,8 +197,8 @@ TEST_F(RawTable, ARowWithoutALabelIsLeftOutAsIfItWereNotThere) {
 
 TEST_F(RawTable, ATestSetWithNoneOfTheClassesIsRefused) {
   const data::Settings settings{scratch.write("a.csv", "x,label\n1,>50K\n2,<=50K\n"),
-                                scratch.write("b.csv", "x,label\n1,>50K.\n")};
-  EXPECT_THAT(error_of([&] { return load(settings); }), HasSubstr("the test set has labels such as '>50K.'"));
+                                scratch.write("b.csv", "x,label\n1,high\n")};
+  EXPECT_THAT(error_of([&] { return load(settings); }), HasSubstr("the test set has labels such as 'high'"));
 }
 
 TEST_F(RawTable, TheFirstOtherLetterMayComeLateOrAtABlocksEnd) {

@@ -80,6 +80,8 @@ TEST_F(WorkloadFormats, DoubtfulRatingsGetAWarning) {
   for (const auto& [rows, doubt] :
        std::vector<std::pair<std::string, std::string>>{{"Ann,2,3\nann,1,3", "only in letter case"},
                                                         {"ann,1,3\nTotal,1,3", "is a sum"},
+                                                        {"1,1,3\n1,2,NA", "no rating, and are left out: 1, from row 3"},
+                                                        {"1,1,3\nNA,2,3", "if it stands for none"},
                                                         {"1,1,3\n1,1,4", "rated twice"}}) {
     std::string warnings;
     (void)data::read_ratings({scratch.write("file", "user,item,rating\n" + rows)}, {},
@@ -101,7 +103,10 @@ TEST_F(WorkloadFormats, BadRatingsNameTheirCause) {
            {"4.5,7,9\n3,8,9\n", "not clear which columns"},
            {"who,what,when,how\n1,2,3,4000\n", "not clear which columns"},
            {"1,2\n3,4\n", "needs a user, an item and a rating"},
-           {"user,item,rating\n1,2,3\n1,3,nan\n", "row 3: column 'rating' holds 'nan'"},
+           {"user,item,rating\n1,2,3\n1,3,inf\n", "row 3: column 'rating' holds 'inf'"},
+           {"user_id,business_id,stars,product_category\n1,2,3,a\n", "not clear which columns"},
+           {"4,70,90\n3,80,91\n", "not clear which columns"},
+           {"70,90,978300760\n", "not clear which columns"},
            {"user,item,rating\n1,2,3\n,3,1\n", "row 3: column 'user' is empty"},
            {banner + "2 2 2\n1 1 1\n", "ends where it should have a row, a column and a value"},
            {banner + "2 2 1\n1 1 1\n2 2 1\n", "line 4: there are more entries"},

@@ -39,6 +39,7 @@ class TestOnTheStrictGpu(StrictGpuTest):
 
     def test_a_local_optimizer_is_saved_and_resumed_and_needs_its_waits_for_that(self):
         job = ("consistency.mode=local-sgd", "consistency.local_steps=5", "optimizer.schedule=constant")
+        job += ("optimizer.name=adam", "optimizer.lr=0.001")
 
         def resumed(**variables):
             out = None

@@ -76,9 +76,11 @@ class TestLocalSteps(TrainingTest):
         errors = self.finish(self.start_training(*job, "train.epochs=7", "cluster.workers=3", out=out, resume=True)[0])[
             1
         ]
-        assert re.fullmatch(".*worker-1.local: No such file.* optimizer of worker 1 starts afresh\n", errors)
+        assert re.search("worker-1.local: No such file.* optimizer of worker 1 starts afresh\n", errors)
+        assert "has fewer workers; the local optimizer of worker 2 starts afresh" in errors
+        assert len(errors.splitlines()) == 2
 
-    @pytest.mark.parametrize("mode", ["bsp", "allreduce"])
+    @pytest.mark.parametrize("mode", ["bsp", "allreduce", "switch"])
     def test_workers_come_and_go(self, mode):
         job = (
             f"consistency.mode={mode}",

@@ -5,6 +5,7 @@ import errno
 import os
 import platform
 import resource
+import signal
 import struct
 
 from training import TrainingTest, pids_of, summary_of
@@ -42,8 +43,8 @@ class TestSandbox(TrainingTest):
     def test_a_process_at_its_limit_of_cpu_time_has_the_job_saved(self):
         launcher, out = self.start_under_way("straggler.base_ms=0", "checkpoint.every_seconds=0")
         resource.prlimit(pids_of(out)["worker", 1], resource.RLIMIT_CPU, (1, resource.RLIM_INFINITY))
-        output, errors = self.finish(launcher, 1)
-        assert "worker 1 has reached its limit of CPU time" in errors
+        output, errors = self.finish(launcher, 128 + signal.SIGXCPU)
+        assert "CPU time limit exceeded" in errors
         assert "saved a checkpoint at" in output
 
     def test_only_the_cores_that_it_may_use_count(self):

@@ -28,6 +28,7 @@ from ranks import die, hear, outcomes, results, servers, started, tell, wait_for
 
 import paceline
 import paceline.torch
+from paceline.torch._files import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.wrapper
 
@@ -286,7 +287,8 @@ def test_a_bad_file_is_reported_on_every_worker_and_changes_nothing():
             Path("flipped").write_bytes(whole[:20000] + bytes([whole[20000] ^ 1]) + whole[20001:])
             Path("empty").touch()
             torch.save(model.state_dict(), "plain")
-            torch.save(torch.load("good", "cpu") | {"version": 4}, "later")
+            good = torch.load("good", "cpu")
+            torch.save(good | {"version": good["version"] + 1}, "later")
             shutil.copy(SAMPLE, "other")
         complaints = {"short": "damaged", "flipped": "checksum", "empty": "damaged", "plain": "load_state_dict"}
         complaints |= {"later": "later release", "other": "parameter '0.bias' is", ".": "directory"}
@@ -328,3 +330,19 @@ def test_a_job_runs_against_serve_which_status_shows():
             assert process.wait(60) == 0
             assert wait_for(lambda: all(worker.exitcode == 0 for worker in workers))
     assert [line.split()[0] for line in shown.splitlines()] == ["role", "coordinator", *["shard"] * 2, *["worker"] * 2]
+
+
+def test_two_writers_of_a_file_do_not_mix_and_a_killed_ones_draft_goes(monkeypatch):
+    def write(number):
+        write_checkpoint(Path("a[1].pt"), {"state": {"number": number}, "unnamed": {}})
+
+    def write_another_first(descriptor):
+        monkeypatch.setattr(os, "fsync", sync)
+        write(2)
+        assert read_checkpoint(Path("a[1].pt"))["state"] == {"number": 2}
+
+    sync = os.fsync
+    Path(".a[1].pt.0123456789abcdef.part").write_text("half")
+    monkeypatch.setattr(os, "fsync", write_another_first)
+    write(1)
+    assert (read_checkpoint(Path("a[1].pt"))["state"], [*Path().iterdir()]) == ({"number": 1}, [Path("a[1].pt")])

@@ -1,11 +1,15 @@
 """A job's checkpoint as a file; docs/formats.md describes it."""
 
 import collections
+import contextlib
+import fcntl
+import glob
 import io
 import os
 import pickle
 import secrets
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +33,27 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
     return state
 
 
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+    """Another job may save there too. A draft is locked while it is written, so those of killed jobs are known."""
+    prefix = f".{path.name[:48]}."
+    for other in path.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 16}.part"):
+        with contextlib.suppress(OSError), other.open("r+b") as abandoned:
+            fcntl.flock(abandoned, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            other.unlink()
+    while True:
+        draft = path.with_name(f"{prefix}{secrets.token_hex(8)}.part")
+        try:
+            with draft.open("xb") as file:
+                with contextlib.suppress(OSError):  # Some file systems have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # Or another writer took it for abandoned, before it was locked.
+                    yield draft, file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     """The file appears whole or not at all."""
     plain = io.BytesIO()
@@ -36,22 +61,19 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     others = [each for each in state["unnamed"].values() if "optimizer" not in each]
     torch.save({"state": state["state"], "groups": groups, "others": others}, plain)
     load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
-    draft = path.with_name(f".{path.name[:48]}.{secrets.token_hex(8)}.part")  # Another job may save there too.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
+        with _draft_of(path) as (draft, file):
             torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+            draft.replace(path)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
     except (OSError, RuntimeError) as error:
-        if draft.is_file():
-            draft.unlink()
         raise Error(f"cannot write {path}: {error.__context__ or error}") from None
 
 
