@@ -137,6 +137,10 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
                            counted(job.cluster.workers, "worker"),
                            counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
                            describe(train::stages_of(job)), syllabus.epoch_samples()));
+  if (const auto& optimizer = job.optimizer; optimizer.is_unnamed) {
+    console.line(fmt::format("the optimizer is {} at a rate of {:g}; optimizer.name chooses another", optimizer.name,
+                             optimizer.lr.value_or(0)));
+  }
   console.line(fmt::format("results go to {}", run.folder.path().string()));
   if (!whence.empty()) console.line(whence);
   return run;

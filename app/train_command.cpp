@@ -81,14 +81,24 @@ int train_here(const TrainArguments& arguments, const train::Job& job) {
   }
 }
 
+// A resumed run keeps its optimizer, unless the job names one.
+train::Job job_of(const TrainArguments& arguments) {
+  auto overrides = arguments.overrides;
+  if (arguments.trace) overrides.emplace_back("log.trace=true");
+  train::Job job = train::load_job(arguments.job_file, overrides);
+  const auto of_run = train::RunFolder(arguments.out).job_file();
+  std::error_code shows_later;
+  if (!arguments.resume || !job.optimizer.is_unnamed || !std::filesystem::exists(of_run, shows_later)) return job;
+  overrides.push_back("optimizer.name=" + train::load_job(of_run).optimizer.name);
+  return train::load_job(arguments.job_file, overrides);
+}
+
 }  // namespace
 
 int train_command(const TrainArguments& arguments) {
   if (arguments.resume && arguments.out.empty()) throw input_error("--resume needs --out, the folder of the run");
   if (arguments.job_file.empty()) throw input_error("JOB is empty; give the path of a job file");
-  auto overrides = arguments.overrides;
-  if (arguments.trace) overrides.emplace_back("log.trace=true");
-  const train::Job job = train::load_job(arguments.job_file, overrides);
+  const train::Job job = job_of(arguments);
   const auto launch = detect_launch();
   return launch ? train_as_task(*launch, arguments, job) : train_here(arguments, job);
 }

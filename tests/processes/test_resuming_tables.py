@@ -54,6 +54,19 @@ class TestResumingTables(TrainingTest):
         assert "20 of the run's 120 samples" in self.run_on(people(100), "train.epochs=4", out=out, status=2)[2]
         assert files == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
+    def test_the_defaults_learn_a_table_and_a_resumed_run_keeps_its_optimizer(self):
+        (self.scratch / "people.csv").write_text(people(300))
+        (self.scratch / "job.toml").write_text("[data]\npath = 'people.csv'\nlabel = 'kind'\n")
+
+        def train(out, *words):
+            return self.finish(self.start(PACELINE, "train", "job.toml", "--out", out, *words))[0]
+
+        assert "the optimizer is adamw at a rate of 0.001" in train("plain")
+        assert summary_of(self.scratch / "plain")["test_accuracy"] > 0.9
+        assert "the optimizer is sgd" in train("tuned", "--set=optimizer.lr=0.01")
+        train("tuned", "--resume", "--set=train.epochs=11")
+        assert "name = 'sgd'" in (self.scratch / "tuned/job.toml").read_text().replace('"', "'")
+
     def test_a_worker_cannot_join_with_other_data(self):
         (self.scratch / "people.csv").write_text(people(80))
         _, out = self.start_under_way("data.path=people.csv", *JOB)

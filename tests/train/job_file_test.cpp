@@ -90,6 +90,13 @@ TEST(JobFile, OptimizersHavePyTorchsDefaults) {
   EXPECT_EQ(train::samples_in(0.07, 60000), 4200U);
 }
 
+TEST(JobFile, AnUnnamedOptimizerIsAdamWUnlessTheJobTunesIt) {
+  EXPECT_EQ(load(clean, {"optimizer.schedule=cosine"}).optimizer.name, "adamw");
+  for (const char* setting :
+       {"optimizer.lr=0.001", "optimizer.momentum=0.9", "optimizer.weight_decay=0", "model.name=mf"})
+    EXPECT_EQ(load(clean, {setting}).optimizer.name, "sgd") << setting;
+}
+
 TEST(JobFile, AMistakeIsNamedWithItsLine) {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {"[cluster]\n\nwokers = 2", "my.toml:3: there is no setting cluster.wokers; did you mean cluster.workers?"},

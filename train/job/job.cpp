@@ -36,6 +36,14 @@ void complete(Job::Data& data) {
   }
 }
 
+// With PyTorch's defaults SGD hardly learns, and AdamW does. A rate, a momentum or a decay is meant for SGD.
+void name_optimizer(Job& job) {
+  auto& optimizer = job.optimizer;
+  optimizer.is_unnamed = !is_workload(job.model.name);
+  const bool is_tuned = optimizer.lr || optimizer.momentum != 0 || optimizer.nesterov || optimizer.weight_decay;
+  optimizer.name = optimizer.is_unnamed && !is_tuned ? "adamw" : "sgd";
+}
+
 void complete_workload(Job& job) {
   const auto& name = job.model.name;
   if (name == "mf") job.optimizer.lr = job.optimizer.lr.value_or(0.02);
@@ -65,6 +73,7 @@ bool is_workload(std::string_view model) { return std::ranges::count(workload_na
 
 void complete(Job& job) {
   if (job.log.trace && !job.log.events) throw input_error("a trace is made from the event log, so it needs log.events");
+  if (job.optimizer.name.empty()) name_optimizer(job);
   if (is_workload(job.model.name)) complete_workload(job);
   auto& optimizer = job.optimizer;
   const bool adagrad = optimizer.name == "adagrad";

@@ -75,7 +75,8 @@ struct Job {
 
   /// The defaults of the optional ones depend on the optimizer.
   struct Optimizer {
-    std::string name = "sgd";
+    std::string name;
+    bool is_unnamed = false;  ///< The job is a network's, and left the name to complete().
     std::optional<double> lr;
     double momentum = 0;
     bool nesterov = false;
