@@ -1,5 +1,7 @@
 #include "data/readers/classes.hpp"
 
+#include <utility>
+
 #include <fmt/format.h>
 
 #include "data/readers/text.hpp"
