@@ -38,7 +38,8 @@ paceline_unit_tests(transport_tests transports
   USES paceline::transport)
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
 
-paceline_unit_tests(api_tests transports SOURCES runtime/public_api_test.cpp USES paceline::runtime)
+paceline_unit_tests(api_tests transports
+  SOURCES runtime/pinned_test.cpp runtime/public_api_test.cpp USES paceline::runtime)
 
 paceline_unit_tests(data_tests data
   SOURCES data/batches_test.cpp data/sampler_test.cpp data/sharding_test.cpp USES paceline::data rapidcheck)
