@@ -4,7 +4,7 @@ find_package(nlohmann_json REQUIRED CONFIG)
 add_executable(paceline
   arguments.cpp child.cpp console.cpp doctor.cpp gpu_doctor.cpp launcher.cpp main.cpp model_commands.cpp preflight.cpp
   report.cpp role_process.cpp roles.cpp running_job.cpp serve.cpp simulate.cpp split.cpp train_command.cpp trial_job.cpp
-  cluster/doctor_task.cpp cluster/muster.cpp cluster/train_task.cpp)
+  cluster/doctor_task.cpp cluster/rendezvous.cpp cluster/train_task.cpp)
 target_include_directories(paceline PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(paceline PRIVATE PACELINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(paceline PRIVATE paceline::train paceline::telemetry CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(paceline PRIVATE paceline::train paceline::report CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)

@@ -91,7 +91,8 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   serve->add_option("--address", arguments.address, "Where to listen; by default a free port of loopback")
       ->type_name("HOST[:PORT]");
   serve->add_option("--job", arguments.job, "The name that every role must give")->type_name("NAME");
-  serve->add_option("--transport", arguments.transport)->check(CLI::IsMember({"auto", "rdma", "shm", "tcp"}));
+  serve->add_option("--transport", arguments.transport)
+      ->check(CLI::IsMember(std::vector<std::string>(transport_names().begin(), transport_names().end())));
   const CLI::Range seconds(1.0, 1e7);
   serve->add_option("--join-seconds", arguments.join_seconds, "How long to wait for all roles")->check(seconds);
   serve->add_option("--wait-seconds", arguments.wait_seconds, "When to evict a stuck worker")->check(seconds);

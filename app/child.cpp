@@ -6,7 +6,7 @@
 #include <csignal>
 #include <filesystem>
 
-#include "app/bulletin.hpp"
+#include "app/child_message.hpp"
 
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -30,8 +30,8 @@ std::string own_program(const std::string& called_as) {
 #endif
   if (::getppid() != parent) ::_exit(status_cannot_run);  // It died before the line above.
   for (const int number : {SIGINT, SIGHUP}) std::signal(number, SIG_IGN);
-  ::dup2(reports, bulletin_descriptor);
-  ::fcntl(bulletin_descriptor, F_SETFD, 0);
+  ::dup2(reports, message_descriptor);
+  ::fcntl(message_descriptor, F_SETFD, 0);
   std::vector<char*> pointers(words.size() + 1);
   for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   ::execvp(program.c_str(), pointers.data());

@@ -22,7 +22,7 @@ class Child {
 
   [[nodiscard]] pid_t pid() const { return pid_; }
   /// Negative once the pipe has ended.
-  [[nodiscard]] int bulletins_descriptor() const { return reports_.get(); }
+  [[nodiscard]] int message_descriptor() const { return reports_.get(); }
 
   /// Looks whether it has ended or stopped, and then returns the whole lines that it has written. It does not block.
   [[nodiscard]] std::vector<std::string> refresh();

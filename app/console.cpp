@@ -58,10 +58,10 @@ void Console::warning(std::string_view text) {
   print_problem("warning", text);
 }
 
-void Console::show(Bulletin kind, std::string_view text) {
-  if (kind == Bulletin::line) line(text);
-  if (kind == Bulletin::warning) warning(text);
-  if (kind != Bulletin::progress) return;
+void Console::show(ChildMessage kind, std::string_view text) {
+  if (kind == ChildMessage::line) line(text);
+  if (kind == ChildMessage::warning) warning(text);
+  if (kind != ChildMessage::progress) return;
   const std::string rest(text.substr(text.find(' ') + 1));
   progress(std::strtod(rest.c_str(), nullptr), rest.substr(rest.find(' ') + 1));
 }

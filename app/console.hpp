@@ -7,7 +7,7 @@
 
 #include <paceline/log.hpp>
 
-#include "app/bulletin.hpp"
+#include "app/child_message.hpp"
 
 namespace paceline::app {
 
@@ -29,9 +29,9 @@ class Console {
   void line(std::string_view text);
   void warning(std::string_view text);
   /// Shows lines, warnings and progress. The rest is for whoever runs the roles.
-  void show(Bulletin kind, std::string_view text);
-  [[nodiscard]] BulletinSink sink() {
-    return [this](Bulletin kind, std::string_view text) { show(kind, text); };
+  void show(ChildMessage kind, std::string_view text);
+  [[nodiscard]] ChildMessageSink sink() {
+    return [this](ChildMessage kind, std::string_view text) { show(kind, text); };
   }
   [[nodiscard]] LogSink log() {
     return [this](Severity severity, std::string_view text) {

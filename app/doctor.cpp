@@ -3,9 +3,9 @@
 #include "app/cluster/cluster.hpp"
 #include "app/console.hpp"
 #include "app/trial_job.hpp"
+#include "models/device_choice.hpp"
 #include "models/gpu_checks.hpp"
 #include "models/network.hpp"
-#include "models/seat.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::app {
@@ -36,19 +36,19 @@ std::string check_transport(Transport transport) {
 
 // With all weights zero, both classes are equally likely, so the last bias's gradient is known.
 std::string check_device(std::string_view device) {
-  const models::Seat seat = models::take_seat({.device = std::string(device)});
+  const models::DeviceChoice device_choice = models::choose_device({.device = std::string(device)});
   const auto architecture = models::reference_network("cnn", {1, 4, 4}, 2);
-  models::Stock stock(*seat.backend);
+  models::Stock stock(*device_choice.backend);
   std::vector<models::Binding> bindings;
   for (const auto& parameter : models::parameters_of(architecture)) {
     const std::vector<float> zeros(parameter.count());
     bindings.push_back({stock.put(zeros).data(), stock.put(zeros).data()});
   }
-  models::Network network(architecture, *seat.backend, 1, bindings);
+  models::Network network(architecture, *device_choice.backend, 1, bindings);
   network.forward(1);
   network.backward([](std::size_t) {});
   if (stock.get({bindings.back().gradient, 1})[0] != -0.5F) throw Error("a trial step gave a wrong gradient");
-  return seat.description + (seat.gpu ? "; paceline doctor --gpu checks it in full" : "");
+  return device_choice.description + (device_choice.gpu ? "; paceline doctor --gpu checks it in full" : "");
 }
 
 template <class Check>

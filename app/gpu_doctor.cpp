@@ -6,9 +6,9 @@
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "app/trial_job.hpp"
+#include "models/device_choice.hpp"
 #include "models/feed.hpp"
 #include "models/gpu_checks.hpp"
-#include "models/seat.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::app {
@@ -28,11 +28,11 @@ constexpr std::size_t compared_steps = 2;
 constexpr double drift_tolerance = 0.05;
 
 // A short training run on made-up pictures, in which the class is the spacing of some bright lines.
-class Lap {
+class TrialRun {
  public:
-  Lap(const models::Seat& seat, std::string_view model)
-      : backend_(*seat.backend),
-        gpu_{seat.gpu.value_or(0), backend_.stream().handle()},
+  TrialRun(const models::DeviceChoice& device_choice, std::string_view model)
+      : backend_(*device_choice.backend),
+        gpu_{device_choice.gpu.value_or(0), backend_.stream().handle()},
         architecture_(models::reference_network(model, {1, side, side}, classes)),
         parameters_(models::parameters_of(architecture_)),
         initial_(models::initial_weights(parameters_, 0)) {}
@@ -124,14 +124,15 @@ class Lap {
 class GpuDoctor {
  public:
   int run() {
-    const models::Seat seat = models::take_seat({.device = "cuda"});
-    console_.line(fmt::format("checking {}{}", seat.description, seat.is_shared ? ", which a worker is using" : ""));
-    const auto exact = models::gpu_backend(seat.gpu.value_or(0), models::Precision::fp32);
+    const models::DeviceChoice device_choice = models::choose_device({.device = "cuda"});
+    console_.line(fmt::format("checking {}{}", device_choice.description,
+                              device_choice.is_shared ? ", which a worker is using" : ""));
+    const auto exact = models::gpu_backend(device_choice.gpu.value_or(0), models::Precision::fp32);
     show("kernels", [&] { return models::check_kernels(*exact); });
     show("layers in fp32", [&] { return models::check_layers(*exact, models::Precision::fp32); });
-    show("layers in TF32", [&] { return models::check_layers(*seat.backend, models::Precision::tf32); });
+    show("layers in TF32", [&] { return models::check_layers(*device_choice.backend, models::Precision::tf32); });
     show("networks in fp32", [&] { return models::check_networks(*exact); });
-    for (const std::string_view model : {"cnn", "resnet20"}) attempt([&] { train(seat, model); });
+    for (const std::string_view model : {"cnn", "resnet20"}) attempt([&] { train(device_choice, model); });
     console_.line(failures_ == 0 ? "the GPU passed every check" : fmt::format("{} of the checks failed", failures_));
     return failures_ == 0 ? status_done : status_failed;
   }
@@ -161,9 +162,9 @@ class GpuDoctor {
     });
   }
 
-  void train(const models::Seat& seat, std::string_view model) {
+  void train(const models::DeviceChoice& device_choice, std::string_view model) {
     console_.line(fmt::format("{} for {} steps of {} samples", model, steps, batch));
-    Lap alone(seat, model);
+    TrialRun alone(device_choice, model);
     alone.run_alone();
     verdict(alone.has_learnt(),
             fmt::format("with no communication: {:.2f} ms a step, and the loss goes from {:.2f} to {:.2f}",
@@ -176,17 +177,17 @@ class GpuDoctor {
         continue;
       }
       attempt([&] {
-        Lap lap(seat, model);
+        TrialRun trial(device_choice, model);
         const auto log = [this](Severity severity, std::string_view line) {
           if (severity == Severity::warning) console_.warning(line);
           if (line.find(" GPU by ") != std::string_view::npos) console_.line(fmt::format("         {}", line));
         };
-        run_trial_job(transport, [&](blocking::Worker& worker) { lap.run_on(worker); }, log);
-        const double drift = models::relative_error(lap.change, alone.change);
+        run_trial_job(transport, [&](blocking::Worker& worker) { trial.run_on(worker); }, log);
+        const double drift = models::relative_error(trial.change, alone.change);
         verdict(
-            lap.has_learnt() && drift <= drift_tolerance,
+            trial.has_learnt() && drift <= drift_tolerance,
             fmt::format("with a shard over {} by {}: {:.2f} ms a step ({:.2f} times), and the weights differ by {:.1e}",
-                        to_string(transport), lap.path, lap.step_ms, lap.step_ms / alone.step_ms, drift));
+                        to_string(transport), trial.path, trial.step_ms, trial.step_ms / alone.step_ms, drift));
       });
     }
   }

@@ -100,7 +100,7 @@ void Launcher::start_the_rest() {
 
 void Launcher::wait_for_news() const {
   std::vector<pollfd> pipes;
-  for (const Process& process : processes_) pipes.push_back({process.child.bulletins_descriptor(), POLLIN, 0});
+  for (const Process& process : processes_) pipes.push_back({process.child.message_descriptor(), POLLIN, 0});
   ::poll(pipes.data(), pipes.size(), static_cast<int>(look_interval.count()));
 }
 
@@ -111,7 +111,7 @@ void Launcher::pass_signal_on(Time::duration elapsed) {
 }
 
 void Launcher::look_at(Process& process, Time::duration elapsed) {
-  for (const auto& line : process.child.refresh()) on_bulletin(process, line);
+  for (const auto& line : process.child.refresh()) on_child_message(process, line);
   process.stopped_for = process.child.stopped() ? process.stopped_for + elapsed : Time::duration();
   const auto status = process.child.end_status();
   if (process.accounted_for || (!status && (can_be_done_without(process) || process.stopped_for < stop_patience)))
@@ -146,18 +146,18 @@ void Launcher::on_death(const Process& process, const std::string& how) {
   ending_.may_start_again = process.role != "coordinator";
 }
 
-void Launcher::on_bulletin(const Process& process, const std::string& line) {
+void Launcher::on_child_message(const Process& process, const std::string& line) {
   if (line.empty()) return;
-  const auto kind = static_cast<Bulletin>(line.front());
+  const auto kind = static_cast<ChildMessage>(line.front());
   const auto text = line.substr(1);
-  if (kind == Bulletin::listening) {
+  if (kind == ChildMessage::listening) {
     address_ = text;
     start_the_rest();
-  } else if (kind == Bulletin::failure || kind == Bulletin::bad_input) {
+  } else if (kind == ChildMessage::failure || kind == ChildMessage::bad_input) {
     // A worker's failure that is the job's reaches us through the coordinator too.
     if (ending_.failure || (started_ && process.role == "worker")) return;
-    ending_.failure = Error(text, kind == Bulletin::bad_input ? Error::Kind::input : Error::Kind::running);
-  } else if (kind == Bulletin::progress) {
+    ending_.failure = Error(text, kind == ChildMessage::bad_input ? Error::Kind::input : Error::Kind::running);
+  } else if (kind == ChildMessage::progress) {
     if (!std::exchange(training_, true) && death_ && !ending_.failure) {
       console_.warning(death_->what());
       death_.reset();
@@ -165,8 +165,8 @@ void Launcher::on_bulletin(const Process& process, const std::string& line) {
     }
     ending_.samples = std::strtoull(text.c_str(), nullptr, 10);
   }
-  started_ |= kind == Bulletin::started;
-  saving_ |= kind == Bulletin::saving;
+  started_ |= kind == ChildMessage::started;
+  saving_ |= kind == ChildMessage::saving;
   console_.show(kind, text);
 }
 

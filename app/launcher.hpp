@@ -49,7 +49,7 @@ class Launcher {
   void wait_for_news() const;
   void pass_signal_on(Time::duration elapsed);
   void look_at(Process& process, Time::duration elapsed);
-  void on_bulletin(const Process& process, const std::string& line);
+  void on_child_message(const Process& process, const std::string& line);
   void on_death(const Process& process, const std::string& how);
   [[nodiscard]] bool holds_a_shard(const Process& process) const;
   [[nodiscard]] bool can_be_done_without(const Process& process) const;

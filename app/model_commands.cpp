@@ -9,10 +9,10 @@
 #include "base/errors.hpp"
 #include "base/resources.hpp"
 #include "data/readers/text.hpp"
+#include "models/device_choice.hpp"
 #include "models/score.hpp"
-#include "models/seat.hpp"
 #include "train/job/job_file.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/run_folder.hpp"
 #include "train/saved_model.hpp"
 
@@ -42,9 +42,10 @@ fs::path model_file(const std::string& model) {
   return file;
 }
 
-models::Seat seat_for(const ModelArguments& arguments) {
+models::DeviceChoice device_for(const ModelArguments& arguments) {
   const auto threads = std::min(usable_cores(), max_threads);
-  return train::blaming("--device", [&] { return models::take_seat({arguments.device, static_cast<int>(threads)}); });
+  return train::blaming("--device",
+                        [&] { return models::choose_device({arguments.device, static_cast<int>(threads)}); });
 }
 
 data::Samples test_set_of_the_run(const fs::path& model, const data::Schema& schema) {
@@ -88,7 +89,7 @@ int eval_command(const ModelArguments& arguments) {
                                               : data::load_examples(arguments.data, schema, true, log).samples;
   models::Score all;
   std::vector<models::Score> classes(schema.classes.size());
-  model.predict(*seat_for(arguments).backend, samples, [&](std::size_t sample, train::Prediction prediction) {
+  model.predict(*device_for(arguments).backend, samples, [&](std::size_t sample, train::Prediction prediction) {
     const models::Score one{prediction.loss, prediction.label == samples.labels[sample] ? 1U : 0U, 1};
     all += one;
     classes[samples.labels[sample]] += one;
@@ -115,10 +116,10 @@ int predict_command(const ModelArguments& arguments) {
   if (!arguments.out.empty()) require_replaceable(arguments.out, header);
   const train::SavedModel model(model_file(arguments.model));
   const auto examples = data::load_examples(arguments.data, model.schema(), false, log);
-  const auto seat = seat_for(arguments);
+  const auto device_choice = device_for(arguments);
   const auto write = [&](std::ostream& out) {
     out << header << '\n';
-    model.predict(*seat.backend, examples.samples, [&](std::size_t sample, train::Prediction prediction) {
+    model.predict(*device_choice.backend, examples.samples, [&](std::size_t sample, train::Prediction prediction) {
       out << fmt::format("{},{},{:.6f}\n",
                          examples.files.empty() ? std::to_string(sample) : as_cell(examples.files[sample]),
                          as_cell(model.schema().classes[prediction.label]), prediction.probability);

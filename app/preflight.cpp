@@ -8,7 +8,7 @@
 #include "runtime/consistency/plugin.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/saved_model.hpp"
 #include "train/workloads/workload.hpp"
 #include "transport/network.hpp"
@@ -56,10 +56,10 @@ data::Dataset resumed_dataset(const train::Job& job, const train::Checkpoint& sa
                         [&] { return train::dataset_of(settings, record, console.log()); });
 }
 
-// A job has a lesson and its split, or else a workload. Throws Error unless it can go on from `saved`.
-struct Syllabus {
-  Syllabus(const train::Job& job, const std::optional<train::Checkpoint>& saved, const train::RunFolder& folder,
-           Console& console) {
+// A job has a problem and its split, or else a workload. Throws Error unless it can go on from `saved`.
+struct Inputs {
+  Inputs(const train::Job& job, const std::optional<train::Checkpoint>& saved, const train::RunFolder& folder,
+         Console& console) {
     if (train::is_workload(job.model.name)) workload = train::make_workload(job, console.log());
     if (saved) require_same_settings(*saved, job);
     if (workload) {
@@ -67,17 +67,19 @@ struct Syllabus {
       console.line(workload->description());
       return;
     }
-    lesson = std::make_unique<train::Lesson>(
+    problem = std::make_unique<train::Problem>(
         job, saved ? resumed_dataset(job, *saved, folder, console)
                    : train::dataset_of(train::data_settings(job), std::nullopt, console.log()));
-    if (saved) require_same_tensors(*saved, lesson->parameters);
-    split = train::make_split(job, lesson->dataset);
-    train::review_split(split, lesson->dataset, console.log());
+    if (saved) require_same_tensors(*saved, problem->parameters);
+    split = train::make_split(job, problem->dataset);
+    train::review_split(split, problem->dataset, console.log());
   }
 
-  [[nodiscard]] std::size_t epoch_samples() const { return lesson ? lesson->dataset.train.size() : workload->items(); }
+  [[nodiscard]] std::size_t epoch_samples() const {
+    return problem ? problem->dataset.train.size() : workload->items();
+  }
 
-  std::unique_ptr<train::Lesson> lesson;
+  std::unique_ptr<train::Problem> problem;
   data::Split split;
   std::unique_ptr<train::Workload> workload;
 };
@@ -122,21 +124,21 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     run.lock = lock(train::RunFolder::existing(arguments.out));
     saved = newest_checkpoint(run.folder, console.log());
   }
-  const Syllabus syllabus(job, saved, run.folder, console);
+  const Inputs inputs(job, saved, run.folder, console);
   if (!arguments.resume) {
     run.folder = train::RunFolder::create(arguments.out, job);
     run.lock = lock(run.folder);
   }
   const auto whence = arguments.resume ? reopen(run.folder, job, saved) : "";
-  if (syllabus.lesson) run.folder.write_record(syllabus.lesson->dataset);
-  if (syllabus.lesson && train::keeps_split(job)) {
-    train::save_split(run.folder.split_file(), syllabus.split, syllabus.lesson->dataset);
+  if (inputs.problem) run.folder.write_record(inputs.problem->dataset);
+  if (inputs.problem && train::keeps_split(job)) {
+    train::save_split(run.folder.split_file(), inputs.split, inputs.problem->dataset);
   }
 
   console.line(fmt::format("training {} with {} and {}, mode {}, {} samples an epoch", job.model.name,
                            counted(job.cluster.workers, "worker"),
                            counted(options.shards, job.cluster.colocate ? "colocated shard" : "shard"),
-                           describe(train::stages_of(job)), syllabus.epoch_samples()));
+                           describe(train::stages_of(job)), inputs.epoch_samples()));
   if (const auto& optimizer = job.optimizer; optimizer.is_unnamed) {
     console.line(fmt::format("the optimizer is {} at a rate of {:g}; optimizer.name chooses another", optimizer.name,
                              optimizer.lr.value_or(0)));

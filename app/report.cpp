@@ -1,4 +1,4 @@
-#include "runtime/telemetry/report.hpp"
+#include "report/report.hpp"
 
 #include "app/commands.hpp"
 #include "app/console.hpp"

@@ -17,9 +17,9 @@ namespace {
 constexpr std::chrono::seconds launchers_time{1};
 
 // The pipe never blocks, and takes a line whole or not at all: a launcher that is not reading must not stall the job.
-void tell_launcher(Bulletin kind, std::string_view text) {
+void tell_launcher(ChildMessage kind, std::string_view text) {
   const auto line = fmt::format("{}{}\n", static_cast<char>(kind), printable(text.substr(0, PIPE_BUF - 2)));
-  [[maybe_unused]] const auto written = ::write(bulletin_descriptor, line.data(), line.size());
+  [[maybe_unused]] const auto written = ::write(message_descriptor, line.data(), line.size());
 }
 
 int run_role(const RoleArguments& arguments) {
@@ -48,7 +48,7 @@ int run_role(const RoleArguments& arguments) {
   if (arguments.role == "coordinator") {
     roles.start_coordinator(options, folder, [&](const std::string& address) {
       options.coordinator = address;
-      tell_launcher(Bulletin::listening, address);
+      tell_launcher(ChildMessage::listening, address);
     });
   } else if (arguments.role == "shard") {
     roles.start_shard(options);
@@ -68,7 +68,7 @@ int role_command(const RoleArguments& arguments) {
   try {
     return run_role(arguments);
   } catch (const std::exception& error) {
-    tell_launcher(Bulletin::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
+    tell_launcher(ChildMessage::failure, fmt::format("{} {}: {}", arguments.role, arguments.rank, error.what()));
     return status_failed;
   }
 }

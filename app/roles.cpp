@@ -6,8 +6,8 @@
 #include <boost/asio/co_spawn.hpp>
 
 #include "app/commands.hpp"
-#include "runtime/telemetry/report.hpp"
-#include "runtime/visit.hpp"
+#include "report/report.hpp"
+#include "runtime/control/status_client.hpp"
 
 namespace paceline::app {
 namespace {
@@ -41,10 +41,10 @@ std::string quality_of(const train::Metrics& metrics) {
   return fmt::format("objective {:.6g}{}", metrics.objective, test);
 }
 
-awaitable<void> coordinate(Options options, Oversight oversight, bool reports) {
+awaitable<void> coordinate(Options options, CoordinatorHooks hooks, bool reports) {
   const Environment environment = co_await host_environment(options);
-  if (reports) co_return co_await run_coordinator_in_folder(environment, options, oversight);
-  co_await run_coordinator(environment, options, oversight);
+  if (reports) co_return co_await run_coordinator_in_folder(environment, options, hooks);
+  co_await run_coordinator(environment, options, hooks);
 }
 
 }  // namespace
@@ -62,13 +62,13 @@ void write_report(const train::RunFolder& folder, const train::Job& job, const L
   report_on_run(folder.path(), job.log.trace, log);
 }
 
-Roles::Roles(BulletinSink sink) : sink_(std::move(sink)) {
+Roles::Roles(ChildMessageSink sink) : sink_(std::move(sink)) {
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on a file's size is then an error like a full disk.
 }
 
 LogSink Roles::log() const {
   return [sink = sink_](Severity severity, std::string_view text) {
-    sink(severity == Severity::warning ? Bulletin::warning : Bulletin::line, text);
+    sink(severity == Severity::warning ? ChildMessage::warning : ChildMessage::line, text);
   };
 }
 
@@ -76,11 +76,11 @@ void Roles::start_coordinator(Options options, std::optional<train::RunFolder> f
   options.log = log();
   const bool trains = folder.has_value();
   const auto on_change = [this, folder = std::move(folder)](const Status& status) {
-    sink_(Bulletin::started, "");
+    sink_(ChildMessage::started, "");
     try {
       if (folder) list_processes(*folder, status);
     } catch (const Error& error) {
-      sink_(Bulletin::warning, error.what());
+      sink_(ChildMessage::warning, error.what());
     }
   };
   spawn(coordinate(
@@ -138,7 +138,7 @@ void Roles::note(const std::exception_ptr& failure) {
   } catch (const std::exception& error) {
     failure_ = Error(error.what());
   }
-  sink_(failure_->kind() == Error::Kind::input ? Bulletin::bad_input : Bulletin::failure, failure_->what());
+  sink_(failure_->kind() == Error::Kind::input ? ChildMessage::bad_input : ChildMessage::failure, failure_->what());
 }
 
 void Roles::count_down() {
@@ -179,18 +179,19 @@ std::optional<Error> Roles::run() {
 void Roles::on_progress(const train::Metrics& now) {
   const double seconds_left = std::max(0.0, now.train_seconds * (epochs_ / now.epoch - 1));
   const auto loss = now.train_loss < 0 ? "" : fmt::format("loss {:.4f}  ", now.train_loss);
-  sink_(Bulletin::progress, fmt::format("{} {} epoch {:.2f}  {}{:.0f} samples/s  {:.0f} s left", now.samples,
-                                        now.epoch / epochs_, now.epoch, loss, now.samples_per_second(), seconds_left));
+  sink_(ChildMessage::progress,
+        fmt::format("{} {} epoch {:.2f}  {}{:.0f} samples/s  {:.0f} s left", now.samples, now.epoch / epochs_,
+                    now.epoch, loss, now.samples_per_second(), seconds_left));
 }
 
 void Roles::on_evaluation(const train::Metrics& now) {
   const auto loss = now.objective >= 0 ? "" : fmt::format("train loss {:.4f}, ", now.train_loss);
-  sink_(Bulletin::line,
+  sink_(ChildMessage::line,
         fmt::format("epoch {:g}/{:g}: {}{}, {:.1f} s", now.epoch, epochs_, loss, quality_of(now), now.train_seconds));
 }
 
 void Roles::on_summary(const train::Summary& summary) {
-  sink_(Bulletin::line,
+  sink_(ChildMessage::line,
         fmt::format("done: {}, {:.0f} samples/s, workers waited {:.0f}% of the time", quality_of(summary.last),
                     summary.last.samples_per_second(), 100 * summary.wait_fraction));
 }

@@ -3,8 +3,9 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "app/bulletin.hpp"
-#include "runtime/serving.hpp"
+#include "app/child_message.hpp"
+#include "runtime/control/coordinator.hpp"
+#include "runtime/server/shard.hpp"
 #include "train/training.hpp"
 
 namespace paceline::app {
@@ -17,7 +18,7 @@ void write_report(const train::RunFolder& folder, const train::Job& job, const L
 /// The roles that this process runs, on one loop.
 class Roles final : private train::Observer {
  public:
-  explicit Roles(BulletinSink sink);
+  explicit Roles(ChildMessageSink sink);
 
   [[nodiscard]] boost::asio::io_context& loop() { return loop_; }
   [[nodiscard]] LogSink log() const;
@@ -51,14 +52,14 @@ class Roles final : private train::Observer {
   void on_progress(const train::Metrics& now) override;
   void on_evaluation(const train::Metrics& now) override;
   void on_summary(const train::Summary& summary) override;
-  void on_saving() override { sink_(Bulletin::saving, ""); }
+  void on_saving() override { sink_(ChildMessage::saving, ""); }
   void on_failure(const std::exception_ptr& failure) override;
 
   void note(const std::exception_ptr& failure);
   void count_down();
   void await_signal();
 
-  BulletinSink sink_;
+  ChildMessageSink sink_;
   // Never destroyed, since that would wait for a worker's pass, which may be the very thing that hangs.
   boost::asio::io_context& loop_ = *new boost::asio::io_context(1);
   boost::asio::signal_set signals_{loop_};

@@ -4,12 +4,12 @@
 
 #include <fmt/format.h>
 
-#include "app/cluster/muster.hpp"
+#include "app/cluster/rendezvous.hpp"
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "app/roles.hpp"
-#include "runtime/running_jobs.hpp"
-#include "runtime/visit.hpp"
+#include "runtime/control/running_jobs.hpp"
+#include "runtime/control/status_client.hpp"
 #include "train/job/job_file.hpp"
 
 namespace paceline::app {

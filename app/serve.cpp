@@ -10,7 +10,7 @@ int serve_command(const ServeArguments& arguments) {
                   .shards = arguments.shards,
                   .shard_threads = arguments.shard_threads,
                   .job = arguments.job,
-                  .transport = train::transport_called(arguments.transport),
+                  .transport = transport_called(arguments.transport),
                   .timeouts = {.join = train::milliseconds_in(arguments.join_seconds),
                                .wait = train::milliseconds_in(arguments.wait_seconds)},
                   .run_folder = arguments.out,

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 
 #include "app/preflight.hpp"
+#include "report/log_reader.hpp"
 #include "runtime/consistency/cluster_model.hpp"
 #include "runtime/consistency/plugin.hpp"
-#include "runtime/telemetry/log_reader.hpp"
 #include "train/job/job_file.hpp"
 #include "train/job/stages.hpp"
 #include "train/straggler.hpp"

@@ -6,7 +6,7 @@
 #include "base/errors.hpp"
 #include "base/files.hpp"
 #include "train/job/job_file.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 
 namespace paceline::app {
 namespace {

@@ -4,10 +4,10 @@
 #include "app/launcher.hpp"
 #include "app/preflight.hpp"
 #include "app/roles.hpp"
-#include "models/seat.hpp"
+#include "models/device_choice.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/job_file.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 
 namespace paceline::app {
 namespace {

@@ -21,6 +21,6 @@ using Clock = Id<struct ClockTag, std::uint64_t>;
 /// A chunk's place in the order that workers push in.
 using ChunkId = Id<struct ChunkTag, std::uint32_t>;
 /// Counts the views that the coordinator has published.
-using Generation = Id<struct GenerationTag, std::uint32_t>;
+using Epoch = Id<struct EpochTag, std::uint32_t>;
 
 }  // namespace paceline

@@ -7,7 +7,7 @@
 #include "bench/cases.hpp"
 #include "kernels/codecs.hpp"
 #include "kernels/update.hpp"
-#include "runtime/codec/chunk_codec.hpp"
+#include "runtime/partition/chunk_codec.hpp"
 #include "transport/arena.hpp"
 
 namespace paceline::bench {

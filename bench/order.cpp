@@ -17,9 +17,7 @@ Order Order::parse(const std::string& line) {
   std::istringstream words(line);
   words >> order.task >> transport_name >> order.address >> order.rank >> order.workers >> order.shards >>
       order.bytes >> order.pieces >> order.rounds;
-  for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
-    if (transport_name == to_string(transport)) order.transport = transport;
-  }
+  if (words) order.transport = transport_called(transport_name);
   if (!words || order.transport == Transport::automatic || order.workers > 64 || order.shards > 64 ||
       order.bytes > std::uint64_t{1} << 30 || order.pieces < 1 || order.pieces > 1000) {
     throw input_error("an order is malformed; run one version of paceline-bench on both sides");

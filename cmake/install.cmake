@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 # Always lib/, since that is where a program looks for the modules.
-set(libraries base kernels transport consistency telemetry runtime)
+set(libraries base kernels transport consistency telemetry report runtime)
 list(TRANSFORM libraries PREPEND paceline_)
 install(TARGETS ${libraries} EXPORT paceline ARCHIVE DESTINATION lib/paceline INCLUDES DESTINATION include)
 target_link_options(paceline_base INTERFACE "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/lib/paceline>")

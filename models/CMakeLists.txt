@@ -6,7 +6,7 @@ find_package(nlohmann_json REQUIRED CONFIG)
 
 paceline_library(models
   SOURCES architecture.cpp feed.cpp gpu_checks.cpp local_optimizer.cpp network.cpp nvidia_libraries.cpp
-    safetensors.cpp seat.cpp cpu/cpu_backend.cpp cpu/image_layers.cpp cpu/pooled_convolution.cpp
+    safetensors.cpp device_choice.cpp cpu/cpu_backend.cpp cpu/image_layers.cpp cpu/pooled_convolution.cpp
   PUBLIC paceline::base paceline::kernels
   PRIVATE ${DNNL_LIBRARY} OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_include_directories(paceline_models SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})

@@ -7,18 +7,20 @@ pkg_check_modules(paceline_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    checkpoint.cpp launch.cpp layout.cpp link_probe.cpp peer.cpp rendezvous.cpp role.cpp running_jobs.cpp serving.cpp
-    table_spec.cpp visit.cpp
-    codec/chunk_codec.cpp codec/shard_codec.cpp codec/worker_codec.cpp
-    coordinator/agenda.cpp coordinator/coordinator.cpp coordinator/link_reports.cpp coordinator/roster.cpp
-    coordinator/visitors.cpp
-    ring/butterfly_route.cpp ring/neighbours.cpp ring/reduction.cpp ring/ring_route.cpp
-    shard/chunk_store.cpp shard/shard.cpp shard/shard_table.cpp shard/shard_threads.cpp
-    sparse/records.cpp sparse/row_cache.cpp sparse/row_channel.cpp sparse/row_format.cpp sparse/row_store.cpp
-    sparse/shard_rows.cpp sparse/sparse_state.cpp sparse/sparse_table.cpp sparse/worker_rows.cpp
-    update/corrector.cpp update/look_ahead.cpp update/updater.cpp
-    wire/control.cpp
-    worker/blocking.cpp worker/blocking_loop.cpp worker/declaring.cpp worker/gpu_copy.cpp worker/handles.cpp
-    worker/shard_route.cpp worker/sitting.cpp worker/table_state.cpp worker/worker_role.cpp worker/worker_table.cpp
+    wire/control.cpp wire/layout.cpp wire/link_probe.cpp wire/peer.cpp wire/role.cpp wire/row_channel.cpp
+    wire/table_spec.cpp
+    partition/chunk_codec.cpp partition/chunk_store.cpp partition/corrector.cpp partition/look_ahead.cpp
+    partition/records.cpp partition/row_format.cpp partition/row_store.cpp partition/shard_codec.cpp
+    partition/updater.cpp partition/worker_codec.cpp
+    control/coordinator.cpp control/job_state.cpp control/launch.cpp control/link_reports.cpp control/process_list.cpp
+    control/rendezvous.cpp control/rendezvous_server.cpp control/run_folder.cpp control/running_jobs.cpp
+    control/status_client.cpp
+    checkpoint/file.cpp
+    collective/neighbours.cpp
+    server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_threads.cpp
+    client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
+    client/gpu_copy.cpp client/handles.cpp client/reduction.cpp client/ring_route.cpp client/row_cache.cpp
+    client/shard_route.cpp client/sparse_state.cpp client/sparse_table.cpp client/table_state.cpp client/worker_role.cpp
+    client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
-  PRIVATE paceline::kernels paceline::telemetry PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

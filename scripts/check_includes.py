@@ -8,17 +8,27 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-RUNTIME_PARTS = {"kernels", "transport", "runtime/consistency", "runtime/telemetry"}
-LIBRARY = {"runtime", *RUNTIME_PARTS}
+# The library's sub-folders, lowest first. Each may include those of the rows before its own.
+RUNTIME_LAYERS = [
+    {"runtime/wire"},
+    {"runtime/partition", "runtime/control"},
+    {"runtime/checkpoint", "runtime/collective"},
+    {"runtime/server", "runtime/client"},
+]
+BELOW_WIRE = {"kernels", "transport", "runtime/include", "runtime/consistency", "runtime/telemetry"}
+LIBRARY = BELOW_WIRE.union({"report"}, *RUNTIME_LAYERS)
 
 # What a folder may include besides itself and base.
 MAY_USE: dict[str, set[str]] = {
     "base": set(),
     "kernels": set(),
     "transport": set(),
+    "runtime": set(),  # For a file outside the sub-folders below.
     "runtime/consistency": set(),
     "runtime/telemetry": set(),
-    "runtime": RUNTIME_PARTS,
+    "runtime/include": {"transport", "runtime/consistency"},
+    **{part: BELOW_WIRE.union(*RUNTIME_LAYERS[:at]) for at, layer in enumerate(RUNTIME_LAYERS) for part in layer},
+    "report": {"runtime/telemetry"},
     "models": {"kernels"},
     "data": set(),
     "data/readers": {"data"},
@@ -28,8 +38,18 @@ MAY_USE: dict[str, set[str]] = {
     "python": {"data", *LIBRARY},
     "examples": set(),
 }
+MAY_USE["runtime/control"].add("report")  # The coordinator writes it when the job ends.
 MAY_USE_PUBLIC_API = {"train", "examples"}
-WITHOUT_ASIO = {"base", "kernels", "runtime/consistency", "runtime/telemetry", "models", "data", "data/readers"}
+WITHOUT_ASIO = {
+    "base",
+    "kernels",
+    "runtime/consistency",
+    "runtime/telemetry",
+    "report",
+    "models",
+    "data",
+    "data/readers",
+}
 SUFFIXES = {".cpp", ".hpp", ".cu"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+)[>"]')
 

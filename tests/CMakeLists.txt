@@ -51,13 +51,13 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       kernels/codecs_test.cpp kernels/elements_test.cpp runtime/codec/chunk_codec_test.cpp
       runtime/codec/compression_test.cpp runtime/consistency/cluster_model_test.cpp runtime/consistency/modes_test.cpp
       runtime/consistency/scheduler_test.cpp runtime/telemetry/event_log_test.cpp
-      runtime/telemetry/account_test.cpp runtime/chaos_test.cpp
+      report/account_test.cpp runtime/chaos_test.cpp
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/look_ahead_test.cpp runtime/membership_test.cpp
       runtime/replacement_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
       runtime/simulated_link.cpp runtime/simulation.cpp
       runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/rows_test.cpp runtime/updater_test.cpp
-    USES paceline::runtime paceline::kernels paceline::telemetry hwy::hwy rapidcheck)
+    USES paceline::runtime paceline::kernels paceline::report hwy::hwy rapidcheck)
 endif()
 
 # Without libFuzzer they are only compiled, so that they keep up with the code.
@@ -71,7 +71,7 @@ endfunction()
 paceline_fuzzer(checkpoint_fuzz paceline::runtime)
 paceline_fuzzer(wire_fuzz paceline::runtime)
 if(PACELINE_TRAINER)
-  paceline_fuzzer(files_fuzz paceline::train paceline::telemetry)
+  paceline_fuzzer(files_fuzz paceline::train paceline::report)
 endif()
 
 paceline_test_program(probe SOURCES processes/probe.cpp USES paceline::runtime)

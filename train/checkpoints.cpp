@@ -6,7 +6,7 @@
 #include <paceline/checkpoint.hpp>
 
 #include "base/errors.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/workloads/workload.hpp"
 
 namespace paceline::train {

@@ -7,11 +7,11 @@
 #include <paceline/run_on.hpp>
 
 #include "base/errors.hpp"
-#include "train/attendance.hpp"
-#include "train/course.hpp"
-#include "train/learner.hpp"
 #include "train/saved_model.hpp"
+#include "train/stage_schedule.hpp"
 #include "train/straggler.hpp"
+#include "train/trainer.hpp"
+#include "train/training_loop.hpp"
 #include "train/vote.hpp"
 
 namespace paceline::train {
@@ -38,22 +38,22 @@ bool needs_vote(const Stage& stage) {
   return stage.local_steps > 0 && stage.consistency.in_rounds && !stage.consistency.quorum && !stage.consistency.plugin;
 }
 
-class NetworkTraining final : public Attendance {
+class NetworkTraining final : public TrainingLoop {
  public:
-  using Attendance::Attendance;
+  using TrainingLoop::TrainingLoop;
 
  private:
   awaitable<std::size_t> prepare() override {
     co_await run_on(compute_, keep_signals_off_this_thread);
     co_await run_on(compute_, [this] {
-      learner_ = std::make_unique<Learner>(job, worker.rank(), folder);
-      scribe_.set_record(learner_->lesson().dataset);
+      trainer_ = std::make_unique<Trainer>(job, worker.rank(), folder);
+      writer_.set_record(trainer_->problem().dataset);
     });
-    log_seat(learner_->seat());
-    worker.record("classes", fmt::to_string(fmt::join(learner_->lesson().dataset.schema.classes, ", ")));
+    log_device(trainer_->device_choice());
+    worker.record("classes", fmt::to_string(fmt::join(trainer_->problem().dataset.schema.classes, ", ")));
     worker.record("optimizer", fmt::format("{} at a rate of {:g}", job.optimizer.name, job.optimizer.lr.value_or(0)));
-    epoch_samples_ = learner_->lesson().dataset.train.size();
-    course_ = std::make_unique<Course>(job, epoch_samples_);
+    epoch_samples_ = trainer_->problem().dataset.train.size();
+    stages_ = std::make_unique<StageSchedule>(job, epoch_samples_);
     table_ = std::make_unique<Table>(co_await declare_table());
     auto voting = stages_of(job);
     std::erase_if(voting, std::not_fn(needs_vote));
@@ -64,15 +64,15 @@ class NetworkTraining final : public Attendance {
     co_return epoch_samples_;
   }
 
-  awaitable<void> take_turn(const Meeting& meeting) override {
+  awaitable<void> take_turn(const JobStatus& all) override {
     const Table table = *table_;
-    brief_.planned = meeting.planned;
-    if (std::exchange(planned_, meeting.planned) != meeting.planned) co_await bind(table);
-    if (!meeting.progress) co_return co_await begin(table);
+    status_.planned = all.planned;
+    if (std::exchange(planned_, all.planned) != all.planned) co_await bind(table);
+    if (!all.progress) co_return co_await begin(table);
     if (!progress_.parts.empty()) co_await take_up_part(table.samples());
     progress_.has_outer_rule = stage().local_steps > 0;
-    if (meeting.test) co_await record_evaluation(meeting, table.samples());
-    follow_course(meeting, table.samples());
+    if (all.test) co_await record_evaluation(all, table.samples());
+    follow_schedule(all, table.samples());
     co_await go_on(table);
   }
 
@@ -95,27 +95,27 @@ class NetworkTraining final : public Attendance {
 
   void write_part() override {
     if (stage().local_steps == 0) return;
-    save_part(folder, table_->samples(), worker.rank(), local_state_ ? *local_state_ : learner_->local_state());
+    save_part(folder, table_->samples(), worker.rank(), local_state_ ? *local_state_ : trainer_->local_state());
   }
 
   awaitable<void> go_on(const Table& table) {
-    const auto validation = course_->next_validation(progress_);
-    if (planned_ < course_->index_at(progress_)) return replan(table, course_->index_at(progress_));
+    const auto validation = stages_->next_validation(progress_);
+    if (planned_ < stages_->index_at(progress_)) return replan(table, stages_->index_at(progress_));
     if (is_at_end()) return conclude();
     if (table.samples() >= std::min(boundary(), validation)) return evaluate(table.samples() >= boundary());
-    return train_until(table, std::min({boundary(), validation, course_->latest_end(progress_)}));
+    return train_until(table, std::min({boundary(), validation, stages_->latest_end(progress_)}));
   }
 
-  void follow_course(const Meeting& meeting, std::uint64_t samples) {
-    if (meeting.validation && samples >= course_->next_validation(progress_)) {
-      progress_.losses.push_back(mean_loss(*meeting.validation));
+  void follow_schedule(const JobStatus& all, std::uint64_t samples) {
+    if (all.validation && samples >= stages_->next_validation(progress_)) {
+      progress_.losses.push_back(mean_loss(*all.validation));
       progress_.validated_at = samples;
-      if (is_chief()) worker.record("validation loss", progress_.losses.back(), samples);
+      if (is_leader()) worker.record("validation loss", progress_.losses.back(), samples);
     }
     // The loss comes first, since it may be what ends the stage.
-    while (samples < course_->next_validation(progress_) && course_->advance(progress_, samples)) {
+    while (samples < stages_->next_validation(progress_) && stages_->advance(progress_, samples)) {
       const Switch& change = progress_.switches.back();
-      if (!is_chief()) continue;
+      if (!is_leader()) continue;
       const auto news =
           fmt::format("switching to {} at epoch {:.2f}, since {}", change.mode, change.epoch, change.reason);
       log(Severity::info, news);
@@ -123,7 +123,7 @@ class NetworkTraining final : public Attendance {
     }
   }
 
-  [[nodiscard]] const Stage& stage() const { return course_->stage(planned_); }
+  [[nodiscard]] const Stage& stage() const { return stages_->stage(planned_); }
   // With local steps, the workers' own optimizers follow the schedule.
   [[nodiscard]] Schedule table_schedule(const Stage& stage) const {
     return stage.local_steps > 0 ? Schedule{.momentum_warmup_updates = stage.momentum_warmup_updates}
@@ -131,21 +131,21 @@ class NetworkTraining final : public Attendance {
   }
 
   awaitable<void> replan(const Table& table, std::size_t index) {
-    const Stage& next = course_->stage(index);
-    brief_.planned = index;
-    return worker.replan(table, next.rule, next.consistency, table_schedule(next), take_brief());
+    const Stage& next = stages_->stage(index);
+    status_.planned = index;
+    return worker.replan(table, next.rule, next.consistency, table_schedule(next), take_status());
   }
 
-  void log_seat(const models::Seat& seat) const {
-    log(Severity::info, fmt::format("worker {} computes on {}", worker.rank(), seat.description));
-    if (!seat.is_shared) return;
+  void log_device(const models::DeviceChoice& device_choice) const {
+    log(Severity::info, fmt::format("worker {} computes on {}", worker.rank(), device_choice.description));
+    if (!device_choice.is_shared) return;
     log(Severity::warning,
         fmt::format("worker {} shares its GPU, since its host has more workers than GPUs", worker.rank()));
   }
 
   awaitable<Table> declare_table() {
-    const auto& parameters = learner_->lesson().parameters;
-    const auto gpu = learner_->gpu();
+    const auto& parameters = trainer_->problem().parameters;
+    const auto gpu = trainer_->gpu();
     const auto initial = co_await run_on(
         compute_, [&] { return models::initial_weights(parameters, static_cast<std::uint64_t>(job.train.seed)); });
     std::vector<TensorSpec> tensors;
@@ -161,23 +161,23 @@ class NetworkTraining final : public Attendance {
   }
 
   awaitable<void> bind(Table table) {
-    std::vector<models::Binding> bindings(learner_->lesson().parameters.size());
+    std::vector<models::Binding> bindings(trainer_->problem().parameters.size());
     for (std::size_t i = 0; i < bindings.size(); ++i) bindings[i] = {table.weights(i).data(), table.gradient(i).data()};
     local_state_.reset();
-    co_await run_on(compute_, [&] { learner_->bind(bindings, stage().local_steps > 0); });
+    co_await run_on(compute_, [&] { trainer_->bind(bindings, stage().local_steps > 0); });
   }
 
-  // The chief gives the table the checkpoint's plan at one cut, loads it at the next, and then tells the others where
+  // The leader gives the table the checkpoint's plan at one cut, loads it at the next, and then tells the others where
   // it stands.
   awaitable<void> begin(Table table) {
-    if (is_chief() && !informed_ && !saved_) {
+    if (is_leader() && !informed_ && !saved_) {
       co_await run_on(compute_, [this] { saved_ = newest_checkpoint(folder, log); });
       progress_ = saved_ ? saved_->progress : Progress{job.model.name, job.optimizer.name};
     }
-    if (saved_ && planned_ < course_->index_at(progress_)) {
-      co_return co_await replan(table, course_->index_at(progress_));
+    if (saved_ && planned_ < stages_->index_at(progress_)) {
+      co_return co_await replan(table, stages_->index_at(progress_));
     }
-    informed_ = informed_ || is_chief();
+    informed_ = informed_ || is_leader();
     auto saved = std::exchange(saved_, std::nullopt);
     if (saved && progress_.has_outer_rule != (stage().local_steps > 0)) {
       for (auto& [name, tensor] : saved->snapshot.tables.at(table_name).tensors) {
@@ -203,35 +203,35 @@ class NetworkTraining final : public Attendance {
   }
 
   // What a step needs to know of the job, read on the loop.
-  struct Footing {
+  struct StepContext {
     Share share;
     std::uint64_t clock = 0;
     std::uint64_t samples = 0;
     std::uint64_t all_batches = 0;
   };
 
-  [[nodiscard]] Footing footing_of(const Table& table) const {
-    Footing footing{share(), table.clock(), table.samples()};
-    for (const auto rank : worker.members()) footing.all_batches += batch_of(job, rank);
-    return footing;
+  [[nodiscard]] StepContext context_of(const Table& table) const {
+    StepContext context{share(), table.clock(), table.samples()};
+    for (const auto rank : worker.members()) context.all_batches += batch_of(job, rank);
+    return context;
   }
 
   // On the compute thread, before each step.
-  void get_ready(const Footing& at) {
+  void get_ready(const StepContext& at) {
     const auto batch = batch_of(job, worker.rank());
-    const auto taken = learner_->unpushed_steps();
-    learner_->take_share(at.share, at.samples * batch / at.all_batches + taken * batch);
+    const auto taken = trainer_->unpushed_steps();
+    trainer_->take_share(at.share, at.samples * batch / at.all_batches + taken * batch);
     const auto number = at.clock * std::max(stage().local_steps, 1U) + taken;
     std::this_thread::sleep_for(straggler_delay(job, worker.rank(), number));
   }
 
   // Returns whether a cut is due, as does the next.
   awaitable<bool> step(Table table) {
-    const Footing footing = footing_of(table);
+    const StepContext context = context_of(table);
     Step step = table.begin(batch_of(job, worker.rank()));
     const auto score = co_await run_on(compute_, [&] {
-      get_ready(footing);
-      return learner_->learn([&step](std::size_t parameter) { step.ready(parameter); });
+      get_ready(context);
+      return trainer_->learn([&step](std::size_t parameter) { step.ready(parameter); });
     });
     const auto computed = Time::now();
     const StepResult result = co_await step.finish();
@@ -241,47 +241,47 @@ class NetworkTraining final : public Attendance {
 
   awaitable<bool> take_local_steps(Table table, Time::time_point turn_start) {
     const auto began = Time::now();
-    const Footing at = footing_of(table);
+    const StepContext at = context_of(table);
     if (auto state = std::exchange(local_state_, std::nullopt)) {
-      co_await run_on(compute_, [&] { learner_->restore_local_state(std::move(*state)); });
+      co_await run_on(compute_, [&] { trainer_->restore_local_state(std::move(*state)); });
     }
-    const auto is_whole = [this] { return learner_->unpushed_steps() >= stage().local_steps; };
+    const auto is_whole = [this] { return trainer_->unpushed_steps() >= stage().local_steps; };
     for (bool stops = false; !stops && !is_whole(); stops = must_stop() || requests.leaves) {
       const auto score = co_await run_on(compute_, [&] {
         get_ready(at);
-        const auto position = at.samples + learner_->unpushed_steps() * at.all_batches;
-        return learner_->learn_locally(rate_factor(schedule_of(job, epoch_samples_), position, at.all_batches));
+        const auto position = at.samples + trainer_->unpushed_steps() * at.all_batches;
+        return trainer_->learn_locally(rate_factor(schedule_of(job, epoch_samples_), position, at.all_batches));
       });
       count_score(score, table);
-      const auto samples = at.samples + learner_->unpushed_steps() * at.all_batches;
+      const auto samples = at.samples + trainer_->unpushed_steps() * at.all_batches;
       if (show_progress(samples, turn_start, mean_loss(recent_))) recent_ = {};
     }
     const auto computed = Time::now();
     if (needs_vote(stage())) {
       const bool is_interrupted = co_await vote_->any(!is_whole() && must_stop());
       if (is_interrupted) {  // Before the cut, which may change the table's weights.
-        local_state_ = co_await run_on(compute_, [this] { return learner_->local_state(); });
+        local_state_ = co_await run_on(compute_, [this] { return trainer_->local_state(); });
         co_return true;
       }
     }
-    Step step = table.begin(batch_of(job, worker.rank()) * learner_->unpushed_steps(),
+    Step step = table.begin(batch_of(job, worker.rank()) * trainer_->unpushed_steps(),
                             std::chrono::duration_cast<std::chrono::microseconds>(computed - began));
     co_await run_on(compute_,
-                    [&] { learner_->write_change([&step](std::size_t parameter) { step.ready(parameter); }); });
+                    [&] { trainer_->write_change([&step](std::size_t parameter) { step.ready(parameter); }); });
     const StepResult result = co_await step.finish();
     co_return count_push(result, computed, table);
   }
 
   void count_score(const models::Score& score, const Table& table) {
     if (!std::isfinite(score.loss)) throw diverged(table.samples());
-    brief_.since.data_wait_seconds += learner_->take_data_wait_seconds();
-    brief_.since.train += score;
+    status_.since.data_wait_seconds += trainer_->take_data_wait_seconds();
+    status_.since.train += score;
     recent_ += score;
   }
 
   bool count_push(const StepResult& result, Time::time_point computed, const Table& table) {
     if (result.chunks_refused > 0) throw diverged(table.samples());
-    Tally& tally = brief_.since;
+    Tally& tally = status_.since;
     tally.wait_seconds += seconds_since(computed);
     tally.bytes_pushed += result.bytes_pushed;
     tally.staleness_max = std::max(tally.staleness_max, result.staleness);
@@ -302,43 +302,43 @@ class NetworkTraining final : public Attendance {
   // of a switch's cost, and so counts as training time.
   awaitable<void> evaluate(bool with_test) {
     const auto start = Time::now();
-    brief_.tested = share();
+    status_.tested = share();
     co_await run_on(compute_, [this, with_test] {
-      const data::Dataset& dataset = learner_->lesson().dataset;
-      learner_->measure_statistics();
-      brief_.validation = learner_->score(dataset.validation, brief_.tested);
-      if (with_test) brief_.test = learner_->score(dataset.test, brief_.tested);
+      const data::Dataset& dataset = trainer_->problem().dataset;
+      trainer_->measure_statistics();
+      status_.validation = trainer_->score(dataset.validation, status_.tested);
+      if (with_test) status_.test = trainer_->score(dataset.test, status_.tested);
     });
-    if (!std::isfinite(brief_.test.loss + brief_.validation.loss)) throw diverged(progress_.last.samples);
+    if (!std::isfinite(status_.test.loss + status_.validation.loss)) throw diverged(progress_.last.samples);
     co_await cut();
-    if (!with_test) brief_.since.train_seconds += seconds_since(start);
+    if (!with_test) status_.since.train_seconds += seconds_since(start);
   }
 
-  awaitable<void> record_evaluation(const Meeting& meeting, std::uint64_t samples) {
-    const models::Score test = meeting.test.value_or(models::Score());
+  awaitable<void> record_evaluation(const JobStatus& all, std::uint64_t samples) {
+    const models::Score test = all.test.value_or(models::Score());
     Metrics metrics = metrics_at(samples);
     metrics.train_loss = mean_loss(std::exchange(progress_.total.train, {}));
     metrics.test_loss = mean_loss(test);
     metrics.test_accuracy = static_cast<double>(test.correct) / static_cast<double>(test.samples);
-    if (meeting.validation) metrics.validation_loss = mean_loss(*meeting.validation);
+    if (all.validation) metrics.validation_loss = mean_loss(*all.validation);
     return report(metrics);
   }
 
-  // The learner has the snapshot's weights.
+  // The trainer has the snapshot's weights.
   std::vector<std::string> write_result(const Snapshot& snapshot) override {
-    const Lesson& lesson = learner_->lesson();
+    const Problem& problem = trainer_->problem();
     std::vector<models::SavedTensor> tensors;
-    tensors.reserve(lesson.parameters.size());
+    tensors.reserve(problem.parameters.size());
     const auto& saved = snapshot.tables.at(table_name).tensors;
-    for (const auto& parameter : lesson.parameters) {
+    for (const auto& parameter : problem.parameters) {
       tensors.push_back({parameter.name, parameter.shape, saved.at(parameter.name).weights});
     }
-    auto rest = learner_->measure_statistics();
-    for (const auto& statistic : models::statistics_of(lesson.architecture)) {
+    auto rest = trainer_->measure_statistics();
+    for (const auto& statistic : models::statistics_of(problem.architecture)) {
       tensors.push_back({statistic.name, statistic.shape, rest.first(statistic.count())});
       rest = rest.subspan(statistic.count());
     }
-    folder.write_model(tensors, metadata_of(job.model.name, lesson.dataset.schema));
+    folder.write_model(tensors, metadata_of(job.model.name, problem.dataset.schema));
     return {};
   }
 
@@ -351,12 +351,12 @@ class NetworkTraining final : public Attendance {
 
   [[nodiscard]] Summary describe_device() const override {
     const auto gpu_path = table_->gpu_path();
-    return {.device = std::string(learner_->seat().backend->device().name()),
+    return {.device = std::string(trainer_->device_choice().backend->device().name()),
             .gpu_path = gpu_path.empty() ? "none" : gpu_path};
   }
 
-  std::unique_ptr<Learner> learner_;
-  std::unique_ptr<Course> course_;
+  std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<StageSchedule> stages_;
   std::unique_ptr<Table> table_;
   std::unique_ptr<Vote> vote_;
   std::optional<TableState> local_state_;  // From a checkpoint or an interruption, until the next local step.
@@ -368,8 +368,8 @@ class NetworkTraining final : public Attendance {
 
 }  // namespace
 
-std::unique_ptr<Attendance> network_training(Posting posting) {
-  return std::make_unique<NetworkTraining>(std::move(posting));
+std::unique_ptr<TrainingLoop> network_training(WorkerContext context) {
+  return std::make_unique<NetworkTraining>(std::move(context));
 }
 
 }  // namespace paceline::train

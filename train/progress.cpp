@@ -25,7 +25,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
                                                 has_outer_rule, workload, parts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Brief, since, test, validation, tested, planned, held, is_sound, stops, saves,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerStatus, since, test, validation, tested, planned, held, is_sound, stops, saves,
                                    failure, has_saved, lost, lost_counted)
 
 namespace {
@@ -51,48 +51,48 @@ bool cover_all(const std::vector<Share>& shares) {
 
 }  // namespace
 
-std::string text_of(const Brief& brief) {
-  Json json = brief;
-  if (brief.progress) json["progress"] = *brief.progress;
+std::string text_of(const WorkerStatus& status) {
+  Json json = status;
+  if (status.progress) json["progress"] = *status.progress;
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-Meeting meeting_of(const std::vector<std::string>& briefs) {
-  Meeting meeting;
+JobStatus job_status_of(const std::vector<std::string>& statuses) {
+  JobStatus all;
   models::Score test;
   models::Score validation;
   std::vector<Share> shares;
   std::vector<Share> held;
   std::uint32_t lost = 0;
-  for (std::uint32_t rank = 0; rank < briefs.size(); ++rank) {
-    if (briefs[rank].empty()) continue;
-    meeting.ranks.push_back(rank);
-    const auto json = Json::parse(briefs[rank]);
-    const auto brief = json.get<Brief>();
-    const bool is_first = !meeting.progress && json.contains("progress");
-    if (is_first) meeting.progress = json["progress"].get<Progress>();
-    if (meeting.progress) add(meeting.progress->total, brief.since, is_first);
-    test += brief.test;
-    validation += brief.validation;
-    meeting.planned = std::max(meeting.planned, brief.planned);
-    if (brief.tested.parts > 0) shares.push_back(brief.tested);
-    held.push_back(brief.held);
-    meeting.is_sound |= brief.is_sound;
-    meeting.stops |= brief.stops;
-    meeting.saves |= brief.saves;
-    meeting.failure = std::max(meeting.failure, brief.failure);
-    meeting.has_saved |= brief.has_saved;
-    lost = std::max(lost, brief.lost);
-    meeting.lost_counted = std::max(meeting.lost_counted, brief.lost_counted);
+  for (std::uint32_t rank = 0; rank < statuses.size(); ++rank) {
+    if (statuses[rank].empty()) continue;
+    all.ranks.push_back(rank);
+    const auto json = Json::parse(statuses[rank]);
+    const auto status = json.get<WorkerStatus>();
+    const bool is_first = !all.progress && json.contains("progress");
+    if (is_first) all.progress = json["progress"].get<Progress>();
+    if (all.progress) add(all.progress->total, status.since, is_first);
+    test += status.test;
+    validation += status.validation;
+    all.planned = std::max(all.planned, status.planned);
+    if (status.tested.parts > 0) shares.push_back(status.tested);
+    held.push_back(status.held);
+    all.is_sound |= status.is_sound;
+    all.stops |= status.stops;
+    all.saves |= status.saves;
+    all.failure = std::max(all.failure, status.failure);
+    all.has_saved |= status.has_saved;
+    lost = std::max(lost, status.lost);
+    all.lost_counted = std::max(all.lost_counted, status.lost_counted);
   }
-  if (meeting.progress && lost > meeting.lost_counted) {
-    meeting.progress->total.workers_lost += lost - std::exchange(meeting.lost_counted, lost);
+  if (all.progress && lost > all.lost_counted) {
+    all.progress->total.workers_lost += lost - std::exchange(all.lost_counted, lost);
   }
-  meeting.is_dealt = cover_all(held);
+  all.is_dealt = cover_all(held);
   const bool covered = cover_all(shares);
-  if (covered && test.samples > 0) meeting.test = test;
-  if (covered && validation.samples > 0) meeting.validation = validation;
-  return meeting;
+  if (covered && test.samples > 0) all.test = test;
+  if (covered && validation.samples > 0) all.validation = validation;
+  return all;
 }
 
 std::string text_of(const Progress& progress) { return Json(progress).dump(); }

@@ -8,7 +8,7 @@
 #include "train/run_folder.hpp"
 
 /// How a job stands. Every worker holds the same Progress, so any can take over the reporting and the saving, and all
-/// that they decide together follows from the briefs of one cut.
+/// that they decide together follows from the statuses of one cut.
 namespace paceline::train {
 
 /// Sums over workers and time.
@@ -48,7 +48,7 @@ struct Share {
 };
 
 /// What a worker brings to a cut.
-struct Brief {
+struct WorkerStatus {
   std::optional<Progress> progress;  ///< As of the cut before; empty until it has been told.
   Tally since;
   models::Score test;
@@ -66,8 +66,8 @@ struct Brief {
   std::uint32_t lost_counted = 0;
 };
 
-/// The briefs of one cut, made one.
-struct Meeting {
+/// The statuses of one cut, made one.
+struct JobStatus {
   std::optional<Progress> progress;
   std::optional<models::Score> test;  ///< If the shares cover the test set.
   std::optional<models::Score> validation;
@@ -77,13 +77,13 @@ struct Meeting {
   bool stops = false;
   bool saves = false;
   std::string failure;
-  std::vector<std::uint32_t> ranks;  ///< Of those that brought a brief.
+  std::vector<std::uint32_t> ranks;  ///< Of those that brought a status.
   bool has_saved = false;
   std::uint32_t lost_counted = 0;
 };
 
-[[nodiscard]] std::string text_of(const Brief& brief);
-[[nodiscard]] Meeting meeting_of(const std::vector<std::string>& briefs);
+[[nodiscard]] std::string text_of(const WorkerStatus& status);
+[[nodiscard]] JobStatus job_status_of(const std::vector<std::string>& statuses);
 
 [[nodiscard]] std::string text_of(const Progress& progress);
 /// Throws Error if it is none.

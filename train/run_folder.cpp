@@ -8,7 +8,7 @@
 
 #include "base/errors.hpp"
 #include "train/job/job_file.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 
 namespace paceline::train {
 namespace {
@@ -117,7 +117,7 @@ void RunFolder::write_processes(std::span<const ProcessEntry> processes, const s
       Sync::none);
 }
 
-// A chief that was frozen and evicted may wake here. If it had opened the file, the next chief has replaced that.
+// A leader that was frozen and evicted may wake here. If it had opened the file, the next leader has replaced that.
 void RunFolder::append_metrics(const Metrics& metrics) const {
   const auto path = path_ / "metrics.jsonl";
   std::ofstream file(path, std::ios::app);

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/runner.hpp"
 
 namespace paceline::train {

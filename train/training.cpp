@@ -3,7 +3,7 @@
 #include <boost/asio/co_spawn.hpp>
 #include <fmt/format.h>
 
-#include "train/attendance.hpp"
+#include "train/training_loop.hpp"
 
 namespace paceline::train {
 

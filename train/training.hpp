@@ -6,7 +6,7 @@
 
 namespace paceline::train {
 
-/// Hears how the job goes, on the worker's loop. All but the last come only from the chief: the lowest rank left.
+/// Hears how the job goes, on the worker's loop. All but the last come only from the leader: the lowest rank left.
 class Observer {
  public:
   /// About ten times a second. `epoch` and `samples` are the job's; the loss is this worker's since the last call.

@@ -2,22 +2,23 @@
 
 #include <paceline/transport.hpp>
 
+#include "base/names.hpp"
 #include "transport/link.hpp"
 
 namespace paceline {
 
+std::span<const std::string_view> transport_names() {
+  static constexpr std::array<std::string_view, 4> names{"auto", "rdma", "shm", "tcp"};
+  return names;
+}
+
 std::string_view to_string(Transport transport) {
-  switch (transport) {
-    case Transport::automatic:
-      return "auto";
-    case Transport::rdma:
-      return "rdma";
-    case Transport::shm:
-      return "shm";
-    case Transport::tcp:
-      return "tcp";
-  }
-  return "unknown";
+  const auto place = static_cast<std::size_t>(transport);
+  return place < transport_names().size() ? transport_names()[place] : "unknown";
+}
+
+Transport transport_called(std::string_view name) {
+  return value_called<Transport>(name, transport_names(), "transport");
 }
 
 std::string_view to_string(DevicePath path) {

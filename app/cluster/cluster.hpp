@@ -1,6 +1,6 @@
 #pragma once
 
-#include "app/cluster/muster.hpp"
+#include "app/cluster/rendezvous.hpp"
 #include "app/commands.hpp"
 
 /// The commands as one task of a cluster's launcher. Each task runs its roles in its own process.

@@ -39,9 +39,9 @@ awaitable<void> test_links(Options options, std::string host, Console& console) 
 awaitable<void> take_part(Roles& roles, Launch launch, Site site, Console& console) {
   const Options wanted{
       .rank = launch.task, .workers = launch.tasks, .min_workers = launch.tasks, .shards = launch.tasks};
-  const TaskWord word;
+  const TaskInfo info;
   try {
-    Muster all = co_await muster(roles, launch, site, wanted, word);
+    TaskList all = co_await find_tasks(roles, launch, site, wanted, info);
     all.options.log = roles.log();
     roles.start_shard(all.options);
     roles.spawn(test_links(all.options, all.tasks[launch.task].host, console));

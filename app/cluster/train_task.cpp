@@ -23,15 +23,15 @@ class Task {
       : launch_(std::move(launch)), arguments_(arguments), job_(job) {}
 
   int run() {
-    TaskWord word;
+    TaskInfo info;
     try {
       if (launch_.task == 0) run_ = prepare_run(arguments_, job_, console_);
-      if (run_) word.folder = std::filesystem::absolute(run_->folder.path()).string();
+      if (run_) info.folder = std::filesystem::absolute(run_->folder.path()).string();
     } catch (const Error& error) {
-      word.error = error.what();
+      info.error = error.what();
     }
     roles_.catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXCPU}, [this](int number) { on_signal(number); });
-    roles_.spawn(take_part(word));
+    roles_.spawn(take_part(info));
     const auto failure = roles_.run();
     if (run_) write_report(run_->folder, job_, console_.log());
     const auto remedy = folder_ ? "; " + how_to_resume(arguments_.program, *folder_) : "";
@@ -53,11 +53,11 @@ class Task {
   }
 
  private:
-  awaitable<void> take_part(TaskWord word) {
+  awaitable<void> take_part(TaskInfo info) {
     try {
       const Site site = site_of(job_);
       const Options options = train::options_of(job_);
-      const Muster all = co_await muster(roles_, launch_, site, options, word);
+      const TaskList all = co_await find_tasks(roles_, launch_, site, options, info);
       start_roles(all);
     } catch (const std::exception&) {
       roles_.give_up(std::current_exception());
@@ -65,7 +65,7 @@ class Task {
   }
 
   // Shard 0 is task 0, beside the coordinator, since the job could outlive neither.
-  void start_roles(const Muster& all) {
+  void start_roles(const TaskList& all) {
     const auto& folder = folder_.emplace(all.tasks.front().folder);
     options_ = all.options;
     Options options = options_in(folder, job_, all.options);

@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include <fmt/ranges.h>
-
 #include "base/errors.hpp"
 
 namespace paceline::python {
@@ -27,15 +25,6 @@ Value field(nb::handle object, const char* name) {
   Value value{};
   read(object, name, value);
   return value;
-}
-
-template <class Choice>
-Choice choice_of(nb::handle object, const char* name, std::span<const std::string_view> choices) {
-  const auto text = field<std::string>(object, name);
-  const auto found = std::ranges::find(choices, text);
-  if (found == choices.end())
-    throw input_error("there is no {} '{}'; choose from {}", name, text, fmt::join(choices, ", "));
-  return static_cast<Choice>(found - choices.begin());
 }
 
 std::chrono::milliseconds time_in(nb::handle role, const char* name) {
@@ -90,12 +79,8 @@ Options options_of(nb::handle role) {
   options.run_folder = field<std::string>(role, "out");
   read(role, "trace", options.trace);
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
-  const auto name = field<std::string>(role, "transport");
-  for (const auto transport : {Transport::automatic, Transport::rdma, Transport::shm, Transport::tcp}) {
-    options.transport = transport;
-    if (to_string(transport) == name) return options;
-  }
-  throw input_error("there is no transport '{}'; choose from auto, rdma, shm, tcp", name);
+  options.transport = transport_called(field<std::string>(role, "transport"));
+  return options;
 }
 
 RowSpec row_spec_of(nb::handle rows) {
@@ -119,8 +104,8 @@ Plan plan_of(nb::handle plan) {
   read(plan, "push_scale", result.consistency.push_scale);
   read(plan, "momentum_warmup_updates", result.schedule.momentum_warmup_updates);
   read(plan, "look_ahead", result.consistency.look_ahead);
-  result.consistency.correction = choice_of<Correction>(plan, "correction", correction_names());
-  result.consistency.compression = {choice_of<Codec>(plan, "compression", codec_names()),
+  result.consistency.correction = correction_called(field<std::string>(plan, "correction"));
+  result.consistency.compression = {codec_called(field<std::string>(plan, "compression")),
                                     field<double>(plan, "top_k_share")};
   validate(result);
   return result;

@@ -7,7 +7,8 @@
 #include <boost/asio/detached.hpp>
 #include <boost/asio/post.hpp>
 
-#include "runtime/serving.hpp"
+#include "runtime/control/coordinator.hpp"
+#include "runtime/server/shard.hpp"
 
 namespace paceline::python {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 namespace asio = boost::asio;
 namespace nb = nanobind;
 
-// Enough for a role's last words.
+// Enough for a role's last messages.
 constexpr std::chrono::seconds halt_time{2};
 
 }  // namespace
@@ -50,9 +51,9 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
     }
   }
 
-  awaitable<void> coordinate(Options options, Oversight oversight) {
+  awaitable<void> coordinate(Options options, CoordinatorHooks hooks) {
     const Environment environment = co_await host_environment(options);
-    co_await run_coordinator_in_folder(environment, options, oversight, &coordinator);
+    co_await run_coordinator_in_folder(environment, options, hooks, &coordinator);
   }
 
   awaitable<void> serve(Options options, OnListening on_listening) {
@@ -132,8 +133,8 @@ std::string Host::start_coordinator(Options options, bool replaces_shards) {
   options = heard(std::move(options));
   const auto role = [&, servers = servers_.get()](const OnListening& on_listening) {
     const auto shard = std::make_shared<Options>(options);
-    Oversight oversight;
-    oversight.on_listening = [shard, on_listening](const std::string& address) {
+    CoordinatorHooks hooks;
+    hooks.on_listening = [shard, on_listening](const std::string& address) {
       Address own = Address::parse(address);
       // It is reached as the coordinator is, which each worker knows best.
       if (shard->address.empty()) shard->address = Address{own.host}.text();
@@ -142,12 +143,12 @@ std::string Host::start_coordinator(Options options, bool replaces_shards) {
       on_listening(address);
     };
     if (replaces_shards) {
-      oversight.replace_shard = [servers, shard](std::uint32_t rank) {
+      hooks.replace_shard = [servers, shard](std::uint32_t rank) {
         shard->rank = rank;
         servers->spawn(servers->serve(*shard, {}), false);
       };
     }
-    return servers->coordinate(options, oversight);
+    return servers->coordinate(options, hooks);
   };
   return wait([&] { return servers_->start(role); });
 }

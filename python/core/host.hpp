@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "python/core/interrupts.hpp"
-#include "runtime/rendezvous.hpp"
-#include "runtime/worker/blocking_loop.hpp"
+#include "runtime/client/blocking_loop.hpp"
+#include "runtime/control/rendezvous.hpp"
 
 namespace paceline::python {
 

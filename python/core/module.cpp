@@ -12,10 +12,10 @@
 #include "python/core/host.hpp"
 #include "python/core/rows.hpp"
 #include "python/core/tables.hpp"
-#include "runtime/launch.hpp"
-#include "runtime/running_jobs.hpp"
-#include "runtime/telemetry/report.hpp"
-#include "runtime/visit.hpp"
+#include "report/report.hpp"
+#include "runtime/control/launch.hpp"
+#include "runtime/control/running_jobs.hpp"
+#include "runtime/control/status_client.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline::python {
@@ -24,9 +24,9 @@ namespace {
 namespace nb = nanobind;
 
 awaitable<std::string> find_route(boost::asio::io_context& loop, Options options) {
-  const RollCall call{options.rank, options.workers, network_identity()};
-  const Roll roll = co_await call_roll_of_tasks(loop, options, call);
-  co_return shared_route(roll.words, roll, call.task, options.coordinator);
+  const RendezvousEntry call{options.rank, options.workers, network_identity()};
+  const RendezvousResult entries = co_await rendezvous_of_tasks(loop, options, call);
+  co_return shared_route(entries.texts, entries, call.task, options.coordinator);
 }
 
 void translate(const std::exception_ptr& failure, void* /*nothing*/) {
@@ -72,16 +72,17 @@ void bind_host(nb::module_& module) {
            })
       .def("status_table",
            [](Host& host, const std::string& place) { return host.wait([&] { return status_table(place); }); })
-      .def("pulses",
+      .def("progress",
            [](Host& host, nb::handle role) {
              const Status status = host.wait([options = options_of(role)] { return ask_status(options); });
-             std::vector<std::tuple<std::uint32_t, int, double, std::uint64_t>> pulses;
+             std::vector<std::tuple<std::uint32_t, int, double, std::uint64_t>> reports;
              for (const auto& process : status.processes) {
                if (process.kind != RoleKind::worker || process.has_left) continue;
-               const Pulse& pulse = process.pulse;
-               pulses.emplace_back(process.rank, static_cast<int>(pulse.activity), pulse.seconds, pulse.clock.value);
+               const ProgressReport& report = process.progress;
+               reports.emplace_back(process.rank, static_cast<int>(report.activity), report.seconds,
+                                    report.clock.value);
              }
-             return pulses;
+             return reports;
            })
       .def("join", &join_job)
       .def("servers_end_within", &Host::servers_end_within)
@@ -103,6 +104,7 @@ void bind_functions(nb::module_& module) {
         return lines;
       },
       OthersRun());
+  module.attr("transports") = std::vector<std::string>(transport_names().begin(), transport_names().end());
   module.def("check_role", [](nb::handle role) { (void)options_of(role); });
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
   module.def("adam_push_scale", &adam_push_scale);

@@ -6,8 +6,8 @@
 #include <nanobind/stl/string.h>
 
 #include "python/core/conversions.hpp"
-#include "runtime/sparse/sparse_state.hpp"
-#include "runtime/worker/worker_role.hpp"
+#include "runtime/client/sparse_state.hpp"
+#include "runtime/client/worker_role.hpp"
 
 namespace paceline::python {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "python/core/conversions.hpp"
 #include "python/core/rows.hpp"
-#include "runtime/worker/worker_role.hpp"
+#include "runtime/client/worker_role.hpp"
 
 namespace paceline::python {
 namespace {

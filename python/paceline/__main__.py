@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     add("--local-shards", type=int, help="how many of them, from 0, run here; by default all")
     add("--address", default="", metavar="HOST[:PORT]", help="where to listen; by default a free port of loopback")
     add("--job", default="", metavar="NAME", help="the name that every shard must give")
-    add("--transport", default="auto", choices=["auto", "rdma", "shm", "tcp"])
+    add("--transport", default="auto", choices=_core.transports)
     add("--join-seconds", type=float, default=Role.join_seconds, help="how long to wait for all roles")
     add("--wait-seconds", type=float, default=Role.wait_seconds, help="when to evict a stuck worker")
     add("--out", default="", metavar="DIR", help="the workers' run folder, for event logs and the report")

@@ -158,7 +158,7 @@ class Host:
         """The job's name, whether it has started, and how many workers it has or waits for."""
     def status_table(self, place: str, /) -> list[str]:
         """For people. The place is a run folder, or HOST:PORT."""
-    def pulses(self, role: Role, /) -> list[tuple[int, int, float, int]]:
+    def progress(self, role: Role, /) -> list[tuple[int, int, float, int]]:
         """The fields of a WorkerStatus for each worker that has not left."""
     def join(self, role: Role, /) -> Worker: ...
     def servers_end_within(self, seconds: float, /) -> bool: ...
@@ -185,6 +185,7 @@ class Dealer:
         """The sizes of the parts."""
     def draws(self, batching: str, rank: int, drawn: int, /) -> Draws: ...
 
+transports: list[str]
 shardings: list[str]
 batchings: list[str]
 

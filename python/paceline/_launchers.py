@@ -21,7 +21,7 @@ _stores: dict[int, Any] = {}  # By process. A forked child must neither use nor 
 class Place:
     rank: int
     size: int
-    gather: Callable[[str], list[str]] | None = None  # Every rank's word, if the launcher has a way.
+    gather: Callable[[str], list[str]] | None = None  # Every rank's text, if the launcher has a way.
     key: str = ""  # Otherwise rank 0 leaves a notice under this, if there is one.
     on_one_host: bool = False
 

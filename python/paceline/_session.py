@@ -32,7 +32,7 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _as_visitor(role: Role) -> Role:
+def _as_client(role: Role) -> Role:
     """A question to the coordinator needs no event log."""
     return replace(role, out="", trace=False)
 
@@ -82,12 +82,12 @@ class Session:
         self.coordinator = role.coordinator
         self.silence_seconds = role.silence_seconds
         self.is_late = role.rank == LATE
-        self._visitor = replace(_as_visitor(role), join_seconds=0)
+        self._client = replace(_as_client(role), join_seconds=0)
         self._lifetime.begin(self.worker)
 
     def _visit(self, role: Role, rank: int | None) -> Role:
         try:
-            job, has_started, workers = self._host.status(_as_visitor(role))
+            job, has_started, workers = self._host.status(_as_client(role))
         except InputError as refusal:
             with contextlib.suppress(RuntimeError):  # The other ranks do not come if they are newcomers.
                 if rank is None and (place := find_place(_REFUSAL_SECONDS)):
@@ -107,7 +107,7 @@ class Session:
         if place is None:
             log.warning("paceline found no process group and no launcher, so this script trains as one worker")
         if place is None or place.size == 1:
-            place = Place(0, 1, lambda word: [word])
+            place = Place(0, 1, lambda text: [text])
         role = replace(role, rank=place.rank, workers=place.size, job=role.job or place.key)
         role = replace(role, shards=min(place.size, _MOST_SHARDS if shards is None else shards))
         # Without an interface, an address is rank 0's, and each role listens on its route to that.
@@ -126,17 +126,17 @@ class Session:
                 self._host.post_notice(role.job, listening)
         if place.gather:
             notice = place.gather(notice)[0]
-        visitor = _as_visitor(role)
-        found = named if has_port and not notice else self._host.find_coordinator(visitor, notice)
-        visitor = replace(visitor, coordinator=found)
+        client = _as_client(role)
+        found = named if has_port and not notice else self._host.find_coordinator(client, notice)
+        client = replace(client, coordinator=found)
         if place.gather:
             refusal = ""
             try:
-                self._host.status(visitor)
+                self._host.status(client)
             except InputError as error:
                 refusal = str(error)
             _share_refusal(place, refusal)
-        role = replace(role, coordinator=self._host.find_route(visitor))
+        role = replace(role, coordinator=self._host.find_route(client))
         if place.rank == 0:
             log.info("further workers can join with PACELINE_COORDINATOR=%s", role.coordinator)
         if place.rank < role.shards:
@@ -171,7 +171,7 @@ class Session:
             return []
         with self._lifetime.background_call() as may_call:
             # On a host of its own, so that Ctrl-C in this wait does not halt the job.
-            return [WorkerStatus(*pulse) for pulse in _core.Host().pulses(self._visitor)] if may_call else []
+            return [WorkerStatus(*each) for each in _core.Host().progress(self._client)] if may_call else []
 
     def refuse(self, cause: str) -> None:
         """Fails the job, so that every worker's call raises InputError. Any thread may call it, at any time."""
@@ -208,7 +208,7 @@ class Session:
 
     def _are_others_blocked(self) -> bool:
         try:
-            return {WorkerStatus(*pulse).activity for pulse in _core.Host().pulses(self._visitor)} == {BLOCKED}
+            return {WorkerStatus(*each).activity for each in _core.Host().progress(self._client)} == {BLOCKED}
         except Error:  # The job has just ended.
             return False
 

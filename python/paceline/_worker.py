@@ -72,12 +72,12 @@ class Table:
         self._write(gradients, samples)
         with self._calls.on(self._name):
             if gradients is None or len(gradients) == len(self.gradients):
-                return self._attend(self._table.push_pull(samples))
+                return self._after(self._table.push_pull(samples))
             self._table.begin(samples)
             for at, key in enumerate(self.gradients):
                 if key not in gradients:
                     self._table.unused(at)
-            return self._attend(self._table.finish())
+            return self._after(self._table.finish())
 
     def push(self, gradients: Mapping[str, Array] | None = None, *, samples: int = 1) -> _core.StepResult:
         """Ends the clock without reading, and needs every tensor. With 0 samples, it only moves the clock on."""
@@ -85,13 +85,13 @@ class Table:
             raise InputError(f"push() lacks tensor '{lacking[0]}'; only push_pull() can leave one unused")
         self._write(gradients, samples)
         with self._calls.on(self._name):
-            return self._attend(self._table.push(samples))
+            return self._after(self._table.push(samples))
 
     def pull(self) -> _core.StepResult:
         """Reads at the current clock, and waits as long as the table's consistency demands."""
         self._home.catch_up()
         with self._calls.on(self._name):
-            return self._attend(self._table.pull(), has_pushed=False)
+            return self._after(self._table.pull(), has_pushed=False)
 
     def pull_stored(self) -> _core.StepResult:
         """Reads the weights with no look-ahead, to save or evaluate them. It waits for no other worker."""
@@ -108,7 +108,7 @@ class Table:
             assign(key, self.gradients[key], array)
         self._home.catch_up()
 
-    def _attend(self, result: _core.StepResult, has_pushed: bool = True) -> _core.StepResult:
+    def _after(self, result: _core.StepResult, has_pushed: bool = True) -> _core.StepResult:
         self._cuts.after(self._name, result._cut_due, has_pushed)
         return result
 

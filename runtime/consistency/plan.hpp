@@ -36,6 +36,7 @@ void validate(const Plan& plan);
 /// Consistency::look_ahead, or its default. It is 0 wherever reads are of the stored weights.
 [[nodiscard]] double look_ahead_of(const Plan& plan);
 
+[[nodiscard]] bool has_momentum(const Rule& rule);
 /// Whether each worker has its own slot of momentum.
 [[nodiscard]] bool has_slot_per_worker(const Plan& plan);
 

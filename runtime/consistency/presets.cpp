@@ -1,8 +1,6 @@
 #include <array>
 
-#include <fmt/ranges.h>
-
-#include "base/errors.hpp"
+#include "base/names.hpp"
 #include "runtime/consistency/plan.hpp"
 
 namespace paceline {
@@ -22,6 +20,11 @@ std::span<const std::string_view> codec_names() {
   static constexpr std::array<std::string_view, 4> names{"none", "bf16", "fp16", "top-k"};
   return names;
 }
+
+Correction correction_called(std::string_view name) {
+  return value_called<Correction>(name, correction_names(), "correction");
+}
+Codec codec_called(std::string_view name) { return value_called<Codec>(name, codec_names(), "compression"); }
 
 std::span<const std::string_view> mode_names() {
   static constexpr std::array<std::string_view, 9> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",

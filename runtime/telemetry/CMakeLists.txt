@@ -1,6 +1,4 @@
 find_package(nlohmann_json REQUIRED CONFIG)
 
-paceline_library(telemetry
-  SOURCES account.cpp chart.cpp event_log.cpp history.cpp log_reader.cpp page.cpp phrases.cpp
-    report.cpp trace.cpp verdict.cpp
+paceline_library(telemetry SOURCES event_log.cpp
   PUBLIC paceline::base PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

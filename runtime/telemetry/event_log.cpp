@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "base/close_on_fork.hpp"
 #include "base/errors.hpp"
-#include "runtime/telemetry/phrases.hpp"
 
 namespace paceline {
 namespace {
@@ -78,8 +78,8 @@ void EventLog::record(const Pull& pull) {
 }
 
 void EventLog::record(const Cut& cut) {
-  write_line(file_.get(), R"("event":"cut","at_us":{},"generation":{},"wait_us":{})", cut.at.count(),
-             cut.generation.value, cut.wait.count());
+  write_line(file_.get(), R"("event":"cut","at_us":{},"generation":{},"wait_us":{})", cut.at.count(), cut.epoch.value,
+             cut.wait.count());
 }
 
 void EventLog::record(const Plan& plan) {
@@ -148,6 +148,10 @@ bool EventLog::close() {
   is_whole_ = std::ferror(file_.get()) == 0;
   is_whole_ &= std::fclose(file_.release()) == 0;
   return is_whole_;
+}
+
+std::string json_string(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace paceline

@@ -51,7 +51,7 @@ class EventLog {
   };
   struct Cut {
     Microseconds at;
-    Generation generation;
+    Epoch epoch;
     Microseconds wait;
   };
   struct Plan {
@@ -156,5 +156,8 @@ class EventLog {
   std::uint64_t spans_left_ = 0;
   bool is_whole_ = true;
 };
+
+/// With its quotes. Bytes that are no UTF-8 are replaced.
+[[nodiscard]] std::string json_string(std::string_view text);
 
 }  // namespace paceline

@@ -42,7 +42,7 @@ struct ChunkRequest {
   std::uint8_t calls_cut = 0;
   std::uint8_t is_coded = 0;
   std::uint8_t skips_look_ahead = 0;
-  Generation generation;
+  Epoch epoch;
   ChunkId chunk;
   std::uint32_t array = 0;  ///< Of a fetch or a store. For a push, the lowest version that it read of any chunk.
   Clock clock;
@@ -58,7 +58,7 @@ struct ChunkReply {
     mean,    ///< The code of what they now hold.
   };
 
-  Generation generation;
+  Epoch epoch;
   ChunkId chunk;
   std::uint64_t position = 0;
   std::uint64_t staleness = 0;
@@ -76,7 +76,7 @@ struct RingMessage {
   enum class Phase : std::uint32_t { sum, result };
 
   Phase phase = Phase::sum;
-  Generation generation;
+  Epoch epoch;
   ChunkId chunk;
   std::uint16_t refused = 0;
   std::uint16_t cut_due = 0;

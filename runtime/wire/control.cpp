@@ -34,29 +34,29 @@ void fields(auto& io, TensorShape& v) { io(v.name, v.shape, v.depth, v.is_exact)
 void fields(auto& io, Initialiser& v) { io(v.kind, v.mean, v.spread, v.seed); }
 void fields(auto& io, RowShape& v)    { io(v.width, v.holds_integers, v.initial, v.shard_bytes); }
 void fields(auto& io, TableSpec& v)   { io(v.name, v.tensors, v.plan, v.chunk_bytes, v.window, v.rows); }
-void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.generation, v.host, v.pid); }
-void fields(auto& io, ViewSeen& v)    { io(v.generation); }
-void fields(auto& io, Standing& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer, v.samples); }
+void fields(auto& io, Hello& v)       { io(v.kind, v.rank, v.job, v.address, v.threads, v.epoch, v.host, v.pid); }
+void fields(auto& io, ViewSeen& v)    { io(v.epoch); }
+void fields(auto& io, CopyStatus& v)    { io(v.has_rule_state, v.clock, v.chunks, v.writer, v.samples); }
 void fields(auto& io, TimeCheck& v)   { io(v.asked_us, v.answer_us); }
-void fields(auto& io, Vacancy& v)     { io(v.shard); }
+void fields(auto& io, ShardLost& v)     { io(v.shard); }
 void fields(auto& io, LinkSpeed& v)   { io(v.bytes_per_second, v.round_trip_seconds); }
-void fields(auto& io, Rest& v)        { io(v.generation); }
+void fields(auto& io, Rest& v)        { io(v.epoch); }
 void fields(auto& io, Attach& v)      { io(v.table, v.weights); }
 void fields(auto& io, Abort& v)       { io(v.cause, v.kind); }
-void fields(auto& io, Halt& v)        { io(v.generation, v.for_good, v.operations); }
-void fields(auto& io, Eviction& v)    { io(v.rank, v.cause, v.generation, v.also_silent); }
+void fields(auto& io, Halt& v)        { io(v.epoch, v.for_good, v.operations); }
+void fields(auto& io, Eviction& v)    { io(v.rank, v.cause, v.epoch, v.also_silent); }
 void fields(auto& io, Welcome& v)     { io(v.rank, v.tables); }
-void fields(auto& io, Pulse& v)       { io(v.activity, v.seconds, v.clock, v.samples, v.wait_fraction); }
+void fields(auto& io, ProgressReport& v)       { io(v.activity, v.seconds, v.clock, v.samples, v.wait_fraction); }
 void fields(auto& io, Status& v)      { io(v.job, v.processes, v.absent, v.lost); }
-void fields(auto& io, RollCall& v)    { io(v.task, v.tasks, v.word); }
-void fields(auto& io, Roll& v)        { io(v.words, v.reached_at); }
-void fields(auto& io, Status::Process& v) { io(v.kind, v.rank, v.host, v.pid, v.address, v.pulse, v.has_left); }
+void fields(auto& io, RendezvousEntry& v)    { io(v.task, v.tasks, v.text); }
+void fields(auto& io, RendezvousResult& v)        { io(v.texts, v.reached_at); }
+void fields(auto& io, Status::Process& v) { io(v.kind, v.rank, v.host, v.pid, v.address, v.progress, v.has_left); }
 void fields(auto& io, Arrival& v) {
-  io(v.generation, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed, v.address, v.mends, v.standing,
+  io(v.epoch, v.clocks, v.new_table, v.loads, v.state, v.copies_out, v.link_speed, v.address, v.mends, v.standing,
      v.loaded_clocks, v.replan);
 }
 void fields(auto& io, View& v) {
-  io(v.generation, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
+  io(v.epoch, v.workers, v.members, v.shards, v.clocks, v.new_table, v.loader, v.states, v.copies_out,
      v.shard_threads, v.task, v.addresses, v.lost, v.mending, v.cut_due, v.furthest, v.replans, v.replanned,
      v.rebuilding);
 }
@@ -96,7 +96,7 @@ void validate(const View& view) {
 
 std::string_view to_string(RoleKind kind) {
   if (kind == RoleKind::worker) return "worker";
-  if (kind == RoleKind::visitor) return "visitor";
+  if (kind == RoleKind::client) return "client";
   return kind == RoleKind::shard ? "shard" : "coordinator";
 }
 
@@ -119,7 +119,7 @@ Control decode_control(std::string_view bytes) {
     for (const TableSpec& table : welcome->tables) validate(table);
   }
   const auto* hello = std::get_if<Hello>(&message);
-  if (hello != nullptr && (hello->kind == RoleKind::coordinator || hello->kind > RoleKind::visitor)) {
+  if (hello != nullptr && (hello->kind == RoleKind::coordinator || hello->kind > RoleKind::client)) {
     throw running_error("it is of no kind that can join");
   }
   return message;

@@ -8,13 +8,13 @@
 
 #include <paceline/error.hpp>
 
-#include "runtime/table_spec.hpp"
+#include "runtime/wire/table_spec.hpp"
 #include "transport/frame.hpp"
 
 namespace paceline {
 
-/// A visitor only asks the coordinator something, and is no part of the job.
-enum class RoleKind : std::uint8_t { worker, shard, coordinator, visitor };
+/// A client only asks the coordinator something, and is no part of the job.
+enum class RoleKind : std::uint8_t { worker, shard, coordinator, client };
 
 [[nodiscard]] std::string_view to_string(RoleKind kind);
 
@@ -27,7 +27,7 @@ struct Hello {
   std::string job;
   std::string address;        ///< Where a shard listens.
   std::uint32_t threads = 1;  ///< Each thread of a shard joins by itself, with a rank of its own.
-  Generation generation;      ///< Between workers: that of the view which called for this link.
+  Epoch epoch;                ///< Between workers: that of the view which called for this link.
   std::string host;
   std::int64_t pid = 0;
 };
@@ -49,13 +49,13 @@ enum class Task : std::uint8_t {
 struct Replan {
   std::uint32_t table = 0;
   Plan plan;
-  Generation since;
+  Epoch since;
 };
 
 /// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
 /// have arrived: first to the shards, and to the workers when every shard has seen it.
 struct View {
-  Generation generation;
+  Epoch epoch;
   std::uint32_t workers = 0;  ///< Ranks, including those that are gone.
   std::vector<Rank> members;
   std::vector<std::string> shards;     ///< An address for each thread.
@@ -80,7 +80,7 @@ struct View {
 
 /// Shard to coordinator.
 struct ViewSeen {
-  Generation generation;
+  Epoch epoch;
 };
 
 /// Worker to shard: it is about to time their link.
@@ -92,7 +92,7 @@ struct LinkSpeed {
 };
 
 /// How good a worker's copy of the tables is.
-struct Standing {
+struct CopyStatus {
   bool has_rule_state = false;
   Clock clock;
   std::uint64_t chunks = 0;    ///< Done in the step that broke off.
@@ -102,7 +102,7 @@ struct Standing {
 
 /// Worker to coordinator: it has no operation under way, and waits for the next view.
 struct Arrival {
-  Generation generation;
+  Epoch epoch;
   std::vector<Clock> clocks;  ///< Those that it is to have afterwards.
   std::optional<TableSpec> new_table;
   bool loads = false;
@@ -111,14 +111,14 @@ struct Arrival {
   std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
   std::string address;                  ///< Where it listens, if there is a ring.
   bool mends = false;                   ///< It comes out of a step, on a broken ring.
-  std::optional<Standing> standing;     ///< If it can restore the tables.
+  std::optional<CopyStatus> standing;   ///< If it can restore the tables.
   std::vector<Clock> loaded_clocks;     ///< Those of its snapshot.
   std::optional<Replan> replan;
 };
 
-/// Worker to shard: it has gone to a cut, so nobody is to wait for it in this generation.
+/// Worker to shard: it has gone to a cut, so nobody is to wait for it in this epoch.
 struct Rest {
-  Generation generation;
+  Epoch epoch;
 };
 
 /// From a worker: where to put this table's new weights. For a sparse table it only opens the lane.
@@ -128,7 +128,7 @@ struct Attach {
 };
 
 /// From a worker that leaves, or from the coordinator to the shards when the last has.
-struct Farewell {};
+struct Leave {};
 
 /// The job has failed, or the receiver is not let in. It carries the first cause, so that all roles report the same.
 struct Abort {
@@ -138,7 +138,7 @@ struct Abort {
 
 /// Worker to worker: it takes part in no further operation on a ring; until the next view, or for good.
 struct Halt {
-  Generation generation;
+  Epoch epoch;
   bool for_good = false;
   std::vector<std::uint64_t> operations;  ///< How many it has done, by table.
 };
@@ -147,22 +147,22 @@ struct Halt {
 struct Eviction {
   Rank rank;
   std::string cause;
-  Generation generation;
+  Epoch epoch;
   std::vector<Rank> also_silent;  ///< From a shard: other workers that it has not heard lately.
 };
 
 /// Coordinator to workers: another worker has left.
 struct Departure {};
 /// Coordinator to workers: stop using the ring, and come to form it again.
-struct Break {};
+struct RingLost {};
 /// Coordinator to workers: do without this shard's chunks, and come to a cut, at which another takes its place.
-struct Vacancy {
+struct ShardLost {
   std::uint32_t shard = 0;
 };
 /// Coordinator to workers: a late worker waits for a cut.
-struct Summons {};
+struct CutRequest {};
 
-/// From a visitor, and from the coordinator to the workers: save and end.
+/// From a client, and from the coordinator to the workers: save and end.
 struct Stop {};
 
 /// Coordinator to a late worker, which arrives once it has declared these tables; or to a shard that replaces another.
@@ -175,7 +175,7 @@ struct Welcome {
 enum class Activity : std::uint8_t { between_steps, computing, waiting, at_cut, blocked };
 
 /// Worker to coordinator, a few times a second.
-struct Pulse {
+struct ProgressReport {
   Activity activity = Activity::between_steps;
   double seconds = 0;  ///< Since it last got anywhere.
   Clock clock;         ///< Of the first table, as are the samples.
@@ -183,7 +183,7 @@ struct Pulse {
   double wait_fraction = 0;  ///< Of the last few seconds.
 };
 
-/// Coordinator to a visitor, as the answer to its Hello.
+/// Coordinator to a client, as the answer to its Hello.
 struct Status {
   struct Process {
     RoleKind kind = RoleKind::worker;
@@ -191,7 +191,7 @@ struct Status {
     std::string host;
     std::int64_t pid = 0;
     std::string address;
-    Pulse pulse;
+    ProgressReport progress;
     bool has_left = false;
   };
 
@@ -201,16 +201,16 @@ struct Status {
   std::uint32_t lost = 0;
 };
 
-/// A visitor's word to all other tasks of a cluster's launcher, which have yet to pick their roles.
-struct RollCall {
+/// A client's word to all other tasks of a cluster's launcher, which have yet to pick their roles.
+struct RendezvousEntry {
   std::uint32_t task = 0;
   std::uint32_t tasks = 0;
-  std::string word;
+  std::string text;
 };
 
-/// Coordinator to those visitors, once all have spoken.
-struct Roll {
-  std::vector<std::string> words;
+/// Coordinator to those clients, once all have spoken.
+struct RendezvousResult {
+  std::vector<std::string> texts;
   std::vector<std::string> reached_at;  ///< The address of the coordinator's host that each one came by.
 };
 
@@ -220,9 +220,9 @@ struct TimeCheck {
   std::int64_t answer_us = 0;
 };
 
-using Control =
-    std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Farewell, Abort, Halt, Probe, Eviction, Break,
-                 Summons, Welcome, Pulse, Status, RollCall, Roll, Stop, Vacancy, TimeCheck, Departure>;
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Probe,
+                             Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
+                             RendezvousResult, Stop, ShardLost, TimeCheck, Departure>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

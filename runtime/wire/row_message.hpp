@@ -18,7 +18,7 @@ struct RowMessage {
   std::uint8_t is_last = 0;
   std::uint8_t cut = 0;  ///< A push calls for a cut, or its answer says that one is due.
   std::uint8_t padding = 0;
-  Generation generation;
+  Epoch epoch;
   Clock clock;                  ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.
   std::uint64_t samples = 0;    ///< Of a push; or else of the whole table.
   std::uint32_t most_lag = 0;   ///< That a read accepts.

@@ -12,8 +12,8 @@
 #include "data/readers/ratings.hpp"
 #include "data/readers/regression.hpp"
 #include "data/readers/split_file.hpp"
-#include "runtime/telemetry/page.hpp"
-#include "runtime/telemetry/trace.hpp"
+#include "report/page.hpp"
+#include "report/trace.hpp"
 #include "tests/fuzz/input_file.hpp"
 #include "train/saved_model.hpp"
 

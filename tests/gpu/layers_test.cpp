@@ -1,5 +1,5 @@
+#include "models/device_choice.hpp"
 #include "models/gpu_checks.hpp"
-#include "models/seat.hpp"
 #include "tests/gpu/gpu_test.hpp"
 
 namespace paceline::test {

@@ -196,9 +196,7 @@ int main(int count, char** values) try {
   Options options;
   if (const char* seconds = std::getenv("PROBE_SILENCE_S"))
     options.timeouts.silence = std::chrono::seconds(std::stoi(seconds));
-  for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
-    if (words.at(0) == to_string(transport)) options.transport = transport;
-  }
+  options.transport = transport_called(words.at(0));
   if (words.at(1) == "servers") {
     options.workers = number(2);
     options.shards = number(3);

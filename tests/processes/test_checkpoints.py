@@ -105,10 +105,10 @@ class TestCheckpoints(TrainingTest):
         expected = self.train(*ADAM)[1]
         for _ in range(20):
             launcher, out = self.start_under_way(*ADAM, "checkpoint.every_seconds=0.001", "checkpoint.keep=2")
-            chief = pids_of(out)["worker", 0]
+            leader = pids_of(out)["worker", 0]
             while not list(out.glob("checkpoints/*.part")) and launcher.poll() is None:
                 pass
-            os.kill(chief, signal.SIGSTOP)
+            os.kill(leader, signal.SIGSTOP)
             struck = list(out.glob("checkpoints/*.part"))
             self.kill_all(launcher, out)
             if struck and struck[0].exists():

@@ -91,7 +91,7 @@ class TestOnEveryTransport(FailureTest):
 
 
 class TestFailures(FailureTest):
-    def test_a_job_that_loses_its_chief_still_finishes_and_counts_the_loss(self):
+    def test_a_job_that_loses_its_leader_still_finishes_and_counts_the_loss(self):
         for mode in MODES:
             launcher, out = self.start_under_way(f"consistency.mode={mode}", "cluster.workers=4", "train.epochs=20")
             os.kill(pids_of(out)["worker", 0], signal.SIGTERM if mode == "ssp" else signal.SIGKILL)

@@ -10,7 +10,9 @@ class TestIncludes(ProcessTest):
         files = {
             "runtime/include/paceline/worker.hpp": '#include "base/ids.hpp"',
             "runtime/consistency/a.cpp": '#include "base/ids.hpp"\n#include <boost/asio/post.hpp>',
-            "train/a.cpp": '#include <paceline/worker.hpp>\n#include "data/a.hpp"\n#include "runtime/role.hpp"',
+            "runtime/client/a.cpp": '#include "runtime/control/a.hpp"\n#include "runtime/server/a.hpp"',
+            "runtime/partition/a.cpp": '#include "runtime/wire/a.hpp"\n#include "runtime/checkpoint/a.hpp"',
+            "train/a.cpp": '#include <paceline/worker.hpp>\n#include "data/a.hpp"\n#include "runtime/wire/role.hpp"',
             "transport/a.cpp": "#include <paceline/worker.hpp>",
         }
         for name, text in files.items():
@@ -18,8 +20,10 @@ class TestIncludes(ProcessTest):
             (self.scratch / name).write_text(text)
         errors = self.finish(self.start(sys.executable, SOURCE / "scripts/check_includes.py", self.scratch), 1)[1]
         assert [line.partition(": ")[0] for line in errors.splitlines()] == [
+            "runtime/client/a.cpp:2",
             "runtime/consistency/a.cpp:2",
             "runtime/include/paceline/worker.hpp:1",
+            "runtime/partition/a.cpp:2",
             "train/a.cpp:3",
             "transport/a.cpp:1",
         ]

@@ -31,7 +31,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_code_has_every_error_that_it_explains():
-    folders = ("app", "data", "kernels", "models", "runtime", "train", "transport")
+    folders = ("app", "data", "kernels", "models", "report", "runtime", "train", "transport")
     code = "".join(file.read_text() for folder in folders for file in (SOURCE / folder).rglob("*.cpp"))
     code += "".join(file.read_text() for file in (SOURCE / "python/paceline").rglob("*.py"))
     messages = re.findall(r"^\| `(.*?)` \|", (SOURCE / "docs/errors.md").read_text(), re.MULTILINE)

@@ -246,7 +246,7 @@ def test_weights_that_each_rank_rolls_back_to_are_stored_as_they_were():
 
 @pytest.mark.parametrize("consistency", ["asp", "local-sgd"])
 @pytest.mark.parametrize("call", ["average", "save"])
-def test_a_backup_from_before_a_meeting_may_be_swapped_back(consistency, call):
+def test_a_backup_from_before_a_sync_may_be_swapped_back(consistency, call):
     def script(model, rank, steps):
         for _ in range(4):
             in_turn(rank, steps, [0, 1])

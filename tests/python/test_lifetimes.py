@@ -139,6 +139,6 @@ def test_a_second_thread_sees_who_waits_and_logs_nothing(caplog):
             session.worker.cut(b"")
             watcher.join()
         session.leave()
-        return seen, caplog.messages, session.status(), list(Path("run/events").glob("visitor*"))
+        return seen, caplog.messages, session.status(), list(Path("run/events").glob("client*"))
 
     assert results(run, 2)[0] == ([(0, _session.AT_CUT, 0), (1, _session.BETWEEN_STEPS, 0)], [], [], [])

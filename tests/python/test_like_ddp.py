@@ -75,7 +75,7 @@ def test_three_workers_train_as_one_process_does_and_count_all_samples(transport
         assert_close(state, alone(range(3), range(20)))
 
 
-def test_clipping_sees_the_whole_mean_gradient_even_across_a_meeting():
+def test_clipping_sees_the_whole_mean_gradient_even_across_a_sync():
     def script(model, optimizer, rank):
         for step in range(10):
             optimizer.zero_grad(set_to_none=step % 3 == 0)
@@ -310,7 +310,7 @@ def test_the_wrapper_has_the_models_keys_and_attributes_and_can_be_copied(consis
     assert_close(results(run, 0, outsiders=1)[0], apart(plain))
 
 
-def test_a_meeting_repairs_weights_that_have_drifted_and_says_so(caplog):
+def test_a_sync_repairs_weights_that_have_drifted_and_says_so(caplog):
     def run(rank):
         model, optimizer = prepared(mlp())
         optimizer.param_groups[0]["lr"] = np.float64(0.05)

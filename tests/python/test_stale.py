@@ -291,7 +291,7 @@ def test_changes_between_steps_are_pushed_too():
     assert_close(state, apart(lambda: script(reference := mlp(), first(reference))))
 
 
-def test_weights_that_one_rank_swaps_out_and_back_call_no_meeting():
+def test_weights_that_one_rank_swaps_out_and_back_call_no_sync():
     def run(rank):
         model, optimizer = prepared(mlp(), sgd, "asp")
         if rank == 0:

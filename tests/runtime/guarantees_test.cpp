@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "runtime/layout.hpp"
+#include "runtime/wire/layout.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"

@@ -1,9 +1,9 @@
-#include "runtime/layout.hpp"
+#include "runtime/wire/layout.hpp"
 
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/link_probe.hpp"
+#include "runtime/wire/link_probe.hpp"
 #include "tests/support/property.hpp"
 
 namespace paceline::test {

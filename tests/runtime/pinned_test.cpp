@@ -139,7 +139,8 @@ TEST(Pinned, ForecastsOfTheSimulatorBySeed) {
                                result.updates, result.dropped, result.staleness_sum);
     }
   }
-  EXPECT_EQ(fmt::format("{:#018x}", ::XXH3_64bits(forecasts.data(), forecasts.size())), "0x2d414699057de1eb") << forecasts;
+  EXPECT_EQ(fmt::format("{:#018x}", ::XXH3_64bits(forecasts.data(), forecasts.size())), "0x2d414699057de1eb")
+      << forecasts;
 }
 
 }  // namespace

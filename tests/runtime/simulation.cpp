@@ -3,7 +3,7 @@
 #include <boost/asio/co_spawn.hpp>
 #include <gtest/gtest.h>
 
-#include "runtime/worker/worker_role.hpp"
+#include "runtime/client/worker_role.hpp"
 
 namespace paceline::test {
 namespace {
@@ -103,16 +103,16 @@ void Simulation::start(const std::string& host, RoleKind kind, Options options, 
   schedule(host, delay, [=, this] {
     const auto place = std::make_shared<Host>(*this, host);
     const Environment environment{loop, place, place};
-    Oversight oversight;
+    CoordinatorHooks hooks;
     if (replaces_shards) {
-      oversight.replace_shard = [this, options = options](std::uint32_t rank) mutable {
+      hooks.replace_shard = [this, options = options](std::uint32_t rank) mutable {
         options.rank = rank;
         start(fmt::format("replacement {}", ++replacements), RoleKind::shard, options, {}, random_duration(20ms));
       };
     }
     auto role = kind == RoleKind::worker  ? run_worker(environment, options, work)
                 : kind == RoleKind::shard ? run_shard(environment, options, {})
-                                          : run_coordinator(environment, options, oversight);
+                                          : run_coordinator(environment, options, hooks);
     boost::asio::co_spawn(loop, std::move(role), [this, host](const std::exception_ptr& failure) {
       --running_;
       ended_at[host] = elapsed();

@@ -6,7 +6,8 @@
 
 #include <paceline/worker.hpp>
 
-#include "runtime/serving.hpp"
+#include "runtime/control/coordinator.hpp"
+#include "runtime/server/shard.hpp"
 
 namespace paceline::test {
 

@@ -1,6 +1,6 @@
 // Every rule against a plain reference in double precision, written from the algorithms in torch.optim's manual.
 
-#include "runtime/update/updater.hpp"
+#include "runtime/partition/updater.hpp"
 
 #include <cmath>
 #include <limits>
@@ -10,7 +10,7 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "runtime/shard/chunk_store.hpp"
+#include "runtime/partition/chunk_store.hpp"
 #include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {

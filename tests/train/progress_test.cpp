@@ -5,14 +5,15 @@
 namespace paceline::train {
 namespace {
 
-TEST(Meeting, CountsAnEvictionOnceWhoeverHearsOfItFirst) {
-  for (const bool chief_is_first : {true, false}) {
+TEST(JobStatus, CountsAnEvictionOnceWhoeverHearsOfItFirst) {
+  for (const bool leader_is_first : {true, false}) {
     const Progress resumed{.total = {.workers_lost = 5}};
-    const Meeting first = meeting_of({text_of(Brief{.progress = resumed, .lost = chief_is_first ? 1U : 0U}),
-                                      text_of(Brief{.progress = resumed, .lost = chief_is_first ? 0U : 1U})});
-    // The chief brings no brief to a cut at which it loads.
-    const Meeting second =
-        meeting_of({"", text_of(Brief{.progress = first.progress, .lost = 1, .lost_counted = first.lost_counted})});
+    const JobStatus first =
+        job_status_of({text_of(WorkerStatus{.progress = resumed, .lost = leader_is_first ? 1U : 0U}),
+                       text_of(WorkerStatus{.progress = resumed, .lost = leader_is_first ? 0U : 1U})});
+    // The leader brings no status to a cut at which it loads.
+    const JobStatus second = job_status_of(
+        {"", text_of(WorkerStatus{.progress = first.progress, .lost = 1, .lost_counted = first.lost_counted})});
     EXPECT_EQ(second.progress.value_or(Progress()).total.workers_lost, 6U);
   }
 }

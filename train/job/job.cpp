@@ -110,13 +110,6 @@ void complete(Job& job) {
   }
 }
 
-Transport transport_called(std::string_view name) {
-  for (const auto transport : {Transport::rdma, Transport::shm, Transport::tcp}) {
-    if (name == to_string(transport)) return transport;
-  }
-  return Transport::automatic;
-}
-
 std::chrono::milliseconds milliseconds_in(double seconds) {
   return std::chrono::milliseconds(std::llround(seconds * 1000));
 }

@@ -146,8 +146,6 @@ void complete(Job& job);
 [[nodiscard]] std::size_t batch_of(const Job& job, std::uint32_t rank);
 [[nodiscard]] Schedule schedule_of(const Job& job, std::size_t epoch_samples);
 
-/// Any other name than a transport's stands for automatic.
-[[nodiscard]] Transport transport_called(std::string_view name);
 [[nodiscard]] std::chrono::milliseconds milliseconds_in(double seconds);
 
 /// Rounded up, so that no length above 0 comes to nothing.

@@ -61,8 +61,7 @@ Consistency consistency_of(const Job::Mode& mode, std::int64_t workers) {
   if (mode.push_scale) consistency.push_scale = static_cast<float>(*mode.push_scale);
   if (mode.look_ahead) consistency.look_ahead = static_cast<float>(*mode.look_ahead);
   if (mode.correction_strength) consistency.correction_strength = static_cast<float>(*mode.correction_strength);
-  const auto names = correction_names();
-  consistency.correction = static_cast<Correction>(std::ranges::find(names, mode.correction) - names.begin());
+  consistency.correction = correction_called(mode.correction);
   return consistency;
 }
 
@@ -73,8 +72,7 @@ Stage stage_of(const Job& job, const Job::Mode& written) {
               .rule = rule_of(job),
               .local_steps = static_cast<std::uint32_t>(mode.local_steps),
               .plugin_file = mode.plugin};
-  const auto codec = std::ranges::find(codec_names(), job.cluster.compression) - codec_names().begin();
-  stage.consistency.compression = {static_cast<Codec>(codec), job.cluster.top_k_share};
+  stage.consistency.compression = {codec_called(job.cluster.compression), job.cluster.top_k_share};
   if (stage.local_steps == 0) return stage;
   if (mode.outer_momentum != written.outer_momentum) stage.momentum_warmup_updates = outer_momentum_warmup_updates;
   const auto momentum = static_cast<float>(mode.outer_momentum.value_or(0));

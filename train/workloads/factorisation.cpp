@@ -6,7 +6,7 @@
 
 #include "base/errors.hpp"
 #include "data/readers/ratings.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/workloads/row_workload.hpp"
 
 namespace paceline::train {

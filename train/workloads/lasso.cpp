@@ -10,7 +10,7 @@
 #include "base/errors.hpp"
 #include "data/readers/regression.hpp"
 #include "train/job/stages.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/workloads/row_workload.hpp"
 
 namespace paceline::train {

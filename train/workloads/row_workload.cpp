@@ -8,12 +8,12 @@
 #include <paceline/run_on.hpp>
 
 #include "base/errors.hpp"
-#include "train/attendance.hpp"
+#include "train/training_loop.hpp"
 
 namespace paceline::train {
 namespace {
 
-// The chief holds a few copies of both tables.
+// The leader holds a few copies of both tables.
 constexpr std::size_t max_table_values = std::size_t{1} << 31;
 constexpr std::size_t values_per_push = std::size_t{1} << 22;
 

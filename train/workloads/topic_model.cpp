@@ -9,7 +9,7 @@
 
 #include "base/errors.hpp"
 #include "data/readers/corpus.hpp"
-#include "train/lesson.hpp"
+#include "train/problem.hpp"
 #include "train/workloads/row_workload.hpp"
 
 namespace paceline::train {

@@ -3,19 +3,19 @@
 #include <paceline/run_on.hpp>
 
 #include "base/errors.hpp"
-#include "train/attendance.hpp"
 #include "train/job/stages.hpp"
 #include "train/straggler.hpp"
+#include "train/training_loop.hpp"
 #include "train/workloads/workload.hpp"
 
 namespace paceline::train {
 namespace {
 
-// Whenever the workers' parts do not cover the items, as at the start or when one has come or gone, the chief repairs
+// Whenever the workers' parts do not cover the items, as at the start or when one has come or gone, the leader repairs
 // the tables and all take new parts.
-class WorkloadTraining final : public Attendance {
+class WorkloadTraining final : public TrainingLoop {
  public:
-  using Attendance::Attendance;
+  using TrainingLoop::TrainingLoop;
 
  private:
   awaitable<std::size_t> prepare() override {
@@ -26,21 +26,21 @@ class WorkloadTraining final : public Attendance {
     co_return workload_->items();
   }
 
-  awaitable<void> take_turn(const Meeting& meeting) override {
-    if (!meeting.is_dealt) {
-      brief_.held = {};
-      if (meeting.is_sound) return take_part();
-      return is_chief() && !brief_.is_sound ? repair() : cut();
+  awaitable<void> take_turn(const JobStatus& all) override {
+    if (!all.is_dealt) {
+      status_.held = {};
+      if (all.is_sound) return take_part();
+      return is_leader() && !status_.is_sound ? repair() : cut();
     }
     if (is_at_end()) return conclude();
     if (workload_->samples() < boundary()) return train();
-    return is_chief() ? evaluate() : cut();
+    return is_leader() ? evaluate() : cut();
   }
 
   awaitable<void> take_part() {
-    brief_.held = share();
-    brief_.is_sound = true;
-    co_await workload_->take_part(brief_.held, batch_of(job, worker.rank()), compute_);
+    status_.held = share();
+    status_.is_sound = true;
+    co_await workload_->take_part(status_.held, batch_of(job, worker.rank()), compute_);
     co_await cut();
   }
 
@@ -54,7 +54,7 @@ class WorkloadTraining final : public Attendance {
       if (!informed_) snapshot = newest_snapshot();
       workload_->repair(snapshot.sparse_tables[table_name], snapshot.sparse_tables[own_table_name]);
     });
-    informed_ = brief_.is_sound = true;
+    informed_ = status_.is_sound = true;
     auto loading = worker.load(std::move(snapshot));
     co_await std::move(loading);
   }
@@ -70,17 +70,17 @@ class WorkloadTraining final : public Attendance {
     const auto end = boundary();
     const Schedule schedule = schedule_of(job, epoch_samples_);
     tables_.reset();
-    brief_.is_sound = false;
+    status_.is_sound = false;
     bool saves = false;
     for (bool cut_due = false; !cut_due && workload_->samples() < end && !requests.leaves;) {
       saves = call_cut_if_due(saves);
-      if (share() != brief_.held) worker.call_cut();
-      const auto batch = brief_.held.parts == 0 ? 0 : batch_of(job, worker.rank());
+      if (share() != status_.held) worker.call_cut();
+      const auto batch = status_.held.parts == 0 ? 0 : batch_of(job, worker.rank());
       const Workload::Moment moment{batch, rate_factor(schedule, workload_->samples(), batch),
                                     straggler_delay(job, worker.rank(), workload_->clocks())};
       const auto [result, wait_seconds] = co_await workload_->step(moment, compute_);
       if (result.rows_refused > 0) throw diverged();
-      Tally& tally = brief_.since;
+      Tally& tally = status_.since;
       tally.wait_seconds += wait_seconds;
       tally.bytes_pushed += result.bytes_pushed;
       tally.staleness_max = std::max(tally.staleness_max, result.staleness);
@@ -88,11 +88,11 @@ class WorkloadTraining final : public Attendance {
       show_progress(workload_->samples(), start, progress_.last.objective);
     }
     const auto bytes = co_await workload_->write_part_back(compute_);
-    brief_.since.bytes_pushed += bytes;
+    status_.since.bytes_pushed += bytes;
     if (!requests.leaves) co_await end_steps(start, saves);
   }
 
-  // The others take the result from the chief's brief.
+  // The others take the result from the leader's status.
   awaitable<void> evaluate() {
     if (!tables_) {
       tables_ = co_await take_snapshot();
@@ -124,13 +124,13 @@ class WorkloadTraining final : public Attendance {
   }
 
   std::unique_ptr<Workload> workload_;
-  std::optional<Snapshot> tables_;  // The chief's, for as long as nobody has pushed since.
+  std::optional<Snapshot> tables_;  // The leader's, for as long as nobody has pushed since.
 };
 
 }  // namespace
 
-std::unique_ptr<Attendance> workload_training(Posting posting) {
-  return std::make_unique<WorkloadTraining>(std::move(posting));
+std::unique_ptr<TrainingLoop> workload_training(WorkerContext context) {
+  return std::make_unique<WorkloadTraining>(std::move(context));
 }
 
 }  // namespace paceline::train

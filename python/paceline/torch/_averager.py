@@ -45,9 +45,9 @@ class Averager:
     """
 
     def __init__(
-        self, worker: _core.Worker, replica: Replica, shared: Shared, notes: Notes, meet: Callable[[], None]
+        self, worker: _core.Worker, replica: Replica, shared: Shared, notes: Notes, sync: Callable[[], None]
     ) -> None:
-        self._worker, self._replica, self._shared, self._notes, self._meet = worker, replica, shared, notes, meet
+        self._worker, self._replica, self._shared, self._notes, self._sync = worker, replica, shared, notes, sync
         # After a switch the table holds weights for good, so a mean that the script had kept could not be put back.
         self._views = GradientViews(shared, gives_views=replica.method.consistency != "switch")
         self.leads = False
@@ -55,7 +55,7 @@ class Averager:
         self.is_repairing = False
         self.is_armed = False
         self.is_always_armed = False  # The script trains without calling the wrapper.
-        self.is_meeting_due = False
+        self.is_sync_due = False
         self._rounds = 0  # Since the last step.
         self._steps = 0
         self._is_evaluating = False  # As of the last backward pass, and the next as of the last round.
@@ -87,13 +87,13 @@ class Averager:
             self._views.detach()
 
     @property
-    def wants_to_meet(self) -> bool:
+    def wants_to_sync(self) -> bool:
         """Only where a newcomer can fall in: after the optimizer's step and whatever follows it."""
         if self._rounds > 0:
             return False
         replica = self._replica
         replica.consider_switch(replica.losses[-1:])  # Whether they have settled is judged when one is reported.
-        return self.is_meeting_due or replica.wants_switch
+        return self.is_sync_due or replica.wants_switch
 
     def on_output(self, call: Pass) -> None:
         """An inner backward pass, as of a reentrant checkpoint, would end too early; the outputs' is the outermost."""
@@ -125,15 +125,15 @@ class Averager:
         self._steps += 1
         self._replica.lineage = zlib.crc32(self._notes.header(), self._last_round % 2**32)
 
-    def before_meeting(self) -> None:
+    def before_sync(self) -> None:
         """A cut may overwrite the table."""
         if not self.is_repairing:
             self.recover()
             self._views.protect(with_gradients=True)
             self._was_evaluating = False
-        self.is_meeting_due = False
+        self.is_sync_due = False
 
-    def after_meeting(self) -> None:
+    def after_sync(self) -> None:
         if not self.is_repairing:
             self._views.restore()
             self._notes.take_buffers_as_shared()
@@ -237,7 +237,7 @@ class Averager:
         self._rounds += 1
         self._was_evaluating = self._is_evaluating
         self.has_own_gradients = self.is_armed = False
-        if tally.wants_meeting:
+        if tally.wants_sync:
             self._worker.call_cut()
 
     def skip_round(self, counts: bool) -> None:
@@ -256,7 +256,7 @@ class Averager:
         """Before a pass, which under DDP sees the leader's."""
         if self._notes.pass_needs_buffers(is_starting=self._steps < _FIRST_STEPS):
             self._views.protect(with_gradients=True)
-            if self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1).wants_meeting:
+            if self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1).wants_sync:
                 self._worker.call_cut()
             self._views.restore()
 
@@ -271,11 +271,11 @@ class Averager:
             self._notes.write(shared.outgoing_notes, clock, part, self.leads)
             result = shared.finish()
             if not result.incomplete:
-                self.is_meeting_due |= result._cut_due
+                self.is_sync_due |= result._cut_due
                 self._last_round = clock
                 return self._notes.read(shared.incoming_notes, clock, shared.table.samples - samples, self.leads)
             self.is_repairing = True  # A shard is lost. Our gradients are still in the table.
-            self._meet()
+            self._sync()
             self.is_repairing = False
 
     def forget_rounds(self) -> None:

@@ -55,18 +55,18 @@ class Summary(NamedTuple):
 
 
 class Edits:
-    """An edit in every step, such as a clamp, is pushed with the step. Any other waits for a meeting."""
+    """An edit in every step, such as a clamp, is pushed with the step. Any other waits for a sync."""
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._sizes: dict[int, collections.deque[tuple[int, float]]] = collections.defaultdict(collections.deque)
-        self.held: dict[int, torch.Tensor] = {}  # During a meeting: what the edited parameters were before.
+        self.held: dict[int, torch.Tensor] = {}  # During a sync: what the edited parameters were before.
         self.summary: Summary | None = None  # Of those.
-        self._edited_at: int | None = None  # The job's samples in the edited copy, which meetings leave as it is.
+        self._edited_at: int | None = None  # The job's samples in the edited copy, which syncs leave as it is.
         self._counted: Summary | None = None  # Other workers' edit, which this one's script has yet to make.
         # Until the next step: what a stored edit replaced, here and in the job. The script may swap its copy back.
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        # Also until then: checksums of the unedited weights that it brought to meetings, which it may have backed up.
+        # Also until then: checksums of the unedited weights that it brought to syncs, which it may have backed up.
         self._brought: set[int] = set()
         self._shown: dict[int, set[int]] = {}  # Likewise for each parameter, of what a read between steps replaced.
         self.history = History(shared.parameters)

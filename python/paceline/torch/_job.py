@@ -8,9 +8,9 @@ import torch
 from paceline._errors import Error, InputError, log
 from paceline._options import Options
 from paceline._session import Session
-from paceline.torch._agenda import Word
+from paceline.torch._sync_plan import Status
 from paceline.torch._files import read_checkpoint, write_checkpoint
-from paceline.torch._member import Errand, Member
+from paceline.torch._member import Call, Member
 from paceline.torch._method import NO_REPORT
 from paceline.torch._pusher import Pusher, require_own_memory
 from paceline.torch._replica import Replica
@@ -21,9 +21,9 @@ _DONE = "done"
 _ABSENT = "absent"
 
 
-def _mean(words: list[Word]) -> float:
-    weight = sum(word.weight for word in words)
-    return sum(word.value * word.weight for word in words if word.weight) / weight if weight else math.nan
+def _mean(statuses: list[Status]) -> float:
+    weight = sum(status.weight for status in statuses)
+    return sum(status.value * status.weight for status in statuses if status.weight) / weight if weight else math.nan
 
 
 def _number(value: SupportsFloat) -> float:
@@ -91,11 +91,11 @@ class Job:
         return self._session.coordinator
 
     def sync(self) -> None:
-        self._steps.attend(Errand("sync"))
+        self._steps.make_call(Call("sync"))
 
     def average(self, value: SupportsFloat, weight: float = 1) -> float:
         """The mean of a number over all workers. A weight is usually the count of samples behind it."""
-        return _mean(self._steps.attend(Errand("average", _number(value), _number(weight)))[0])
+        return _mean(self._steps.make_call(Call("average", _number(value), _number(weight)))[0])
 
     def report(self, loss: SupportsFloat, weight: float = 1) -> float:
         """average() for the validation loss, by which `switch` decides."""
@@ -106,14 +106,14 @@ class Job:
                 "report once before then, or give prepare() a switch_earliest or switch_latest"
             )
 
-        def note(words: list[Word], leader: int) -> str:
+        def note(statuses: list[Status], leader: int) -> str:
             if leader == self.rank:
-                self.record("reported loss", _mean(words))
-            replica.losses = [*replica.losses[-replica.method.switch_window :], _mean(words)]
+                self.record("reported loss", _mean(statuses))
+            replica.losses = [*replica.losses[-replica.method.switch_window :], _mean(statuses)]
             replica.consider_switch(replica.losses)
             return ""
 
-        return _mean(self._steps.attend(Errand("report", _number(loss), _number(weight), note))[0])
+        return _mean(self._steps.make_call(Call("report", _number(loss), _number(weight), note))[0])
 
     def record(self, name: str, value: SupportsFloat | str) -> None:
         """Adds to report.html: a number as a curve's point, and a text as a fact. It waits for nobody."""
@@ -131,7 +131,7 @@ class Job:
         file, replica = Path(path), self._replica
         replica.require_fit_for_a_file()
 
-        def write(_: list[Word], writer: int) -> str:
+        def write(_: list[Status], writer: int) -> str:
             if writer != self.rank:
                 return ""
             try:
@@ -147,7 +147,7 @@ class Job:
             self._session.mark(f"checkpoint {file}")
             return _DONE
 
-        if (outcome := self._steps.attend(Errand("save", run=write))[1]) != _DONE:
+        if (outcome := self._steps.make_call(Call("save", run=write))[1]) != _DONE:
             raise Error(outcome or f"the worker that was writing {file} is lost; save again")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
@@ -159,7 +159,7 @@ class Job:
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
 
-        def read(_: list[Word], reader: int) -> str:
+        def read(_: list[Status], reader: int) -> str:
             if reader != self.rank:
                 return ""
             if not os.path.lexists(file):
@@ -173,7 +173,7 @@ class Job:
             self._member.restart_from(state)
             return _DONE
 
-        if (outcome := self._steps.attend(Errand("resume", run=read))[1]) not in (_DONE, _ABSENT):
+        if (outcome := self._steps.make_call(Call("resume", run=read))[1]) not in (_DONE, _ABSENT):
             raise InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost")
         return outcome == _DONE
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from paceline.torch._member import Errand
+from paceline.torch._member import Call
 from paceline.torch._steps import Steps
 
 
@@ -26,4 +26,4 @@ class StandBy(JoinHook):
             self._steps.skip_batch(self._counts)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._steps.attend(Errand("join"))
+        self._steps.make_call(Call("join"))

@@ -10,7 +10,7 @@ from paceline.torch._replica import Replica
 
 
 class LocalOptimizers:
-    """Keeps the other workers' states on the one that writes or reads the file, for as long as a meeting lasts."""
+    """Keeps the other workers' states on the one that writes or reads the file, for as long as a sync lasts."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica

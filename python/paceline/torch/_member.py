@@ -1,4 +1,4 @@
-"""A worker's meetings with the others."""
+"""A worker's syncs with the others."""
 
 import json
 import zlib
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from paceline._errors import Error, InputError, log
 from paceline._session import Session
-from paceline.torch._agenda import Decision, Move, Word, decide
+from paceline.torch._sync_plan import Decision, Action, Status, decide
 from paceline.torch._averager import Averager
 from paceline.torch._local_optimizers import LocalOptimizers
 from paceline.torch._notes import Notes
@@ -21,20 +21,20 @@ from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._shared import TABLE, Shared
 
-# Beyond one for each worker. Each move that is undone stands for a process that came or went.
-_MOST_MOVES = 200
+# Beyond one for each worker. Each action that is undone stands for a process that came or went.
+_MOST_ACTIONS = 200
 # A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
 _EVALUATING_CALLS = ("average", "report")
 
 
 @dataclass
-class Errand:
-    """A call that all workers make. `run` gets their words and the rank that is to act, and returns an outcome."""
+class Call:
+    """A call that all workers make. `run` gets their statuses and the rank that is to act, and returns an outcome."""
 
     name: str
     value: float = 0
     weight: float = 0
-    run: Callable[[list[Word], int], str] | None = None
+    run: Callable[[list[Status], int], str] | None = None
 
 
 def lone_call_error(name: str) -> str:
@@ -52,7 +52,7 @@ class Member:
         self.may_edit = not session.is_late  # A newcomer's script must not reset the job.
         self.has_passing_edits = False  # The script changes weights for a batch, as with noise, and takes that back.
         self.lone_call = ""  # One that the others trained on past, and left without.
-        self.others_call = ""  # One that others were making at the last meeting.
+        self.others_call = ""  # One that others were making at the last sync.
         self._is_new = True
         self._new_weights: dict[str, NDArray[np.float32]] = {}
         self._edit_waits: int | None = None  # While the script's edits are to become the job's.
@@ -60,14 +60,14 @@ class Member:
         self._taken_buffers: int | None = (
             None  # The leader's checksum, which a cache of another size would never reach.
         )
-        # The shards' state for the table: as of this meeting, for a checkpoint; and from one, to be loaded.
+        # The shards' state for the table: as of this sync, for a checkpoint; and from one, to be loaded.
         self.residuals: dict[str, Any] = {}
         self._new_residuals: dict[str, Any] = {}
         self.local_optimizers = LocalOptimizers(replica)
-        self._errand: Errand | None = None
+        self._call: Call | None = None
         self._is_evaluating = self._is_blocked = False
         self._outcome = ""
-        self._on_arrival = (0, 0)  # At the errand: the table's samples, and the workers that had been lost.
+        self._on_arrival = (0, 0)  # At the call: the table's samples, and the workers that had been lost.
         self._warnings: set[str] = set()
 
         order = list(replica.trained) if session.is_late else self._agree_on_model()
@@ -76,14 +76,14 @@ class Member:
         self._post = Post(self._worker)
         replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
-            Averager(self._worker, replica, self.shared, notes, self.meet)
+            Averager(self._worker, replica, self.shared, notes, self.sync)
             if notes
             else Pusher(self._worker, replica, self.shared)
         )
         replica.era = 1 if self._worker.rank == 0 else 0
         if self._worker.rank != 0:
             replica.embeddings.drop_loaded_rows()
-        self._follow(self._worker.states() if session.is_late else self._worker.cut(self._word()))
+        self._follow(self._worker.states() if session.is_late else self._worker.cut(self._status()))
 
     def _agree_on_model(self) -> list[str]:
         """Returns the order of rank 0's parameters."""
@@ -126,53 +126,53 @@ class Member:
                     self.engine.flush()
                 else:
                     self.shared.table.push(0)
-            self._meet()
+            self._sync()
 
     def undo_edits(self) -> None:
         self.replica.embeddings.drop_loaded_rows()
         if isinstance(self.engine, Pusher):
             self.engine.undo_edits()
 
-    def attend(self, errand: Errand) -> tuple[list[Word], str]:
-        """Returns the words of all who made the same call, and its outcome."""
+    def make_call(self, call: Call) -> tuple[list[Status], str]:
+        """Returns the statuses of all who made the same call, and its outcome."""
         if self.has_left:
-            raise InputError(f"job.{errand.name}() was called after job.close()")
+            raise InputError(f"job.{call.name}() was called after job.close()")
         self._on_arrival = self.shared.table.samples, self._worker.lost()
-        self._errand, expected = errand, len(self.members)
-        self._edit_waits = 0 if self._shares_at_errand else None
-        self._is_evaluating = errand.name in _EVALUATING_CALLS
-        while not (result := self._meet()):
+        self._call, expected = call, len(self.members)
+        self._edit_waits = 0 if self._shares_at_call else None
+        self._is_evaluating = call.name in _EVALUATING_CALLS
+        while not (result := self._sync()):
             pass
         self._edit_waits, self._is_evaluating = None, False
         if len(result[0]) < expected:
-            self.warn_once(f"some workers left or were lost without calling job.{errand.name}(), which all must")
+            self.warn_once(f"some workers left or were lost without calling job.{call.name}(), which all must")
         return result
 
-    def meet(self) -> None:
-        self._meet()
+    def sync(self) -> None:
+        self._sync()
 
-    def meet_while_blocked(self) -> None:
+    def sync_while_blocked(self) -> None:
         """From another thread."""
         self._is_blocked = True
         try:
-            self._meet()
+            self._sync()
         finally:
             self._is_blocked = False
 
-    def _meet(self) -> tuple[list[Word], str] | None:
+    def _sync(self) -> tuple[list[Status], str] | None:
         with self.session.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
             if not self.may_edit:
                 self.undo_edits()
             if isinstance(self.engine, Averager):
-                self.engine.before_meeting()
+                self.engine.before_sync()
             else:
                 self.engine.hold_edits()
                 self.engine.flush()
-            return self._follow(self._worker.cut(self._word()))
+            return self._follow(self._worker.cut(self._status()))
 
     def _fetch_residuals(self) -> None:
         """Those of a codec, and DiLoCo's outer momentum."""
-        slots = self._worker.snapshot(self._word()).take_slots(TABLE)
+        slots = self._worker.snapshot(self._status()).take_slots(TABLE)
         by_name = {name: slots.get(name, {}) for name in self.shared.names}
         self.residuals = {
             self._kind_of_push: {
@@ -190,16 +190,16 @@ class Member:
         slots = {
             name: {slot: each.numpy() for slot, each in residuals.get(name, {}).items()} for name in self.shared.names
         }
-        return self._worker.load(self.shared.table, weights, slots, samples, self._word())
+        return self._worker.load(self.shared.table, weights, slots, samples, self._status())
 
-    def _word(self) -> bytes:
-        replica, engine, errand = self.replica, self.engine, self._errand or Errand("")
+    def _status(self) -> bytes:
+        replica, engine, call = self.replica, self.engine, self._call or Call("")
         self.shared.wait_for_gpu()  # The cut overwrites what it may still be reading.
         averages, shares_edits = isinstance(engine, Averager), self._edit_waits is not None
         buffers = self._taken_buffers
-        if buffers is None and (replica.method.broadcast_buffers or errand.name not in ("", "join")):
+        if buffers is None and (replica.method.broadcast_buffers or call.name not in ("", "join")):
             buffers = replica.buffers.checksum()
-        return Word(
+        return Status(
             era=replica.era,
             steps=replica.steps,
             lineage=replica.lineage,
@@ -221,67 +221,67 @@ class Member:
             wants_switch=averages and replica.wants_switch,
             is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
-            errand=errand.name,
-            is_evaluating=self._is_evaluating or (self.has_passing_edits and self._errand is None),
-            value=errand.value,
-            weight=errand.weight,
+            call=call.name,
+            is_evaluating=self._is_evaluating or (self.has_passing_edits and self._call is None),
+            value=call.value,
+            weight=call.weight,
             outcome=self._outcome,
         ).encode()
 
-    def _follow(self, states: Mapping[int, bytes]) -> tuple[list[Word], str] | None:
-        """The agenda, until the workers part."""
-        callers: list[Word] = []
+    def _follow(self, states: Mapping[int, bytes]) -> tuple[list[Status], str] | None:
+        """The plan, until the workers part."""
+        callers: list[Status] = []
         outcome = ""
         had_unequal_weights = has_residuals = False
-        for _ in range(_MOST_MOVES + len(states)):
-            words = {rank: Word.decode(state) for rank, state in states.items()}
-            outcome = outcome or max(word.outcome for word in words.values())
-            had_unequal_weights |= len({word.weights for word in words.values() if word.errand}) > 1
-            self.others_call = max(word.errand for word in words.values())
-            decision = decide(words)
-            if decision.move is Move.PART:
+        for _ in range(_MOST_ACTIONS + len(states)):
+            statuses = {rank: Status.decode(state) for rank, state in states.items()}
+            outcome = outcome or max(status.outcome for status in statuses.values())
+            had_unequal_weights |= len({status.weights for status in statuses.values() if status.call}) > 1
+            self.others_call = max(status.call for status in statuses.values())
+            decision = decide(statuses)
+            if decision.action is Action.RESUME:
                 break
-            if decision.move is not Move.RUN_ERRAND:
-                states = self._make(decision, words[decision.leader])
+            if decision.action is not Action.RUN_CALL:
+                states = self._make(decision, statuses[decision.leader])
                 continue
-            callers = [words[rank] for rank in sorted(decision.concerned)]
+            callers = [statuses[rank] for rank in sorted(decision.concerned)]
             name = self._check_call(callers)
             if name == "save" and self.replica.method.has_state_on_shards and not has_residuals:
                 has_residuals = True
-                self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._word())
+                self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._status())
                 states = self._worker.states()
                 continue
-            errand, self._errand = self._errand, None
+            call, self._call = self._call, None
             if name in ("sync", "average", "join"):
                 break
-            states = self._run(errand, callers, decision.leader)
+            states = self._run(call, callers, decision.leader)
         else:
             raise Error("the workers cannot agree on their buffers or weights; give all of them the same model")
-        self._part(sorted(states))
+        self._resume(sorted(states))
         if had_unequal_weights and isinstance(self.engine, Averager):
             self._worker.call_cut()  # A script may have swapped weights in, and may swap them back.
         return (callers, outcome) if callers else None
 
-    def _check_call(self, callers: list[Word]) -> str:
-        if len(names := sorted({word.errand for word in callers})) > 1:
+    def _check_call(self, callers: list[Status]) -> str:
+        if len(names := sorted({status.call for status in callers})) > 1:
             self._worker.refuse(f"some workers call job.{names[0]}() where others call job.{names[1]}()")
         samples, lost = self._on_arrival
-        is_alone = self._errand is not None and len(callers) == 1 < len(self.members) and self._worker.lost() == lost
+        is_alone = self._call is not None and len(callers) == 1 < len(self.members) and self._worker.lost() == lost
         if is_alone and self.shared.table.samples > samples:
             self.lone_call = names[0]
             if isinstance(self.engine, Averager):  # The weights that they trained have left with them.
                 raise InputError(lone_call_error(self.lone_call))
         return names[0]
 
-    def _run(self, errand: Errand | None, callers: list[Word], leader: int) -> dict[int, bytes]:
+    def _run(self, call: Call | None, callers: list[Status], leader: int) -> dict[int, bytes]:
         if isinstance(self.engine, Pusher):
             self.engine.show_weights()
-        self._outcome = errand.run(callers, leader) if errand and errand.run else ""
+        self._outcome = call.run(callers, leader) if call and call.run else ""
         if "gradients" in self._new_residuals and isinstance(self.engine, Averager):
             return self._load({}, self.shared.table.samples)
-        return self._worker.cut(self._word())
+        return self._worker.cut(self._status())
 
-    def _part(self, members: list[int]) -> None:
+    def _resume(self, members: list[int]) -> None:
         self.members = members
         self._is_new = False
         self._outcome = ""
@@ -290,64 +290,64 @@ class Member:
         self.local_optimizers.forget()
         engine = self.engine
         is_waiting = self._edit_waits is not None and isinstance(engine, Pusher) and bool(engine.edits.held)
-        self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_errand else None)
+        self._edit_waits = (self._edit_waits or 0) + 1 if is_waiting else (0 if self._shares_at_call else None)
         if isinstance(engine, Averager):
             engine.workers = len(members)
             engine.leads = self._worker.rank == members[0]
-            engine.after_meeting()
+            engine.after_sync()
         else:
-            engine.is_meeting_due = False
+            engine.is_sync_due = False
             engine.show_weights()
             engine.edits.release()
 
     @property
-    def _shares_at_errand(self) -> bool:
-        return self._errand is not None and self._errand.name not in (*_EVALUATING_CALLS, "resume")
+    def _shares_at_call(self) -> bool:
+        return self._call is not None and self._call.name not in (*_EVALUATING_CALLS, "resume")
 
-    def _make(self, decision: Decision, lead: Word) -> dict[int, bytes]:
-        """Each move ends with a cut."""
+    def _make(self, decision: Decision, lead: Status) -> dict[int, bytes]:
+        """Each action ends with a cut."""
         replica, worker, engine = self.replica, self._worker, self.engine
         leads, is_concerned = worker.rank == decision.leader, worker.rank in decision.concerned
-        match decision.move:
-            case Move.SWITCH:
+        match decision.action:
+            case Action.SWITCH:
                 return self._switch(leads)
-            case Move.STORE_WEIGHTS if self._new_weights:
+            case Action.STORE_WEIGHTS if self._new_weights:
                 weights, self._new_weights = self._new_weights, {}
                 return self._load(weights, replica.samples)
-            case Move.STORE_EDITS if isinstance(engine, Pusher) and lead.edits:
+            case Action.STORE_EDITS if isinstance(engine, Pusher) and lead.edits:
                 weights = engine.edits.weights(decision.as_values) if leads else {}
                 engine.edits.on_stored(lead.edits, is_concerned, is_added=not decision.as_values)
                 if leads:
                     return self._load(weights, self.shared.table.samples)
-            case Move.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
+            case Action.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
                 engine.edits.on_stored(lead.edits, has_made_it=True)
-            case Move.STORE_ROWS if is_concerned:
+            case Action.STORE_ROWS if is_concerned:
                 if leads:
                     replica.embeddings.store_loaded_rows()
                 replica.embeddings.drop_loaded_rows()
-            case Move.SEND_ALL if leads:
+            case Action.SEND_ALL if leads:
                 self._post.send(self._export(lead))
-            case Move.SEND_ALL if is_concerned and (state := self._receive()) is not None:
+            case Action.SEND_ALL if is_concerned and (state := self._receive()) is not None:
                 self._take(state, decision.leader, lead)
-            case Move.SEND_FROZEN if leads:
+            case Action.SEND_FROZEN if leads:
                 self._wants_frozen = False
                 self._post.send_tensors(replica.frozen_in_order())
-            case Move.SEND_FROZEN if is_concerned:
+            case Action.SEND_FROZEN if is_concerned:
                 self._wants_frozen = not self._post.receive_tensors(replica.frozen_in_order())
-            case Move.GATHER_OPTIMIZER if leads:
+            case Action.GATHER_OPTIMIZER if leads:
                 self._post.send(self.local_optimizers.export())
-            case Move.GATHER_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+            case Action.GATHER_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
                 self.local_optimizers.by_rank[decision.leader] = state
-            case Move.RESTORE_OPTIMIZER if leads:
+            case Action.RESTORE_OPTIMIZER if leads:
                 self._post.send(self.local_optimizers.by_rank[min(decision.concerned)])
-            case Move.RESTORE_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+            case Action.RESTORE_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
                 self.local_optimizers.take(state)
-            case Move.SEND_BUFFERS if leads:
+            case Action.SEND_BUFFERS if leads:
                 self._post.send(replica.buffers.tensors())
-            case Move.SEND_BUFFERS if is_concerned and (state := self._post.receive()) is not None:
+            case Action.SEND_BUFFERS if is_concerned and (state := self._post.receive()) is not None:
                 replica.take_buffers(state)
                 self._taken_buffers = lead.buffers
-        return worker.cut(self._word())
+        return worker.cut(self._status())
 
     def _receive(self) -> dict[str, Any] | None:
         """State that cannot be read fails the job, or the leader would train on alone. A newcomer only stays out."""
@@ -366,15 +366,15 @@ class Member:
             self.session.mark(news)
         self._new_weights = copies_of(self.shared)
         self._start_pushing()
-        return self._worker.replan(self.shared.table, replica.method.pushing_plan, self._word())
+        return self._worker.replan(self.shared.table, replica.method.pushing_plan, self._status())
 
     def _start_pushing(self) -> None:
         if isinstance(self.engine, Averager):
-            self.engine.after_meeting()
+            self.engine.after_sync()
             self.engine.stop()
             self.engine = Pusher(self._worker, self.replica, self.shared)
 
-    def _export(self, lead: Word) -> dict[str, Any]:
+    def _export(self, lead: Status) -> dict[str, Any]:
         """Frozen parameters, which may be most of a model, follow only for a worker that has others."""
         replica = self.replica
         state = replica.export({} if lead.pushes else replica.trained)
@@ -385,7 +385,7 @@ class Member:
             "description": replica.description(),
         }
 
-    def _take(self, state: dict[str, Any], leader: int, lead: Word) -> None:
+    def _take(self, state: dict[str, Any], leader: int, lead: Status) -> None:
         replica, is_late = self.replica, self._is_new and self.session.is_late
         rank = self._worker.rank
         if is_late and (difference := first_difference(replica.description(), rank, state["description"], leader)):
@@ -409,14 +409,14 @@ class Member:
                 if isinstance(slots.get("momentum_buffer"), torch.Tensor):
                     slots["momentum_buffer"].zero_()
 
-    def _warn_of_repair(self, lead: Word) -> None:
+    def _warn_of_repair(self, lead: Status) -> None:
         if (self.replica.steps, self.replica.lineage) == (lead.steps, lead.lineage):
             self.warn_once("this worker's weights had drifted from the leader's, and have been replaced by those")
-        elif self._errand is None:
+        elif self._call is None:
             self.warn_once("this worker had not taken the leader's steps, and has been given the leader's state")
 
     def restart_from(self, state: Mapping[str, Any]) -> None:
-        """At a meeting, whose next moves give it to the others."""
+        """At a sync, whose next actions give it to the others."""
         try:
             self.replica.embeddings.restore(state.get("embeddings", {}))
         except InputError as error:  # The old rows are gone.

@@ -14,7 +14,7 @@ from paceline._errors import InputError
 from paceline.torch._copies import note_pass_of_copy
 from paceline.torch._job import Job
 from paceline.torch._join import StandBy, announce_pass
-from paceline.torch._member import Errand
+from paceline.torch._member import Call
 from paceline.torch._samples import Pass
 from paceline.torch._state_dict import PREFIX, from_plain, without_prefix, without_twins
 
@@ -120,7 +120,7 @@ class Model(torch.nn.Module, Joinable):
         if not dist.is_initialized():
             yield
             if enable:
-                self.job._steps.attend(Errand("join"))
+                self.job._steps.make_call(Call("join"))
             return
         try:
             counts = divide_by_initial_world_size

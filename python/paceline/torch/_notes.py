@@ -38,7 +38,7 @@ class Tally:
     again: bool
     is_out_of_step: bool  # Some workers' extra round has met the others' next step.
     used: NDArray[np.float32]  # By parameter: above 0 if some worker had a gradient.
-    wants_meeting: bool  # This worker has not taken the leader's steps, or has buffers that no round can carry.
+    wants_sync: bool  # This worker has not taken the leader's steps, or has buffers that no round can carry.
 
 
 def _is_number(value: object) -> bool:
@@ -144,7 +144,7 @@ class Notes:
         return False
 
     def take_buffers_as_shared(self) -> None:
-        """After a meeting."""
+        """After a sync."""
         self._sort_buffers()
         self._shared_bytes, self._shared_layout = bytes_of(self._carried), self._layout
 
@@ -169,7 +169,7 @@ class Notes:
         """Takes over the leader's buffers and settings, if it took part."""
         total = mean.cpu().numpy() * np.float32(workers)
         data = None if leads else read_sealed(total[self._first_word :], clock)
-        wants_meeting = self._has_other_news
+        wants_sync = self._has_other_news
         if data is not None:
             lineage, *values = self._header.unpack_from(data)
             self._take_settings(values)
@@ -179,12 +179,12 @@ class Notes:
                 self._take_buffers(self._shared_bytes)
             else:
                 self._shared_bytes = bytes_of(self._carried)
-            wants_meeting = lineage != self._replica.lineage or not has_same_sizes
+            wants_sync = lineage != self._replica.lineage or not has_same_sizes
         samples, again, first, extra, early = total[:_FIRST_USED].tolist()
         self._has_seen_change |= early > 0
         self._shares_early = early > 0
         used = total[_FIRST_USED : self._first_word]
-        return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_meeting)
+        return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_sync)
 
     def _take_settings(self, values: Iterable[float]) -> None:
         rest = iter(values)

@@ -46,7 +46,7 @@ class Pusher:
 
     def __init__(self, worker: _core.Worker, replica: Replica, shared: Shared) -> None:
         self._worker, self._replica, self._shared = worker, replica, shared
-        self.is_meeting_due = False
+        self.is_sync_due = False
         self.skipped_steps = 0
         self.holds_prediction = False  # The weights that it last read are the shards' look-ahead.
         self.stored: StoredWeights | None = None  # While they stand in its place.
@@ -93,7 +93,7 @@ class Pusher:
         """With an empty push, which touches no weight."""
         with self._shared.waiting:
             self._replica.embeddings.end_clocks()
-            self.is_meeting_due |= self._shared.table.push(0)._cut_due
+            self.is_sync_due |= self._shared.table.push(0)._cut_due
         self._local_steps = 0
 
     def _gain_of(self, optimizer: torch.optim.Optimizer | None) -> _Gain:
@@ -214,7 +214,7 @@ class Pusher:
             shared.ready(at)
         shared.table.unused(len(weights))
         result = shared.finish()
-        self.is_meeting_due |= result._cut_due
+        self.is_sync_due |= result._cut_due
         self.show_weights(result.looked_ahead)
         if result.chunks_refused:
             self._drop_bad_state()

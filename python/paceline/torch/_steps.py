@@ -13,11 +13,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paceline._errors import Error, InputError, log
-from paceline.torch._agenda import Word
+from paceline.torch._sync_plan import Status
 from paceline.torch._averager import Averager, is_in_backward
 from paceline.torch._collectives import Collectives
 from paceline.torch._look_ahead import LookAhead
-from paceline.torch._member import Errand, Member, lone_call_error
+from paceline.torch._member import Call, Member, lone_call_error
 from paceline.torch._optimizers import parameters_of
 from paceline.torch._pusher import Pusher
 from paceline.torch._replica import is_ignored, outside_error
@@ -117,7 +117,7 @@ class Steps:
         """That one starts from all workers' steps, or from this worker's weights if this job has failed."""
         self.is_replaced = True
         try:
-            self.attend(Errand("join"))
+            self.make_call(Call("join"))
             self.member.session.close_in_background()
         except Error as error:
             log.warning("the model's earlier job had failed: %s", error)
@@ -125,13 +125,13 @@ class Steps:
             self._stop(at_exit=True)
 
     @property
-    def may_meet(self) -> bool:
+    def may_sync(self) -> bool:
         """From another thread, while the script's waits. A gradient from slightly mixed weights is only stale."""
         return self._depth == 0 and (self.passes == 0 or isinstance(self.member.engine, Pusher))
 
-    def attend(self, errand: Errand) -> tuple[list[Word], str]:
+    def make_call(self, call: Call) -> tuple[list[Status], str]:
         self.follow_update_by_hand()
-        result = self.member.attend(errand)
+        result = self.member.make_call(call)
         self.look_ahead.follow()
         self._checksum, self._has_unseen_edit = None, not self._stepped
         return result
@@ -187,8 +187,8 @@ class Steps:
         member = self.member
         if member.lone_call:
             raise InputError(lone_call_error(member.lone_call))
-        if isinstance(member.engine, Averager) and member.engine.wants_to_meet:
-            member.meet()
+        if isinstance(member.engine, Averager) and member.engine.wants_to_sync:
+            member.sync()
         if self._has_unseen_edit:
             self._share_edits()
         self._replica.unnamed.settle()
@@ -337,8 +337,8 @@ class Steps:
             failure = self._replica.embeddings.push()
             if isinstance(engine, Pusher):
                 engine.after_step(ends_batch)
-                if engine.is_meeting_due:
-                    member.meet()
+                if engine.is_sync_due:
+                    member.sync()
                 self.look_ahead.follow()
             else:
                 self._versions = self._sum_of_versions()
@@ -387,8 +387,8 @@ class Steps:
         """Stands by for a batch that only the others have. If it `counts`, it does so as a gradient of zero."""
         member = self.member
         self.follow_update_by_hand()
-        if member.engine.is_meeting_due:
-            member.meet()
+        if member.engine.is_sync_due:
+            member.sync()
         if isinstance(member.engine, Pusher):
             member.engine.skip_step()
             return

@@ -1,7 +1,7 @@
 """Ends deadlocks between a job and whatever else its ranks wait in: a collective of the script's, or another job.
 
 A rank that waits elsewhere says so in its status. If every worker then waits, nobody can go on. Where steps need not
-match, that rank ends the clocks that it lacks, or comes to the meeting. Otherwise the job fails, and names the cause.
+match, that rank ends the clocks that it lacks, or comes to the sync. Otherwise the job fails, and names the cause.
 """
 
 import linecache
@@ -24,9 +24,9 @@ from paceline.torch._steps import Steps, open_jobs
 _LOOK_SECONDS = 0.2
 _MOST_BUSY_SHARE = 0.25  # Of a core. A collective that moves data takes more.
 _SURE_SECONDS = 0.7  # Longer than any worker's status can be out of date.
-_MEETING_SECONDS = 2  # By then the ranks that can end clocks instead have done so.
+_SYNC_SECONDS = 2  # By then the ranks that can end clocks instead have done so.
 _FAILURE_SECONDS = 5
-_MOST_MEETINGS = 3  # In one wait.
+_MOST_SYNCS = 3  # In one wait.
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py", "join.py", "zero_redundancy_optimizer.py")
 _REMEDY = "give all ranks the same steps, or put the loop under model.join(), or Join([...]) for several models"
 
@@ -37,7 +37,7 @@ class _Wait:
 
     place: object
     deadlocked_since: float | None = None
-    meetings: int = 0
+    syncs: int = 0
 
 
 def _is_collective(frame: FrameType) -> bool:
@@ -132,7 +132,7 @@ class _Watchdog:
     def _refuse_wait_in_two_tables(steps: Steps) -> None:
         """A frozen peer also keeps all waiting, but only until the job has dropped it for its silence."""
         member, since = steps.member, steps.member.shared.waiting.since
-        limit = member.session.silence_seconds + _MEETING_SECONDS
+        limit = member.session.silence_seconds + _SYNC_SECONDS
         if not member.replica.embeddings or since is None or time.monotonic() - since < limit:
             return
         statuses = member.session.status()
@@ -152,20 +152,20 @@ class _Watchdog:
             while member.shared.table.clock < max(clocks):
                 engine.end_clock()
             wait.deadlocked_since = time.monotonic() - _SURE_SECONDS
-        elif not clocks and steps.may_meet and wait.meetings < _MOST_MEETINGS and seconds >= _MEETING_SECONDS:
-            member.meet_while_blocked()
-            wait.meetings += _MOST_MEETINGS if member.others_call else 1
+        elif not clocks and steps.may_sync and wait.syncs < _MOST_SYNCS and seconds >= _SYNC_SECONDS:
+            member.sync_while_blocked()
+            wait.syncs += _MOST_SYNCS if member.others_call else 1
             wait.deadlocked_since = None
         elif seconds >= _FAILURE_SECONDS:
-            cause = self._cause(steps, other, is_meeting=not clocks)
+            cause = self._cause(steps, other, is_sync=not clocks)
             for each in filter(None, (steps, other)):
                 each.member.session.refuse(cause)
 
     @staticmethod
-    def _cause(steps: Steps, other: Steps | None, is_meeting: bool) -> str:
+    def _cause(steps: Steps, other: Steps | None, is_sync: bool) -> str:
         rank = steps.member.session.worker.rank
         place = "for another model" if other else "in a collective of the script's"
-        if is_meeting and steps.member.others_call and not other:
+        if is_sync and steps.member.others_call and not other:
             return f"rank {rank} waits {place}, and {lone_call_error(steps.member.others_call)}"
         return f"the ranks are out of step: rank {rank} waits {place}, while others wait for it here; {_REMEDY}"
 

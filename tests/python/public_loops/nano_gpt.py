@@ -14,12 +14,12 @@ STEPS, WARM_UP, PEAK_RATE = 24, 4, 0.02
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
+        self.make_call = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
         self.project = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 32), nn.GELU(), nn.Linear(32, WIDTH))
 
     def forward(self, hidden):
-        queries, keys, values = self.attend(hidden).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        queries, keys, values = self.make_call(hidden).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         hidden = hidden + self.project(mixed.transpose(1, 2).flatten(2))
         return hidden + self.mlp(hidden)

@@ -1,4 +1,4 @@
-#include "runtime/codec/chunk_codec.hpp"
+#include "runtime/partition/chunk_codec.hpp"
 
 #include <random>
 

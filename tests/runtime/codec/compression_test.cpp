@@ -1,5 +1,5 @@
 #include "kernels/update.hpp"
-#include "runtime/worker/worker_role.hpp"
+#include "runtime/client/worker_role.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"
@@ -186,7 +186,7 @@ TEST(Compression, AnIndexOutOfRangeEndsOnlyThatLink) {
     if (worker.rank() == 1) {
       const auto& role = WorkerRole::of(worker);
       const ChunkRequest push{
-          .operation = Operation::push, .is_coded = 1, .generation = role->view().generation, .samples = 1, .used = 1};
+          .operation = Operation::push, .is_coded = 1, .epoch = role->view().epoch, .samples = 1, .used = 1};
       role->shards().front()->link().lend(Header::of(lane_of_table(0), push),
                                           {reinterpret_cast<std::byte*>(&value_and_place), 4}, transfer);
       co_await worker.ended();

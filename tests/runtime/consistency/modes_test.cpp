@@ -39,7 +39,7 @@ class Game {
     for (auto count = 1 + draw(4); count > 0; --count) {
       chunks_.push_back({Scheduler(rules_, workers, mode == "plugin" ? std::make_unique<Whim>() : nullptr)});
       chunks_.back().scheduler.restart(members, {});
-      chunks_.back().seats.resize(workers);
+      chunks_.back().slots.resize(workers);
     }
     for (Player& player : players_) player.eagerness = 1 + draw(8);
   }
@@ -66,14 +66,14 @@ class Game {
     std::size_t answered = 0;
     Version lowest_read = 0;
   };
-  struct Seat {
+  struct Slot {
     bool asks = false;
     std::uint64_t clock = 0;
     Version read = 0;
   };
   struct Chunk {
     Scheduler scheduler;
-    std::vector<Seat> seats;
+    std::vector<Slot> slots;
     std::vector<std::uint32_t> gathered;
     Version updates = 0;
   };
@@ -99,18 +99,18 @@ class Game {
     }
     if (!may_push) return false;
     Chunk& chunk = chunks_[player.pushed++];
-    chunk.seats[rank].asks = true;
+    chunk.slots[rank].asks = true;
     chunk.scheduler.on_push(Rank{rank}, player.lowest_read, now_);
     settle(chunk);
     return true;
   }
 
   bool read(Chunk& chunk, std::uint32_t rank) {
-    Seat& seat = chunk.seats[rank];
-    if (!seat.asks) return false;
+    Slot& slot = chunk.slots[rank];
+    if (!slot.asks) return false;
     std::uint64_t lead = 0;
     for (std::size_t other = 0; other < players_.size(); ++other) {
-      if (!players_[other].is_gone) lead = std::max(lead, seat.clock - std::min(seat.clock, chunk.seats[other].clock));
+      if (!players_[other].is_gone) lead = std::max(lead, slot.clock - std::min(slot.clock, chunk.slots[other].clock));
     }
     const auto bound = rules_.staleness.value_or(1000000);
     if (chunk.scheduler.judge_read(Rank{rank}) == Verdict::hold) {
@@ -121,14 +121,14 @@ class Game {
     EXPECT_LE(lead, bound + rules_.stretch);
     EXPECT_EQ(chunk.scheduler.on_read(Rank{rank}), lead);
     totals_.stretched += lead > bound ? 1 : 0;
-    EXPECT_FALSE(rules_.quorum && rules_.quorum->distinct && chunks_.size() == 1 && seat.read == chunk.updates)
+    EXPECT_FALSE(rules_.quorum && rules_.quorum->distinct && chunks_.size() == 1 && slot.read == chunk.updates)
         << "a worker was sent on with the weights that it had";
-    seat = {false, seat.clock, chunk.updates};
+    slot = {false, slot.clock, chunk.updates};
     settle(chunk);
     if (Player& player = players_[rank]; ++player.answered == chunks_.size()) {
       player.pushed = player.answered = 0;
-      player.lowest_read = seat.read;
-      for (const Chunk& other : chunks_) player.lowest_read = std::min(player.lowest_read, other.seats[rank].read);
+      player.lowest_read = slot.read;
+      for (const Chunk& other : chunks_) player.lowest_read = std::min(player.lowest_read, other.slots[rank].read);
     }
     return true;
   }
@@ -143,10 +143,10 @@ class Game {
   }
 
   void take(Chunk& chunk, std::uint32_t rank, const Ruling& ruling) {
-    Seat& seat = chunk.seats[rank];
-    ++seat.clock;
+    Slot& slot = chunk.slots[rank];
+    ++slot.clock;
     if (!rules_.in_rounds) {
-      EXPECT_EQ(ruling.staleness, chunk.updates - seat.read);
+      EXPECT_EQ(ruling.staleness, chunk.updates - slot.read);
     }
     const bool is_dropped = ruling.action == Action::drop;
     if (rules_.quorum) {
@@ -154,7 +154,7 @@ class Game {
     }
     totals_.dropped += is_dropped ? 1 : 0;
     if (is_dropped) return;
-    totals_.late_kept += seat.read < chunk.updates ? 1 : 0;
+    totals_.late_kept += slot.read < chunk.updates ? 1 : 0;
     chunk.gathered.push_back(rank);
   }
 

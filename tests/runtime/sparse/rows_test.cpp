@@ -1,7 +1,7 @@
 #include <limits>
 #include <numeric>
 
-#include "runtime/sparse/shard_rows.hpp"
+#include "runtime/server/shard_rows.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <random>
 
+#include "report/log_reader.hpp"
 #include "runtime/telemetry/clock_offset.hpp"
-#include "runtime/telemetry/log_reader.hpp"
 #include "tests/support/expect_error.hpp"
 #include "tests/support/scratch.hpp"
 
@@ -25,7 +25,7 @@ TEST(EventLog, WritesVersionOneAsTheStoredSample) {
   log.record(EventLog::Pull{1100us, 0, Clock{6}, 40us, 3});
   log.record(EventLog::Metric{1200us, "loss", 0.25, 128});
   log.record(EventLog::Metric{1300us, "loss", NAN, 192});
-  log.record(EventLog::Cut{2000us, Generation{6}, 35us});
+  log.record(EventLog::Cut{2000us, Epoch{6}, 35us});
   log.record(EventLog::Mark{2100us, "checkpoint"});
   log.record(EventLog::Eviction{2500us, Rank{2}, "lost worker 2"});
   log.record(EventLog::Refusal{3000us, 0, ChunkId{7}, Rank{1}, Clock{5}});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 namespace paceline {
@@ -13,7 +14,10 @@ enum class Transport : std::uint8_t {
   tcp,
 };
 
-/// "auto", "rdma", "shm" or "tcp".
+/// In that order: "auto", "rdma", "shm" and "tcp".
+[[nodiscard]] std::span<const std::string_view> transport_names();
+/// Throws Error if there is none.
+[[nodiscard]] Transport transport_called(std::string_view name);
 [[nodiscard]] std::string_view to_string(Transport transport);
 
 }  // namespace paceline

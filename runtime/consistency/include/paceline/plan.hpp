@@ -87,8 +87,9 @@ enum class Correction : std::uint8_t {
   dynsgd,
   dc_asgd,
 };
-/// In that order.
+/// In that order. A function that takes a name throws Error if there is no such.
 [[nodiscard]] std::span<const std::string_view> correction_names();
+[[nodiscard]] Correction correction_called(std::string_view name);
 
 /// Names a scheduler of your own; see Policy.
 class Plugin {
@@ -111,6 +112,7 @@ class Plugin {
 enum class Codec : std::uint8_t { none, bf16, fp16, top_k };
 /// In that order.
 [[nodiscard]] std::span<const std::string_view> codec_names();
+[[nodiscard]] Codec codec_called(std::string_view name);
 
 /// Shrinks a dense table's pushes and pulls. What a message leaves out goes with a later one; see docs/compression.md.
 struct Compression {

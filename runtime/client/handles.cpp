@@ -1,0 +1,157 @@
+// Worker, Table and Step. Their coroutines take the role by value, so that it outlives a handle that is dropped early.
+
+#include <boost/asio/post.hpp>
+
+#include "runtime/client/worker_role.hpp"
+
+namespace paceline {
+namespace {
+
+using RolePointer = std::shared_ptr<WorkerRole>;
+using TablePointer = std::shared_ptr<WorkerTable>;
+
+// A destructor may run on any thread. This does nothing to a role that has left or failed.
+void abandon(std::shared_ptr<Role> role, const char* deed) {
+  auto& loop = role->loop();
+  boost::asio::post(loop, [role = std::move(role), deed] { role->abort(running_error("{} {}", role->name(), deed)); });
+}
+
+template <class Result>
+awaitable<Result> holding(std::shared_ptr<void> /*owner*/, awaitable<Result> work) {
+  co_return co_await std::move(work);
+}
+
+awaitable<StepResult> run(TablePointer table, Operation operation, std::uint64_t samples) {
+  table->role().require_usable();
+  table->begin(operation, samples);
+  co_return co_await table->finish();
+}
+
+// A ring's members have the stored weights already.
+awaitable<StepResult> read_stored(TablePointer table) {
+  const auto operation = table->on_ring() ? Operation::pull : Operation::fetch;
+  const StepResult result = co_await run(table, operation, 0);
+  co_await table->show_weights();
+  co_return result;
+}
+
+awaitable<std::vector<std::string>> plain_cut(RolePointer role, std::string state) {
+  Snapshot result = co_await role->cut(std::move(state), nullptr, nullptr);
+  co_return std::move(result.workers);
+}
+
+awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) {
+  role->require_sparse_tables(snapshot);
+  co_await role->cut("", nullptr, &snapshot);
+}
+
+awaitable<Snapshot> copying_cut(RolePointer role, std::string state, Snapshot spare) {
+  co_return co_await role->cut(std::move(state), &spare, nullptr);
+}
+
+WorkerTable& unfinished(const TablePointer& table) {
+  if (!table) throw input_error("this step is finished; begin another");
+  return *table;
+}
+
+}  // namespace
+
+Step::~Step() {
+  if (table_) abandon(table_->role().shared_from_this(), "dropped a step without finishing it");
+}
+
+void Step::ready(std::size_t tensor) {
+  WorkerTable& table = unfinished(table_);
+  table.mark(table.place_of(tensor), WorkerTable::Mark::ready);
+}
+
+void Step::unused(std::size_t tensor) {
+  WorkerTable& table = unfinished(table_);
+  table.mark(table.place_of(tensor), WorkerTable::Mark::unused);
+}
+
+awaitable<StepResult> Step::finish() {
+  WorkerTable& table = unfinished(table_);
+  return holding(std::move(table_), table.finish());
+}
+
+std::span<const float> Table::weights(std::size_t tensor) const {
+  return table_->users_weights(table_->place_of(tensor));
+}
+std::span<float> Table::gradient(std::size_t tensor) const { return table_->users_gradient(table_->place_of(tensor)); }
+std::string Table::gpu_path() const { return table_->gpu_path(); }
+std::uint64_t Table::clock() const { return table_->clock().value; }
+std::uint64_t Table::samples() const { return table_->samples(); }
+
+Step Table::begin(std::uint64_t samples, std::chrono::microseconds computed) const {
+  table_->role().require_usable();
+  table_->begin(Operation::push_pull, samples);
+  table_->backdate(computed);
+  return Step(table_);
+}
+
+awaitable<StepResult> Table::push_pull(std::uint64_t samples) const {
+  return run(table_, Operation::push_pull, samples);
+}
+awaitable<StepResult> Table::push(std::uint64_t samples) const { return run(table_, Operation::push, samples); }
+awaitable<StepResult> Table::pull() const { return run(table_, Operation::pull, 0); }
+awaitable<StepResult> Table::pull_stored() const { return read_stored(table_); }
+void Table::skip_look_ahead(bool skips) const { table_->skip_look_ahead(skips); }
+
+awaitable<Worker> Worker::join(Options options) {
+  const Environment environment = co_await host_environment(options);
+  co_return co_await WorkerRole::join(environment, options);
+}
+
+Worker::~Worker() {
+  if (role_) abandon(std::move(role_), "ended without leaving its job; await leave() first");
+}
+
+std::uint32_t Worker::rank() const { return role_->options().rank; }
+std::uint32_t Worker::workers() const { return role_->view().workers; }
+std::uint32_t Worker::lost() const { return role_->lost(); }
+std::vector<std::string> Worker::states() const { return role_->states(); }
+bool Worker::asked_to_stop() const { return role_->asked_to_stop(); }
+void Worker::call_cut() { role_->call_cut(); }
+awaitable<void> Worker::ended() const { return holding(role_, role_->end()); }
+
+std::vector<std::uint32_t> Worker::members() const {
+  std::vector<std::uint32_t> ranks;
+  for (const Rank rank : role_->survivors()) ranks.push_back(rank.value);
+  return ranks;
+}
+
+std::vector<Transport> Worker::transports() const {
+  std::vector<Transport> result;
+  for (const Peer* peer : role_->data_peers()) result.push_back(peer->link().info().transport);
+  return result;
+}
+
+awaitable<Table> Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
+                               Schedule schedule, std::optional<Gpu> gpu) {
+  return holding(role_, role_->declare(std::move(name), std::move(tensors), {rule, consistency, schedule}, gpu));
+}
+
+awaitable<std::vector<std::string>> Worker::cut(std::string state) { return plain_cut(role_, std::move(state)); }
+awaitable<Snapshot> Worker::snapshot(std::string state) { return snapshot(std::move(state), Snapshot()); }
+awaitable<Snapshot> Worker::snapshot(std::string state, Snapshot&& spare) {
+  return copying_cut(role_, std::move(state), std::move(spare));
+}
+awaitable<void> Worker::load(Snapshot snapshot) { return loading_cut(role_, std::move(snapshot)); }
+awaitable<void> Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule,
+                               std::string state) {
+  return holding(role_, role_->replan(table.table_, {rule, consistency, schedule}, std::move(state)));
+}
+
+void Worker::record(std::string_view name, double value, std::uint64_t samples) {
+  role_->events().record(EventLog::Metric{role_->age(), name, value, samples});
+}
+void Worker::record(std::string_view name, std::string_view text) {
+  role_->events().record(EventLog::Fact{role_->age(), name, text});
+}
+void Worker::mark(std::string_view text) { role_->events().record(EventLog::Mark{role_->age(), text}); }
+
+awaitable<void> Worker::leave() { return holding(role_, role_->leave()); }
+void Worker::abort(const std::string& cause, Error::Kind kind) { role_->abort(Error(cause, kind)); }
+
+}  // namespace paceline

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "runtime/client/worker_table.hpp"
+#include "runtime/partition/updater.hpp"
+
+namespace paceline {
+
+/// Some workers' pushes to one chunk, made one: their mean, or for the rule Add their sum.
+struct Partial {
+  LocalSpan values;  ///< Nothing counts but the segments of `used`.
+  std::uint64_t used = 0;
+  std::uint64_t samples = 0;
+  std::uint64_t counted = 0;
+  bool cut_due = false;
+};
+
+/// The arithmetic and the bookkeeping that the ring and the butterfly share. It does no I/O. A chunk's owner keeps the
+/// weights in the table itself, since in a round nobody reads them while they change.
+///
+/// A store is a round too, to which only the loader contributes; a fetch is one to which nobody does.
+class Reduction final : private WeightStore {
+ public:
+  /// This worker owns the chunks whose owner is `owner`.
+  Reduction(WorkerTable& table, std::uint32_t owner);
+  Reduction(const Reduction&) = delete;
+  Reduction& operator=(const Reduction&) = delete;
+
+  void begin();
+  /// Whether the operation needs no message, since all members always have the same weights.
+  [[nodiscard]] bool moves_nothing() const;
+  /// Whether the owner's result must reach the others.
+  [[nodiscard]] bool has_result() const;
+
+  /// This worker's part, in its gradient's memory. If that is not finite, it is empty and `refused` is set.
+  [[nodiscard]] Partial own_part(std::uint32_t chunk, std::uint64_t used, bool& refused);
+  /// `to` may be the memory of either.
+  [[nodiscard]] Partial combine(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const;
+  /// Ends the operation for a chunk that we own, and leaves the result in the weights. Returns false if refused.
+  [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts);
+  /// Tells the table, given the samples that all workers counted.
+  void chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due);
+
+  [[nodiscard]] RingMessage message(std::uint32_t chunk, const Partial& partial) const;
+  /// Throws Error if the message cannot be for this table now, or in its next operation.
+  [[nodiscard]] RingMessage checked(const Header& header, const Lease& lease) const;
+  [[nodiscard]] bool is_current(const RingMessage& message) const { return message.operation == operation_; }
+
+ private:
+  [[nodiscard]] const float* weights(std::size_t chunk) const override;
+  [[nodiscard]] float* next_version(std::size_t chunk) override;
+  void report_refusal(std::uint32_t chunk, bool of_own_push);
+
+  WorkerTable& table_;
+  const std::vector<Chunk>& chunks_;
+  std::vector<Chunk> own_chunks_;
+  std::vector<std::uint32_t> own_ids_;
+  Updater updater_;
+  std::uint64_t operation_ = 0;
+  std::uint64_t last_warned_ = 0;
+};
+
+[[nodiscard]] Partial partial_of(const RingMessage& message, const Lease& lease);
+/// What is lent for a partial.
+[[nodiscard]] inline LocalSpan payload_of(const Partial& partial) {
+  return partial.used != 0 ? partial.values : LocalSpan{};
+}
+
+}  // namespace paceline

@@ -1,0 +1,288 @@
+#include "runtime/client/worker_table.hpp"
+
+#include <algorithm>
+
+#include <boost/asio/post.hpp>
+
+#include "runtime/client/gpu_copy.hpp"
+#include "runtime/client/worker_role.hpp"
+#include "runtime/partition/worker_codec.hpp"
+
+namespace paceline {
+namespace {
+
+std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
+  if (!spec.plan.consistency.on_ring) return static_cast<std::uint32_t>(role.shards().size());
+  return suits_butterfly(spec) ? 1 : static_cast<std::uint32_t>(role.view().members.size());
+}
+
+}  // namespace
+
+WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared,
+                         GpuAccess gpu)
+    : DeclaredTable(role, index, std::move(spec)),
+      declared_(std::move(declared)),
+      layout_(spec_, 1),
+      weights_(Arena::allocate(layout_.bytes, Sharing::write)),
+      gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
+      codec_(is_compressed(spec_.plan) ? std::make_unique<WorkerCodec>(spec_, layout_.bytes) : nullptr),
+      marks_(spec_.tensors.size()),
+      gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {}
+
+WorkerTable::~WorkerTable() = default;
+
+awaitable<void> WorkerTable::allocate() {
+  if (gpu_) co_await gpu_->allocate();
+}
+
+// The tensors lie where they did: only the chunks depend on the owners.
+awaitable<void> WorkerTable::open() {
+  layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
+  ready_at_.resize(layout_.chunks.size());
+  co_await allocate();
+  if (gpu_) co_await gpu_->open();
+  if (on_ring()) {
+    route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
+  } else {
+    route_ = make_shard_route(*this);
+  }
+  co_await route_->open();
+  if (gpu_) gpu_->log_paths();
+}
+
+// A lost peer that was only frozen may yet write to the memory that it mapped.
+awaitable<void> WorkerTable::close() {
+  route_.reset();
+  if (gpu_) co_await gpu_->close();
+  weights_->renew();
+  if (codec_) codec_->landing().renew();
+}
+
+void WorkerTable::take_plan(const Replan& replan) {
+  spec_.plan = replan.plan;
+  planned_in_ = replan.since;
+  plan_is_new_ = true;
+}
+
+awaitable<void> WorkerTable::show_weights() {
+  if (gpu_) co_await gpu_->refresh();
+}
+
+std::span<float> WorkerTable::users_weights(std::uint32_t place) const {
+  return part(gpu_ ? gpu_->weights() : *weights_, place);
+}
+
+std::span<float> WorkerTable::users_gradient(std::uint32_t place) const {
+  return part(gpu_ ? gpu_->gradients() : *gradients_, place);
+}
+
+std::string WorkerTable::gpu_path() const { return gpu_ ? gpu_->paths() : ""; }
+
+bool WorkerTable::waits_for_gpu() const { return gpu_ && !gpu_->is_idle(); }
+
+void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
+  if (on_ring() && role_.ring_is_broken()) return;
+  if (!route_) throw out_of_turn();
+  route_->on_message(peer, header, std::move(lease));
+}
+
+void WorkerTable::on_ring_broken() {
+  if (route_) route_->abandon();
+}
+
+void WorkerTable::on_shard_lost() {
+  if (route_) route_->on_shard_lost();
+}
+
+bool WorkerTable::is_cut_short() const {
+  return on_ring() && role_.ring_is_broken() && request_.operation != Operation::pull;
+}
+
+Activity WorkerTable::activity() const {
+  if (!busy_) return Activity::between_steps;
+  return finishing_ ? Activity::waiting : Activity::computing;
+}
+
+std::uint32_t WorkerTable::place_of(std::size_t tensor) const {
+  if (tensor >= declared_.size()) {
+    throw input_error("table '{}' has {} tensors, so there is no tensor {}", spec_.name, declared_.size(), tensor);
+  }
+  return declared_[tensor];
+}
+
+std::span<float> WorkerTable::part(Arena& arena, std::uint32_t place) const {
+  return {arena.floats() + layout_.tensor_offsets[place], spec_.tensors[place].count()};
+}
+
+LocalSpan WorkerTable::chunk_of(Arena& arena, std::size_t chunk) const {
+  return arena.span().subspan(layout_.chunks[chunk].offset_bytes(), layout_.chunks[chunk].bytes());
+}
+
+LocalSpan WorkerTable::chunk_gradient(std::size_t chunk) const {
+  return chunk_of(gpu_ && gpu_->is_direct(chunk) ? gpu_->gradients() : *gradients_, chunk);
+}
+
+void WorkerTable::expose_weights(Peer& peer) {
+  Arena& arena = codec_ ? codec_->landing() : gpu_ && !on_ring() ? gpu_->reach(peer) : *weights_;
+  peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(arena.span().subspan(0, layout_.bytes))});
+}
+
+void WorkerTable::prepare_to_send(Peer& peer) {
+  peer.link().prepare(*weights_);
+  peer.link().prepare(*gradients_);
+  if (codec_) codec_->prepare_to_send(peer.link());
+}
+
+void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_t array) {
+  require_idle();
+  if (samples > max_push_samples) throw input_error("a step has {} samples, and the limit is 2^40", samples);
+  busy_ = true;
+  finishing_ = false;
+  request_ = {.operation = operation,
+              .skips_look_ahead = skips_look_ahead_ ? std::uint8_t{1} : std::uint8_t{0},
+              .epoch = role_.view().epoch,
+              .array = is_for_a_cut(operation) ? array : lowest_read_,
+              .clock = clock_,
+              .samples = samples,
+              .position = samples_};
+  marked_chunks_ = ready_chunks_ = 0;
+  unfinished_ = layout_.chunks.size();
+  chunks_done_ = 0;
+  has_read_ = false;
+  result_ = {};
+  role_.progress().note_progress();
+  began_ = role_.age();
+  for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
+  if (gpu_) gpu_->begin();
+  route_->begin();
+}
+
+void WorkerTable::mark(std::uint32_t place, Mark mark) {
+  if (gpu_) gpu_->mark(place);
+  auto before = Mark::none;
+  if (!marks_[place].compare_exchange_strong(before, mark)) {
+    throw input_error("tensor '{}' was marked twice in one step", spec_.tensors[place].name);
+  }
+  // At most one handler is on its way, so its memory can be ours.
+  if (doorbell_rung_.exchange(true)) return;
+  boost::asio::post(role_.loop(), placed_in(doorbell_, [this, alive = role_.shared_from_this()] {
+                      doorbell_rung_.store(false);
+                      send_ready();
+                    }));
+}
+
+bool WorkerTable::is_marked(const Chunk& chunk) const {
+  return finishing_ ||
+         std::ranges::all_of(chunk.segments, [this](const Segment& segment) { return is_marked(segment.tensor); });
+}
+
+std::uint64_t WorkerTable::used_segments(const Chunk& chunk) const {
+  std::uint64_t used = 0;
+  for (std::size_t i = 0; i < chunk.segments.size() && request_.samples > 0; ++i) {
+    if (marks_[chunk.segments[i].tensor].load() != Mark::unused) used |= std::uint64_t{1} << i;
+  }
+  return used;
+}
+
+// All workers keep to one order. Otherwise two could fill their windows with different chunks, and a round would wait
+// for ever for a push that has no credit.
+void WorkerTable::send_ready() {
+  if (role_.calls_cut() && pushes(request_.operation)) request_.calls_cut = 1;
+  // A copy thread may come back when the role is about to go, and a link must not be left holding its transfers.
+  if (!busy_ || is_cut_short() || role_.ending()) return;
+  while (marked_chunks_ < layout_.chunks.size() && is_marked(layout_.chunks[marked_chunks_])) ++marked_chunks_;
+  const auto end = gpu_ ? gpu_->release(marked_chunks_) : marked_chunks_;
+  for (; !is_cut_short() && ready_chunks_ < end; ++ready_chunks_) {
+    role_.progress().note_progress();
+    ready_at_[ready_chunks_] = role_.span_start();
+    route_->on_ready(ready_chunks_, used_segments(layout_.chunks[ready_chunks_]));
+    if (gpu_ && ready_chunks_ + 1 == layout_.chunks.size()) gpu_ended_ = role_.age();
+  }
+}
+
+void WorkerTable::chunk_changed(std::uint32_t chunk) {
+  if (gpu_) gpu_->on_arrival(chunk);
+}
+
+void WorkerTable::chunk_done(std::uint32_t chunk, const Outcome& outcome) {
+  role_.record_span(ready_at_[chunk], index_, ChunkId{chunk});
+  samples_ = std::max(samples_, outcome.position);
+  result_.staleness = std::max(result_.staleness, outcome.staleness);
+  result_.chunks_refused += outcome.refused ? 1 : 0;
+  result_.chunks_dropped += outcome.dropped ? 1 : 0;
+  result_.cut_due |= outcome.cut_due;
+  result_.incomplete |= outcome.missed;
+  result_.looked_ahead |= outcome.looks_ahead;
+  if (const auto version = outcome.version) {
+    lowest_read_ = std::exchange(has_read_, true) ? std::min(lowest_read_, *version) : *version;
+  }
+  ++chunks_done_;
+  count_down();
+}
+
+Done& WorkerTable::count_up(Transfer& transfer, LocalSpan payload) {
+  transfer.table = this;
+  result_.bytes_pushed += payload.bytes;
+  ++unfinished_;
+  return transfer;
+}
+
+void WorkerTable::count_down() {
+  progressed_ = true;
+  role_.progress().note_progress();
+  if (--unfinished_ == 0) role_.notify();
+}
+
+// Not a coroutine, since a further frame would be allocated in every step. The deadline starts afresh with each call.
+awaitable<void> WorkerTable::await_progress() {
+  if (!std::exchange(finishing_, true) && gpu_) gpu_->mark_the_rest();
+  send_ready();
+  progressed_ = false;
+  return role_.until([this] { return is_over() || progressed_; }, role_.backstop(),
+                     [this] { return role_.overdue(waits_for_gpu() ? "its GPU" : route_->awaited()); });
+}
+
+// Returns false if the ring broke first.
+bool WorkerTable::conclude() {
+  busy_ = false;
+  if (is_cut_short()) return false;
+  chunks_done_ = 0;
+  return true;
+}
+
+awaitable<void> WorkerTable::move_array(Operation operation, std::size_t array) {
+  begin(operation, 0, static_cast<std::uint32_t>(array));
+  do {
+    co_await await_progress();
+  } while (!is_over());
+  if (!conclude()) throw RingBroken();
+}
+
+awaitable<StepResult> WorkerTable::finish() {
+  const ChunkRequest step = request_;
+  const auto began = began_;
+  auto computed = role_.age();
+  while (true) {
+    co_await await_progress();
+    if (!is_over()) continue;
+    if (conclude()) break;
+    const bool is_whole = co_await role_.mend(*this);
+    if (clock_ > step.clock) {
+      result_ = {.cut_due = role_.view().cut_due, .incomplete = !is_whole};
+      break;
+    }
+    begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.
+  }
+  computed = std::max(computed, gpu_ended_);  // The program had only given the GPU its work.
+  const auto wait = role_.age() - computed;
+  if (pushes(step.operation)) {
+    const auto staleness = step.operation == Operation::push ? std::nullopt : std::optional(result_.staleness);
+    role_.events().record(EventLog::Step{began, index_, step.clock, step.samples, computed - began, wait, staleness});
+    clock_ = step.clock + 1;
+  } else {
+    role_.events().record(EventLog::Pull{computed, index_, step.clock, wait, result_.staleness});
+  }
+  co_return result_;
+}
+
+}  // namespace paceline

@@ -1,0 +1,172 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include <paceline/table.hpp>
+
+#include "runtime/client/declared_table.hpp"
+#include "runtime/client/route.hpp"
+#include "runtime/wire/chunk_message.hpp"
+#include "runtime/wire/layout.hpp"
+#include "transport/loop/handler_memory.hpp"
+
+namespace paceline {
+
+class GpuCopy;
+class GpuDevice;
+class Stream;
+class WorkerCodec;
+
+/// The GPU that a table lies on, and the program's stream there. Both are null for a table on the host.
+struct GpuAccess {
+  std::shared_ptr<GpuDevice> device;
+  std::shared_ptr<Stream> stream;
+};
+
+/// A worker's copy of a dense table, and the one operation that it has under way, whose chunks it hands to its route in
+/// order as they become ready. Worker's executor only, except where said.
+class WorkerTable final : public DeclaredTable {
+ public:
+  enum class Mark : std::uint8_t { none, ready, unused };
+
+  /// `declared` gives, for each tensor as the user numbered them, its place in the spec.
+  WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, std::vector<std::uint32_t> declared, GpuAccess gpu);
+  ~WorkerTable() override;
+
+  [[nodiscard]] bool on_ring() const { return spec_.plan.consistency.on_ring; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  /// A user's number for a tensor, as a place in the spec. Any thread.
+  [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
+  /// On the host. For a table on a GPU, they are current only at a cut.
+  [[nodiscard]] std::span<float> weights(std::uint32_t place) const { return part(*weights_, place); }
+  [[nodiscard]] std::span<float> users_weights(std::uint32_t place) const;
+  [[nodiscard]] std::span<float> users_gradient(std::uint32_t place) const;
+  [[nodiscard]] std::string gpu_path() const;
+
+  /// Gives the program its tensors, if it has none yet.
+  awaitable<void> allocate();
+  /// Does that, and makes its route, for the members of the view.
+  awaitable<void> open();
+  [[nodiscard]] bool is_open() const { return route_ != nullptr; }
+  /// Drops its route, and with it the weights. A ring's links must have ended.
+  awaitable<void> close();
+  /// At the end of a cut, brings the weights to where the program reads them.
+  awaitable<void> show_weights();
+  [[nodiscard]] Epoch planned_in() const { return planned_in_; }
+  /// Unless both plans are on shards, it must be closed.
+  void take_plan(const Replan& replan);
+  void on_message(Peer& peer, const Header& header, Lease lease) override;
+  void on_ring_broken();
+  void on_shard_lost();
+
+  [[nodiscard]] Activity activity() const override;
+  [[nodiscard]] bool waits_for_gpu() const;
+  /// These two describe a step that a broken ring cut short.
+  [[nodiscard]] std::size_t chunks_done_before_break() const { return chunks_done_; }
+  [[nodiscard]] std::optional<Rank> writer() const { return route_ ? route_->writer() : std::nullopt; }
+
+  /// Versions count afresh from here.
+  void set_clock(Clock clock) override {
+    clock_ = clock;
+    lowest_read_ = 0;
+  }
+  void set_samples(std::uint64_t samples) { samples_ = samples; }
+  /// Any thread.
+  void skip_look_ahead(bool skips) { skips_look_ahead_ = skips; }
+
+  /// Starts an operation. Fetch and store move `array` through the weights' memory.
+  void begin(Operation operation, std::uint64_t samples = 0, std::uint32_t array = weights_array);
+  /// Has the event log say that the operation began so much earlier.
+  void backdate(std::chrono::microseconds time) { began_ -= std::clamp(time, {}, began_); }
+  /// Any thread.
+  void mark(std::uint32_t place, Mark mark);
+  /// Sends what is left, and waits until every chunk is done and no link reads our memory.
+  /// If the ring breaks, it has it formed again.
+  awaitable<StepResult> finish();
+  /// The same for a fetch or a store, which throws RingBroken instead.
+  awaitable<void> move_array(Operation operation, std::size_t array);
+
+  // The rest is for the route.
+
+  /// The operation does not end before each of these is done.
+  struct Transfer final : Done {
+    void on_done(bool /*sent*/) override { table->count_down(); }
+    WorkerTable* table = nullptr;
+  };
+
+  [[nodiscard]] const ChunkRequest& request() const { return request_; }
+  /// Null unless the table is compressed.
+  [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }
+  [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }
+  [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const;
+  /// Lets `peer` put into the weights, and tells it where.
+  void expose_weights(Peer& peer);
+  void prepare_to_send(Peer& peer);
+
+  void lend(Peer& peer, const auto& message, LocalSpan payload, Transfer& transfer) {
+    peer.link().lend(Header::of(lane_of_table(index_), message), payload, count_up(transfer, payload));
+  }
+  void put(Peer& peer, const auto& message, LocalSpan payload, RemoteSpan target, Transfer& transfer) {
+    peer.link().put(Header::of(lane_of_table(index_), message), payload, target, count_up(transfer, payload));
+  }
+  struct Outcome {
+    std::uint64_t position = 0;  ///< The samples of all workers that the chunk has seen.
+    std::uint64_t staleness = 0;
+    bool refused = false;
+    bool cut_due = false;
+    bool dropped = false;
+    std::optional<std::uint32_t> version;  ///< That was read.
+    bool missed = false;                   ///< Its shard is lost.
+    bool looks_ahead = false;
+  };
+  /// The chunk's weights have been overwritten, by a put or by this worker.
+  void chunk_changed(std::uint32_t chunk);
+  void chunk_done(std::uint32_t chunk, const Outcome& outcome);
+
+ private:
+  friend class GpuCopy;
+
+  [[nodiscard]] bool is_marked(std::uint32_t place) const { return marks_[place].load() != Mark::none; }
+  [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
+  [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
+  [[nodiscard]] bool is_marked(const Chunk& chunk) const;
+  [[nodiscard]] std::uint64_t used_segments(const Chunk& chunk) const;
+  [[nodiscard]] bool is_cut_short() const;
+  void send_ready();
+  [[nodiscard]] bool is_over() const { return (unfinished_ == 0 || is_cut_short()) && !waits_for_gpu(); }
+  awaitable<void> await_progress();
+  [[nodiscard]] bool conclude();
+  Done& count_up(Transfer& transfer, LocalSpan payload);
+  void count_down();
+
+  std::vector<std::uint32_t> declared_;
+  Layout layout_;
+  std::shared_ptr<Arena> weights_;
+  std::shared_ptr<Arena> gradients_;
+  std::unique_ptr<WorkerCodec> codec_;
+  std::unique_ptr<Route> route_;
+  Epoch planned_in_;
+  std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.
+  bool has_read_ = false;
+  std::atomic<bool> skips_look_ahead_ = false;
+
+  bool finishing_ = false;
+  bool progressed_ = false;
+  ChunkRequest request_;
+  std::uint32_t marked_chunks_ = 0;
+  std::uint32_t ready_chunks_ = 0;
+  std::size_t unfinished_ = 0;  // Chunks and transfers.
+  std::size_t chunks_done_ = 0;
+  StepResult result_;
+  std::chrono::microseconds began_{};
+  std::chrono::microseconds gpu_ended_{};
+  std::vector<std::chrono::microseconds> ready_at_;  // By chunk, for the trace.
+
+  std::vector<std::atomic<Mark>> marks_;
+  std::atomic<bool> doorbell_rung_ = false;
+  HandlerMemory doorbell_{};
+  std::unique_ptr<GpuCopy> gpu_;  // Null for a table on the host.
+};
+
+}  // namespace paceline

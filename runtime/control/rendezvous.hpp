@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+
+#include "runtime/wire/role.hpp"
+
+/// A launcher tells its tasks neither the host of task 0 nor a port, so task 0 leaves them in a file, in the user's
+/// private folder.
+namespace paceline {
+
+/// Where task 0 is to listen, if the others are told `address`. Many hosts resolve their own name to loopback.
+[[nodiscard]] std::string reachable_form(Address address, bool on_one_host);
+
+/// What a notice says, for tasks that can pass it on themselves.
+[[nodiscard]] std::string notice_text(const Address& listening);
+
+/// The file, for as long as this lives.
+class Notice {
+ public:
+  /// Throws Error.
+  Notice(const std::string& key, const Address& listening);
+  Notice(const Notice&) = delete;
+  Notice& operator=(const Notice&) = delete;
+  ~Notice();
+
+ private:
+  std::filesystem::path file_;
+};
+
+/// Returns an address in the notice at which the coordinator answers, or else one at which it refuses this task.
+/// Without its `text`, it waits for the one whose key is `options.job`. `remedy` says what to set if that fails.
+awaitable<std::string> find_coordinator(boost::asio::io_context& loop, Options options, std::string text,
+                                        std::string remedy);
+
+/// join_rendezvous(), for a launcher's tasks. One that the coordinator refuses, as for its secret, throws at once and
+/// leaves the cause in the private folder, where no stranger can. If task 0 sees it there, the others throw it too.
+awaitable<RendezvousResult> rendezvous_of_tasks(boost::asio::io_context& loop, Options options, RendezvousEntry call);
+
+/// For the task that says `networks[task]` of network_identity() in a rendezvous, and came by `dialled`. Loopback is no
+/// address to give others, so tasks on the coordinator's host get one that a task elsewhere came by.
+[[nodiscard]] std::string shared_route(const std::vector<std::string>& networks, const RendezvousResult& entries,
+                                       std::uint32_t task, const std::string& dialled);
+
+}  // namespace paceline

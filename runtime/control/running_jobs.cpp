@@ -1,0 +1,133 @@
+#include "runtime/control/running_jobs.hpp"
+
+#include <unistd.h>
+
+#include <fstream>
+#include <set>
+
+#include <nlohmann/json.hpp>
+
+#include "base/files.hpp"
+#include "runtime/control/status_client.hpp"
+#include "transport/interfaces.hpp"
+
+namespace paceline {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+constexpr int coordinator_file_version = 1;
+constexpr std::string_view file_prefix = "coordinator-";
+
+bool has(const fs::path& run, const char* name) {
+  std::error_code counts_as_absent;
+  return fs::exists(run / name, counts_as_absent);
+}
+
+Error finished(const fs::path& run) { return input_error("the run in {} has finished", run.string()); }
+
+// Of a run of `paceline train`.
+fs::path process_list(const fs::path& run) {
+  if (has(run, "summary.json")) throw finished(run);
+  if (!has(run, "processes.json")) throw running_error("the run in {} has not started", run.string());
+  return run / "processes.json";
+}
+
+// The file is a coordinator's own, or a list that starts with one. A running job answers at once, so nothing waits.
+Options aimed_by(const fs::path& file, Options options) {
+  std::string host;
+  try {
+    const Json all = Json::parse(std::ifstream(file));
+    const Json& entry = all.is_array() ? all.at(0) : all;
+    if (entry.value("version", coordinator_file_version) != coordinator_file_version) {
+      throw input_error("{} was written by another release of Paceline", file.string());
+    }
+    entry.at("host").get_to(host);
+    entry.at("address").get_to(options.coordinator);
+    entry.at("job").get_to(options.job);
+  } catch (const Json::exception&) {
+    throw input_error("{} names no coordinator", file.string());
+  }
+  Address address = Address::parse(options.coordinator);
+  if (address.is_wildcard()) address.host = host == host_name() ? "127.0.0.1" : host;
+  if (host != host_name() && address.is_numeric() && is_loopback(address.host)) {
+    throw input_error(
+        "that job runs on {} and listens on loopback; start it with cluster.interface, or in Python with "
+        "interface, to let others in",
+        host);
+  }
+  options.coordinator = address.text();
+  options.timeouts.join = {};
+  return options;
+}
+
+std::set<fs::path> coordinator_files(const fs::path& run) {
+  std::set<fs::path> files;
+  std::error_code counts_as_empty;
+  for (const auto& entry : fs::directory_iterator(run, counts_as_empty)) {
+    if (entry.path().filename().string().starts_with(file_prefix) && entry.path().extension() == ".json") {
+      files.insert(entry.path());
+    }
+  }
+  return files;
+}
+
+// A coordinator that was killed has left its file behind.
+awaitable<std::vector<std::string>> status_in(fs::path run) {
+  if (!has(run, "events")) throw input_error("there is no run in {}: it has no events", run.string());
+  auto files = coordinator_files(run);
+  if (files.empty() && !has(run, "job.toml")) throw finished(run);
+  if (files.empty()) files.insert(process_list(run));
+  std::vector<std::string> lines;
+  std::optional<Error> failure;
+  for (const auto& file : files) {
+    try {
+      const Options options = aimed_by(file, {});
+      const Status status = co_await ask_status(options);
+      if (!lines.empty()) lines.emplace_back();
+      std::ranges::copy(lines_of(status), std::back_inserter(lines));
+    } catch (const Error& error) {
+      failure = error;
+    }
+  }
+  if (!failure || !lines.empty()) co_return lines;
+  if (failure->kind() == Error::Kind::input) throw Error(*failure);
+  throw running_error("the run in {} was stopped, or is out of reach: {}", run.string(), failure->what());
+}
+
+}  // namespace
+
+CoordinatorFile::CoordinatorFile(const Options& options, const std::string& listening)
+    : file_(options.run_folder /
+            fmt::format("{}{}-{}.json", file_prefix, host_name(), Address::parse(listening).port)) {
+  const Json entry{{"version", coordinator_file_version},
+                   {"host", host_name()},
+                   {"pid", ::getpid()},
+                   {"address", listening},
+                   {"job", options.job}};
+  replace_file(
+      file_, [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
+      Sync::none);
+}
+
+CoordinatorFile::~CoordinatorFile() {
+  std::error_code gone_already;
+  fs::remove(file_, gone_already);
+}
+
+Options aimed_at_training(const fs::path& run, Options options) {
+  return aimed_by(process_list(run), std::move(options));
+}
+
+awaitable<std::vector<std::string>> status_table(std::string place) {
+  std::error_code counts_as_absent;
+  if (fs::is_directory(place, counts_as_absent) || place.find(':') == std::string::npos ||
+      place.find('/') != std::string::npos) {
+    co_return co_await status_in(place);
+  }
+  const Options options{.coordinator = place, .timeouts = {.join = {}}};
+  co_return lines_of(co_await ask_status(options));
+}
+
+}  // namespace paceline

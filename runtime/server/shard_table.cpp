@@ -1,0 +1,383 @@
+#include "runtime/server/shard_table.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/consistency/plugin.hpp"
+
+namespace paceline {
+namespace {
+
+constexpr std::uint32_t not_ours = ~std::uint32_t{0};
+// Enough to keep a link busy while completions come back.
+constexpr std::size_t reply_window = 4;
+
+// Keeps the chunks of `shard`, and numbers them.
+std::vector<Chunk> own_chunks(Layout layout, std::uint32_t shard, std::vector<std::uint32_t>& own_index,
+                              std::size_t& table_bytes) {
+  table_bytes = layout.bytes;
+  std::vector<Chunk> chunks;
+  for (Chunk& chunk : layout.chunks) {
+    own_index.push_back(chunk.owner == shard ? static_cast<std::uint32_t>(chunks.size()) : not_ours);
+    if (chunk.owner == shard) chunks.push_back(std::move(chunk));
+  }
+  return chunks;
+}
+
+const float* floats_of(const Lease& lease) { return reinterpret_cast<const float*>(lease.bytes().data()); }
+
+}  // namespace
+
+ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view)
+    : role_(role),
+      index_(index),
+      spec_(spec),
+      chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
+                         table_bytes_)),
+      store_(chunks_.size(), largest_bytes(chunks_), view.members.size() * std::min(reply_window, chunks_.size())) {
+  for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
+    if (own_index_[id] != not_ours) states_.push_back({ChunkId{id}, Scheduler({}, 0)});
+  }
+  unsettled_.reserve(chunks_.size());
+  take_plan(spec.plan);
+}
+
+void ShardTable::take_plan(const Plan& plan) {
+  spec_.plan = plan;
+  updater_ = std::make_unique<Updater>(plan, chunks_, 0, store_);
+  std::size_t floats = 0;
+  for (const auto& tensor : spec_.tensors) floats += tensor.count();
+  corrector_ = std::make_unique<Corrector>(plan, chunks_, floats);
+  codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, store_) : nullptr;
+  const double ahead = look_ahead_of(plan);
+  look_ahead_ = ahead > 0 ? std::make_unique<LookAhead>(ahead, chunks_) : nullptr;
+  prediction_.resize(codec_ && look_ahead_ ? largest_bytes(chunks_) / sizeof(float) : 0);
+  for (ChunkState& state : states_) {
+    state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
+  }
+}
+
+void ShardTable::drain() {
+  if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
+  for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
+    for (const Rank worker : members_) states_[chunk].scheduler.on_rest(worker);
+    unsettle(chunk);
+  }
+  settle();
+}
+
+void ShardTable::grow(const View& view) {
+  for (ChunkState& state : states_) state.requests.resize(view.workers);
+  parts_.reserve(view.workers);
+  while (readers_.size() < view.workers) {
+    Reader& reader = readers_.emplace_back();
+    reader.due.set_capacity(chunks_.size());
+    reader.replies.resize(std::min(reply_window, chunks_.size()));
+    for (Reply& reply : reader.replies) {
+      reply.table = this;
+      reply.worker = Rank{static_cast<std::uint32_t>(readers_.size() - 1)};
+    }
+  }
+  // The link of a worker that is gone may not have given its last replies back yet.
+  std::size_t pins = view.members.size() * std::min(reply_window, chunks_.size());
+  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+    if (std::ranges::binary_search(view.members, Rank{rank})) continue;
+    for (const Reply& reply : readers_[rank].replies) pins += reply.pinned ? 1 : 0;
+  }
+  store_.allow_pins(pins);
+  for (const Reader& reader : readers_) {
+    if (reader.peer == nullptr) continue;
+    for (const auto& arena : store_.arenas()) reader.peer->link().prepare(*arena);
+  }
+}
+
+void ShardTable::on_view(const View& view) {
+  if (view.workers != readers_.size() || view.members != members_) grow(view);
+  epoch_ = view.epoch;
+  members_ = view.members;
+  updater_->set_members(view.workers, view.members);
+  corrector_->restart(view.workers, view.members);
+  if (codec_) codec_->restart(view.members);
+  if (look_ahead_) look_ahead_->restart();
+  for (ChunkState& state : states_) {
+    state.scheduler.restart(view.members, view.clocks[index_]);
+    state.cut_due = false;
+  }
+  // The workers have these weights, whichever view they read them in.
+  for (std::size_t chunk = 0; view.task == Task::resume && chunk < chunks_.size(); ++chunk) {
+    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_.weights(chunk), view.clocks[index_]);
+  }
+}
+
+void ShardTable::attach(Peer& worker, RemoteSpan weights) {
+  Reader& reader = readers_[worker.rank()];
+  if (reader.unanswered > 0 || weights.bytes != table_bytes_) throw out_of_turn();
+  reader.weights = weights;
+  // It attaches again when the table comes back from a ring.
+  if (std::exchange(reader.peer, &worker) != nullptr || chunks_.empty()) return;
+  for (const auto& arena : store_.arenas()) worker.link().prepare(*arena);
+  worker.link().open_inbox(lane_of_table(index_),
+                           inbox_window(spec_, worker.link().info().transport, chunks_, members_.size()));
+}
+
+std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
+  const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
+  if (chunk == not_ours || request.operation > Operation::store ||
+      (is_for_a_cut(request.operation) && !updater_->has_array(request.array) &&
+       !(codec_ && codec_->has_array(request.array)))) {
+    throw running_error("it asked for a chunk that this shard does not have");
+  }
+  const ChunkState& state = states_[chunk];
+  if (request.epoch != epoch_ || readers_[worker.value].peer == nullptr || !state.scheduler.takes_part(worker) ||
+      request.clock != state.scheduler.clock(worker) || state.requests[worker.value].stage != Request::Stage::none) {
+    throw out_of_turn();
+  }
+  const bool has_payload = request.operation == Operation::store || request.used != 0;
+  const bool is_sized = request.is_coded != 0 ? codec_ && pushes(request.operation)  // Decoding checks the rest.
+                                              : payload.bytes().size() == (has_payload ? chunks_[chunk].bytes() : 0);
+  if (!is_sized || reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
+      (request.used != 0 && request.samples == 0) || request.samples > max_push_samples) {
+    throw running_error("it sent a malformed chunk");
+  }
+  return chunk;
+}
+
+void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
+  auto request = header.as<ChunkRequest>();
+  if (is_for_a_cut(request.operation) && request.array == own_residual_array) {
+    request.array = first_residual_array + worker.value;
+  }
+  const auto chunk = checked_chunk(worker, request, payload);
+  bytes_in_ += payload.bytes().size();
+  if (request.is_coded != 0 && codec_->gradient(worker, chunk, request, payload.bytes()) == nullptr) {
+    throw running_error("it sent a compressed chunk that is malformed");
+  }
+  if (request.operation == Operation::store && request.array >= pull_residual_array) {
+    codec_->write(chunk, request.array, floats_of(payload));
+  } else if (request.operation == Operation::store) {
+    updater_->write(chunk, request.array, floats_of(payload));
+    states_[chunk].samples = request.position;
+  }
+  states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
+                                           .message = request,
+                                           .payload = std::move(payload),
+                                           .applied = !pushes(request.operation)};
+  ++readers_[worker.value].unanswered;
+  if (pushes(request.operation)) take_push(chunk, worker);
+  unsettle(chunk);
+  settle();
+}
+
+const float* ShardTable::gradient_of(std::uint32_t chunk, Rank worker) {
+  const Request& request = states_[chunk].requests[worker.value];
+  if (request.message.is_coded == 0) return floats_of(request.payload);
+  const float* gradient = codec_->gradient(worker, chunk, request.message, request.payload.bytes());
+  if (gradient == nullptr) throw running_error("worker {} changed a push that it had lent", worker.value);
+  return gradient;
+}
+
+void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
+  Request& request = states_[chunk].requests[worker.value];
+  request.peak = updater_->inspect(chunks_[chunk], gradient_of(chunk, worker), request.message.used);
+  if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
+  // A refused push still ends its worker's clock, so that nobody waits for it.
+  states_[chunk].scheduler.on_push(worker, request.message.array, seconds(role_.age()));
+}
+
+void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) {
+  Request& request = states_[chunk].requests[worker.value];
+  request.refused = true;
+  const Clock clock = request.message.clock;
+  role_.events().record(EventLog::Refusal{role_.age(), index_, states_[chunk].id, worker, clock});
+  if (std::exchange(readers_[worker.value].last_warned, clock) == clock) return;
+  role_.log(Severity::warning, fmt::format("{} dropped a push to table '{}' from worker {} at clock {}: {}",
+                                           role_.name(), spec_.name, worker.value, clock.value, why));
+}
+
+void ShardTable::on_rest(Rank worker) {
+  if (readers_[worker.value].unanswered > 0) throw out_of_turn();
+  release(worker);
+}
+
+void ShardTable::on_departure(Rank worker) {
+  std::erase(members_, worker);
+  if (worker.value >= readers_.size()) return;
+  Reader& reader = readers_[worker.value];
+  reader.peer = nullptr;
+  reader.due.clear();
+  reader.unanswered = 0;
+  for (ChunkState& state : states_) state.requests[worker.value] = {};
+  release(worker);
+}
+
+// Nobody waits for the worker any more.
+void ShardTable::release(Rank worker) {
+  for (ChunkState& state : states_) state.scheduler.on_rest(worker);
+  for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
+    unsettle(chunk);
+    settle();
+  }
+}
+
+void ShardTable::unsettle(std::uint32_t chunk) {
+  if (!std::exchange(states_[chunk].unsettled, true)) unsettled_.push_back(chunk);
+}
+
+// An update can free reads, and a read can free updates; this goes on until nothing more may happen.
+void ShardTable::settle() {
+  try {
+    while (!unsettled_.empty()) {
+      const auto chunk = unsettled_.back();
+      unsettled_.pop_back();
+      settle(chunk);
+    }
+  } catch (const Error& error) {  // A plugin's, which is no worker's fault.
+    role_.abort(running_error("{}: {}", role_.name(), error.what()));
+  }
+}
+
+void ShardTable::settle(std::uint32_t chunk) {
+  ChunkState& state = states_[chunk];
+  state.unsettled = false;
+  while (const auto ruling = state.scheduler.take_ruling()) carry_out(chunk, *ruling);
+  for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
+    Request& request = state.requests[rank];
+    if (request.stage != Request::Stage::waiting || !request.applied) continue;
+    const auto operation = request.message.operation;
+    const bool reads = operation == Operation::push_pull || operation == Operation::pull;
+    if (reads && state.scheduler.judge_read(Rank{rank}) == Verdict::hold) {
+      request.payload.drop();  // Otherwise the credit waits, to ride on the reply.
+      continue;
+    }
+    request.stage = Request::Stage::due;
+    readers_[rank].due.push_back(chunk);
+    send_due(Rank{rank});
+  }
+}
+
+void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
+  ChunkState& state = states_[chunk];
+  Occasion occasion{std::max<std::size_t>(members_.size(), 1), ruling.count, ruling.weight};
+  parts_.clear();
+  for (const Rank worker : ruling.pushes) {
+    Request& request = state.requests[worker.value];
+    const ChunkRequest& push = request.message;
+    state.samples += push.samples;
+    state.cut_due |= push.calls_cut != 0;
+    request.applied = true;
+    request.dropped = ruling.action == Ruling::Action::drop;
+    if (request.refused || request.dropped) continue;
+    const float* gradient = gradient_of(chunk, worker);
+    Contribution part{worker, gradient, push.used, push.samples, push.position, request.peak};
+    occasion.weight *= corrector_->correct(chunk, part, store_.weights(chunk), ruling.staleness);
+    if (part.gradient != gradient) part.peak = updater_->inspect(chunks_[chunk], part.gradient, part.used);
+    const bool is_merged = ruling.action == Ruling::Action::gather || ruling.count > ruling.pushes.size();
+    if (is_merged && !updater_->fits_alone(chunk, part, occasion)) {
+      refuse(chunk, worker, "its result would overflow");  // Later, nobody could tell whose fault that was.
+    } else {
+      parts_.push_back(part);
+    }
+  }
+  if (ruling.action == Ruling::Action::gather && !parts_.empty()) updater_->gather(chunk, parts_.front());
+  if (ruling.action == Ruling::Action::apply) apply(chunk, occasion);
+}
+
+bool ShardTable::looks_ahead(std::uint32_t chunk, Rank worker) const {
+  return look_ahead_ && states_[chunk].requests[worker.value].message.skips_look_ahead == 0;
+}
+
+void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
+  const auto began = role_.span_start();
+  if (codec_) codec_->before_round(chunk);
+  if (parts_.empty() ? look_ahead_ != nullptr : looks_ahead(chunk, parts_.front().worker))
+    occasion.trend = look_ahead_->trend(chunk, occasion.members, std::max<std::size_t>(occasion.pushes, 1));
+  const bool is_applied = updater_->apply(chunk, parts_, occasion);
+  std::uint64_t used = 0;
+  for (const auto& part : parts_) {
+    used |= part.used;
+    if (!is_applied) refuse(chunk, part.worker, "its result would overflow");
+  }
+  if (codec_ && is_applied) codec_->after_round(chunk, used);
+  role_.record_span(began, index_, states_[chunk].id);
+}
+
+void ShardTable::send_due(Rank worker) {
+  Reader& reader = readers_[worker.value];
+  for (Reply& reply : reader.replies) {
+    if (reader.due.empty()) return;
+    if (reply.notes.busy) continue;
+    answer(reader.due.front(), reply);
+    reader.due.pop_front();
+  }
+}
+
+// Pins the payload, and returns its size. A prediction or a code is made in a spare.
+std::size_t ShardTable::read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message) {
+  const auto spare = store_.pin_spare();
+  reply.pinned = spare;
+  const float* weights = store_.weights(chunk);
+  float* prediction = codec_ ? prediction_.data() : store_.floats(spare);
+  if (looks_ahead(chunk, reply.worker) && look_ahead_->predict(chunk, members_.size(), weights, prediction)) {
+    weights = prediction;
+    message.looks_ahead = 1;
+  }
+  corrector_->on_read(chunk, reply.worker, weights, states_[chunk].scheduler.highest_clock());
+  if (codec_) {
+    const auto bytes = codec_->answer(reply.worker, chunk, weights, message, store_.span(spare, 0).data);
+    if (message.form != ChunkReply::Form::whole) return bytes;
+  }
+  if (message.looks_ahead == 0) {
+    store_.unpin(spare);
+    reply.pinned = store_.pin(chunk);
+  } else if (codec_) {
+    std::copy_n(prediction, chunks_[chunk].count, store_.floats(spare));
+  }
+  return chunks_[chunk].bytes();
+}
+
+void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
+  ChunkState& state = states_[chunk];
+  Request& request = state.requests[reply.worker.value];
+  ChunkReply message{.epoch = epoch_,
+                     .chunk = state.id,
+                     .position = state.samples,
+                     .refused = request.refused ? std::uint16_t{1} : std::uint16_t{0},
+                     .cut_due = state.cut_due ? 1U : 0U,
+                     .dropped = request.dropped ? std::uint16_t{1} : std::uint16_t{0},
+                     .version = state.scheduler.version()};
+  const auto operation = request.message.operation;
+  const auto array = request.message.array;
+  const bool is_an_old_mean = array == weights_array && std::holds_alternative<Mean>(spec_.plan.rule);
+  std::size_t bytes = 0;
+  if (operation == Operation::fetch && !is_an_old_mean) {
+    const auto spare = store_.pin_spare();
+    float* to = store_.floats(spare);
+    array >= pull_residual_array ? codec_->read(chunk, array, to) : updater_->read(chunk, array, to);
+    reply.pinned = spare;
+    bytes = chunks_[chunk].bytes();
+  } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
+             !state.scheduler.is_too_new_for(reply.worker)) {
+    message.staleness = state.scheduler.on_read(reply.worker);
+    bytes = read_weights(chunk, reply, message);
+    unsettle(chunk);
+  }
+  request.stage = Request::Stage::none;
+  request.payload.drop();
+
+  Reader& reader = readers_[reply.worker.value];
+  --reader.unanswered;
+  const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, bytes) : LocalSpan{};
+  bytes_out_ += payload.bytes;
+  reader.peer->link().put(Header::of(lane_of_table(index_), message), payload,
+                          reader.weights.subspan(chunks_[chunk].offset_bytes(), payload.bytes), reply);
+}
+
+void ShardTable::Reply::on_done(bool sent) {
+  if (pinned) table->store_.unpin(*pinned);
+  pinned.reset();
+  if (!sent) return;
+  table->send_due(worker);
+  table->settle();
+}
+
+}  // namespace paceline

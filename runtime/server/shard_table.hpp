@@ -1,0 +1,107 @@
+#pragma once
+
+#include <deque>
+
+#include <boost/circular_buffer.hpp>
+
+#include "runtime/consistency/scheduler.hpp"
+#include "runtime/partition/chunk_store.hpp"
+#include "runtime/partition/corrector.hpp"
+#include "runtime/partition/look_ahead.hpp"
+#include "runtime/partition/shard_codec.hpp"
+#include "runtime/server/served_table.hpp"
+#include "runtime/wire/chunk_message.hpp"
+#include "runtime/wire/role.hpp"
+
+namespace paceline {
+
+/// A shard's part of a dense table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
+/// It allocates only at a view.
+class ShardTable final : public ServedTable {
+ public:
+  ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view);
+
+  void drain() override;
+  void take_plan(const Plan& plan) override;
+  void on_view(const View& view) override;
+  void attach(Peer& worker, RemoteSpan weights) override;
+  void on_request(Rank worker, const Header& header, Lease payload) override;
+  void on_rest(Rank worker) override;
+  void on_departure(Rank worker) override;
+
+ private:
+  /// A worker has at most one for each chunk.
+  struct Request {
+    enum class Stage : std::uint8_t { none, waiting, due };
+
+    Stage stage = Stage::none;
+    ChunkRequest message;
+    Lease payload;
+    float peak = 0;
+    bool applied = false;
+    bool refused = false;
+    bool dropped = false;
+  };
+  struct ChunkState {
+    ChunkId id;
+    Scheduler scheduler;
+    std::vector<Request> requests;  // By rank.
+    std::uint64_t samples = 0;
+    bool cut_due = false;
+    bool unsettled = false;
+  };
+  struct Reply final : Done {
+    void on_done(bool sent) override;
+
+    ShardTable* table = nullptr;
+    Rank worker;
+    std::optional<ChunkStore::Buffer> pinned;
+  };
+  struct Reader {
+    Peer* peer = nullptr;
+    RemoteSpan weights;
+    // Its replies are few, so that a reader that stops pins little. The chunks that wait for one are not pinned yet.
+    std::vector<Reply> replies;
+    boost::circular_buffer<std::uint32_t> due;
+    std::size_t unanswered = 0;
+    std::optional<Clock> last_warned;
+  };
+
+  void grow(const View& view);
+  void release(Rank worker);
+  [[nodiscard]] std::uint32_t checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const;
+  [[nodiscard]] const float* gradient_of(std::uint32_t chunk, Rank worker);
+  void take_push(std::uint32_t chunk, Rank worker);
+  void refuse(std::uint32_t chunk, Rank worker, std::string_view why);
+  void unsettle(std::uint32_t chunk);
+  void settle();
+  void settle(std::uint32_t chunk);
+  void carry_out(std::uint32_t chunk, const Ruling& ruling);
+  void send_due(Rank worker);
+  [[nodiscard]] bool looks_ahead(std::uint32_t chunk, Rank worker) const;
+  void apply(std::uint32_t chunk, Occasion occasion);
+  [[nodiscard]] std::size_t read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message);
+  void answer(std::uint32_t chunk, Reply& reply);
+
+  Role& role_;
+  std::size_t index_;
+  TableSpec spec_;
+  std::size_t table_bytes_ = 0;
+  std::vector<std::uint32_t> own_index_;  // By ChunkId.
+  std::vector<Chunk> chunks_;
+  ChunkStore store_;
+  std::unique_ptr<Updater> updater_;
+  std::unique_ptr<Corrector> corrector_;
+  std::unique_ptr<ShardCodec> codec_;      // Null unless the table is compressed.
+  std::unique_ptr<LookAhead> look_ahead_;  // Null where reads are of the stored weights.
+  std::vector<float> prediction_;          // Of one chunk, on its way into the codec.
+
+  std::vector<ChunkState> states_;
+  std::deque<Reader> readers_;  // By rank. A reply must stay where it is.
+  std::vector<std::uint32_t> unsettled_;
+  std::vector<Contribution> parts_;
+  Epoch epoch_;
+  std::vector<Rank> members_;
+};
+
+}  // namespace paceline

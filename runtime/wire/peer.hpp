@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "runtime/wire/control.hpp"
+#include "transport/link.hpp"
+#include "transport/loop/signal.hpp"
+#include "transport/loop/time_source.hpp"
+
+namespace paceline {
+
+struct Identity {
+  RoleKind kind = RoleKind::worker;
+  std::uint32_t rank = 0;
+  std::uint32_t threads = 1;  ///< So many ranks in a row are one process, which is what the user hears of.
+
+  /// "worker 2", "shard 0" or "the coordinator".
+  [[nodiscard]] std::string name() const;
+};
+
+/// Another role, as seen through a link: its name, its control messages, and whether it is alive.
+class Peer final : private Receiver, private Done {
+ public:
+  class Handler {
+   public:
+    /// An Error thrown from these two fails the link.
+    virtual void on_control(Peer& peer, Control message) = 0;
+    virtual void on_chunk(Peer& peer, const Header& header, Lease lease) = 0;
+    /// The link has ended, and that was not expected. The error names the peer.
+    virtual void on_lost(Peer& peer, const Error& error) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  Peer(boost::asio::io_context& loop, std::shared_ptr<Link> link, Handler& handler);
+
+  /// Empty for a stranger: a peer that has not said who it is, or was not let in.
+  [[nodiscard]] const std::optional<Identity>& identity() const { return identity_; }
+  /// `place` tells the user where it is.
+  void identify(Identity identity, std::string place);
+  /// Its rank; it must not be a stranger.
+  [[nodiscard]] std::uint32_t rank() const { return identity_.value_or(Identity{}).rank; }
+  [[nodiscard]] RoleKind kind() const { return identity_.value_or(Identity{}).kind; }
+  [[nodiscard]] std::string name() const;
+  /// Makes it a stranger again: nothing that it sends counts any more, and this object goes once the link has ended.
+  void dismiss();
+
+  [[nodiscard]] Link& link() const { return *link_; }
+  [[nodiscard]] bool ended() const { return ended_; }
+
+  void send(const Control& message);
+  /// Whether the link has taken all that was sent.
+  [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
+  /// Whether it has missed two heartbeats, long before `patience` runs out.
+  [[nodiscard]] bool is_silent(Duration patience) const { return silent_for_ > patience / 4; }
+  /// Sends a heartbeat when one is due, and fails the link once the peer has been silent for `patience`.
+  void tick(Duration elapsed, Duration patience);
+
+  /// From now on, the link's end is no loss.
+  void expect_end();
+  /// Waits until the link has taken all that was sent, and if asked, for expect_end(); or until it has ended.
+  awaitable<void> flush(bool until_end_is_expected);
+  /// Link::close, which see.
+  awaitable<void> close();
+
+ private:
+  void on_message(const Header& header, Lease lease) override;
+  void on_failure(const Error& error) override;
+  void on_done(bool sent) override;
+  void send_fragment();
+
+  std::shared_ptr<Link> link_;
+  Handler& handler_;
+  std::optional<Identity> identity_;
+  std::string place_;
+
+  // Each message answers an event of the job, and a heartbeat or report is sent only when none waits, so this is short.
+  std::deque<std::string> outbox_;
+  std::size_t sent_bytes_ = 0;  // Of the first.
+  std::string incoming_;
+  Signal flushed_;
+
+  Duration silent_for_{};
+  Duration since_heartbeat_{};
+  bool end_expected_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace paceline

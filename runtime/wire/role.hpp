@@ -1,0 +1,153 @@
+#pragma once
+
+#include <functional>
+#include <list>
+
+#include <paceline/options.hpp>
+#include <paceline/servers.hpp>
+
+#include "runtime/telemetry/clock_offset.hpp"
+#include "runtime/wire/peer.hpp"
+#include "transport/network.hpp"
+
+namespace paceline {
+
+/// All that a role knows of the world. A test hands it virtual time and simulated links.
+struct Environment {
+  boost::asio::io_context& loop;
+  std::shared_ptr<TimeSource> time;
+  std::shared_ptr<Network> network;
+};
+
+/// The real world, on the calling coroutine's io_context.
+awaitable<Environment> host_environment(Options options);
+
+[[nodiscard]] inline double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+/// What workers, shards and the coordinator share: their peers, deadlines, and one way to end. Once started, a role
+/// keeps itself alive until all its links are closed.
+class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler {
+ public:
+  Role(const Role&) = delete;
+  Role& operator=(const Role&) = delete;
+  virtual ~Role() = default;
+
+  /// Fails the job: tells every peer the cause, and ends. Only the first cause counts.
+  void abort(const Error& error);
+  /// Ends this role alone. Its peers only see it go.
+  void drop_out(const Error& error);
+
+  [[nodiscard]] boost::asio::io_context& loop() const { return environment_.loop; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::string name() const { return identity_.name(); }
+  void log(Severity severity, std::string_view line) const;
+  [[nodiscard]] EventLog& events() { return events_; }
+  /// Since the role was made.
+  [[nodiscard]] std::chrono::microseconds age() const;
+  /// Unless the job is traced, these two do not even read the time.
+  [[nodiscard]] Microseconds span_start() const { return events_.takes_spans() ? age() : Microseconds(); }
+  void record_span(Microseconds start, std::size_t table, ChunkId chunk) {
+    if (events_.takes_spans()) events_.record(EventLog::Span{start, age(), table, chunk});
+  }
+
+  /// Has the waits below test their conditions again.
+  void notify() { changed_.notify(); }
+  /// Waits for `ready`. If the job fails first, it throws the cause, once its links are closed. After `limit` it
+  /// fails the job with `complaint`.
+  awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
+                        std::function<std::string()> complaint = {});
+  /// Lets the loop answer heartbeats in the middle of long work. Throws as until() does.
+  awaitable<void> breathe();
+  /// Returns when the role has ended in good order, or throws the cause of its failure.
+  awaitable<void> end();
+
+ protected:
+  Role(Environment environment, Options options, Identity identity);
+
+  /// Starts the role and runs `work`. Whatever that throws fails the job.
+  awaitable<void> start(awaitable<void> work);
+  /// Runs `work`, which the other roles count on. Whatever that throws fails the job.
+  awaitable<void> or_abort(awaitable<void> work);
+  /// Closes every link in good order.
+  awaitable<void> finish();
+  [[nodiscard]] bool ending() const { return ending_; }
+  [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
+
+  /// Listens until the role ends, and returns the address.
+  std::string listen(const Address& address, Transport transport);
+  /// The same, at Options::address or else on the route to the coordinator. Returns the address for others to dial.
+  std::string listen_for_workers(const Peer& coordinator);
+  /// Connects, trying again until `patience` is over. Returns null if `is_moot` comes to hold first.
+  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience,
+                         std::function<bool()> is_moot = {});
+  /// For a late worker, which is told its rank.
+  void take_rank(std::uint32_t rank);
+  /// Keeps the event log's times aligned with the coordinator's. Call it in each tick, once this role is in the job.
+  void check_time(Peer& coordinator);
+  /// Before the word that lets the coordinator end, since it then reads the logs.
+  void close_event_log();
+  /// How long this process was last stopped for, if that was just now.
+  [[nodiscard]] Duration recent_pause() const;
+  [[nodiscard]] Hello hello() const;
+  /// Gives a stranger the place `slots[hello.rank]`, or turns it away with the reason. Returns whether it is in.
+  bool admit(Peer& peer, const Hello& hello, std::vector<Peer*>& slots);
+  void turn_away(Peer& peer, Identity claimed, std::string_view why);
+
+  /// Any control message but Abort. A stranger's are all Hello.
+  virtual void on_message(Peer& peer, Control message) = 0;
+  /// A message on a table's lane, from a peer that is in.
+  virtual void on_table_message(Peer& peer, const Header& header, Lease lease);
+  /// The link to a peer that is in has ended unexpectedly. By default that fails the job.
+  virtual void on_peer_lost(Peer& peer, const Error& error);
+  /// Whether this role's failure is the job's.
+  [[nodiscard]] virtual bool is_in_job() const { return true; }
+  /// Whether a peer that is in has no say in the job.
+  [[nodiscard]] virtual bool is_outsider(const Peer& /*peer*/) const { return false; }
+  virtual void on_tick(Duration /*elapsed*/) {}
+  /// Of the event log, a few times a second.
+  virtual void before_flush() {}
+
+ private:
+  void on_control(Peer& peer, Control message) final;
+  void on_chunk(Peer& peer, const Header& header, Lease lease) final;
+  void on_lost(Peer& peer, const Error& error) final;
+
+  static awaitable<void> close_when_ending(std::shared_ptr<Role> role);
+  void open_event_log();
+  void on_time_check(Peer& peer, const TimeCheck& check);
+  void set_tick();
+  void tick();
+
+  Environment environment_;
+  Options options_;
+  Identity identity_;
+  Instant born_;
+  Microseconds born_unix_;
+  EventLog events_;
+  ClockOffset clock_offset_;
+  Signal changed_;
+  Signal ending_signal_;
+  std::unique_ptr<Listener> listener_;
+  std::list<Peer> peers_;
+
+  // Time as counted by ticks, in which a pause of this whole process (a sleeping laptop) takes almost none.
+  Duration uptime_{};
+  Instant last_tick_;
+  std::unique_ptr<Alarm> tick_alarm_;
+  Duration last_pause_{};
+  Duration paused_at_{};
+  Duration flushed_at_{};
+  Duration time_checked_at_{};
+  bool awaits_time_ = false;
+
+  std::optional<Error> failure_;
+  Duration failed_at_{};
+  bool told_peers_ = false;
+  bool ending_ = false;
+  bool ended_ = false;
+};
+
+/// For a message that the receiver has no use for at this point.
+[[nodiscard]] Error out_of_turn();
+
+}  // namespace paceline
