@@ -16,6 +16,7 @@ struct Id {
 
 /// A worker's place in its job, from 0.
 using Rank = Id<struct RankTag, std::uint32_t>;
+constexpr std::uint32_t max_workers = 4096;
 /// The steps that a worker has finished. The update made at clock c is stamped c.
 using Clock = Id<struct ClockTag, std::uint64_t>;
 /// A chunk's place in the order that workers push in.

@@ -5,7 +5,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   core/conversions.cpp core/dealing.cpp core/host.cpp core/interrupts.cpp core/module.cpp core/rows.cpp core/tables.cpp)
 target_compile_options(nanobind-static PRIVATE -w)  # Our warnings are for our own code.
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(_core PRIVATE paceline::runtime paceline::data fmt::fmt)
+target_link_libraries(_core PRIVATE paceline::runtime paceline::data paceline::kernels fmt::fmt)
 # PyTorch's process may hold other versions of our libraries' symbols.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 

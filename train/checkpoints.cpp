@@ -73,21 +73,19 @@ std::uint64_t samples_of(const Snapshot& snapshot) {
   return dense != snapshot.tables.end() ? dense->second.samples : snapshot.sparse_tables.at(table_name).samples;
 }
 
-void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, const std::string& record,
-                     std::size_t keep) {
-  std::error_code shows_below;
-  fs::create_directory(folder.checkpoints(), shows_below);
-  const auto stem = stem_at(samples_of(snapshot));
+fs::path prepare_checkpoint(const RunFolder& folder, std::uint64_t samples) {
+  std::error_code shows_on_writing;
+  fs::create_directory(folder.checkpoints(), shows_on_writing);
   Draft::remove_abandoned(folder.checkpoints(), "samples-");
-  remove_unused_parts(folder, stem);  // Of saves that failed, as for lack of the room that they take.
+  remove_unused_parts(folder, stem_at(samples));  // Of saves that failed, as for lack of the room that they take.
+  return folder.checkpoints() / (stem_at(samples) + ".ckpt");
+}
 
-  std::erase_if(snapshot.tables, [](const auto& table) { return table.first != table_name; });
-  snapshot.workers = {text_of(progress)};
-  if (!record.empty()) snapshot.workers.push_back(record);
-  write_checkpoint(folder.checkpoints() / (stem + ".ckpt"), snapshot);
+void remove_old_checkpoints(const RunFolder& folder, std::uint64_t samples, std::size_t keep) {
+  std::error_code stays;
   const auto files = files_in(folder, ".ckpt");
-  for (auto older = keep; older < files.size(); ++older) fs::remove(files[older], shows_below);
-  remove_unused_parts(folder, stem);
+  for (auto older = keep; older < files.size(); ++older) fs::remove(files[older], stays);
+  remove_unused_parts(folder, stem_at(samples));
 }
 
 void save_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank, TableState state) {

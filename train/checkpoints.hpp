@@ -25,10 +25,10 @@ struct Checkpoint {
   [[nodiscard]] std::uint64_t samples() const { return samples_of(snapshot); }
 };
 
-/// Puts `progress`, and the text of any `record`, in place of the workers' states. Then removes all but the newest
-/// `keep`.
-void save_checkpoint(const RunFolder& folder, Snapshot& snapshot, const Progress& progress, const std::string& record,
-                     std::size_t keep);
+/// Returns where the checkpoint at `samples` is to be written, after removing what failed saves have left.
+[[nodiscard]] std::filesystem::path prepare_checkpoint(const RunFolder& folder, std::uint64_t samples);
+/// Once that is written: all but the newest `keep`.
+void remove_old_checkpoints(const RunFolder& folder, std::uint64_t samples, std::size_t keep);
 
 /// A worker's part of the checkpoint at `samples`: the state of its local steps. It is written before the rest.
 void save_part(const RunFolder& folder, std::uint64_t samples, std::uint32_t rank, TableState state);

@@ -27,6 +27,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, place, parts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerStatus, since, test, validation, tested, planned, held, is_sound, stops, saves,
                                    failure, has_saved, lost, lost_counted)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobStatus, planned, is_dealt, is_sound, stops, saves, failure, ranks, has_saved,
+                                   lost_counted)
 
 namespace {
 
@@ -88,10 +90,28 @@ JobStatus job_status_of(const std::vector<std::string>& statuses) {
   if (all.progress && lost > all.lost_counted) {
     all.progress->total.workers_lost += lost - std::exchange(all.lost_counted, lost);
   }
+  if (!all.progress || !all.progress->has_outer_rule) all.ranks.clear();
   all.is_dealt = cover_all(held);
   const bool covered = cover_all(shares);
   if (covered && test.samples > 0) all.test = test;
   if (covered && validation.samples > 0) all.validation = validation;
+  return all;
+}
+
+std::string text_of(const JobStatus& all) {
+  Json json = all;
+  if (all.progress) json["progress"] = *all.progress;
+  if (all.test) json["test"] = *all.test;
+  if (all.validation) json["validation"] = *all.validation;
+  return json.dump();
+}
+
+JobStatus job_status_in(const std::string& text) {
+  const auto json = Json::parse(text);
+  auto all = json.get<JobStatus>();
+  if (json.contains("progress")) all.progress = json["progress"].get<Progress>();
+  if (json.contains("test")) all.test = json["test"].get<models::Score>();
+  if (json.contains("validation")) all.validation = json["validation"].get<models::Score>();
   return all;
 }
 

@@ -77,13 +77,15 @@ struct JobStatus {
   bool stops = false;
   bool saves = false;
   std::string failure;
-  std::vector<std::uint32_t> ranks;  ///< Of those that brought a status.
+  std::vector<std::uint32_t> ranks;  ///< With local steps: of those that brought a status.
   bool has_saved = false;
   std::uint32_t lost_counted = 0;
 };
 
 [[nodiscard]] std::string text_of(const WorkerStatus& status);
 [[nodiscard]] JobStatus job_status_of(const std::vector<std::string>& statuses);
+[[nodiscard]] std::string text_of(const JobStatus& all);
+[[nodiscard]] JobStatus job_status_in(const std::string& text);
 
 [[nodiscard]] std::string text_of(const Progress& progress);
 /// Throws Error if it is none.

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <future>
 
+#include <paceline/worker.hpp>
+
 #include "train/checkpoints.hpp"
 
 namespace paceline::train {
@@ -17,24 +19,23 @@ class RunWriter {
   void become_leader(const Metrics& last);
   [[nodiscard]] bool is_leader() const { return is_leader_; }
   void write_metrics(const Metrics& metrics) { folder_.append_metrics(metrics); }
-  /// That of the last checkpoint, whose writing is over.
-  [[nodiscard]] const Snapshot& last_snapshot() const { return snapshot_; }
 
   /// For all later checkpoints.
   void set_record(const data::Record& record) { record_ = text_of(record); }
   /// Never while the one before is being written. It does not block.
   [[nodiscard]] bool checkpoint_is_due();
-  /// Waits for the one before, and writes in the background.
-  void start_checkpoint(Snapshot snapshot, Progress progress);
-  /// Waits for it, and returns why it is not on disk, or nothing.
-  [[nodiscard]] std::string finish_checkpoint();
-  /// The last snapshot, for its memory; empty while it is being written.
-  [[nodiscard]] Snapshot take_spare() { return writing_.valid() ? Snapshot() : std::move(snapshot_); }
+  /// Streams it on the worker's `loop`, while training goes on. The one before must be finished.
+  void start_checkpoint(const boost::asio::any_io_executor& loop, Pin pin, const Progress& progress);
+  /// Waits for it, and so must not be called on that loop before it is done. If it failed, training can go on.
+  void finish_checkpoint();
+  /// The job's last. It blocks, and throws Error.
+  void write_checkpoint(Snapshot& snapshot, const Progress& progress);
+  void warn_of_failure(std::string_view cause) const;
 
  private:
   using Time = std::chrono::steady_clock;
 
-  void finish_with_warning();
+  [[nodiscard]] std::vector<std::string> texts_of(const Progress& progress) const;
 
   const Job& job_;
   RunFolder folder_;
@@ -42,8 +43,7 @@ class RunWriter {
   std::string record_;
   bool is_leader_ = false;
   Time::time_point saved_at_ = Time::now();
-  Snapshot snapshot_;  // The writer's while it runs.
-  std::future<void> writing_;
+  std::future<std::string> writing_;  // Why it failed, or nothing.
 };
 
 }  // namespace paceline::train

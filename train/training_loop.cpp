@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include <boost/asio/this_coro.hpp>
 #include <fmt/ranges.h>
 #include <paceline/run_on.hpp>
 
@@ -19,7 +20,7 @@ awaitable<void> TrainingLoop::run() {
   total_samples_ = samples_in(job.train.epochs, epoch_samples_);
   record_facts();
   while (!requests.leaves) {
-    const JobStatus all = job_status_of(worker.states());
+    const JobStatus all = co_await job_status();
     if (all.has_saved) break;
     stopping_ = all.stops;
     lost_counted_ = std::max(lost_counted_, all.lost_counted);
@@ -31,6 +32,12 @@ awaitable<void> TrainingLoop::run() {
     auto turn = all.saves && !stopping_ ? save() : take_turn(all);
     co_await std::move(turn);
   }
+  co_await run_on(compute_, [this] { writer_.finish_checkpoint(); });
+}
+
+awaitable<JobStatus> TrainingLoop::job_status() {
+  auto reducing = worker.reduce([](const auto& statuses) { return text_of(job_status_of(statuses)); });
+  co_return job_status_in(co_await std::move(reducing));
 }
 
 void TrainingLoop::record_facts() {
@@ -84,7 +91,7 @@ std::string TrainingLoop::take_status() {
 
 awaitable<void> TrainingLoop::cut() { co_await worker.cut(take_status()); }
 
-awaitable<Snapshot> TrainingLoop::take_snapshot() { return worker.snapshot(take_status(), writer_.take_spare()); }
+awaitable<Snapshot> TrainingLoop::take_snapshot() { return worker.snapshot(take_status()); }
 
 bool TrainingLoop::call_cut_if_due(bool saves) {
   saves = saves || (is_leader() && writer_.checkpoint_is_due());
@@ -108,8 +115,7 @@ awaitable<void> TrainingLoop::save_own_part() {
   }
 }
 
-Progress TrainingLoop::progress_in(const Snapshot& snapshot) const {
-  const JobStatus all = job_status_of(snapshot.workers);
+Progress TrainingLoop::progress_in(const JobStatus& all) const {
   Progress progress = all.progress.value_or(progress_);
   if (progress.has_outer_rule) progress.parts = all.ranks;
   return progress;
@@ -120,13 +126,15 @@ awaitable<void> TrainingLoop::save() {
   const auto start = Time::now();
   co_await save_own_part();
   if (is_leader()) {
-    Snapshot snapshot = co_await take_snapshot();
-    if (const auto failure = job_status_of(snapshot.workers).failure; !failure.empty()) {
-      log(Severity::warning, fmt::format("{}; the checkpoint lacks that worker's local optimizer", failure));
-    }
-    auto progress = progress_in(snapshot);
-    mark_checkpoint(snapshot);
-    writer_.start_checkpoint(std::move(snapshot), std::move(progress));
+    co_await run_on(compute_, [this] { writer_.finish_checkpoint(); });
+    auto pinning = is_workload(job.model.name) ? worker.pin(take_status()) : worker.pin(take_status(), {table_name});
+    Pin pin = co_await std::move(pinning);
+    const JobStatus all = co_await job_status();
+    if (!all.failure.empty())
+      log(Severity::warning, fmt::format("{}; the checkpoint lacks that worker's local optimizer", all.failure));
+    mark_checkpoint(pin.outline());
+    const auto loop = co_await boost::asio::this_coro::executor;
+    writer_.start_checkpoint(loop, std::move(pin), progress_in(all));
   } else {
     co_await cut();
   }
@@ -145,6 +153,7 @@ awaitable<void> TrainingLoop::conclude() {
   if (!std::exchange(has_last_part_, true)) co_await save_own_part();
   if (is_leader() && !last_snapshot_) {
     last_snapshot_ = co_await take_snapshot();
+    last_status_ = co_await job_status();
     co_return;
   }
   if (last_snapshot_) co_await write_last_files(std::move(*last_snapshot_));
@@ -156,15 +165,17 @@ awaitable<void> TrainingLoop::write_last_files(Snapshot snapshot) {
   const bool finished = progress_.last.samples >= total_samples_;
   const auto samples = samples_of(snapshot);
   const Summary summary = summarise();
-  auto failure = job_status_of(snapshot.workers).failure;
-  auto progress = progress_in(snapshot);
+  auto failure = last_status_.failure;
   mark_checkpoint(snapshot);
   if (stopping_) observer.on_saving();
   std::vector<std::string> findings;
   co_await run_on(compute_, [&] {
-    writer_.start_checkpoint(std::move(snapshot), std::move(progress));
-    failure = std::max(failure, writer_.finish_checkpoint());
-    if (finished) findings = write_result(writer_.last_snapshot());
+    try {
+      writer_.write_checkpoint(snapshot, progress_in(last_status_));
+    } catch (const Error& error) {
+      failure = error.what();
+    }
+    if (finished) findings = write_result(snapshot);
     if (finished && failure.empty()) folder.write_summary(summary);
   });
   for (const auto& line : findings) log(Severity::info, line);
@@ -175,7 +186,7 @@ awaitable<void> TrainingLoop::write_last_files(Snapshot snapshot) {
   } else if (failure.empty()) {
     log(Severity::info, fmt::format("saved a checkpoint at {} samples", samples));
   } else {
-    log(Severity::warning, fmt::format("{}; the earlier checkpoints are unharmed", failure));
+    writer_.warn_of_failure(failure);
   }
   status_.has_saved = true;
 }

@@ -83,7 +83,9 @@ class TrainingLoop : protected WorkerContext {
  private:
   awaitable<void> save();
   awaitable<void> save_own_part();
-  [[nodiscard]] Progress progress_in(const Snapshot& snapshot) const;
+  /// Of the last cut.
+  awaitable<JobStatus> job_status();
+  [[nodiscard]] Progress progress_in(const JobStatus& all) const;
   awaitable<void> write_last_files(Snapshot snapshot);
   void record_facts();
   void record_metrics(const Metrics& metrics);
@@ -94,6 +96,7 @@ class TrainingLoop : protected WorkerContext {
   bool has_last_part_ = false;
   std::uint32_t lost_counted_ = 0;
   std::optional<Snapshot> last_snapshot_;
+  JobStatus last_status_;  // At its cut.
   Time::time_point shown_at_;
 };
 

@@ -43,7 +43,7 @@ struct LocalSpan {
 
 /// The most that a peer may be allowed to do with an arena.
 enum class Sharing : std::uint8_t {
-  none,   ///< Nothing: it can only be the source of a put.
+  none,   ///< Nothing: it can only be the source of a put, or of a lend that is not on shared memory.
   read,   ///< It can be lent too.
   write,  ///< It can be exposed too.
 };

@@ -44,8 +44,9 @@ Reach CreditLink::reach(Arena& /*on_device*/) {
 
 void CreditLink::lend(const Header& header, LocalSpan payload, Done& done) {
   check(!done.notes.busy, "a Done stands for one transfer at a time");
-  check(payload.bytes <= small_payload_bytes || (payload.arena != nullptr && payload.arena->sharing() != Sharing::none),
-        "lent memory lies in a readable arena");
+  check(payload.bytes <= small_payload_bytes ||
+            (payload.arena != nullptr && (payload.arena->sharing() != Sharing::none || landing_ != Landing::in_place)),
+        "lent memory lies in an arena that the link can read");
   done.notes = {.frame = {.type = FrameType::lend, .lane = header.lane, .bytes = payload.bytes, .header = header.bytes},
                 .payload = payload};
   submit(done);

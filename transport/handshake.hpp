@@ -10,7 +10,7 @@
 namespace paceline {
 
 /// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
-constexpr std::uint32_t wire_version = 6;
+constexpr std::uint32_t wire_version = 7;
 
 /// Opens a link over a fresh TCP connection. Each side proves that it knows the secret. The connecting side then
 /// proposes transports in order of speed, and the two settle on the first that both are set to and that comes up. The

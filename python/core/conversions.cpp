@@ -68,7 +68,7 @@ Rule rule_of(nb::handle rule) {
 }  // namespace
 
 Options options_of(nb::handle role) {
-  Options options;
+  Options options{.gathers_states = false};
   read(role, "coordinator", options.coordinator);
   read(role, "rank", options.rank);
   read(role, "workers", options.workers);

@@ -6,8 +6,6 @@
 #include <nanobind/stl/string.h>
 
 #include "python/core/conversions.hpp"
-#include "runtime/client/sparse_state.hpp"
-#include "runtime/client/worker_role.hpp"
 
 namespace paceline::python {
 namespace {
@@ -27,21 +25,12 @@ std::vector<Value> copy_of(const Flat<const Value>& array) {
   return {array.data(), array.data() + array.size()};
 }
 
-awaitable<SparseState> export_rows(WorkerRows& table) {
-  table.role().require_usable();
-  co_return co_await fetch_state(table);
-}
-
-awaitable<void> import_rows(WorkerRows& table, const SparseState& state) {
-  table.role().require_usable();
-  co_await require_fit(table, state);
-  co_await store_state(table, state);
-}
-
 nb::tuple exported(const RowsHandle& self) {
-  SparseState state = self.host->wait([&] { return export_rows(self.rows()); });
+  const auto& name = self.rows().spec().name;
+  const auto pinned = self.host->wait([&] { return self.rows().role().pin({name}); });
+  SparseState state = std::move(self.host->wait([&] { return pinned->snapshot({}); }).sparse_tables.at(name));
   const nb::dict slots;
-  for (auto& [name, values] : state.slots) slots[name.c_str()] = array_of(std::move(values));
+  for (auto& [slot, values] : state.slots) slots[slot.c_str()] = array_of(std::move(values));
   const bool holds_integers = self.rows().format().shape.holds_integers;
   return nb::make_tuple(array_of(std::move(state.keys)),
                         holds_integers ? array_of(std::move(state.integers)) : array_of(std::move(state.floats)), slots,
@@ -50,13 +39,17 @@ nb::tuple exported(const RowsHandle& self) {
 
 void restore(const RowsHandle& self, const Flat<const RowKey>& keys, const Flat<const float>& values,
              const std::map<std::string, Flat<const float>>& slots, const Flat<const std::uint32_t>& steps) {
-  SparseState state{.width = self.rows().format().shape.width,
-                    .keys = copy_of(keys),
-                    .floats = copy_of(values),
-                    .steps = copy_of(steps),
-                    .samples = self.rows().samples()};
+  Snapshot snapshot;
+  SparseState& state = snapshot.sparse_tables[self.rows().spec().name] = {.width = self.rows().format().shape.width,
+                                                                          .keys = copy_of(keys),
+                                                                          .floats = copy_of(values),
+                                                                          .steps = copy_of(steps),
+                                                                          .samples = self.rows().samples()};
   for (const auto& [name, slot] : slots) state.slots[name] = copy_of(slot);
-  self.host->wait([&] { return import_rows(self.rows(), state); });
+  WorkerRole& role = self.rows().role();
+  const auto saved =
+      self.host->wait([&] { return role.open_state([&] { return saved_state_of(std::move(snapshot)); }, true); });
+  self.host->wait([&] { return role.install_rows(saved); });
 }
 
 nb::object initial_rows(nb::handle rows, const Flat<const RowKey>& keys) {

@@ -1,10 +1,8 @@
 #pragma once
 
 #include "python/core/host.hpp"
-
-namespace paceline {
-class WorkerRows;
-}  // namespace paceline
+#include "runtime/client/worker_role.hpp"
+#include "runtime/client/worker_rows.hpp"
 
 namespace paceline::python {
 

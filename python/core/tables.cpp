@@ -1,20 +1,20 @@
 #include "python/core/tables.hpp"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <boost/asio/post.hpp>
-#include <paceline/checkpoint.hpp>
 
 #include "python/core/conversions.hpp"
 #include "python/core/rows.hpp"
-#include "runtime/client/worker_role.hpp"
 
 namespace paceline::python {
 namespace {
@@ -24,9 +24,11 @@ namespace nb = nanobind;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool>;
 using Slots = std::map<std::string, std::map<std::string, Floats>>;
-using States = std::map<std::uint32_t, nb::bytes>;
+using Purpose = WorkerRole::Purpose;
+using Path = std::filesystem::path;
 
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 // The loop begins it while the program goes on, which saves each step a round trip between their threads.
 class OpenStep {
@@ -98,17 +100,25 @@ struct TableHandle {
   std::shared_ptr<Host> host;
   std::shared_ptr<Table> table;
   std::optional<Gpu> gpu;
-  std::string name;
+  Snapshot outline;
   std::shared_ptr<OpenStep> step;
 };
 
-awaitable<void> loading_cut(std::shared_ptr<WorkerRole> role, std::string state, const Snapshot* snapshot) {
-  co_await role->cut(std::move(state), nullptr, snapshot);
-}
+struct PinHandle {
+  // It can be read once, and the owners then let go.
+  auto read(const auto& how) {
+    const auto taken = std::exchange(tables, nullptr);
+    if (!taken) throw input_error("this pin has been read");
+    return host->wait([&] { return how(**taken); });
+  }
+
+  std::shared_ptr<Host> host;
+  std::shared_ptr<std::shared_ptr<PinnedTables>> tables;
+};
 
 struct WorkerHandle {
   TableHandle dense(const std::string& name, const std::vector<Declaration>& declarations, nb::handle settings,
-                    std::optional<std::pair<int, std::uintptr_t>> place) {
+                    std::optional<std::pair<int, std::uintptr_t>> place) const {
     const Plan plan = plan_of(settings);
     std::vector<TensorSpec> tensors;
     TableState blank;
@@ -122,89 +132,71 @@ struct WorkerHandle {
     if (place) gpu = Gpu{place->first, reinterpret_cast<void*>(place->second)};  // NOLINT(performance-no-int-to-ptr)
     Table table =
         host->wait([&] { return worker->dense(name, tensors, plan.rule, plan.consistency, plan.schedule, gpu); });
-    shapes.tables[name] = std::move(blank);
-    return {host, of_this_process<Table>(std::move(table)), gpu, name};
+    return {host, of_this_process<Table>(std::move(table)), gpu, {.tables = {{name, blank}}}};
   }
 
   [[nodiscard]] RowsHandle sparse(const std::string& name, nb::handle rows, nb::handle settings) const {
     const auto declaring = [&, spec = row_spec_of(rows), integers = nb::cast<bool>(rows.attr("holds_integers")),
-                            plan = plan_of(settings)] {
-      return WorkerRole::of(*worker)->declare_sparse(name, spec, integers, plan);
-    };
+                            plan = plan_of(settings)] { return role().declare_sparse(name, spec, integers, plan); };
     return {host, of_this_process<std::shared_ptr<WorkerRows>>(host->wait(declaring))};
   }
 
-  Snapshot snapshot(const nb::bytes& state) const {
-    return host->wait([&, text = text_of(state)] { return worker->snapshot(text); });
+  void cut(const nb::bytes& state, Purpose& purpose) const {
+    host->wait([&, text = text_of(state)] { return role().cut(text, purpose); });
   }
 
-  States load_all(const Snapshot& snapshot, const nb::bytes& state) const {
-    host->call([&] { WorkerRole::of(*worker)->require_sparse_tables(snapshot); });
-    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
-    return states();
+  [[nodiscard]] PinHandle pin(const std::optional<nb::bytes>& state, const std::vector<std::string>& tables) const {
+    Purpose purpose{.pins = tables};
+    state ? cut(*state, purpose) : (void)(purpose.pinned = host->wait([&] { return role().pin(tables); }));
+    return {host, of_this_process<std::shared_ptr<PinnedTables>>(purpose.pinned)};
   }
 
-  // Of those who were at the last cut. One who entered there has brought nothing.
-  [[nodiscard]] States states() const {
-    States states;
-    const auto& role = WorkerRole::of(*worker);
-    for (const Rank rank : role->view().members) {
-      const std::string& state = role->states().at(rank.value);
-      states.emplace(rank.value, nb::bytes(state.data(), state.size()));
-    }
-    return states;
+  [[nodiscard]] SavedState open(const std::function<SavedState()>& opener, bool may_lack_tables) const {
+    return host->wait([&] { return role().open_state(opener, may_lack_tables); });
   }
 
-  States cut(const nb::bytes& state) const {
-    (void)host->wait([&, text = text_of(state)] { return worker->cut(text); });
-    return states();
-  }
-
-  States replan(const TableHandle& table, nb::handle settings, const nb::bytes& state) const {
-    host->wait([&, plan = plan_of(settings), text = text_of(state)] {
-      return worker->replan(*table.table, plan.rule, plan.consistency, plan.schedule, text);
-    });
-    return states();
-  }
-
-  States load(const TableHandle& table, const std::map<std::string, Floats>& values, const Slots& slots,
-              std::uint64_t samples, const nb::bytes& state) const {
-    Snapshot snapshot = shapes;
-    for (auto& [name, each] : snapshot.tables) {
-      each.clock = table.table->clock();
-      each.samples = samples;
-      for (auto& [key, tensor] : each.tensors) {
-        const auto found = name == table.name ? values.find(key) : values.end();
-        if (found == values.end()) tensor.weights.resize(TensorShape{.shape = tensor.shape}.count());
-        if (found != values.end()) {
-          tensor.weights.assign(found->second.data(), found->second.data() + found->second.size());
-        }
-      }
+  [[nodiscard]] SavedState weights(const TableHandle& table, const std::map<std::string, Floats>& values,
+                                   const Slots& slots, std::uint64_t samples) const {
+    const auto copy = [](const Floats& array) { return std::vector(array.data(), array.data() + array.size()); };
+    Snapshot snapshot = table.outline;
+    TableState& state = snapshot.tables.begin()->second;
+    state.clock = table.table->clock();
+    state.samples = samples;
+    for (auto& [name, tensor] : state.tensors) {
+      tensor.weights = values.contains(name) ? copy(values.at(name))
+                                             : std::vector<float>(TensorShape{.shape = tensor.shape}.count());
     }
     for (const auto& [tensor, arrays] : slots) {
-      auto& stored = snapshot.tables[table.name].tensors[tensor].slots;
-      for (const auto& [slot, array] : arrays) stored[slot].assign(array.data(), array.data() + array.size());
+      for (const auto& [slot, array] : arrays) state.tensors[tensor].slots[slot] = copy(array);
     }
-    host->wait([&, text = text_of(state)] { return loading_cut(WorkerRole::of(*worker), text, &snapshot); });
-    return states();
+    return open([&] { return saved_state_of(std::move(snapshot)); }, true);
   }
+
+  [[nodiscard]] nb::bytes reduce(const nb::callable& function) const {
+    const Reply reply = host->wait([&] { return role().collectives().ask_for_reduction(); });
+    if (reply.is_final) return bytes_of(reply.texts[0]);
+    const nb::dict states;
+    for (const Rank rank : role().view().members) states[nb::int_(rank.value)] = bytes_of(reply.texts.at(rank.value));
+    const auto result = nb::cast<nb::bytes>(function(states));
+    host->call([&, text = text_of(result)] { role().group().give_reduction(text); });
+    return result;
+  }
+
+  [[nodiscard]] WorkerRole& role() const { return *WorkerRole::of(*worker); }
 
   std::shared_ptr<Host> host;
   std::shared_ptr<Worker> worker;
-  Snapshot shapes;
 };
 
 void bind_worker(nb::module_& module) {
   using Self = const WorkerHandle&;
   nb::class_<WorkerHandle>(module, "Worker")
       .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
-      .def_prop_ro("live_workers", [](Self self) { return WorkerRole::of(*self.worker)->live_workers(); })
+      .def_prop_ro("live_workers", [](Self self) { return self.role().group().live_workers(); })
       .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
-      .def("lost", [](Self self) { return self.host->call([&] { return WorkerRole::of(*self.worker)->lost(); }); })
+      .def("lost", [](Self self) { return self.host->call([&] { return self.worker->lost(); }); })
       .def("set_blocked",
-           [](Self self, bool is_blocked) {
-             self.host->call([&] { WorkerRole::of(*self.worker)->set_blocked(is_blocked); });
-           })
+           [](Self self, bool is_blocked) { self.host->call([&] { self.role().set_blocked(is_blocked); }); })
       .def("call_cut", [](Self self) { self.host->call([&] { self.worker->call_cut(); }); })
       .def("record_value",
            [](Self self, const std::string& name, double value, std::uint64_t samples) {
@@ -220,12 +212,42 @@ void bind_worker(nb::module_& module) {
            })
       .def("dense", &WorkerHandle::dense, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("sparse", &WorkerHandle::sparse)
-      .def("snapshot", &WorkerHandle::snapshot)
-      .def("load_all", &WorkerHandle::load_all)
-      .def("states", &WorkerHandle::states)
-      .def("cut", &WorkerHandle::cut)
-      .def("replan", &WorkerHandle::replan)
-      .def("load", &WorkerHandle::load)
+      .def(
+          "cut",
+          [](Self self, const nb::bytes& state, const SavedState* load) {
+            Purpose purpose{.load = load};
+            self.cut(state, purpose);
+          },
+          nb::arg(), nb::arg("load").none() = nb::none())
+      .def("replan",
+           [](Self self, const TableHandle& table, nb::handle settings, const nb::bytes& state) {
+             self.host->wait([&, plan = plan_of(settings), text = text_of(state)] {
+               return self.worker->replan(*table.table, plan.rule, plan.consistency, plan.schedule, text);
+             });
+           })
+      .def("pin", &WorkerHandle::pin, nb::arg().none(), nb::arg())
+      .def("weights", &WorkerHandle::weights)
+      .def("open", [](Self self, const Path& path) { return self.open([&] { return open_checkpoint(path); }, false); })
+      .def("open_rows",
+           [](Self self, const Path& path, std::uint64_t offset, std::uint64_t bytes) {
+             return self.open([&] { return open_checkpoint(path, offset, bytes); }, true);
+           })
+      .def("install_rows",
+           [](Self self, const SavedState& saved) { self.host->wait([&] { return self.role().install_rows(saved); }); })
+      .def("reduce", &WorkerHandle::reduce)
+      .def("send",
+           [](Self self, const std::set<std::uint32_t>& ranks,
+              const nb::ndarray<const std::uint8_t, nb::c_contig, nb::device::cpu>& bytes) {
+             self.host->wait([&] {
+               return self.role().collectives().send(ranks,
+                                                     {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+             });
+           })
+      .def("receive",
+           [](Self self, std::uint32_t rank) {
+             const auto text = self.host->wait([&] { return self.worker->receive(rank); });
+             return text ? nb::object(bytes_of(*text)) : nb::none();
+           })
       .def("leave", [](Self self) { self.host->wait([&] { return self.worker->leave(); }); });
 }
 
@@ -258,24 +280,31 @@ void bind_table(nb::module_& module) {
       .def("pull_stored", [](Self self) { return self.host->wait([&] { return self.table->pull_stored(); }); });
 }
 
-void bind_snapshot(nb::module_& module) {
+void bind_checkpoints(nb::module_& module) {
   using OthersRun = nb::call_guard<nb::gil_scoped_release>;
-  nb::class_<Snapshot>(module, "Snapshot")
-      .def_static(
-          "read", [](const std::string& file) { return read_checkpoint(file); }, OthersRun())
-      .def(
-          "write", [](const Snapshot& self, const std::string& file) { write_checkpoint(file, self); }, OthersRun())
-      .def("table_names",
-           [](const Snapshot& self) {
-             std::vector<std::string> names;
-             names.reserve(self.tables.size() + self.sparse_tables.size());
-             for (const auto& [name, table] : self.tables) names.push_back(name);
-             for (const auto& [name, table] : self.sparse_tables) names.push_back(name);
-             return names;
+  module.def("find_checkpoint", &find_checkpoint);
+  nb::class_<CheckpointDraft>(module, "Draft")
+      .def(nb::init<const Path&, bool>(), OthersRun())
+      .def_prop_ro("file", &CheckpointDraft::file)
+      .def("commit", &CheckpointDraft::commit, OthersRun())
+      .def("discard", &CheckpointDraft::discard, OthersRun());
+  nb::class_<SavedState>(module, "SavedState").def("table_names", [](const SavedState& self) {
+    std::set<std::string> names;
+    for (const auto& [name, table] : self.outline->tables) names.insert(name);
+    for (const auto& [name, table] : self.outline->sparse_tables) names.insert(name);
+    return names;
+  });
+  nb::class_<PinHandle>(module, "Pin")
+      .def("save", [](PinHandle& self, const Path& path,
+                      bool sharded) { self.read([&](PinnedTables& all) { return all.save(path, sharded); }); })
+      .def("write",
+           [](PinHandle& self, const Path& file, const CheckpointDraft& whole) {
+             self.read([&](PinnedTables& all) { return all.write(file, whole.beside()); });
            })
-      .def("take_slots", [](Snapshot& self, const std::string& table) {
+      .def("slots", [](PinHandle& self) {
+        Snapshot snapshot = self.read([](PinnedTables& all) { return all.snapshot({}); });
         std::map<std::string, std::map<std::string, nb::object>> slots;
-        for (auto& [name, tensor] : self.tables.at(table).tensors) {
+        for (auto& [name, tensor] : snapshot.tables.begin()->second.tensors) {
           for (auto& [slot, values] : tensor.slots) slots[name][slot] = array_of(std::move(values));
         }
         return slots;
@@ -293,7 +322,7 @@ nb::object join_job(const std::shared_ptr<Host>& host, nb::handle role) {
 void bind_tables(nb::module_& module) {
   bind_worker(module);
   bind_table(module);
-  bind_snapshot(module);
+  bind_checkpoints(module);
 }
 
 }  // namespace paceline::python

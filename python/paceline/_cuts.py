@@ -1,11 +1,18 @@
 """The cuts that a job of the table API needs, for sync(), to let a late worker in or to have a lost shard replaced."""
 
+import json
+
 from paceline import _core
 from paceline._errors import InputError
 from paceline._session import Session
 
-PASSING = b"passing"  # Brought to such a cut, which the script did not ask for.
-_COPYING = b"copying "  # Before the call of the worker that takes a snapshot.
+_PASSING = "passing"  # Brought to such a cut, which the script did not ask for.
+_PINNING = "pinning "  # Before the call of the worker that pins the tables.
+
+
+def _summary(states: dict[int, bytes]) -> bytes:
+    """What was brought, each with the lowest rank that did."""
+    return json.dumps({state.decode(): rank for rank, state in sorted(states.items(), reverse=True)}).encode()
 
 
 class Cuts:
@@ -37,31 +44,37 @@ class Cuts:
             self._pushed_since_due = set()
         if table == self._last or (has_pushed and table in self._pushed_since_due):
             self.on_cut()
-            self._session.worker.cut(PASSING)
+            self._session.worker.cut(_PASSING.encode())
         elif has_pushed:
             self._pushed_since_due.add(table)
 
     def leads(self) -> bool:
         return self._session.worker.rank == self._session.worker.members()[0]
 
-    def sync(self, call: str, copies: bool = False) -> _core.Snapshot | None:
-        """Returns once every worker has made `call`. With `copies`, the lowest rank gets a snapshot."""
+    def brought(self) -> dict[str, int]:
+        return dict(json.loads(self._session.worker.reduce(_summary)))
+
+    def sync(self, call: str, pins: bool = False) -> _core.Pin | None:
+        """Returns once every worker has made `call`. With `pins`, the lowest rank gets all tables as they are then."""
         worker = self._session.worker
         # A newcomer may have entered between two such calls, so it goes along with any.
         own = b"" if self._session.is_late else call.encode(errors="replace")
         self.on_cut()
         while True:  # Who leads is known for certain only after a cut.
-            snapshot = worker.snapshot(_COPYING + own) if copies and self.leads() else None
-            states = worker.states() if snapshot else worker.cut(own)
-            if PASSING in states.values():
+            pin = worker.pin(_PINNING.encode() + own, []) if pins and self.leads() else None
+            if not pin:
+                worker.cut(own)
+            if _PASSING in (states := self.brought()):
                 continue
-            calls = {state.removeprefix(_COPYING).decode(): rank for rank, state in sorted(states.items())[::-1]}
+            by_rank = sorted(states, key=states.__getitem__, reverse=True)
+            calls = {state.removeprefix(_PINNING): states[state] for state in by_rank}
             if len(calls.keys() - {""}) > 1:
+                del pin  # A traceback would keep it, and its owners from leaving.
                 deeds = " while ".join(sorted(f"worker {rank} called {name}" for name, rank in calls.items() if name))
                 raise InputError(
                     f"{deeds}; every worker must make the same calls of sync(), save() and resume(), "
                     "in the same order and with the same path"
                 )
-            if not copies or any(state.startswith(_COPYING) for state in states.values()):
+            if not pins or any(state.startswith(_PINNING) for state in states):
                 self.pushed_since_sync.clear()
-                return snapshot
+                return pin

@@ -23,8 +23,8 @@ from paceline._session import Session
 from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
 
 _RING = "all_reduce "  # Starts the names of its tables.
-_RESUMED = b"resumed"  # Before the names of the checkpoint's tables.
-_ABSENT = b"absent"
+_RESUMED = "resumed"  # Before the names of the checkpoint's tables.
+_ABSENT = "absent"
 
 
 class Table:
@@ -259,12 +259,15 @@ class Worker:
         with self._calls.on():
             self._cuts.sync("sync()")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """sync(), after which the lowest rank writes every table to a file, whole or not at all."""
+    def save(self, path: str | os.PathLike[str], sharded: bool = False) -> None:
+        """sync(), after which the lowest rank streams every table to a file, whole or not at all.
+
+        If `sharded`, that is a folder, in which the shards write their own parts side by side.
+        """
         with self._calls.on():
-            snapshot = self._cuts.sync(f"save({os.fspath(path)!r})", copies=True)
-        if snapshot:
-            snapshot.write(os.fspath(path))
+            pin = self._cuts.sync(f"save({os.fspath(path)!r})", pins=True)
+        if pin:
+            pin.save(os.fspath(path), sharded)
             self._session.mark(f"checkpoint {os.fspath(path)}")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
@@ -276,23 +279,24 @@ class Worker:
             return True
         with self._calls.on():
             self._cuts.sync(f"resume({os.fspath(path)!r})")
-            states = self._load(os.fspath(path)) if self._cuts.leads() else self._worker.cut(b"")
-        if (outcome := states[min(states)]) == _ABSENT:
+            self._load(os.fspath(path)) if self._cuts.leads() else self._worker.cut(b"")
+            states = self._cuts.brought()
+        if (outcome := min(states, key=states.__getitem__)) == _ABSENT:
             return False
         if not outcome.startswith(_RESUMED):
-            raise InputError(outcome.decode()) if outcome else Error(f"the worker that was reading {path} is lost")
+            raise InputError(outcome) if outcome else Error(f"the worker that was reading {path} is lost")
         self._left_in_checkpoint = set(json.loads(outcome.removeprefix(_RESUMED))) - self._names
         return True
 
-    def _load(self, file: str) -> dict[int, bytes]:
-        if not os.path.lexists(file):
-            return self._worker.cut(_ABSENT)
+    def _load(self, file: str) -> None:
+        if not _core.find_checkpoint(file):
+            return self._worker.cut(_ABSENT.encode())
         try:
-            snapshot = _core.Snapshot.read(file)
-            names = [name for name in snapshot.table_names() if not name.startswith(_RING)]
-            return self._worker.load_all(snapshot, _RESUMED + json.dumps(names).encode())
+            saved = self._worker.open(file)
         except Error as error:
             return self._worker.cut(f"cannot resume from {file}: {error}".encode(errors="replace"))
+        names = [name for name in saved.table_names() if not name.startswith(_RING)]
+        return self._worker.cut((_RESUMED + json.dumps(names)).encode(), saved)
 
     def record(self, name: str, value: SupportsFloat | str, samples: int = 0) -> None:
         """Adds to the report: a number as a curve's point after the job's `samples`, and a text as a fact."""

@@ -1,25 +1,21 @@
-// A worker's side of a cut, and of mending a ring or a shard. The coordinator's Agenda says which task comes next.
+// A worker's side of a barrier: a cut, or the repair of a ring. JobState says which task comes next.
 
 #include <algorithm>
+#include <cmath>
 
-#include <fmt/format.h>
-
-#include "runtime/client/sparse_state.hpp"
-#include "runtime/client/table_state.hpp"
 #include "runtime/client/worker_role.hpp"
-#include "runtime/partition/worker_codec.hpp"
+#include "runtime/client/worker_rows.hpp"
 
 namespace paceline {
 
-awaitable<void> WorkerRole::take_part(Errand& errand) {
+awaitable<void> WorkerRole::take_part(Purpose& purpose) {
   const auto began = age();
   do {  // Others may come out of a broken ring's step, which they must finish first.
-    tell_shards(Rest{view_.epoch});
     neighbours_.halt(false);
-    co_await sit(errand);
-  } while (view_.mending);
+    co_await barrier(purpose);
+  } while (view().repairs);
   late_ = false;
-  events().record(EventLog::Cut{began, view_.epoch, age() - began});
+  events().record(EventLog::Cut{began, view().epoch, age() - began});
   for (const auto& table : tables_) {
     if (table->take_news_of_plan() && events().is_open()) record_plan(*table);
   }
@@ -35,7 +31,7 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
       .bound = consistency.plugin ? std::nullopt : consistency.staleness,
       .compression = codec_names()[static_cast<std::size_t>(consistency.compression.codec)],
       .transport = "none",
-      .workers = view_.members.size()};
+      .workers = view().members.size()};
   // A link to another host is the one that counts.
   for (const Peer* peer : data_peers()) {
     const LinkInfo& link = peer->link().info();
@@ -46,206 +42,185 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
   events().record(plan);
 }
 
-awaitable<bool> WorkerRole::mend(const WorkerTable& stepping) {
+awaitable<bool> WorkerRole::repair_ring(const WorkerTable& stepping) {
   const auto is_stepping = [&](const auto& table) {
     return table.get() != &stepping && table->activity() != Activity::between_steps;
   };
   if (std::ranges::any_of(tables_, is_stepping)) {
     abort(running_error("the ring lost a worker while several tables were in a step, and cannot be formed again"));
   }
-  tell_shards(Rest{view_.epoch});  // A survivor that has finished this step may be waiting there for us.
-  Errand errand{.arrival = {.mends = true}, .stepping = &stepping};
-  co_await or_abort(sit(errand));
-  co_return view_.furthest > standing_.clock;
+  Purpose purpose{.arrival = {.repairs = true}, .stepping = &stepping};
+  co_await or_abort(barrier(purpose));
+  co_return view().furthest > copy_.clock;
 }
 
 // Every operation is answered before it returns, so once all workers have arrived, the owners of chunks are drained.
-// The meeting after each task keeps anyone from pushing while another still reads.
-awaitable<void> WorkerRole::sit(Errand& errand) {
+// They arrive again after each task, which keeps anyone from pushing while another still reads.
+awaitable<void> WorkerRole::barrier(Purpose& purpose) {
   at_cut_ = true;
   progress_.note_progress();
-  standing_ = standing();
-  co_await meet(errand, true);
-  if (!view_.mending) states_ = std::move(view_.states);
-  if (view_.new_table) {
-    // Ours, as the coordinator fitted it to the network.
-    if (view_.new_table->tensors.size() != errand.places.size()) {
-      throw running_error("the coordinator announced another table");
-    }
-    add_table(*view_.new_table, errand);
+  send_to_all(shards(), Rest{view().epoch});  // Others may be waiting there for us.
+  copy_ = {};
+  for (const WorkerTable* table : dense_) table->add_to(copy_);
+  co_await arrive(purpose.arrival, purpose, true);
+  if (!view().repairs) (states_ = view().states).resize(view().workers);
+  if (const auto& table = view().new_table) {  // Ours, as the coordinator fitted it to the network.
+    if (table->tensors.size() != purpose.places.size()) throw running_error("the coordinator announced another table");
+    add_table(*table, purpose);
   }
-  while (view_.task != Task::resume) {
-    if (view_.task > Task::restore) {
-      kept_.clear();
-      holds_weights_ = true;
+  for (Task task = view().task;; task = view().task) {
+    if (task > Task::restore) {
+      moving_.clear();
+      service_.retired.clear();
+      has_ring_weights_ = true;
     }
+    if (task == Task::resume) break;
+    Arrival arrival;
     try {
-      co_await perform(errand);
-    } catch (const RingBroken&) {  // NOLINT(bugprone-empty-catch): the coordinator knows, and sets the task again.
+      if (task == Task::close) co_await close_routes();
+      if (task == Task::open) co_await open_routes();
+      if (task == Task::restore || task == Task::load) co_await fill_tables(purpose);
+      if (task == Task::read) co_await read(purpose);
+    } catch (const PeerLost&) {
+      arrival.retries = true;
     }
-    co_await meet(errand, false);
+    co_await arrive(arrival, purpose, false);
   }
-  kept_.clear();
   for (WorkerTable* table : dense_) co_await table->show_weights();
   progress_.note_progress();
   at_cut_ = false;
 }
 
-awaitable<void> WorkerRole::meet(const Errand& errand, bool first) {
-  Arrival arrival = first ? errand.arrival : Arrival{.loads = errand.arrival.loads};
-  arrival.epoch = view_.epoch;
+awaitable<void> WorkerRole::arrive(Arrival arrival, const Purpose& purpose, bool is_first) {
+  arrival.epoch = view().epoch;
   arrival.address = address_;
-  if (!kept_.empty() && !(late_ && view_.rebuilding)) arrival.standing = standing_;
+  arrival.wants_states = options().gathers_states;
+  arrival.loads = purpose.load != nullptr;
+  const auto has_weights = [](const auto& entry) { return entry.second.weights.has_value(); };
+  if (!moving_.empty() && std::ranges::all_of(moving_, has_weights)) arrival.copy = copy_;
   for (const auto& table : tables_)
-    arrival.clocks.push_back(first && table.get() == errand.stepping ? table->clock() + 1 : table->clock());
-  if (errand.load != nullptr) {
+    arrival.clocks.push_back(table->clock() + (is_first && table.get() == purpose.stepping ? 1 : 0));
+  if (purpose.load != nullptr) {
     arrival.loaded_clocks = arrival.clocks;
-    for (const WorkerTable* table : dense_) {
-      arrival.loaded_clocks[table->index()] = {errand.load->tables.at(table->spec().name).clock};
-    }
-    for (const WorkerRows* table : sparse_) {
-      if (const SparseState* rows = state_in(errand.load, *table))
-        arrival.loaded_clocks[table->index()] = {rows->clock};
-    }
+    for (const auto& table : as_saved(placed({}), *purpose.load->outline))
+      arrival.loaded_clocks[table.index] = table.clock;
   }
-  awaits_view_ = true;
-  coordinator_->send(arrival);
   const auto complaint = [this] {
     if (late_)
       return fmt::format("the job came to no cut within {:g} s, so {} cannot join", seconds(backstop()), name());
-    return fmt::format("{} did not end a cut in time; look at that process", coordinator_->name());
+    return fmt::format("{} did not end a cut in time; look at that process", router_.coordinator().name());
   };
-  co_await until([this] { return !awaits_view_; }, backstop(), complaint);
+  co_await group_.barrier(arrival, backstop(), complaint);
   progress_.note_progress();
-  for (std::size_t index = 0; index < tables_.size(); ++index) tables_[index]->set_clock(view_.clocks[index]);
+  for (std::size_t index = 0; index < tables_.size(); ++index) tables_[index]->set_clock(view().clocks[index]);
 }
 
-CopyStatus WorkerRole::standing() const {
-  CopyStatus result;
+// What the remaining shards have is newer than our copy, which stands in for the rest. The first copy of a barrier is
+// kept, since a restore that fails may spoil the table's memory.
+awaitable<void> WorkerRole::close_routes() {
+  co_await neighbours_.close();
   for (WorkerTable* table : dense_) {
-    if (!table->on_ring()) result.samples += table->samples();
-    if (!table->on_ring()) continue;
-    result.clock = result.clock + table->clock().value;
-    result.chunks += table->chunks_done_before_break();
-    if (const auto writer = table->writer()) result.writer = writer;
-  }
-  return result;
-}
-
-awaitable<void> WorkerRole::perform(Errand& errand) {
-  if (view_.task == Task::dismantle) co_await dismantle();
-  co_await take_up_plans();
-  if (view_.task == Task::open) co_await open();
-  if (view_.task == Task::load) co_await load(errand);
-  errand.has_loaded |= view_.task == Task::load && errand.initial == nullptr;
-  for (WorkerTable* table : dense_) {
-    if (table->codec() == nullptr) continue;
-    if (view_.task == Task::deposit) co_await deposit_residual(*table);
-    if (view_.task == Task::read && errand.has_loaded) co_await fetch_residual(*table);
-  }
-  if (view_.task == Task::read) co_await read(errand);
-  // One on shards first, since a ring may break.
-  for (const bool on_ring : {false, true}) {
-    for (WorkerTable* table : dense_) {
-      if (table->on_ring() != on_ring || !table->is_open()) continue;
-      const bool moves = on_ring || view_.replanned == table->index();
-      if (view_.task == Task::keep && moves) kept_[table->index()] = co_await fetch_state(*table);
-      if (view_.task == Task::restore && (moves || view_.rebuilding)) co_await restore(*table);
+    const bool on_ring = table->on_ring();
+    if (!on_ring && !view().rebuilding && view().replanned != table->index()) continue;
+    const auto [entry, is_new] = moving_.try_emplace(table->index());
+    Moving& moving = entry->second;
+    if (is_new && (on_ring ? has_ring_weights_ : !late_)) {
+      if (!on_ring && table->is_open()) co_await table->fetch();
+      moving.samples = table->samples();
+      co_await offload([&] { moving.weights.emplace(table->all_weights().begin(), table->all_weights().end()); });
+      if (table->is_open() && (on_ring ? view().ring_is_whole : !view().rebuilding)) moving.retired = placed(*table);
+      if (moving.retired && on_ring) {
+        moving.retired->owners = table->ring();
+        service_.retired[moving.retired->index] = table->dense_partition();
+      }
     }
-  }
-  if (view_.task == Task::keep) standing_.has_rule_state = true;
-}
-
-// Where only a shard is new, the others still have the rule's state for their chunks.
-awaitable<void> WorkerRole::restore(WorkerTable& table) {
-  const TableState* state = loads() ? &kept_.at(table.index()) : nullptr;
-  if (table.on_ring() || view_.replanned == table.index()) return store_state(table, state);
-  return store_weights(table, state);
-}
-
-// A plan is new in a view that dismantles, or else to a late worker. Either way no ring is open.
-awaitable<void> WorkerRole::take_up_plans() {
-  for (const Replan& replan : view_.replans) {
-    const auto found = std::ranges::find(dense_, std::size_t{replan.table}, &WorkerTable::index);
-    if (found == dense_.end()) throw running_error("the coordinator announced a plan for no dense table");
-    WorkerTable& table = **found;
-    if (table.planned_in() == replan.since) continue;
-    if (kept_.contains(table.index())) carry_over(kept_[table.index()], table.spec().plan, replan.plan);
-    if (replan.plan.consistency.on_ring && table.is_open()) co_await table.close();
-    if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
-    if (table.codec() != nullptr &&
-        !has_same_rule(table.spec().plan, replan.plan)) {  // A push now means another thing.
-      for (const Chunk& chunk : table.layout().chunks) table.codec()->drop_residual(chunk);
-    }
-    table.take_plan(replan);
-  }
-}
-
-awaitable<void> WorkerRole::dismantle() {
-  break_ring();
-  co_await neighbours_.part();
-  for (WorkerTable* table : dense_) {
-    if (!table->on_ring() && view_.rebuilding) co_await set_aside(*table);
-    if (!table->on_ring()) continue;
-    if (holds_weights_ && !kept_.contains(table->index())) kept_[table->index()] = co_await copy_weights(*table);
     co_await table->close();
+    if (moving.weights) co_await offload([&] { std::ranges::copy(*moving.weights, table->all_weights().begin()); });
   }
-  ring_broken_ = false;
+  take_up_plans();
+  for (const auto& [table, partition] : service_.retired) partition->retire(tables_[table]->spec().plan);
 }
 
-// What the remaining shards have is newer than our copy, which stands in for the rest.
-awaitable<void> WorkerRole::set_aside(WorkerTable& table) {
-  if (!late_ && !kept_.contains(table.index())) {
-    if (table.is_open()) co_await fetch_weights(table);
-    kept_[table.index()] = co_await copy_weights(table);
+// A plan is new in a view that closes, or else to a late worker. Either way the table is not open.
+void WorkerRole::take_up_plans() {
+  for (const Replan& replan : view().replans) {
+    const auto table = std::ranges::find(dense_, std::size_t{replan.table}, &WorkerTable::index);
+    if (table == dense_.end()) throw running_error("the coordinator announced a plan for no dense table");
+    if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(router_.coordinator());
+    (*table)->take_plan(replan);
   }
-  if (table.is_open()) co_await table.close();
-  if (!kept_.contains(table.index())) co_return;
-  drop_rule_state(kept_[table.index()]);
-  co_await place_weights(table, kept_[table.index()]);
 }
 
-awaitable<void> WorkerRole::open() {
-  co_await reach_shards();
+awaitable<void> WorkerRole::open_routes() {
+  take_up_plans();
+  co_await router_.reach_shards(view());
   for (WorkerRows* table : sparse_) table->open();
-  // Those on shards first, since a ring may break.
-  for (const bool on_ring : {false, true}) {
+  for (const bool on_ring : {false, true}) {  // Those on shards first, since a ring may break.
     for (WorkerTable* table : dense_) {
       if (table->on_ring() == on_ring && !table->is_open()) co_await table->open();
     }
   }
 }
 
-awaitable<void> WorkerRole::load(const Errand& errand) {
-  if (errand.initial != nullptr) {
-    co_await store_initial(*dense_.back(), loads() ? errand.initial : nullptr);
-    co_return;
-  }
-  for (WorkerRows* table : sparse_) {
-    if (const SparseState* rows = state_in(loads() ? errand.load : nullptr, *table))
-      co_await store_state(*table, *rows);
+// The loader gives each owner its blocks. A ring's owners then send their weights round, once the loader takes part.
+awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
+  const bool restores = view().task == Task::restore;
+  const bool is_loader = view().loader == Rank{options().rank};
+  bool is_done = true;
+  try {
+    for (WorkerTable* table : dense_) {
+      if (is_loader && restores && moving_.contains(table->index())) co_await restore(*table, moving_[table->index()]);
+    }
+    if (is_loader && !restores && purpose.load != nullptr) co_await install(router_, placed({}), *purpose.load);
+  } catch (const PeerLost&) {
+    is_done = false;
   }
   for (WorkerTable* table : dense_) {
-    const TableState* state = loads() && errand.load != nullptr ? &errand.load->tables.at(table->spec().name) : nullptr;
-    co_await store_state(*table, state);
+    if (table->on_ring() && (restores || !purpose.arrival.new_table || table == dense_.back())) co_await table->fetch();
   }
+  if (!is_done) throw PeerLost("an owner is lost");
 }
 
-awaitable<void> WorkerRole::read(Errand& errand) {
-  for (WorkerRows* table : sparse_) {
-    if (errand.arrival.copies_out) errand.result.sparse_tables[table->spec().name] = co_await fetch_state(*table);
-    if (!errand.arrival.copies_out) co_await table->catch_up();
-  }
-  for (WorkerTable* table : dense_) {
-    // A ring moves nothing unless all its members take part.
-    if (errand.arrival.copies_out || (view_.copies_out && table->on_ring())) {
-      TableState spare;
-      if (errand.spare != nullptr) spare = std::move(errand.spare->tables[table->spec().name]);
-      errand.result.tables[table->spec().name] = co_await fetch_state(*table, &spare);
-    } else {
-      co_await fetch_weights(*table);
+// Where only a shard is new, the others still have the rule's state for their chunks.
+awaitable<void> WorkerRole::restore(WorkerTable& table, Moving& moving) {
+  std::vector target{placed(table)};
+  target[0].samples = moving.samples;
+  Installer installer(router_, target);
+  const bool is_new = table.on_ring() || view().replanned == table.index();
+  co_await installer.restart(is_new ? Installer::Reset::owners : Installer::Reset::nothing);
+  const auto add = [&, stores = !std::holds_alternative<Mean>(table.spec().plan.rule)](Block block) {
+    auto* dense = std::get_if<DenseBlock>(&block);  // An old mean need not be finite.
+    if (dense != nullptr && stores)
+      std::ranges::replace_if(dense->values, [](float value) { return !std::isfinite(value); }, 0);
+    return installer.add(std::move(block));
+  };
+  if (auto retired = std::exchange(moving.retired, std::nullopt)) {  // If this fails, the next try does without.
+    PinnedTables pinned(router_);
+    try {
+      co_await pinned.pin(std::vector(1, *retired), true);
+    } catch (const Error& error) {  // A shard that has been replaced since has nothing.
+      throw PeerLost(error.what());
     }
+    for (auto reply = co_await pinned.next(); reply; reply = co_await pinned.next()) {
+      for (Block& block : reply->blocks) co_await add(std::move(block));
+    }
+  } else if (moving.weights) {
+    BlockList list;
+    for (const auto& [name, span] : table.layout().tensor_spans) {
+      list.add({table.spec().name, name}, std::span(*moving.weights).subspan(span.first, span.second), span.second);
+    }
+    for (auto block = list(); block; block = list()) co_await add(std::move(*block));
   }
+  co_await installer.finish();
+}
+
+awaitable<void> WorkerRole::read(Purpose& purpose) {
+  for (WorkerRows* table : sparse_) co_await table->catch_up();
+  for (WorkerTable* table : dense_) {
+    if (!table->on_ring()) co_await table->fetch();
+  }
+  if (purpose.pins) purpose.pinned = co_await pin(*purpose.pins);
+  if (purpose.snapshot) purpose.snapshot = co_await purpose.pinned->snapshot(std::move(*purpose.snapshot));
 }
 
 }  // namespace paceline

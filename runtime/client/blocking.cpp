@@ -66,6 +66,12 @@ Table Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule
 std::vector<std::string> Worker::cut(std::string state) { return loop_->wait(worker_.cut(std::move(state))); }
 Snapshot Worker::snapshot(std::string state) { return loop_->wait(worker_.snapshot(std::move(state))); }
 void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapshot))); }
+void Worker::save(std::filesystem::path path, bool sharded, std::string state) {
+  loop_->wait(loop_->wait(worker_.pin(std::move(state))).save(std::move(path), sharded));
+}
+std::vector<std::string> Worker::resume(std::filesystem::path path) {
+  return loop_->wait(worker_.resume(std::move(path)));
+}
 void Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule, std::string state) {
   loop_->wait(worker_.replan(table.table_, rule, consistency, schedule, std::move(state)));
 }

@@ -7,16 +7,13 @@
 namespace paceline {
 namespace {
 
-// Up to about here, a message's latency outweighs sending the whole table log2 P times.
-constexpr std::size_t max_butterfly_bytes = std::size_t{32} << 10;
-
 // Recursive doubling. The members beyond a power of two first hand their gradient to one within it, and get the total
 // back at the end. Both sides of a swap add in one order, so all end with the same bits and can each run the rule.
 class ButterflyRoute final : public Route {
  public:
   explicit ButterflyRoute(WorkerTable& table) : table_(table), reduction_(table, 0) {
     const auto& members = table.role().view().members;
-    const std::size_t place = table.role().place();
+    const std::size_t place = table.role().group().place();
     const auto power = std::bit_floor(members.size());
     const auto add = [&](std::size_t other, Kind kind) { swaps_.push_back({members[other], kind, other < place}); };
     if (place >= power) {
@@ -119,11 +116,6 @@ class ButterflyRoute final : public Route {
 };
 
 }  // namespace
-
-bool suits_butterfly(const TableSpec& spec) {
-  const Layout whole(spec, 1);
-  return whole.chunks.size() == 1 && whole.bytes <= max_butterfly_bytes;
-}
 
 std::unique_ptr<Route> make_butterfly_route(WorkerTable& table) { return std::make_unique<ButterflyRoute>(table); }
 

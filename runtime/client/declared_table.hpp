@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/partition/partition.hpp"
 #include "runtime/wire/peer.hpp"
 
 namespace paceline {
@@ -20,6 +21,9 @@ class DeclaredTable {
   [[nodiscard]] const TableSpec& spec() const { return spec_; }
   [[nodiscard]] Clock clock() const { return clock_; }
   [[nodiscard]] std::uint64_t samples() const { return samples_; }
+  void set_samples(std::uint64_t samples) { samples_ = samples; }
+  /// What this worker owns of it, or null.
+  [[nodiscard]] virtual std::shared_ptr<Partition> partition() const { return nullptr; }
 
   /// True once for each plan that it has had.
   bool take_news_of_plan() { return std::exchange(plan_is_new_, false); }

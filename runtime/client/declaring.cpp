@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/client/gpu_copy.hpp"
-#include "runtime/client/table_state.hpp"
 #include "runtime/client/worker_role.hpp"
 #include "runtime/client/worker_rows.hpp"
 
@@ -42,10 +41,17 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
   require_route(name, plan);
-  Errand errand{.arrival = {.loads = true}, .places = places_in(spec, tensors), .gpu = access, .initial = &tensors};
-  if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(*coordinator_);
-  if (!plan.consistency.on_ring) errand.arrival.link_speed = link_speed_;
-  co_await enrol(spec, errand);
+  SavedState initial = saved_state_of({.tables = {{name, {}}}});
+  initial.blocks = [&] {
+    BlockList list;
+    for (const auto& tensor : tensors)
+      list.add({name, tensor.name}, tensor.initial, TensorShape{.shape = tensor.shape}.count());
+    return list;
+  };
+  Purpose purpose{.load = &initial, .places = places_in(spec, tensors), .gpu = access};
+  if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(router_.coordinator());
+  if (!plan.consistency.on_ring) purpose.arrival.link_speed = link_speed_;
+  co_await register_table(spec, purpose);
   co_return Table({shared_from_this(), dense_.back()});
 }
 
@@ -55,17 +61,12 @@ awaitable<std::shared_ptr<WorkerRows>> WorkerRole::declare_sparse(std::string na
   spec.rows = {rows.width, holds_integers, rows.initial, rows.shard_bytes};
   validate(spec);
   require_route(name, plan);
-  Errand errand{.cache_bytes = rows.cache_bytes};
-  co_await enrol(spec, errand);
+  Purpose purpose{.cache_bytes = rows.cache_bytes};
+  co_await register_table(spec, purpose);
   co_return std::shared_ptr<WorkerRows>(shared_from_this(), sparse_.back());
 }
 
-awaitable<void> WorkerRole::enrol(TableSpec spec, Errand& declaration) {
-  declaration.arrival.new_table = spec;
-  return late_ ? declare_late(std::move(spec), declaration) : or_abort(take_part(declaration));
-}
-
-void WorkerRole::add_table(const TableSpec& spec, const Errand& declaration) {
+void WorkerRole::add_table(const TableSpec& spec, const Purpose& declaration) {
   if (spec.rows) {
     auto table = std::make_unique<WorkerRows>(*this, tables_.size(), spec, declaration.cache_bytes);
     sparse_.push_back(table.get());
@@ -77,8 +78,10 @@ void WorkerRole::add_table(const TableSpec& spec, const Errand& declaration) {
   }
 }
 
-// With the last of the job's tables, it waits for the others' next cut, and enters there.
-awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declaration) {
+// With the last of the job's tables, a late worker waits for the others' next cut, and enters there.
+awaitable<void> WorkerRole::register_table(TableSpec spec, Purpose& declaration) {
+  declaration.arrival.new_table = spec;
+  if (!late_) co_return co_await or_abort(take_part(declaration));
   const auto tables = welcome_.value_or(Welcome{}).tables;
   const TableSpec& theirs = tables.at(tables_.size());
   spec.chunk_bytes = theirs.chunk_bytes;
@@ -86,8 +89,8 @@ awaitable<void> WorkerRole::declare_late(TableSpec spec, const Errand& declarati
   require_same(theirs, Rank{0}, spec, Rank{options().rank});
   add_table(spec, declaration);
   if (!spec.rows) co_await or_abort(dense_.back()->allocate());
-  Errand errand;
-  if (tables_.size() == tables.size()) co_await or_abort(take_part(errand));
+  Purpose entry;
+  if (tables_.size() == tables.size()) co_await or_abort(take_part(entry));
 }
 
 }  // namespace paceline

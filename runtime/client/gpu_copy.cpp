@@ -144,7 +144,7 @@ std::string GpuCopy::paths() const {
 
 void GpuCopy::begin() {
   released_ = 0;
-  host_is_newer_ |= is_for_a_cut(table_.request().operation);
+  host_is_newer_ |= table_.request().operation == Operation::fetch;
 }
 
 void GpuCopy::mark(std::uint32_t place) { gpu_.stream->record(*events_[place]); }
@@ -189,7 +189,7 @@ std::uint32_t GpuCopy::bring_out(std::uint32_t first, std::uint32_t end, bool se
 }
 
 void GpuCopy::on_arrival(std::uint32_t chunk) {
-  if (is_for_a_cut(table_.request().operation) && !direct_[chunk]) return;
+  if (table_.request().operation == Operation::fetch && !direct_[chunk]) return;
   arrivals_.push_back(chunk);
   take_arrivals();
 }
@@ -198,7 +198,7 @@ void GpuCopy::take_arrivals() {
   if (arrivals_.empty() || inward_.is_busy()) return;
   arrivals_taken_.clear();
   arrivals_taken_.swap(arrivals_);
-  inward_.start([this, fetches = is_for_a_cut(table_.request().operation)] { bring_in(fetches); },
+  inward_.start([this, fetches = table_.request().operation == Operation::fetch] { bring_in(fetches); },
                 [this] { take_arrivals(); });
 }
 
@@ -216,7 +216,7 @@ void GpuCopy::bring_in(bool fetches) {
 }
 
 awaitable<void> GpuCopy::refresh() {
-  if (!std::exchange(host_is_newer_, false)) co_return;
+  if (!std::exchange(host_is_newer_, false) && !table_.on_ring()) co_return;
   std::function<void()> upload = [this] {
     const auto from = weights_.host->span().view();
     inward_stream_->copy(weights_.gpu->span().view().first(from.size()), from);

@@ -36,17 +36,44 @@ awaitable<StepResult> read_stored(TablePointer table) {
 }
 
 awaitable<std::vector<std::string>> plain_cut(RolePointer role, std::string state) {
-  Snapshot result = co_await role->cut(std::move(state), nullptr, nullptr);
-  co_return std::move(result.workers);
+  WorkerRole::Purpose purpose;
+  co_await role->cut(std::move(state), purpose);
+  co_return role->states();
+}
+
+awaitable<std::vector<std::string>> loading_cut(RolePointer role, std::function<SavedState()> open) {
+  const SavedState saved = co_await role->open_state(std::move(open), false);
+  WorkerRole::Purpose purpose{.load = &saved};
+  co_await role->cut("", purpose);
+  co_return saved.outline->workers;
 }
 
 awaitable<void> loading_cut(RolePointer role, Snapshot snapshot) {
-  role->require_sparse_tables(snapshot);
-  co_await role->cut("", nullptr, &snapshot);
+  const std::function<SavedState()> open = [&] { return saved_state_of(std::move(snapshot)); };
+  co_await loading_cut(role, open);
 }
 
 awaitable<Snapshot> copying_cut(RolePointer role, std::string state, Snapshot spare) {
-  co_return co_await role->cut(std::move(state), &spare, nullptr);
+  WorkerRole::Purpose purpose{.pins = std::vector<std::string>(), .snapshot = std::move(spare)};
+  co_await role->cut(std::move(state), purpose);
+  co_return std::move(purpose.snapshot).value_or(Snapshot());
+}
+
+awaitable<void> sending(RolePointer role, std::set<std::uint32_t> ranks, std::string bytes) {
+  co_await role->collectives().send(std::move(ranks), bytes);
+}
+
+awaitable<std::string> reducing(RolePointer role,
+                                std::function<std::string(const std::vector<std::string>&)> function) {
+  const Reply reply = co_await role->collectives().ask_for_reduction();
+  const std::string result = reply.is_final ? reply.texts[0] : function(reply.texts);
+  if (!reply.is_final) role->group().give_reduction(result);
+  co_return result;
+}
+
+PinnedTables& unsaved(const std::shared_ptr<PinnedTables>& tables) {
+  if (!tables) throw input_error("this pin has been saved; take another");
+  return *tables;
 }
 
 WorkerTable& unfinished(const TablePointer& table) {
@@ -55,6 +82,14 @@ WorkerTable& unfinished(const TablePointer& table) {
 }
 
 }  // namespace
+
+const Snapshot& Pin::outline() const { return unsaved(tables_).outline; }
+
+awaitable<void> Pin::save(std::filesystem::path path, bool sharded, std::optional<std::vector<std::string>> texts) {
+  PinnedTables& tables = unsaved(tables_);
+  if (texts) tables.outline.workers = std::move(*texts);
+  return holding(std::move(tables_), tables.save(std::move(path), sharded));
+}
 
 Step::~Step() {
   if (table_) abandon(table_->role().shared_from_this(), "dropped a step without finishing it");
@@ -109,7 +144,7 @@ Worker::~Worker() {
 
 std::uint32_t Worker::rank() const { return role_->options().rank; }
 std::uint32_t Worker::workers() const { return role_->view().workers; }
-std::uint32_t Worker::lost() const { return role_->lost(); }
+std::uint32_t Worker::lost() const { return role_->group().lost(); }
 std::vector<std::string> Worker::states() const { return role_->states(); }
 bool Worker::asked_to_stop() const { return role_->asked_to_stop(); }
 void Worker::call_cut() { role_->call_cut(); }
@@ -117,7 +152,7 @@ awaitable<void> Worker::ended() const { return holding(role_, role_->end()); }
 
 std::vector<std::uint32_t> Worker::members() const {
   std::vector<std::uint32_t> ranks;
-  for (const Rank rank : role_->survivors()) ranks.push_back(rank.value);
+  for (const Rank rank : role_->group().survivors()) ranks.push_back(rank.value);
   return ranks;
 }
 
@@ -138,6 +173,26 @@ awaitable<Snapshot> Worker::snapshot(std::string state, Snapshot&& spare) {
   return copying_cut(role_, std::move(state), std::move(spare));
 }
 awaitable<void> Worker::load(Snapshot snapshot) { return loading_cut(role_, std::move(snapshot)); }
+awaitable<std::vector<std::string>> Worker::resume(std::filesystem::path path) {
+  return loading_cut(role_, [path = std::move(path)] { return open_checkpoint(path); });
+}
+awaitable<Pin> Worker::pin(std::string state, std::vector<std::string> tables) {
+  return pin_at_cut(role_, std::move(state), std::move(tables));
+}
+awaitable<Pin> Worker::pin_at_cut(RolePointer role, std::string state, std::vector<std::string> tables) {
+  WorkerRole::Purpose purpose{.pins = std::move(tables)};
+  co_await role->cut(std::move(state), purpose);
+  co_return Pin(std::move(purpose.pinned));
+}
+awaitable<void> Worker::send(std::set<std::uint32_t> ranks, std::string bytes) {
+  return sending(role_, std::move(ranks), std::move(bytes));
+}
+awaitable<std::optional<std::string>> Worker::receive(std::uint32_t rank) {
+  return holding(role_, role_->collectives().receive(Rank{rank}));
+}
+awaitable<std::string> Worker::reduce(std::function<std::string(const std::vector<std::string>&)> function) {
+  return reducing(role_, std::move(function));
+}
 awaitable<void> Worker::replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule,
                                std::string state) {
   return holding(role_, role_->replan(table.table_, {rule, consistency, schedule}, std::move(state)));

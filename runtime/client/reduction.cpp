@@ -10,12 +10,6 @@ namespace {
 
 float* floats_of(LocalSpan span) { return reinterpret_cast<float*>(span.data); }
 
-std::vector<Chunk> chunks_of(const std::vector<Chunk>& chunks, std::uint32_t owner) {
-  std::vector<Chunk> own;
-  std::ranges::copy_if(chunks, std::back_inserter(own), [&](const Chunk& chunk) { return chunk.owner == owner; });
-  return own;
-}
-
 }  // namespace
 
 Partial partial_of(const RingMessage& message, const Lease& lease) {
@@ -27,42 +21,21 @@ Partial partial_of(const RingMessage& message, const Lease& lease) {
           message.cut_due != 0};
 }
 
-Reduction::Reduction(WorkerTable& table, std::uint32_t owner)
-    : table_(table),
-      chunks_(table.layout().chunks),
-      own_chunks_(chunks_of(chunks_, owner)),
-      updater_(table.spec().plan, own_chunks_, 2, *this) {
+Reduction::Reduction(WorkerTable& table, std::uint32_t owner) : table_(table), chunks_(table.layout().chunks) {
   for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
     if (chunks_[chunk].owner == owner) own_ids_.push_back(chunk);
   }
 }
 
-const float* Reduction::weights(std::size_t chunk) const { return floats_of(table_.chunk_weights(own_ids_[chunk])); }
-float* Reduction::next_version(std::size_t chunk) { return floats_of(table_.chunk_weights(own_ids_[chunk])); }
-
 void Reduction::begin() {
   if (!moves_nothing()) operation_ = table_.role().neighbours().begin_operation(table_.index());
-}
-
-bool Reduction::moves_nothing() const {
-  const ChunkRequest& request = table_.request();
-  return request.operation == Operation::pull ||
-         (request.operation == Operation::fetch && request.array == weights_array);
-}
-
-bool Reduction::has_result() const {
-  return table_.request().operation != Operation::store || table_.request().array == weights_array;
 }
 
 Partial Reduction::own_part(std::uint32_t chunk, std::uint64_t used, bool& refused) {
   const ChunkRequest& request = table_.request();
   const LocalSpan gradient = table_.chunk_gradient(chunk);
-  if (request.operation == Operation::store && table_.role().loads()) {
-    std::copy_n(table_.chunk_weights(chunk).data, gradient.bytes, gradient.data);
-    return {gradient, ~std::uint64_t{0}, 1, request.position};
-  }
   // Tested before it is mixed with the others', which it would spoil.
-  refused = !std::isfinite(updater_.inspect(chunks_[chunk], floats_of(gradient), used));
+  refused = !std::isfinite(updater().inspect(chunks_[chunk], floats_of(gradient), used));
   if (!refused) return {gradient, used, request.samples, request.samples, request.calls_cut != 0};
   report_refusal(chunk, true);
   return {gradient, 0, 0, request.samples, request.calls_cut != 0};
@@ -79,20 +52,17 @@ Partial Reduction::combine(std::uint32_t chunk, const Partial& first, const Part
 bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
   const ChunkRequest& request = table_.request();
   const auto own = static_cast<std::size_t>(std::ranges::lower_bound(own_ids_, chunk) - own_ids_.begin());
-  if (request.operation == Operation::fetch) updater_.read(own, request.array, next_version(own));
+  if (!pushes(request.operation)) return true;
   std::array<Contribution, 2> contributions;
   bool finite = true;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const float* values = floats_of(parts[i].values);
-    if (request.operation == Operation::store && parts[i].used != 0) updater_.write(own, request.array, values);
-    if (!pushes(request.operation)) continue;
-    const float peak = updater_.inspect(chunks_[chunk], values, parts[i].used);
+    const float peak = updater().inspect(chunks_[chunk], values, parts[i].used);
     finite = finite && std::isfinite(peak);
     contributions.at(i) = {{}, values, parts[i].used, parts[i].samples, request.position, peak};
   }
-  if (!pushes(request.operation) || (finite && updater_.apply(own, std::span(contributions).first(parts.size()), {}))) {
-    return true;
-  }
+  table_.dense_partition()->preserve(own);
+  if (finite && updater().apply(own, std::span(contributions).first(parts.size()), {})) return true;
   report_refusal(chunk, false);
   return false;
 }
@@ -100,7 +70,7 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
 void Reduction::chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due) {
   const ChunkRequest& request = table_.request();
   table_.chunk_done(chunk,
-                    {counted + (request.operation == Operation::store ? 0 : request.position), 0, refused, cut_due});
+                    {counted + (request.operation == Operation::fetch ? 0 : request.position), 0, refused, cut_due});
 }
 
 void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
@@ -134,7 +104,7 @@ RingMessage Reduction::checked(const Header& header, const Lease& lease) const {
     throw out_of_turn();
   }
   const bool is_sum = message.phase == RingMessage::Phase::sum;
-  const bool has_payload = is_sum ? message.used != 0 : has_result();
+  const bool has_payload = !is_sum || message.used != 0;
   if (lease.bytes().size() != (has_payload ? chunks_[message.chunk.value].bytes() : 0) ||
       reinterpret_cast<std::uintptr_t>(lease.bytes().data()) % alignof(float) != 0 ||
       (is_sum && message.used != 0 && message.samples == 0) || message.samples > max_push_samples * max_workers) {

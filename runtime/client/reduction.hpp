@@ -1,7 +1,6 @@
 #pragma once
 
 #include "runtime/client/worker_table.hpp"
-#include "runtime/partition/updater.hpp"
 
 namespace paceline {
 
@@ -14,22 +13,16 @@ struct Partial {
   bool cut_due = false;
 };
 
-/// The arithmetic and the bookkeeping that the ring and the butterfly share. It does no I/O. A chunk's owner keeps the
-/// weights in the table itself, since in a round nobody reads them while they change.
-///
-/// A store is a round too, to which only the loader contributes; a fetch is one to which nobody does.
-class Reduction final : private WeightStore {
+/// The arithmetic and the bookkeeping that the ring and the butterfly share. It does no I/O. A fetch is a round to
+/// which nobody contributes, so that all get each owner's weights.
+class Reduction {
  public:
   /// This worker owns the chunks whose owner is `owner`.
   Reduction(WorkerTable& table, std::uint32_t owner);
-  Reduction(const Reduction&) = delete;
-  Reduction& operator=(const Reduction&) = delete;
 
   void begin();
   /// Whether the operation needs no message, since all members always have the same weights.
-  [[nodiscard]] bool moves_nothing() const;
-  /// Whether the owner's result must reach the others.
-  [[nodiscard]] bool has_result() const;
+  [[nodiscard]] bool moves_nothing() const { return table_.request().operation == Operation::pull; }
 
   /// This worker's part, in its gradient's memory. If that is not finite, it is empty and `refused` is set.
   [[nodiscard]] Partial own_part(std::uint32_t chunk, std::uint64_t used, bool& refused);
@@ -46,15 +39,12 @@ class Reduction final : private WeightStore {
   [[nodiscard]] bool is_current(const RingMessage& message) const { return message.operation == operation_; }
 
  private:
-  [[nodiscard]] const float* weights(std::size_t chunk) const override;
-  [[nodiscard]] float* next_version(std::size_t chunk) override;
+  [[nodiscard]] Updater& updater() const { return table_.dense_partition()->updater(); }
   void report_refusal(std::uint32_t chunk, bool of_own_push);
 
   WorkerTable& table_;
   const std::vector<Chunk>& chunks_;
-  std::vector<Chunk> own_chunks_;
   std::vector<std::uint32_t> own_ids_;
-  Updater updater_;
   std::uint64_t operation_ = 0;
   std::uint64_t last_warned_ = 0;
 };

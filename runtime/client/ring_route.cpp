@@ -20,7 +20,7 @@ class RingRoute final : public Route {
   explicit RingRoute(WorkerTable& table)
       : table_(table),
         members_(table.role().view().members),
-        place_(table.role().place()),
+        place_(table.role().group().place()),
         chunks_(table.layout().chunks),
         reduction_(table, place_),
         states_(chunks_.size()) {}
@@ -151,7 +151,7 @@ class RingRoute final : public Route {
   void spread(std::uint32_t chunk, const RingMessage& result) {
     State& state = states_[chunk];
     if (after(place_) != chunks_[chunk].owner) {
-      const LocalSpan payload = reduction_.has_result() ? table_.chunk_weights(chunk) : LocalSpan{};
+      const LocalSpan payload = table_.chunk_weights(chunk);
       table_.put(*next_, result, payload, next_weights_.subspan(chunks_[chunk].offset_bytes(), payload.bytes),
                  state.result);
     }

@@ -37,6 +37,5 @@ class Route {
 [[nodiscard]] std::unique_ptr<Route> make_ring_route(WorkerTable& table);
 /// Waits the least, for a table of one small chunk: pairs swap their sums, log2 P times, and all run the rule.
 [[nodiscard]] std::unique_ptr<Route> make_butterfly_route(WorkerTable& table);
-[[nodiscard]] bool suits_butterfly(const TableSpec& spec);
 
 }  // namespace paceline

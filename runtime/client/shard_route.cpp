@@ -84,9 +84,6 @@ class ShardRoute final : public Route {
   static float* floats_in(LocalSpan span) { return reinterpret_cast<float*>(span.data); }
 
   LocalSpan payload_of(std::uint32_t chunk, ChunkRequest& request) {
-    if (request.operation == Operation::store) {
-      return request.array == own_residual_array ? codec_->residual(chunks_[chunk]) : table_.chunk_weights(chunk);
-    }
     if (request.used == 0) return {};
     const LocalSpan gradient = table_.chunk_gradient(chunk);
     const auto code =

@@ -10,8 +10,6 @@ namespace paceline {
 namespace {
 
 constexpr std::uint32_t any_lag = ~std::uint32_t{0};
-// Between the moments at which the loop may answer heartbeats.
-constexpr std::size_t keys_per_breath = std::size_t{1} << 20;
 
 }  // namespace
 
@@ -130,7 +128,7 @@ awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples, float rate) 
   waited_ = {};
   clock_ = clock_ + 1;
   const ClockResult result = std::exchange(result_, {});
-  require_all_stored();
+  if (rows_without_room_ > 0) throw no_room_error(spec_, full_shard_, rows_without_room_);
   co_return result;
 }
 
@@ -146,43 +144,10 @@ void WorkerRows::age_cache() {
   is_over || result_.rows_refused + rows_without_room_ > 0 ? cache_.clear() : cache_.follow(push_, format_);
 }
 
-void WorkerRows::require_all_stored() {
-  if (rows_without_room_ == 0) return;
-  const auto limit = format_.shape.shard_bytes;
-  throw input_error(
-      "table '{}' has reached its limit of {} on {}, so {} new rows were left out; raise shard_bytes, or "
-      "add shards on other hosts",
-      spec_.name, limit == 0 ? "its share of 3/4 of the host's memory" : fmt::format("{} bytes", limit), full_shard_,
-      rows_without_room_);
-}
-
 awaitable<void> WorkerRows::catch_up() {
   begin(Kind::read);
   samples_ = 0;
   co_await exchange(true);
-}
-
-awaitable<std::deque<std::vector<float>>> WorkerRows::fetch() {
-  begin(Kind::fetch);
-  samples_ = 0;
-  co_await exchange(true);
-  co_return std::exchange(fetched_, {});
-}
-
-awaitable<void> WorkerRows::store(std::span<const RowKey> keys, RecordWriter write, std::uint64_t samples) {
-  begin(Kind::store);
-  request_.samples = samples;
-  samples_ = 0;
-  keys_ = keys;
-  write_record_ = std::move(write);
-  for (std::size_t place = 0; place < keys.size(); ++place) {
-    assign(keys[place], place);
-    if ((place + 1) % keys_per_breath == 0) co_await role_.breathe();
-  }
-  co_await exchange(true);
-  cache_.clear();
-  for (Leg& leg : legs_) leg.places = std::vector<std::size_t>();
-  require_all_stored();
 }
 
 void WorkerRows::begin(Kind kind) {
@@ -216,11 +181,6 @@ awaitable<void> WorkerRows::exchange(bool to_all) {
   waited_ += role_.age() - start;
 }
 
-std::size_t WorkerRows::rows_per_piece() const {
-  const auto floats = request_.kind == Kind::store ? format_.stored_floats() : format_.pushed_floats();
-  return format_.window.slot_bytes / (floats * sizeof(float));
-}
-
 // Once the role is ending, what the operation borrowed may be gone.
 std::optional<RowChannel::Piece> WorkerRows::write_piece(Leg& leg, float* buffer) {
   if (!leg.is_sending || role_.ending()) return std::nullopt;
@@ -233,8 +193,7 @@ std::optional<RowChannel::Piece> WorkerRows::write_piece(Leg& leg, float* buffer
       continue;
     }
     std::memcpy(record, &keys_[place], sizeof(RowKey));
-    if (request_.kind == Kind::store) write_record_(place, record);
-    record += request_.kind == Kind::store ? format_.stored_floats() : key_floats;
+    record += key_floats;
   }
   leg.is_sending = end < leg.places.size();
   request_.is_last = leg.is_sending ? 0 : 1;
@@ -253,10 +212,6 @@ void WorkerRows::on_message(Peer& peer, const Header& header, Lease lease) {
   Leg& leg = legs_[shard];
   const auto bytes = lease.bytes();
   if (answer.kind == Kind::read) take_rows(leg, answer.clock, bytes);
-  if (answer.kind == Kind::fetch) {
-    if (bytes.size() % (format_.stored_floats() * sizeof(float)) != 0) throw out_of_turn();
-    std::ranges::copy(bytes, reinterpret_cast<std::byte*>(fetched_.emplace_back(bytes.size() / sizeof(float)).data()));
-  }
   if (answer.kind != Kind::read || leg.places.empty()) samples_ = std::max(samples_, answer.samples);
   if (answer.kind == Kind::push) result_.cut_due |= answer.cut != 0;
   leg.rows_stored = answer.rows_stored;
@@ -265,7 +220,7 @@ void WorkerRows::on_message(Peer& peer, const Header& header, Lease lease) {
   if (answer.rows_without_room > 0) full_shard_ = peer.name();
   progressed_ = true;
   role_.progress().note_progress();
-  leg.is_open = answer.kind == Kind::read ? leg.answered < leg.places.size() : answer.is_last == 0;
+  leg.is_open = answer.kind == Kind::read && leg.answered < leg.places.size();
   if (!leg.is_open && --open_legs_ == 0) role_.notify();
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <deque>
-
 #include "runtime/client/declared_table.hpp"
 #include "runtime/client/row_cache.hpp"
 #include "runtime/partition/row_format.hpp"
@@ -27,16 +25,8 @@ class WorkerRows final : public DeclaredTable {
   /// On all shards, as of their last answers.
   [[nodiscard]] std::uint64_t rows_stored() const;
 
-  // The rest give and take whole tables, and are meant for when no worker pushes.
-
   /// Learns the table's samples, which may have fallen.
   awaitable<void> catch_up();
-  /// Every stored record, in no order and some to a vector.
-  awaitable<std::deque<std::vector<float>>> fetch();
-  /// Writes all but the key of the stored record with that place in `keys`.
-  using RecordWriter = std::function<void(std::size_t place, float* record)>;
-  /// In place of all rows. Other workers' caches keep the old ones until the next view.
-  awaitable<void> store(std::span<const RowKey> keys, RecordWriter write, std::uint64_t samples);
 
   void set_clock(Clock clock) override;
   void on_message(Peer& peer, const Header& header, Lease lease) override;
@@ -58,7 +48,7 @@ class WorkerRows final : public DeclaredTable {
 
   void require_batch(std::size_t keys, std::size_t bytes) const;
   void require_room(std::span<const RowKey> keys) const;
-  [[nodiscard]] std::size_t rows_per_piece() const;
+  [[nodiscard]] std::size_t rows_per_piece() const { return format_.window.slot_bytes / push_.record_bytes(); }
   void begin(Kind kind);
   void assign(RowKey key, std::size_t place) { legs_[shard_of(key, legs_.size())].places.push_back(place); }
   /// With `to_all`, even a shard that has no rows in it is sent a piece.
@@ -66,7 +56,6 @@ class WorkerRows final : public DeclaredTable {
   [[nodiscard]] std::optional<RowChannel::Piece> write_piece(Leg& leg, float* buffer);
   void take_rows(Leg& leg, Clock stamp, std::span<const std::byte> rows);
   void age_cache();
-  void require_all_stored();
 
   RowFormat format_;
   RowCache cache_;  // Without the push of this clock.
@@ -76,8 +65,6 @@ class WorkerRows final : public DeclaredTable {
   RowMessage request_;
   std::span<const RowKey> keys_;
   std::span<std::byte> rows_;
-  RecordWriter write_record_;
-  std::deque<std::vector<float>> fetched_;
   std::size_t open_legs_ = 0;
   bool progressed_ = false;
   std::uint64_t rows_without_room_ = 0;

@@ -27,7 +27,15 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
       gradients_(Arena::allocate(layout_.bytes, Sharing::read)),
       codec_(is_compressed(spec_.plan) ? std::make_unique<WorkerCodec>(spec_, layout_.bytes) : nullptr),
       marks_(spec_.tensors.size()),
-      gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {}
+      gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {
+  if (codec_) own(codec_->residual(), 0, fmt::format("{}{}", residual_slot, role.options().rank));
+}
+
+void WorkerTable::own(const std::shared_ptr<Arena>& arena, std::uint32_t owner, const std::string& slot) {
+  const Layout part = layout_.part_of(owner);
+  partition_ =
+      std::make_shared<DensePartition>(spec_, part, std::make_shared<WeightsInPlace>(arena, part.chunks), slot);
+}
 
 WorkerTable::~WorkerTable() = default;
 
@@ -42,6 +50,10 @@ awaitable<void> WorkerTable::open() {
   co_await allocate();
   if (gpu_) co_await gpu_->open();
   if (on_ring()) {
+    ring_.clear();
+    for (const Rank rank : role_.view().members) ring_.push_back({RoleKind::worker, rank.value});
+    own(weights_, suits_butterfly(spec_) ? 0 : role_.group().place(), "");
+    partition_->set_members(role_.view().workers, role_.view().members);
     route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
   } else {
     route_ = make_shard_route(*this);
@@ -53,14 +65,16 @@ awaitable<void> WorkerTable::open() {
 // A lost peer that was only frozen may yet write to the memory that it mapped.
 awaitable<void> WorkerTable::close() {
   route_.reset();
+  if (partition_ && !codec_) std::exchange(partition_, nullptr)->preserve_all();
   if (gpu_) co_await gpu_->close();
   weights_->renew();
   if (codec_) codec_->landing().renew();
 }
 
 void WorkerTable::take_plan(const Replan& replan) {
+  if (std::exchange(planned_in_, replan.since) == replan.since) return;
+  if (codec_ && !has_same_rule(spec_.plan, replan.plan)) partition_->reset();  // A push now means another thing.
   spec_.plan = replan.plan;
-  planned_in_ = replan.since;
   plan_is_new_ = true;
 }
 
@@ -81,7 +95,7 @@ std::string WorkerTable::gpu_path() const { return gpu_ ? gpu_->paths() : ""; }
 bool WorkerTable::waits_for_gpu() const { return gpu_ && !gpu_->is_idle(); }
 
 void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
-  if (on_ring() && role_.ring_is_broken()) return;
+  if (on_ring() && role_.neighbours().is_broken()) return;
   if (!route_) throw out_of_turn();
   route_->on_message(peer, header, std::move(lease));
 }
@@ -95,7 +109,14 @@ void WorkerTable::on_shard_lost() {
 }
 
 bool WorkerTable::is_cut_short() const {
-  return on_ring() && role_.ring_is_broken() && request_.operation != Operation::pull;
+  return on_ring() && role_.neighbours().is_broken() && request_.operation != Operation::pull;
+}
+
+void WorkerTable::add_to(CopyStatus& status) const {
+  if (!on_ring()) return (void)(status.samples += samples_);
+  status.clock = status.clock + clock_.value;
+  status.chunks += chunks_done_;
+  if (route_ && route_->writer()) status.writer = route_->writer();
 }
 
 Activity WorkerTable::activity() const {
@@ -130,18 +151,19 @@ void WorkerTable::expose_weights(Peer& peer) {
 void WorkerTable::prepare_to_send(Peer& peer) {
   peer.link().prepare(*weights_);
   peer.link().prepare(*gradients_);
-  if (codec_) codec_->prepare_to_send(peer.link());
+  if (codec_) peer.link().prepare(codec_->outgoing());
 }
 
-void WorkerTable::begin(Operation operation, std::uint64_t samples, std::uint32_t array) {
+void WorkerTable::begin(Operation operation, std::uint64_t samples) {
   require_idle();
   if (samples > max_push_samples) throw input_error("a step has {} samples, and the limit is 2^40", samples);
+  if (codec_ && pushes(operation)) partition_->preserve_all();
   busy_ = true;
   finishing_ = false;
   request_ = {.operation = operation,
               .skips_look_ahead = skips_look_ahead_ ? std::uint8_t{1} : std::uint8_t{0},
               .epoch = role_.view().epoch,
-              .array = is_for_a_cut(operation) ? array : lowest_read_,
+              .lowest_read = lowest_read_,
               .clock = clock_,
               .samples = samples,
               .position = samples_};
@@ -250,12 +272,12 @@ bool WorkerTable::conclude() {
   return true;
 }
 
-awaitable<void> WorkerTable::move_array(Operation operation, std::size_t array) {
-  begin(operation, 0, static_cast<std::uint32_t>(array));
+awaitable<void> WorkerTable::fetch() {
+  begin(Operation::fetch);
   do {
     co_await await_progress();
   } while (!is_over());
-  if (!conclude()) throw RingBroken();
+  if (!conclude()) throw PeerLost("the ring is broken");
 }
 
 awaitable<StepResult> WorkerTable::finish() {
@@ -266,7 +288,7 @@ awaitable<StepResult> WorkerTable::finish() {
     co_await await_progress();
     if (!is_over()) continue;
     if (conclude()) break;
-    const bool is_whole = co_await role_.mend(*this);
+    const bool is_whole = co_await role_.repair_ring(*this);
     if (clock_ > step.clock) {
       result_ = {.cut_due = role_.view().cut_due, .incomplete = !is_whole};
       break;

@@ -7,8 +7,8 @@
 
 #include "runtime/client/declared_table.hpp"
 #include "runtime/client/route.hpp"
+#include "runtime/partition/dense_partition.hpp"
 #include "runtime/wire/chunk_message.hpp"
-#include "runtime/wire/layout.hpp"
 #include "transport/loop/handler_memory.hpp"
 
 namespace paceline {
@@ -39,10 +39,15 @@ class WorkerTable final : public DeclaredTable {
   /// A user's number for a tensor, as a place in the spec. Any thread.
   [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
   /// On the host. For a table on a GPU, they are current only at a cut.
-  [[nodiscard]] std::span<float> weights(std::uint32_t place) const { return part(*weights_, place); }
+  [[nodiscard]] std::span<float> all_weights() const { return {weights_->floats(), layout_.bytes / sizeof(float)}; }
   [[nodiscard]] std::span<float> users_weights(std::uint32_t place) const;
   [[nodiscard]] std::span<float> users_gradient(std::uint32_t place) const;
   [[nodiscard]] std::string gpu_path() const;
+  /// Its share of a ring's chunks, or a compressed table's residual.
+  [[nodiscard]] const std::shared_ptr<DensePartition>& dense_partition() const { return partition_; }
+  [[nodiscard]] std::shared_ptr<Partition> partition() const override { return partition_; }
+  /// The members that the open ring was made for.
+  [[nodiscard]] const std::vector<Identity>& ring() const { return ring_; }
 
   /// Gives the program its tensors, if it has none yet.
   awaitable<void> allocate();
@@ -53,8 +58,7 @@ class WorkerTable final : public DeclaredTable {
   awaitable<void> close();
   /// At the end of a cut, brings the weights to where the program reads them.
   awaitable<void> show_weights();
-  [[nodiscard]] Epoch planned_in() const { return planned_in_; }
-  /// Unless both plans are on shards, it must be closed.
+  /// If it is new to it. It must then be closed.
   void take_plan(const Replan& replan);
   void on_message(Peer& peer, const Header& header, Lease lease) override;
   void on_ring_broken();
@@ -62,21 +66,17 @@ class WorkerTable final : public DeclaredTable {
 
   [[nodiscard]] Activity activity() const override;
   [[nodiscard]] bool waits_for_gpu() const;
-  /// These two describe a step that a broken ring cut short.
-  [[nodiscard]] std::size_t chunks_done_before_break() const { return chunks_done_; }
-  [[nodiscard]] std::optional<Rank> writer() const { return route_ ? route_->writer() : std::nullopt; }
+  void add_to(CopyStatus& status) const;
 
   /// Versions count afresh from here.
   void set_clock(Clock clock) override {
     clock_ = clock;
     lowest_read_ = 0;
   }
-  void set_samples(std::uint64_t samples) { samples_ = samples; }
   /// Any thread.
   void skip_look_ahead(bool skips) { skips_look_ahead_ = skips; }
 
-  /// Starts an operation. Fetch and store move `array` through the weights' memory.
-  void begin(Operation operation, std::uint64_t samples = 0, std::uint32_t array = weights_array);
+  void begin(Operation operation, std::uint64_t samples = 0);
   /// Has the event log say that the operation began so much earlier.
   void backdate(std::chrono::microseconds time) { began_ -= std::clamp(time, {}, began_); }
   /// Any thread.
@@ -84,8 +84,8 @@ class WorkerTable final : public DeclaredTable {
   /// Sends what is left, and waits until every chunk is done and no link reads our memory.
   /// If the ring breaks, it has it formed again.
   awaitable<StepResult> finish();
-  /// The same for a fetch or a store, which throws RingBroken instead.
-  awaitable<void> move_array(Operation operation, std::size_t array);
+  /// Reads the stored weights at a barrier. Throws PeerLost if the ring breaks.
+  awaitable<void> fetch();
 
   // The rest is for the route.
 
@@ -127,6 +127,7 @@ class WorkerTable final : public DeclaredTable {
  private:
   friend class GpuCopy;
 
+  void own(const std::shared_ptr<Arena>& arena, std::uint32_t owner, const std::string& slot);
   [[nodiscard]] bool is_marked(std::uint32_t place) const { return marks_[place].load() != Mark::none; }
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
   [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
@@ -145,6 +146,8 @@ class WorkerTable final : public DeclaredTable {
   std::shared_ptr<Arena> weights_;
   std::shared_ptr<Arena> gradients_;
   std::unique_ptr<WorkerCodec> codec_;
+  std::shared_ptr<DensePartition> partition_;
+  std::vector<Identity> ring_;
   std::unique_ptr<Route> route_;
   Epoch planned_in_;
   std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.

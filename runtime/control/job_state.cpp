@@ -1,216 +1,226 @@
 #include "runtime/control/job_state.hpp"
 
-#include <algorithm>
-#include <ranges>
-#include <tuple>
-
-#include "runtime/wire/link_probe.hpp"
-
 namespace paceline {
+namespace {
 
-Agenda::Agenda(std::uint32_t workers, std::vector<std::string> shards, std::uint32_t shard_threads)
-    : view_{.epoch = {1}, .workers = workers, .shards = std::move(shards), .shard_threads = shard_threads} {
-  for (std::uint32_t rank = 0; rank < workers; ++rank) view_.members.push_back(Rank{rank});
-}
+class EventHandler {
+ public:
+  explicit EventHandler(Transition& result) : result_(result), job_(result.state), view_(job_.view) {}
 
-bool Agenda::is_member(Rank rank) const { return std::ranges::binary_search(view_.members, rank); }
-
-bool Agenda::admits_at(const Arrivals& arrivals) const {
-  return view_.task == Task::resume &&
-         std::ranges::none_of(arrivals, [](const auto& entry) { return entry.second.mends || entry.second.new_table; });
-}
-
-void Agenda::admit(Rank rank) {
-  view_.members.insert(std::ranges::upper_bound(view_.members, rank), rank);
-  view_.workers = std::max(view_.workers, rank.value + 1);
-  must_open_ = true;
-  ring_grows_ = ring_ == Ring::whole;
-}
-
-void Agenda::remove(Rank rank, bool lost) {
-  std::erase(view_.members, rank);
-  view_.lost += lost ? 1 : 0;
-  if (ring_ == Ring::whole) ring_ = Ring::broken;
-}
-
-void Agenda::replace_shard(std::uint32_t rank, std::string address) {
-  view_.shards[rank] = std::move(address);
-  view_.rebuilding = must_rebuild_ = true;
-  must_load_ |= has_loaded_;  // No worker need have a copy of that yet.
-  must_deposit_ |= view_.task == Task::read && needs_deposits_;
-}
-
-bool Agenda::break_ring() {
-  if (ring_ == Ring::none) return false;
-  ring_ = Ring::broken;
-  return !std::exchange(break_told_, true);
-}
-
-bool Agenda::ring_stands_since(Epoch epoch) const {
-  return ring_ != Ring::none && !break_told_ && epoch >= ring_opened_;
-}
-
-void Agenda::advance(Arrivals arrivals) {
-  view_.epoch = view_.epoch + 1;
-  view_.new_table.reset();
-  view_.states.clear();
-  view_.addresses.clear();
-  if (view_.task == Task::resume) {
-    begin(arrivals);
-  } else {
-    tick_off();
+  void operator()(event::Start& start) {
+    job_.operation = JobState::Training();
+    view_ = {.epoch = {1},
+             .workers = start.workers,
+             .shards = std::move(start.shards),
+             .shard_threads = start.shard_threads};
+    for (std::uint32_t rank = 0; rank < start.workers; ++rank) view_.members.push_back(Rank{rank});
+    publish_to_shards();
   }
-  view_.task = next_task();
-  view_.loader.reset();
-  prepare(arrivals);
-}
 
-void Agenda::begin(Arrivals& arrivals) {
-  const auto any = [&](bool Arrival::* flag) { return std::ranges::any_of(arrivals | std::views::values, flag); };
-  view_.mending = any(&Arrival::mends);
-  view_.cut_due = !std::ranges::all_of(arrivals | std::views::values, &Arrival::mends);
-  view_.copies_out = any(&Arrival::copies_out);
-  // On a broken ring, those who are a step ahead take that step again, so that all keep making the same calls.
-  view_.clocks = arrivals.begin()->second.clocks;
-  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
-    const bool goes_back = view_.mending && plan_of(table).consistency.on_ring;
-    for (const auto& [rank, arrival] : arrivals) {
-      const auto [least, most] = std::minmax(view_.clocks[table], arrival.clocks[table]);
-      view_.clocks[table] = goes_back ? least : most;
+  void operator()(event::Message& event) {
+    const Rank rank{event.rank};
+    auto* arrival = std::get_if<Arrival>(&event.message);
+    const bool is_awaited = job_.is_member(rank) && job_.is_published && !job_.arrivals.contains(rank);
+    if (const auto* seen = std::get_if<ViewSeen>(&event.message)) {
+      if (seen->epoch == view_.epoch) job_.unconfirmed.erase(event.rank);
+    } else if (arrival != nullptr && job_.late_workers.contains(rank)) {
+      job_.late_workers[rank].arrival = std::move(*arrival);
+      invite_late_workers();
+    } else if (is_awaited && arrival != nullptr && arrival->epoch == view_.epoch &&
+               arrival->clocks.size() == view_.clocks.size()) {
+      if (view_.task == Task::resume && arrival->repairs) break_ring();
+      job_.arrivals[rank] = std::move(*arrival);
+    } else if (is_awaited && std::holds_alternative<Leave>(event.message)) {
+      remove(rank);
+      job_.departed.push_back(rank);
+    } else {
+      result_.is_refused = !job_.is_member(rank) || !take_call(rank, std::get_if<Call>(&event.message));
     }
   }
-  if (view_.mending) return require_same_rounds(arrivals);
 
-  view_.states.resize(view_.workers);
-  for (auto& [rank, arrival] : arrivals) view_.states[rank.value] = std::move(arrival.state);
-  add_table(arrivals);
-  for (const auto& [rank, arrival] : arrivals) {
-    if (!replan_) replan_ = arrival.replan;
+  void operator()(const event::LateWorker& late) {
+    job_.late_workers[late.rank] = {};
+    invite_late_workers();
   }
-  if (replan_) view_.replanned = replan_->table;
-  must_load_ = any(&Arrival::loads);
-  // What is loaded is on the shards already.
-  must_deposit_ = needs_deposits_ =
-      view_.copies_out && !must_load_ &&
-      std::ranges::any_of(tables_, [](const TableSpec& table) { return is_compressed(table.plan); });
-  must_read_ = true;
-}
 
-void Agenda::add_table(const Arrivals& arrivals) {
-  const Rank first = arrivals.begin()->first;
-  std::optional<TableSpec> table = arrivals.begin()->second.new_table;
-  std::optional<LinkSpeed> speed;
-  for (const auto& [rank, arrival] : arrivals) {
-    if (arrival.new_table.has_value() != table.has_value()) {
-      throw input_error("of workers {} and {}, only one declares a table here; all must make the same calls",
-                        first.value, rank.value);
+  void operator()(const Eviction& eviction) {
+    if (job_.late_workers.erase(eviction.rank) > 0 || !job_.is_member(eviction.rank)) return;
+    tell_shards(eviction);
+    tell(view_.members, eviction);
+    remove(eviction.rank);
+    ++view_.lost;
+    break_ring();
+  }
+
+  void operator()(const ShardLost& lost) {
+    job_.lost_shards[lost.shard].clear();
+    job_.unconfirmed.erase(lost.shard);
+    tell(view_.members, lost);
+  }
+
+  void operator()(event::ShardJoined& shard) { job_.lost_shards[shard.rank] = std::move(shard.address); }
+
+  void operator()(const Stop& stop) {
+    job_.is_stopping = true;
+    tell(view_.members, stop);
+  }
+
+  // Workers mostly leave together, and one message for each to each would be too many.
+  void operator()(const event::Tick& /*tick*/) {
+    if (!job_.departed.empty()) tell(view_.members, Departure{std::exchange(job_.departed, {})});
+  }
+
+  // Does all that the state now allows.
+  void settle() {
+    answer_reducers();
+    const auto has_come = [](const auto& replacement) { return !replacement.second.empty(); };
+    while (job_.has_started() && !std::holds_alternative<JobState::Ended>(job_.operation) && job_.unconfirmed.empty()) {
+      if (!job_.is_published) publish_to_workers();
+      if (job_.arrivals.size() < view_.members.size() || !std::ranges::all_of(job_.lost_shards, has_come)) return;
+      advance();
     }
-    if (arrival.new_table && table) require_same(*table, first, *arrival.new_table, rank);
-    if (arrival.link_speed) speed = arrival.link_speed;
   }
-  if (!table) return;
-  // The busiest link carries a flow for each worker, or for each shard.
-  if (speed) fit_to_link(*table, *speed, std::max(view_.members.size(), view_.shards.size()));
-  view_.new_table = table;
-  view_.clocks.emplace_back();
-  tables_.push_back(std::move(*table));
-  must_open_ = true;
-}
 
-const Plan& Agenda::plan_of(std::uint32_t table) const {
-  const auto replan = std::ranges::find(view_.replans, table, &Replan::table);
-  return replan != view_.replans.end() ? replan->plan : tables_[table].plan;
-}
-
-// A survivor that had finished the ring's step may have pushed on shards since, where nobody waited for the others.
-void Agenda::require_same_rounds(const Arrivals& arrivals) const {
-  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
-    const Consistency& consistency = plan_of(table).consistency;
-    const auto is_behind = [&](const Arrival& arrival) { return arrival.clocks[table] < view_.clocks[table]; };
-    if (consistency.on_ring || !consistency.in_rounds || std::ranges::none_of(arrivals | std::views::values, is_behind))
-      continue;
-    throw running_error(
-        "the ring lost a worker just as some had gone on to table '{}', so the rest are out of step; resume from a "
-        "checkpoint",
-        tables_[table].name);
+ private:
+  void tell(std::vector<Rank> to, Control message, RoleKind kind = RoleKind::worker) {
+    if (!to.empty()) result_.messages.push_back({kind, std::move(to), std::move(message)});
   }
-}
 
-bool Agenda::needs_ring() const {
-  for (std::uint32_t table = 0; table < tables_.size(); ++table) {
-    if (plan_of(table).consistency.on_ring) return true;
-  }
-  return false;
-}
-
-void Agenda::tick_off() {
-  if (ring_ == Ring::broken || must_rebuild_) return;
-  const bool has_loader = is_member(view_.loader.value_or(Rank{}));
-  if (view_.task == Task::restore && has_loader) {
-    must_restore_ = view_.rebuilding = false;
-    view_.replanned.reset();
-  }
-  if (view_.task == Task::load && has_loader) has_loaded_ = std::exchange(must_load_, false);
-  if (view_.task == Task::deposit) must_deposit_ = false;
-  if (view_.task == Task::read) must_read_ = has_loaded_ = false;
-}
-
-Task Agenda::next_task() const {
-  if (replan_ && view_.task == Task::resume) return Task::keep;
-  if (ring_ == Ring::broken || must_rebuild_ || view_.task == Task::keep) return Task::dismantle;
-  if (ring_grows_) return Task::keep;
-  if (must_open_) return Task::open;
-  if (must_restore_) return Task::restore;
-  if (must_load_) return Task::load;
-  if (must_deposit_) return Task::deposit;
-  return must_read_ ? Task::read : Task::resume;
-}
-
-void Agenda::prepare(const Arrivals& arrivals) {
-  if (view_.task == Task::dismantle) {
-    ring_ = Ring::none;
-    break_told_ = ring_grows_ = must_rebuild_ = false;
-    must_open_ = must_restore_ = true;
-    if (auto replan = std::exchange(replan_, std::nullopt)) {
-      replan->since = view_.epoch;
-      std::erase_if(view_.replans, [&](const Replan& older) { return older.table == replan->table; });
-      view_.replans.push_back(*replan);
+  // One that replaces another hears nothing until a view has it.
+  std::vector<Rank> tell_shards(Control message) {
+    std::vector<Rank> shards;
+    for (std::uint32_t shard = 0; shard < view_.shards.size(); ++shard) {
+      if (!job_.lost_shards.contains(shard)) shards.push_back(Rank{shard});
     }
-  } else if (view_.task == Task::open) {
-    must_open_ = false;
-    if (!needs_ring()) return;
-    if (std::exchange(ring_, Ring::whole) == Ring::none) ring_opened_ = view_.epoch;
-    view_.addresses.resize(view_.workers);
-    for (const auto& [rank, arrival] : arrivals) view_.addresses[rank.value] = arrival.address;
-  } else if (view_.task == Task::restore) {
-    choose_survivor(arrivals);
-  } else if (view_.task == Task::load) {
-    choose_loader(arrivals);
+    tell(shards, std::move(message), RoleKind::shard);
+    return shards;
   }
-}
 
-void Agenda::choose_survivor(const Arrivals& arrivals) {
-  std::tuple<bool, Clock, bool, std::uint64_t, std::uint64_t> best;
-  for (const auto& [rank, arrival] : arrivals) {
-    if (!arrival.standing) continue;
-    const CopyStatus& standing = *arrival.standing;
-    const bool untorn = !standing.writer || is_member(*standing.writer);
-    const std::tuple merit{standing.has_rule_state, standing.clock, untorn, standing.chunks, standing.samples};
-    if (view_.loader && merit <= best) continue;
-    best = merit;
-    view_.loader = rank;
-    view_.furthest = standing.clock;
+  // Its size must not grow with the job, but where links are made anyway.
+  [[nodiscard]] View view_to_send() const {
+    View view = view_;
+    if (view.task <= Task::open || view.epoch == Epoch{1}) return view;
+    view.shards.clear();
+    view.replans.clear();
+    return view;
   }
-  if (!view_.loader) throw running_error("every worker that held a table's weights is lost; run the job again");
-}
 
-void Agenda::choose_loader(const Arrivals& arrivals) {
-  const auto found = std::ranges::find_if(arrivals, [](const auto& entry) { return entry.second.loads; });
-  if (found == arrivals.end()) {
-    throw running_error("the worker that was loading a snapshot is lost, and no other brought one; run the job again");
+  // Shards first, so that none meets a request from an epoch that it has not heard of.
+  void publish_to_shards() {
+    job_.is_published = false;
+    for (const Rank shard : tell_shards(view_to_send())) job_.unconfirmed.insert(shard.value);
   }
-  view_.loader = found->first;
-  if (found->second.loaded_clocks.size() == view_.clocks.size()) view_.clocks = found->second.loaded_clocks;
+
+  void publish_to_workers() {
+    job_.is_published = true;
+    View view = view_to_send();
+    std::vector<Rank> plain;
+    std::vector<Rank> wanting;
+    const bool has_states = !std::ranges::all_of(job_.reduction.states, &std::string::empty);
+    for (const Rank rank : view.members)
+      (job_.wanting_states.erase(rank) > 0 && has_states ? wanting : plain).push_back(rank);
+    tell(plain, view);
+    if (!wanting.empty()) view.states = job_.reduction.states;
+    tell(wanting, view);
+    for (const auto& lost : job_.lost_shards) tell(view.members, ShardLost{lost.first});  // The view still has it.
+    if (job_.is_stopping) tell(view.members, Stop());
+    invite_late_workers();
+  }
+
+  void invite_late_workers() {
+    if (job_.tables.empty() || view_.task != Task::resume) return;
+    bool any_waits = false;
+    for (auto& [rank, late] : job_.late_workers) {
+      if (!std::exchange(late.is_welcomed, true)) tell({rank}, Welcome{rank, job_.tables});
+      any_waits |= late.arrival.has_value();
+    }
+    if (any_waits) tell(view_.members, CutRequest());
+  }
+
+  // Only at the start of a cut that declares nothing.
+  void admit_late_workers() {
+    const auto is_unfit = [](const auto& entry) { return entry.second.repairs || entry.second.new_table; };
+    if (view_.task != Task::resume || std::ranges::any_of(job_.arrivals, is_unfit)) return;
+    for (const auto& [rank, late] : std::map(job_.late_workers)) {
+      if (!late.arrival) continue;
+      job_.late_workers.erase(rank);
+      const bool has_all_tables = late.arrival->clocks.size() == job_.tables.size();
+      (has_all_tables ? result_.admitted : result_.turned_away).push_back(rank);
+      if (!has_all_tables) continue;
+      view_.members.insert(std::ranges::upper_bound(view_.members, rank), rank);
+      view_.workers = std::max(view_.workers, rank.value + 1);
+      job_.arrivals[rank] = *late.arrival;
+    }
+  }
+
+  void advance() {
+    const auto replaced = std::exchange(job_.lost_shards, {});
+    for (const auto& [shard, address] : replaced) {
+      tell({Rank{shard}}, Welcome{Rank{shard}, job_.tables}, RoleKind::shard);
+      view_.shards[shard] = address;
+    }
+    if (view_.members.empty()) return (void)(job_.operation = JobState::Ended());
+    admit_late_workers();
+    job_.departed.clear();
+    for (const auto& [rank, arrival] : job_.arrivals) job_.ring_addresses[rank] = arrival.address;
+    try {
+      advance_barrier(job_, std::exchange(job_.arrivals, {}), !replaced.empty(), !result_.admitted.empty());
+      publish_to_shards();
+    } catch (const Error& error) {
+      job_.operation = JobState::Ended{Abort{error.what(), error.kind()}};
+    }
+  }
+
+  void remove(Rank rank) {
+    std::erase(view_.members, rank);
+    job_.arrivals.erase(rank);
+    job_.reduction.calls.erase(rank);
+    if (job_.ring == JobState::Ring::whole) job_.ring = JobState::Ring::has_gap;
+  }
+
+  void break_ring() {
+    using Ring = JobState::Ring;
+    if (job_.ring != Ring::none && std::exchange(job_.ring, Ring::lost) != Ring::lost) tell(view_.members, RingLost());
+  }
+
+  bool take_call(Rank rank, Call* call) {
+    if (auto* reduce = call != nullptr ? std::get_if<Reduce>(&call->request) : nullptr) {
+      if (!job_.reduction.result) job_.reduction.result = std::move(reduce->result);
+      job_.reduction.calls[rank] = call->id;
+      return true;
+    }
+    const auto* lookup = call != nullptr ? std::get_if<Lookup>(&call->request) : nullptr;
+    if (lookup == nullptr || !job_.ring_addresses.contains(lookup->rank)) return false;
+    tell({rank}, Reply{.id = call->id, .texts = {job_.ring_addresses[lookup->rank]}});
+    return true;
+  }
+
+  // If the reducer is lost or goes on without a result, the next that waits takes its place.
+  void answer_reducers() {
+    auto& [states, calls, reducer, result] = job_.reduction;
+    if (reducer && (!job_.is_member(*reducer) || job_.arrivals.contains(*reducer))) reducer.reset();
+    while (!calls.empty() && (result || !reducer)) {
+      const auto call = calls.extract(calls.begin());
+      tell({call.key()},
+           Reply{.id = call.mapped(), .is_final = result.has_value(), .texts = result ? std::vector{*result} : states});
+      reducer = call.key();
+    }
+  }
+
+  Transition& result_;
+  JobState& job_;
+  View& view_;
+};
+
+}  // namespace
+
+Transition next(JobState state, JobEvent event) {
+  Transition result{std::move(state)};
+  if (std::holds_alternative<JobState::Ended>(result.state.operation)) return result;
+  EventHandler handler(result);
+  std::visit(handler, event);
+  handler.settle();
+  return result;
 }
 
 }  // namespace paceline

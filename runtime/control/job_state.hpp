@@ -1,71 +1,101 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
+#include <set>
 
 #include "runtime/wire/control.hpp"
 
 namespace paceline {
 
-/// Decides what each view says: who the members are, and what they do next once all have arrived. It does no I/O.
-/// A task that a lost worker left undone is simply set again, so a cut survives any loss that the job does.
-class Agenda {
- public:
-  using Arrivals = std::map<Rank, Arrival>;
+/// All that the coordinator has decided, as a plain value that the archive can write. Only next() changes it.
+struct JobState {
+  struct Starting {};
+  struct Training {};
+  /// From when all members have arrived until they resume. A task that a loss left undone stays, and is set again.
+  struct Barrier {
+    std::set<Task> tasks;
+    std::optional<Replan> replan;  ///< Until the view has it.
+    bool has_loaded = false;
+  };
+  struct Ended {
+    std::optional<Abort> failure;
+  };
+  enum class Ring : std::uint8_t { none, whole, has_gap, lost };  ///< The workers know that it is `lost`.
+  struct LateWorker {
+    bool is_welcomed = false;
+    std::optional<Arrival> arrival;
+  };
+  /// Of the states that the workers brought to the last cut.
+  struct Reduction {
+    std::vector<std::string> states;
+    std::map<Rank, std::uint64_t> calls;  ///< That wait for the result.
+    std::optional<Rank> reducer;
+    std::optional<std::string> result;
+  };
 
-  /// The first view.
-  Agenda(std::uint32_t workers, std::vector<std::string> shards, std::uint32_t shard_threads);
+  [[nodiscard]] bool is_member(Rank rank) const { return std::ranges::binary_search(view.members, rank); }
+  [[nodiscard]] bool has_started() const { return !std::holds_alternative<Starting>(operation); }
 
-  [[nodiscard]] const View& view() const { return view_; }
-  /// As they were declared.
-  [[nodiscard]] const std::vector<TableSpec>& tables() const { return tables_; }
-  [[nodiscard]] bool is_member(Rank rank) const;
-
-  /// Whether these arrivals begin a cut that a late worker can enter at.
-  [[nodiscard]] bool admits_at(const Arrivals& arrivals) const;
-  void admit(Rank rank);
-  void remove(Rank rank, bool lost);
-  /// Just before advance().
-  void replace_shard(std::uint32_t rank, std::string address);
-
-  /// Notes that the ring cannot go on. Returns whether the workers have yet to be told.
-  [[nodiscard]] bool break_ring();
-  /// Whether the view's task would use a ring that has a gap, as a worker's leaving makes without a word.
-  [[nodiscard]] bool needs_a_broken_ring() const { return view_.task == Task::keep && ring_ == Ring::broken; }
-  /// Whether a link between workers that failed in `epoch` belonged to a ring that is still in use.
-  [[nodiscard]] bool ring_stands_since(Epoch epoch) const;
-
-  /// Makes the next view, from an arrival of each member. Throws Error if the job cannot go on.
-  void advance(Arrivals arrivals);
-
- private:
-  enum class Ring : std::uint8_t { none, whole, broken };
-
-  void begin(Arrivals& arrivals);
-  void add_table(const Arrivals& arrivals);
-  [[nodiscard]] const Plan& plan_of(std::uint32_t table) const;
-  void require_same_rounds(const Arrivals& arrivals) const;
-  [[nodiscard]] bool needs_ring() const;
-  void tick_off();
-  [[nodiscard]] Task next_task() const;
-  void prepare(const Arrivals& arrivals);
-  void choose_survivor(const Arrivals& arrivals);
-  void choose_loader(const Arrivals& arrivals);
-
-  View view_;
-  std::vector<TableSpec> tables_;
-  std::optional<Replan> replan_;  // Until the view has it.
-  Ring ring_ = Ring::none;
-  Epoch ring_opened_;
-  bool break_told_ = false;
-  bool ring_grows_ = false;
-  bool must_rebuild_ = false;
-  bool must_open_ = false;
-  bool must_restore_ = false;
-  bool must_load_ = false;
-  bool has_loaded_ = false;      // Until all have read it.
-  bool needs_deposits_ = false;  // At this cut.
-  bool must_deposit_ = false;
-  bool must_read_ = false;
+  std::variant<Starting, Training, Barrier, Ended> operation;
+  View view;                            ///< The epoch, the members, the plans and the placement.
+  std::vector<TableSpec> tables;        ///< As they were declared.
+  std::set<std::uint32_t> unconfirmed;  ///< The shards that have yet to see the view. The workers get it after them.
+  bool is_published = false;
+  std::map<Rank, Arrival> arrivals;
+  std::set<Rank> wanting_states;
+  Reduction reduction;
+  std::map<Rank, LateWorker> late_workers;
+  std::vector<Rank> departed;                        ///< Of whom the members have yet to hear.
+  std::map<std::uint32_t, std::string> lost_shards;  ///< With the address of a replacement, once one has come.
+  Ring ring = Ring::none;
+  Epoch ring_opened;
+  std::map<Rank, std::string> ring_addresses;
+  bool is_stopping = false;
 };
+
+namespace event {
+struct Start {
+  std::uint32_t workers = 0;
+  std::vector<std::string> shards;
+  std::uint32_t shard_threads = 1;
+};
+/// An Arrival, Leave or Call from a worker, or a ViewSeen from a shard.
+struct Message {
+  std::uint32_t rank = 0;
+  Control message;
+};
+struct LateWorker {
+  Rank rank;
+};
+struct ShardJoined {
+  std::uint32_t rank = 0;
+  std::string address;
+};
+struct Tick {};
+}  // namespace event
+/// An Eviction is also for a late worker that is gone.
+using JobEvent = std::variant<event::Start, event::Message, event::LateWorker, Eviction, ShardLost, event::ShardJoined,
+                              Stop, event::Tick>;
+
+struct Transition {
+  struct Message {
+    RoleKind kind = RoleKind::worker;
+    std::vector<Rank> to;
+    Control message;
+  };
+
+  JobState state;
+  std::vector<Message> messages;
+  std::vector<Rank> admitted;
+  std::vector<Rank> turned_away;  ///< Late workers that lack a table.
+  bool is_refused = false;        ///< The message was out of turn, and has changed nothing.
+};
+
+/// A pure function.
+[[nodiscard]] Transition next(JobState state, JobEvent event);
+
+/// Chooses the next task at a barrier, from each member's arrival. A part of next(). Throws Error if the job must end.
+void advance_barrier(JobState& job, std::map<Rank, Arrival> arrivals, bool has_new_shard, bool has_new_member);
 
 }  // namespace paceline

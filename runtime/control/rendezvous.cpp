@@ -28,7 +28,7 @@ constexpr int looks_per_address = 5;
 // How long the other addresses get once one has refused us, which may be for a NAT on that route alone.
 constexpr int looks_after_refusal = 60;
 constexpr int looks_before_warning = 600;
-// Starts the word that task 0 says in a rendezvous for a task that was refused.
+// Starts the text that task 0 says in a rendezvous for a task that was refused.
 constexpr std::string_view refused_prefix = "refused: ";
 
 fs::path file_for(const std::string& key) {
@@ -186,8 +186,8 @@ awaitable<RendezvousResult> rendezvous_of_tasks(asio::io_context& loop, Options 
     co_await require_admission(options, call.task);
   }
   const RendezvousResult entries = co_await join_rendezvous(options, call);
-  for (const auto& word : entries.texts) {
-    if (word.starts_with(refused_prefix)) throw input_error("{}", word.substr(refused_prefix.size()));
+  for (const auto& text : entries.texts) {
+    if (text.starts_with(refused_prefix)) throw input_error("{}", text.substr(refused_prefix.size()));
   }
   co_return entries;
 }

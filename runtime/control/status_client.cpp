@@ -35,8 +35,8 @@ class StatusClient final : public Role {
   void on_message(Peer& peer, Control message) override {
     if (auto* answer = std::get_if<Status>(&message)) {
       status = std::move(*answer);
-    } else if (auto* words = std::get_if<RendezvousResult>(&message)) {
-      entries = std::move(*words);
+    } else if (auto* result = std::get_if<RendezvousResult>(&message)) {
+      entries = std::move(*result);
       peer.expect_end();
     } else {
       throw out_of_turn();

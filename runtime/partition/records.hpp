@@ -46,6 +46,8 @@ class Records {
     const auto found = index.find(key);
     return found == index.end() ? nullptr : (*this)[found->second];
   }
+  /// Of a key that has a record.
+  [[nodiscard]] std::size_t place_of(RowKey key) { return index_of(key).at(key); }
   /// The record, and whether it is new. Of a new one, only the key is set.
   std::pair<float*, bool> add(RowKey key);
   /// Gives a record to a key that has none.

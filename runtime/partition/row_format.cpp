@@ -11,11 +11,8 @@
 namespace paceline {
 namespace {
 
-constexpr std::size_t max_row_width = std::size_t{1} << 16;
 constexpr std::uint32_t default_row_window = 4;
 constexpr std::int32_t spoilt_integer = std::numeric_limits<std::int32_t>::min();
-// With 24 bits to a draw, a normal one lies within so many deviations.
-constexpr float widest_draw = 6;
 
 template <class Number>
 void add_each(const void* from, void* to, std::size_t count, const auto& sum) {
@@ -27,19 +24,6 @@ void add_each(const void* from, void* to, std::size_t count, const auto& sum) {
     total = sum(total, more);
     std::memcpy(static_cast<std::byte*>(to) + at, &total, sizeof total);
   }
-}
-
-// Null if it suits.
-const char* objection_to_plan(const Plan& plan, const RowShape& shape) {
-  const Consistency& consistency = plan.consistency;
-  if (consistency.on_ring || consistency.quorum || consistency.plugin || consistency.stretch > 0) {
-    return "a consistency other than bsp, ssp or asp";
-  }
-  if (consistency.correction > Correction::none) return "a correction";
-  if (consistency.look_ahead > 0.0F) return "look-ahead";
-  if (is_compressed(plan)) return "compression";
-  if (std::holds_alternative<Mean>(plan.rule)) return "the rule Mean";
-  return shape.holds_integers && !std::holds_alternative<Add>(plan.rule) ? "an optimizer for integers" : nullptr;
 }
 
 }  // namespace
@@ -101,31 +85,72 @@ bool RowFormat::is_sound(const float* row) const {
                       [](const float& bits) { return std::bit_cast<std::int32_t>(bits) == spoilt_integer; });
 }
 
-bool RowFormat::is_sound_state(const float* record) const {
-  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    const float* values = record + slot_offset(slot);
-    if (!is_sound(values) || (slots[slot].holds_squares && *std::min_element(values, values + shape.width) < 0)) {
-      return false;
-    }
+void RowFormat::append(const float* record, SparseState& state) const {
+  const auto width = shape.width;
+  const float* row = record + key_floats;
+  state.keys.push_back(key_of(record));
+  if (shape.holds_integers) {
+    state.integers.resize(state.integers.size() + width);
+    std::memcpy(&state.integers[state.integers.size() - width], row, row_bytes());
+  } else {
+    state.floats.insert(state.floats.end(), row, row + width);
   }
-  return is_sound(record + key_floats);
+  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+    auto& values = state.slots[slots[slot].name];
+    values.insert(values.end(), record + slot_offset(slot), record + slot_offset(slot + 1));
+  }
+  if (counts_steps) state.steps.push_back(std::bit_cast<std::uint32_t>(record[stored_floats() - 1]));
 }
 
-void validate_rows(const TableSpec& spec) {
-  const RowShape shape = spec.rows.value_or(RowShape());
-  if (shape.width < 1 || shape.width > max_row_width || !spec.tensors.empty()) {
-    throw input_error("table '{}' has a width of {}, but that must be from 1 to {}", spec.name, shape.width,
-                      max_row_width);
+void RowFormat::write_record(const SparseState& state, std::size_t place, float* record) const {
+  const auto width = shape.width;
+  if (shape.holds_integers) std::memcpy(record + key_floats, &state.integers[place * width], row_bytes());
+  if (!shape.holds_integers) std::copy_n(&state.floats[place * width], width, record + key_floats);
+  bool has_slots = true;
+  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+    const auto found = state.slots.find(slots[slot].name);
+    float* values = record + slot_offset(slot);
+    if (found == state.slots.end()) std::fill_n(values, width, slots[slot].initial);
+    if (found != state.slots.end()) std::copy_n(&found->second[place * width], width, values);
+    has_slots &= found != state.slots.end();
   }
-  const Initialiser& initial = shape.initial;
-  const float most = shape.holds_integers ? 0x1p30F : 0x1p127F;
-  if (initial.kind > Initialiser::Kind::normal ||
-      !(initial.spread >= 0 && std::abs(initial.mean) + widest_draw * initial.spread <= most)) {
-    throw input_error("table '{}' starts from a mean of {} and a spread of {}, which its rows cannot hold", spec.name,
-                      initial.mean, initial.spread);
+  if (!counts_steps) return;
+  record[stored_floats() - 1] = std::bit_cast<float>(has_slots && !state.steps.empty() ? state.steps[place] : 0);
+}
+
+void RowFormat::require_fit(const SparseState& state, const std::string& what) const {
+  if (state.width != shape.width) throw input_error("{} has a width of {}, not {}", what, state.width, shape.width);
+  if (!(shape.holds_integers ? state.floats.empty() : state.integers.empty())) {
+    throw input_error("{} holds {}, and this one does not", what, shape.holds_integers ? "floats" : "integers");
   }
-  if (const char* what = objection_to_plan(spec.plan, shape)) {
-    throw input_error("table '{}' is sparse, and so cannot have {}", spec.name, what);
+  require_whole_rows(state, what);
+  std::vector<float> record(stored_floats());
+  for (std::size_t place = 0; place < state.keys.size(); ++place) {
+    write_record(state, place, record.data());
+    bool is_fit = is_sound(&record[key_floats]);
+    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+      const float* values = &record[slot_offset(slot)];
+      is_fit &= is_sound(values) && !(slots[slot].holds_squares && *std::min_element(values, values + shape.width) < 0);
+    }
+    if (!is_fit) throw input_error("row {} of {} holds NaN or a number out of range", state.keys[place], what);
+  }
+}
+
+Error no_room_error(const TableSpec& spec, const std::string& shard, std::uint64_t rows) {
+  const auto limit = spec.rows.value_or(RowShape()).shard_bytes;
+  return input_error(
+      "table '{}' has reached its limit of {} on {}, so {} new rows were left out; raise shard_bytes, or "
+      "add shards on other hosts",
+      spec.name, limit == 0 ? "its share of 3/4 of the host's memory" : fmt::format("{} bytes", limit), shard, rows);
+}
+
+void require_whole_rows(const SparseState& state, const std::string& what) {
+  const auto has_rows = [&](std::size_t values) { return values == state.keys.size() * state.width; };
+  if (state.width > max_row_width || !has_rows(state.floats.size() + state.integers.size()) ||
+      (!state.floats.empty() && !state.integers.empty()) ||
+      (!state.steps.empty() && state.steps.size() != state.keys.size()) ||
+      !std::ranges::all_of(state.slots, [&](const auto& slot) { return has_rows(slot.second.size()); })) {
+    throw input_error("{} has not one row, with its rule's state, for each key", what);
   }
 }
 

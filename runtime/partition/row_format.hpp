@@ -1,5 +1,7 @@
 #pragma once
 
+#include <paceline/snapshot.hpp>
+
 #include "runtime/partition/records.hpp"
 #include "runtime/wire/table_spec.hpp"
 #include "transport/transfer.hpp"
@@ -24,8 +26,12 @@ struct RowFormat {
   void add(const void* from, void* to, std::size_t count) const;
   /// Whether the row holds neither of those, nor infinity.
   [[nodiscard]] bool is_sound(const float* row) const;
-  /// The same for a stored record, whose squares must not be negative either.
-  [[nodiscard]] bool is_sound_state(const float* record) const;
+
+  /// These two turn a stored record into a row of `state`, and back. What that lacks of the rule's starts afresh.
+  void append(const float* record, SparseState& state) const;
+  void write_record(const SparseState& state, std::size_t place, float* record) const;
+  /// Throws Error, naming `what`, unless all of `state` can be stored.
+  void require_fit(const SparseState& state, const std::string& what) const;
 
   RowShape shape;
   std::vector<Slot> slots;
@@ -34,7 +40,8 @@ struct RowFormat {
   Window window;  ///< Of each side's inbox.
 };
 
-/// Throws Error, naming the setting, if the rows or the plan of such a spec are none that a sparse table can have.
-void validate_rows(const TableSpec& spec);
+[[nodiscard]] Error no_room_error(const TableSpec& spec, const std::string& shard, std::uint64_t rows);
+/// Throws Error, naming `what`, unless each of its arrays has one row for each key.
+void require_whole_rows(const SparseState& state, const std::string& what);
 
 }  // namespace paceline

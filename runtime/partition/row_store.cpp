@@ -7,7 +7,8 @@
 namespace paceline {
 
 RowStore::RowStore(const TableSpec& spec, std::uint64_t max_bytes, RowBudget& budget)
-    : plan_(spec.plan),
+    : name_(spec.name),
+      plan_(spec.plan),
       format_(spec),
       max_bytes_(max_bytes),
       budget_(budget),
@@ -117,7 +118,8 @@ bool RowStore::has_room() const {
   return budget_.used_bytes + row_bytes() <= budget_.limit_bytes;
 }
 
-void RowStore::clear() {
+void RowStore::reset() {
+  preserve_all();
   budget_.used_bytes -= records_.size() * row_bytes();
   records_.clear();
 }
@@ -127,15 +129,32 @@ RowStore::Fate RowStore::keep_draft(RowKey key, float* record) {
     if (!has_room()) return Fate::no_room;
     record = records_.add(key).first;
     budget_.used_bytes += row_bytes();
+  } else if (is_pinned()) {
+    preserve(records_.place_of(key));
   }
   std::memcpy(record + key_floats, &draft_[key_floats], records_.record_bytes() - sizeof(RowKey));
   return Fate::applied;
 }
 
-bool RowStore::restore(const std::byte* record) {
-  std::memcpy(draft_.data(), record, records_.record_bytes());
-  if (!format_.is_sound_state(draft_.data())) throw running_error("it tried to store a row that is not sound");
-  return keep_draft(key_of(draft_.data()), nullptr) == Fate::applied;
+void RowStore::copy(std::size_t place, std::deque<Block>& to) const {
+  const auto last = [&]() -> SparseState& { return std::get<RowBlock>(to.back()).rows; };
+  if (to.empty() || last().keys.size() * records_.record_bytes() >= block_bytes) {
+    to.emplace_back(RowBlock{name_, {.width = format_.shape.width}});
+  }
+  format_.append(records_[place], last());
+}
+
+std::uint64_t RowStore::install(const Block& block) {
+  const auto* given = std::get_if<RowBlock>(&block);
+  if (given == nullptr) throw running_error("table '{}' has no tensors", name_);
+  format_.require_fit(given->rows, "a block");
+  std::uint64_t without_room = 0;
+  for (std::size_t place = 0; place < given->rows.keys.size(); ++place) {
+    const RowKey key = given->rows.keys[place];
+    format_.write_record(given->rows, place, draft_.data());
+    without_room += keep_draft(key, records_.find(key)) == Fate::no_room ? 1 : 0;
+  }
+  return without_room;
 }
 
 }  // namespace paceline

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "kernels/update.hpp"
+#include "runtime/partition/partition.hpp"
 #include "runtime/partition/row_format.hpp"
 
 namespace paceline {
@@ -24,7 +25,7 @@ struct RowBudget {
 
 /// One shard's rows of a table, and the rule that updates them. It does no I/O. A row takes memory from its first
 /// update on, and is updated whole or not at all.
-class RowStore {
+class RowStore final : public Partition {
  public:
   /// Its rows count against `budget`, which it borrows. That is also their limit, unless `max_bytes` is above 0.
   RowStore(const TableSpec& spec, std::uint64_t max_bytes, RowBudget& budget);
@@ -36,13 +37,14 @@ class RowStore {
   /// One update, from one push or from a round's in rank order. `position` is the samples before it.
   void apply(std::span<RowPush* const> pushes, std::uint64_t position, std::size_t workers);
 
-  void clear();
-  /// Takes a stored record, and returns whether there was room. Throws Error if it is not sound.
-  [[nodiscard]] bool restore(const std::byte* record);
+  void reset() override;
+  std::uint64_t install(const Block& block) override;
 
  private:
   enum class Fate : std::uint8_t { applied, refused, no_room };
 
+  [[nodiscard]] std::size_t units() const override { return records_.size(); }
+  void copy(std::size_t place, std::deque<Block>& to) const override;
   static void note(Fate fate, RowPush& push);
   void apply_singly(RowPush& push);
   void apply_mean(std::span<RowPush* const> pushes, std::uint64_t samples);
@@ -52,6 +54,7 @@ class RowStore {
   [[nodiscard]] bool has_room() const;
   [[nodiscard]] Fate keep_draft(RowKey key, float* record);
 
+  std::string name_;
   Plan plan_;
   RowFormat format_;
   std::uint64_t max_bytes_;

@@ -1,9 +1,6 @@
 #include "runtime/partition/shard_codec.hpp"
 
 #include <algorithm>
-#include <cmath>
-
-#include "runtime/partition/updater.hpp"
 
 namespace paceline {
 namespace {
@@ -23,9 +20,7 @@ ShardCodec::ShardCodec(const TableSpec& spec, std::span<const Chunk> chunks, Wei
       scratch_(largest_bytes(chunks) / sizeof(float)),
       rounds_(chunks.size()) {
   for (const Chunk& chunk : chunks) offsets_.push_back(offsets_.back() + round_up(chunk.count, 64 / sizeof(float)));
-  if (!in_rounds_) return;
-  codes_ = new_array();
-  residuals_[pull_residual_array] = new_array();
+  if (in_rounds_) codes_ = new_array();
 }
 
 // Only what is written takes memory.
@@ -34,11 +29,7 @@ std::shared_ptr<Arena> ShardCodec::new_array() const {
 }
 
 void ShardCodec::restart(std::span<const Rank> members) {
-  for (auto reader = readers_.begin(); reader != readers_.end();) {
-    const bool stays = std::ranges::binary_search(members, reader->first);
-    if (!stays) residuals_.erase(first_residual_array + reader->first.value);
-    reader = stays ? std::next(reader) : readers_.erase(reader);
-  }
+  std::erase_if(readers_, [&](const auto& entry) { return !std::ranges::binary_search(members, entry.first); });
   for (const Rank rank : members) {
     const auto [entry, is_new] = readers_.try_emplace(rank);
     Reader& reader = entry->second;
@@ -47,7 +38,6 @@ void ShardCodec::restart(std::span<const Rank> members) {
     if (!is_new) continue;
     reader.gradient.resize(scratch_.size());
     if (!in_rounds_) reader.held = new_array();
-    residuals_[first_residual_array + rank.value] = new_array();
   }
 }
 
@@ -68,7 +58,7 @@ std::span<std::byte> ShardCodec::code_of_round(std::size_t chunk, std::uint64_t 
   return {reinterpret_cast<std::byte*>(part(codes_, chunk)), pulls_.payload_bytes(chunks_[chunk], used)};
 }
 
-void ShardCodec::after_round(std::size_t chunk, std::uint64_t used) {
+void ShardCodec::after_round(std::size_t chunk, std::uint64_t used, float* residual) {
   if (!in_rounds_ || used == 0) return;
   const Chunk& layout = chunks_[chunk];
   const float* before = takes_means_ ? nullptr : scratch_.data();
@@ -78,7 +68,7 @@ void ShardCodec::after_round(std::size_t chunk, std::uint64_t used) {
   rounds_[chunk].used = used;
   const auto code = code_of_round(chunk, used);
   float* weights = store_.next_version(chunk);  // The update has just left it with no pin.
-  pulls_.encode(layout, used, weights, before, part(residuals_.at(pull_residual_array), chunk), code.data());
+  pulls_.encode(layout, used, weights, before, residual, code.data());
   if (before != nullptr) std::copy_n(before, layout.count, weights);
   check(pulls_.decode(layout, used, code, weights, before != nullptr), "our own code is sound");
 }
@@ -110,21 +100,6 @@ std::size_t ShardCodec::answer(Rank worker, std::size_t chunk, const float* weig
   const auto bytes = pulls_.payload_bytes(layout, all_segments);
   check(pulls_.decode(layout, all_segments, {payload, bytes}, held, true), "our own code is sound");
   return bytes;
-}
-
-bool ShardCodec::has_array(std::uint32_t array) const { return residuals_.contains(array); }
-
-void ShardCodec::read(std::size_t chunk, std::uint32_t array, float* to) const {
-  std::copy_n(part(residuals_.at(array), chunk), chunks_[chunk].count, to);
-}
-
-// No residual of ours comes near the limit, so one beyond it is from elsewhere, and is dropped.
-void ShardCodec::write(std::size_t chunk, std::uint32_t array, const float* from) {
-  float* to = part(residuals_.at(array), chunk);
-  std::copy_n(from, chunks_[chunk].count, to);
-  const float peak = peak_of_used(chunks_[chunk], to, all_segments);
-  if (!(peak <= 0x1p120F)) std::fill_n(to, chunks_[chunk].count, 0);
-  if (!std::isfinite(peak)) throw running_error("it tried to store a value that is not finite");
 }
 
 }  // namespace paceline

@@ -26,18 +26,12 @@ class ShardCodec {
 
   /// These two come before and after the rule has updated the store from a round. `used` names what it changed.
   void before_round(std::size_t chunk);
-  void after_round(std::size_t chunk, std::uint64_t used);
+  void after_round(std::size_t chunk, std::uint64_t used, float* residual);
 
   /// Fills in the reply's form. Unless that is the whole chunk, it writes the payload, and returns its size.
   /// `weights` are what the reader is to get: the store's, or outside rounds a prediction.
   [[nodiscard]] std::size_t answer(Rank worker, std::size_t chunk, const float* weights, ChunkReply& reply,
                                    std::byte* payload);
-
-  /// The residuals, as arrays for a cut.
-  [[nodiscard]] bool has_array(std::uint32_t array) const;
-  void read(std::size_t chunk, std::uint32_t array, float* to) const;
-  /// Throws Error if a value is not finite.
-  void write(std::size_t chunk, std::uint32_t array, const float* from);
 
  private:
   static constexpr std::uint64_t never = ~std::uint64_t{0};
@@ -69,7 +63,6 @@ class ShardCodec {
   std::vector<float> scratch_;
   std::vector<Round> rounds_;
   std::shared_ptr<Arena> codes_;
-  std::map<std::uint32_t, std::shared_ptr<Arena>> residuals_;  // By array. The workers' are copies, as of a cut.
   std::map<Rank, Reader> readers_;
 };
 

@@ -1,11 +1,9 @@
 #include "runtime/partition/updater.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "kernels/denormals.hpp"
-#include "runtime/wire/chunk_message.hpp"
 
 namespace paceline {
 namespace {
@@ -63,7 +61,7 @@ void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, cons
       terms[count++] = {part->gradient + segment.offset, static_cast<float>(share)};
     }
     float* sum = to + segment.offset;
-    if (count == 1 && terms[0].weight == 1) {  // Bit for bit, as a store needs.
+    if (count == 1 && terms[0].weight == 1) {  // Bit for bit.
       if (terms[0].values != sum) std::copy_n(terms[0].values, segment.count, sum);
     } else if (count > 0) {
       kernels::update(kernels::SumStep{}, {std::span(terms).first(count), sum, sum, {}, segment.count});
@@ -78,16 +76,14 @@ Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t 
     slot_floats_ += round_up(chunk.count, 64 / sizeof(float));
   }
   for (const Slot& kind : slot_kinds_) {
-    const auto& arena = slots_.emplace_back(Arena::allocate(slot_floats_ * sizeof(float), Sharing::none));
+    const auto& arena = slots_.emplace_back(new_array());
     if (kind.initial == 0) continue;
     std::fill_n(arena->floats(), slot_floats_, kind.initial);
     for (auto& state : states_) state.peak = kind.initial;
   }
   if (has_slot_per_worker(plan)) first_own_slot_ = slots_.size() - workers;
   terms_.reserve(workers);
-  if (plan.consistency.quorum || plan.consistency.plugin) {
-    gathered_ = Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
-  }
+  if (plan.consistency.quorum || plan.consistency.plugin) gathered_ = new_array();
 }
 
 void Updater::set_members(std::uint32_t workers, std::span<const Rank> members) {
@@ -100,13 +96,9 @@ void Updater::set_members(std::uint32_t workers, std::span<const Rank> members) 
     if (!std::ranges::binary_search(members, Rank{rank})) {
       own.reset();
     } else if (!own) {
-      own = Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+      own = new_array();
     }
   }
-}
-
-float* Updater::slot(std::size_t index, std::size_t chunk) const {
-  return index < slots_.size() && slots_[index] ? slots_[index]->floats() + states_[chunk].offset : nullptr;
 }
 
 Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const {
@@ -229,44 +221,6 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
     peak = higher(peak, kernels::update(step, operands));
   }
   return peak;
-}
-
-bool Updater::has_array(std::uint32_t array) const {
-  return array < first_slot_array || (array - first_slot_array < slots_.size() && slots_[array - first_slot_array]);
-}
-
-void Updater::read(std::size_t chunk, std::uint32_t array, float* to) const {
-  const Chunk& layout = chunks_[chunk];
-  if (array != steps_array) {
-    std::copy_n(array == weights_array ? store_.weights(chunk) : slot(array - first_slot_array, chunk), layout.count,
-                to);
-    return;
-  }
-  for (std::size_t i = 0; i < layout.segments.size(); ++i) {
-    to[layout.segments[i].offset] = std::bit_cast<float>(states_[chunk].steps[i]);
-  }
-}
-
-void Updater::write(std::size_t chunk, std::uint32_t array, const float* from) {
-  const Chunk& layout = chunks_[chunk];
-  ChunkState& state = states_[chunk];
-  if (array == steps_array) {
-    for (std::size_t i = 0; i < layout.segments.size(); ++i) {
-      state.steps[i] = std::bit_cast<std::uint32_t>(from[layout.segments[i].offset]);
-    }
-    return;
-  }
-  const float peak = inspect(layout, from, ~std::uint64_t{0});
-  if (!std::isfinite(peak)) throw running_error("it tried to store a value that is not finite");
-  for (const Segment& segment : layout.segments) {
-    if (array != weights_array && slot_kinds_[array - first_slot_array].holds_squares &&
-        std::ranges::min(std::span(from + segment.offset, segment.count)) < 0) {
-      throw running_error("it tried to store a negative square");
-    }
-  }
-  state.peak = std::max(state.peak, peak);
-  std::copy_n(from, layout.count,
-              array == weights_array ? store_.next_version(chunk) : slot(array - first_slot_array, chunk));
 }
 
 }  // namespace paceline

@@ -54,11 +54,23 @@ class Updater {
   /// is not finite, it changes no weight or state and returns false.
   [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion);
 
-  /// Arrays are numbered as on the wire, and as long as the chunk.
-  [[nodiscard]] bool has_array(std::uint32_t array) const;
-  void read(std::size_t chunk, std::uint32_t array, float* to) const;
-  /// Throws Error if a value is not finite, or is a negative square.
-  void write(std::size_t chunk, std::uint32_t array, const float* from);
+  [[nodiscard]] bool stores() const { return !std::holds_alternative<Mean>(plan_.rule); }
+  [[nodiscard]] const std::vector<Slot>& slots() const { return slot_kinds_; }
+  /// Null for a rank that is gone.
+  [[nodiscard]] float* slot(std::size_t index, std::size_t chunk) const {
+    return index < slots_.size() ? part_of(slots_[index].get(), chunk) : nullptr;
+  }
+  [[nodiscard]] std::span<std::uint32_t> steps(std::size_t chunk) { return states_[chunk].steps; }
+  /// For values that are written from outside.
+  void raise_peak(std::size_t chunk, float peak) { states_[chunk].peak = std::max(states_[chunk].peak, peak); }
+
+  /// A further array like a slot. Only what is written takes memory.
+  [[nodiscard]] std::shared_ptr<Arena> new_array() const {
+    return Arena::allocate(slot_floats_ * sizeof(float), Sharing::none);
+  }
+  [[nodiscard]] float* part_of(Arena* array, std::size_t chunk) const {
+    return array != nullptr ? array->floats() + states_[chunk].offset : nullptr;
+  }
 
  private:
   struct ChunkState {
@@ -79,13 +91,10 @@ class Updater {
     std::array<float*, 2> state{};
   };
 
-  [[nodiscard]] float* slot(std::size_t index, std::size_t chunk) const;
   [[nodiscard]] Update prepare(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) const;
   [[nodiscard]] bool cannot_overflow(std::size_t chunk, const Update& update) const;
   [[nodiscard]] bool rehearse(std::size_t chunk, Update update);
   float run(std::size_t chunk, const Update& update, const float* weights, float* new_weights);
-
-  [[nodiscard]] bool stores() const { return !std::holds_alternative<Mean>(plan_.rule); }
 
   Plan plan_;
   std::span<const Chunk> chunks_;

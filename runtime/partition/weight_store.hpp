@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstddef>
+#include "runtime/wire/layout.hpp"
 
 namespace paceline {
 
@@ -11,9 +11,22 @@ class WeightStore {
   /// Where the chunk's next version is to be written, whole. It may be the same place. What weights() returned before
   /// stays readable until the next call on the store.
   [[nodiscard]] virtual float* next_version(std::size_t chunk) = 0;
+  virtual ~WeightStore() = default;
+};
 
- protected:
-  ~WeightStore() = default;
+/// Chunks that are changed where they lie in a worker's arena, since nobody reads them meanwhile.
+class WeightsInPlace final : public WeightStore {
+ public:
+  WeightsInPlace(std::shared_ptr<Arena> arena, std::vector<Chunk> chunks)
+      : arena_(std::move(arena)), chunks_(std::move(chunks)) {}
+  [[nodiscard]] const float* weights(std::size_t chunk) const override {
+    return arena_->floats() + chunks_[chunk].offset;
+  }
+  [[nodiscard]] float* next_version(std::size_t chunk) override { return arena_->floats() + chunks_[chunk].offset; }
+
+ private:
+  std::shared_ptr<Arena> arena_;
+  std::vector<Chunk> chunks_;
 };
 
 }  // namespace paceline

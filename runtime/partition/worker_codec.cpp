@@ -7,15 +7,10 @@ namespace paceline {
 WorkerCodec::WorkerCodec(const TableSpec& spec, std::size_t table_bytes)
     : pushes_(spec, ChunkCodec::Direction::push),
       pulls_(spec, ChunkCodec::Direction::pull),
-      residual_(Arena::allocate(table_bytes, Sharing::read)),
+      residual_(Arena::allocate(table_bytes, Sharing::none)),
       outgoing_(Arena::allocate(table_bytes, Sharing::read)),
       landing_(Arena::allocate(table_bytes, Sharing::write)),
       held_(Arena::allocate(table_bytes, Sharing::none)) {}
-
-void WorkerCodec::prepare_to_send(Link& link) const {
-  link.prepare(*outgoing_);
-  link.prepare(*residual_);
-}
 
 std::optional<LocalSpan> WorkerCodec::encode(const Chunk& chunk, std::uint64_t used, const float* gradient) {
   if (!ChunkCodec::can_carry(chunk, used, gradient)) return std::nullopt;
@@ -23,12 +18,6 @@ std::optional<LocalSpan> WorkerCodec::encode(const Chunk& chunk, std::uint64_t u
   pushes_.encode(chunk, used, gradient, nullptr, residual_->floats() + chunk.offset, payload.data);
   return payload;
 }
-
-LocalSpan WorkerCodec::residual(const Chunk& chunk) const {
-  return residual_->span().subspan(chunk.offset_bytes(), chunk.bytes());
-}
-
-void WorkerCodec::drop_residual(const Chunk& chunk) { std::ranges::fill(residual(chunk).view(), std::byte{}); }
 
 void WorkerCodec::take(const Chunk& chunk, const ChunkRequest& request, const ChunkReply& reply,
                        std::span<const std::byte> payload, float* weights) {
@@ -38,11 +27,9 @@ void WorkerCodec::take(const Chunk& chunk, const ChunkRequest& request, const Ch
       throw running_error("it sent a malformed chunk");
     }
     std::copy_n(held, chunk.count, weights);
-  } else if (request.operation == Operation::fetch && request.array == own_residual_array) {
-    std::ranges::copy(payload, residual(chunk).data);
   } else {
     std::ranges::copy(payload, reinterpret_cast<std::byte*>(weights));
-    if (!is_for_a_cut(request.operation)) std::ranges::copy(payload, reinterpret_cast<std::byte*>(held));
+    if (request.operation != Operation::fetch) std::ranges::copy(payload, reinterpret_cast<std::byte*>(held));
   }
 }
 

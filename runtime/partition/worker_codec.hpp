@@ -2,7 +2,6 @@
 
 #include "runtime/partition/chunk_codec.hpp"
 #include "runtime/wire/chunk_message.hpp"
-#include "transport/link.hpp"
 
 namespace paceline {
 
@@ -14,12 +13,12 @@ class WorkerCodec {
 
   /// Where every answer is put, at its chunk's offset.
   [[nodiscard]] Arena& landing() const { return *landing_; }
-  void prepare_to_send(Link& link) const;
+  [[nodiscard]] Arena& outgoing() const { return *outgoing_; }
+  [[nodiscard]] const std::shared_ptr<Arena>& residual() const { return residual_; }
 
   /// Nothing if the gradient is to travel as it is, which leaves the residual alone.
   [[nodiscard]] std::optional<LocalSpan> encode(const Chunk& chunk, std::uint64_t used, const float* gradient);
-  [[nodiscard]] LocalSpan residual(const Chunk& chunk) const;
-  void drop_residual(const Chunk& chunk);
+  void drop_residual(const Chunk& chunk) { std::fill_n(residual_->floats() + chunk.offset, chunk.count, 0); }
 
   /// Takes the answer to `request` out of the landing place. Throws Error if it is malformed.
   void take(const Chunk& chunk, const ChunkRequest& request, const ChunkReply& reply,

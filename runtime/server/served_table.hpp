@@ -1,11 +1,12 @@
 #pragma once
 
+#include "runtime/partition/partition.hpp"
 #include "runtime/wire/peer.hpp"
 
 namespace paceline {
 
-/// One shard's part of one table, dense or sparse. Methods that are given a worker's word throw Error if that cannot be
-/// right.
+/// Serves one shard's partition of one table, dense or sparse. Methods that are given a worker's message throw Error if
+/// that cannot be right.
 class ServedTable {
  public:
   ServedTable() = default;
@@ -13,9 +14,13 @@ class ServedTable {
   ServedTable& operator=(const ServedTable&) = delete;
   virtual ~ServedTable() = default;
 
-  /// These three come at a view, in this order. A new plan starts with no state of its rule.
+  [[nodiscard]] virtual std::shared_ptr<Partition> partition() const = 0;
+  virtual void set_samples(std::uint64_t samples) = 0;
+  /// The partition may have lost its backlog.
+  virtual void on_export() {}
+
+  /// These two come at a view, in this order.
   virtual void drain() = 0;
-  virtual void take_plan(const Plan& plan) = 0;
   virtual void on_view(const View& view) = 0;
 
   virtual void attach(Peer& worker, RemoteSpan weights) = 0;

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/resources.hpp"
+#include "runtime/checkpoint/partition_service.hpp"
 #include "runtime/server/shard_rows.hpp"
 #include "runtime/server/shard_table.hpp"
-#include "runtime/wire/link_probe.hpp"
 
 namespace paceline {
 namespace {
@@ -35,7 +35,7 @@ class Shard final : public Role {
 
   void on_message(Peer& peer, Control message) override {
     if (dismissed_) return;
-    if (&peer != coordinator_) return on_worker_message(peer, message);
+    if (&peer != coordinator_) return relay(peer, message, workers_) ? void() : on_worker_message(peer, message);
     if (const auto* view = std::get_if<View>(&message)) return on_view(*view);
     if (const auto* eviction = std::get_if<Eviction>(&message)) return fence(eviction->rank);
     if (auto* welcome = std::get_if<Welcome>(&message); welcome != nullptr && workers_.empty()) {
@@ -48,7 +48,8 @@ class Shard final : public Role {
   }
 
   void on_view(View view) {
-    if (view.workers < workers_.size() || options().rank >= view.shards.size() ||
+    if (view.workers < workers_.size() ||
+        (options().rank >= view.shards.size() && (view.task <= Task::open || view.new_table || workers_.empty())) ||
         view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
       throw out_of_turn();
     }
@@ -58,7 +59,7 @@ class Shard final : public Role {
     std::erase_if(view.members, [this](Rank rank) { return fenced_.contains(rank); });
     epoch_ = view.epoch;
     own_fault([&] {
-      // A worker's word that it rests may come after this view.
+      // A worker's Rest may come after this view.
       for (auto& [index, table] : tables_) table->drain();
       if (view.new_table) specs_.push_back(*view.new_table);
       for (std::size_t index = 0; index < specs_.size(); ++index) {
@@ -66,9 +67,9 @@ class Shard final : public Role {
       }
       for (const Replan& replan : view.replans) {
         if (replan.since != view.epoch && !is_first) continue;
-        specs_[replan.table].plan = replan.plan;
-        take_up(replan.table, view);
+        take_plan(replan, view, !is_first);
       }
+      if (view.task > Task::restore) service_.retired.clear();
       for (auto& [index, table] : tables_) table->on_view(view);
     });
     if (ending()) return;
@@ -76,20 +77,36 @@ class Shard final : public Role {
     coordinator_->send(ViewSeen{epoch_});
   }
 
-  // A table that moves to a ring stays here unused, since its lanes cannot be opened twice.
   void take_up(std::size_t index, const View& view) {
     const TableSpec& spec = specs_[index];
     if (spec.plan.consistency.on_ring) return;
-    if (tables_.contains(index)) return tables_[index]->take_plan(spec.plan);
     if (spec.rows) row_budget_.limit_bytes = share_of_host(usable_memory_bytes(), view.shards, options().rank);
     tables_.emplace(index, spec.rows ? make_shard_rows(*this, index, spec, row_budget_)
-                                     : std::make_unique<ShardTable>(*this, index, spec, view));
+                                     : std::make_unique<ShardTable>(*this, index, spec, view.shards.size()));
+  }
+
+  // A table that moves to a ring stays here unused, since its lanes cannot be opened twice.
+  void take_plan(const Replan& replan, const View& view, bool has_state) {
+    specs_[replan.table].plan = replan.plan;
+    if (!tables_.contains(replan.table)) return take_up(replan.table, view);
+    const auto old = dynamic_cast<ShardTable&>(*tables_[replan.table]).take_plan(replan.plan);
+    old->set_members(view.workers, view.members);
+    old->retire(replan.plan);
+    if (has_state) service_.retired[replan.table] = old;
+  }
+
+  void on_call(const Caller& caller, const Call& call) {
+    const auto* restart = std::get_if<Restart>(&call.request);
+    if (restart != nullptr && tables_.contains(restart->table)) tables_[restart->table]->set_samples(restart->samples);
+    service_.serve(caller, call.request);
+    for (auto& [index, table] : tables_) table->on_export();
   }
 
   // From here on, nothing that the worker has sent or will send is read. Its peer, if it has one, goes when the link
   // ends, and with it the worker's memory that was mapped here.
   Peer* remove(Rank worker) {
     fenced_.insert(worker);
+    service_.unpin_all(worker);
     for (auto& [index, table] : tables_) table->on_departure(worker);
     Peer* peer = worker.value < workers_.size() ? std::exchange(workers_[worker.value], nullptr) : nullptr;
     if (peer != nullptr) peer->dismiss();
@@ -127,8 +144,8 @@ class Shard final : public Role {
       // The view that ends this cut may have come first, by the coordinator's link.
       if (rest->epoch != epoch_) return;
       for (auto& [index, table] : tables_) table->on_rest(worker);
-    } else if (std::holds_alternative<Probe>(message)) {
-      probes_.try_emplace(worker, peer);
+    } else if (const auto* call = std::get_if<Call>(&message)) {
+      is_outdated(*call, epoch_) ? Caller(peer, *call).reply() : on_call(Caller(peer, *call), *call);
     } else if (std::holds_alternative<Leave>(message)) {
       remove(worker);
     } else {
@@ -137,10 +154,6 @@ class Shard final : public Role {
   }
 
   void on_table_message(Peer& peer, const Header& header, Lease lease) override {
-    if (header.lane == probe_lane && &peer != coordinator_ && probes_.contains(Rank{peer.rank()})) {
-      lease.drop();
-      return probes_.at(Rank{peer.rank()}).answer();
-    }
     const auto table = tables_.find(table_of_lane(header.lane));
     if (&peer == coordinator_ || table == tables_.end()) throw out_of_turn();
     table->second->on_request(Rank{peer.rank()}, header, std::move(lease));
@@ -177,7 +190,8 @@ class Shard final : public Role {
   std::vector<TableSpec> specs_;
   RowBudget row_budget_;
   std::map<std::size_t, std::unique_ptr<ServedTable>> tables_;  // Those that have ever been on shards.
-  std::map<Rank, ProbeTarget> probes_;
+  PartitionService service_{
+      *this, [this](std::uint32_t table) { return tables_.contains(table) ? tables_[table]->partition() : nullptr; }};
   std::set<Rank> fenced_;
   Epoch epoch_;
   bool dismissed_ = false;

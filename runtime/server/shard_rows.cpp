@@ -25,14 +25,16 @@ class ShardRows final : public ServedTable {
       : role_(role),
         index_(index),
         name_(spec.name),
-        store_(spec, bytes_for_thread(spec, role.options().shard_threads), budget),
+        store_(std::make_shared<RowStore>(spec, bytes_for_thread(spec, role.options().shard_threads), budget)),
         scheduler_(spec.plan.consistency, 0) {}
 
   void drain() override {
     for (const auto& [rank, client] : clients_) require_idle(client);
   }
 
-  void take_plan(const Plan& /*plan*/) override { throw out_of_turn(); }
+  [[nodiscard]] std::shared_ptr<Partition> partition() const override { return store_; }
+  void set_samples(std::uint64_t samples) override { samples_ = samples; }
+  void on_export() override { settle(); }
 
   void on_view(const View& view) override {
     epoch_ = view.epoch;
@@ -67,11 +69,6 @@ class ShardRows final : public ServedTable {
       client.reads.push_back(std::exchange(payload, {}));
     } else if (request.kind == Kind::push) {
       take_push(worker, client, payload);
-    } else if (request.kind == Kind::store) {
-      take_store(client, payload);
-    } else if (request.kind == Kind::fetch) {
-      client.fetched = 0;
-      client.stage = Stage::due;
     } else {
       throw out_of_turn();
     }
@@ -97,7 +94,7 @@ class ShardRows final : public ServedTable {
 
  private:
   using Kind = RowMessage::Kind;
-  // Of an operation other than a read.
+  // Of a push.
   enum class Stage : std::uint8_t { none, receiving, held, due };
 
   struct Client {
@@ -107,10 +104,9 @@ class ShardRows final : public ServedTable {
     Stage stage = Stage::none;
     std::deque<Lease> reads;  // No more than the window.
     RowPush push;
-    std::size_t fetched = 0;
   };
 
-  [[nodiscard]] const RowFormat& format() const { return store_.format(); }
+  [[nodiscard]] const RowFormat& format() const { return store_->format(); }
   [[nodiscard]] static bool is_idle(const Client& client) {
     return client.stage == Stage::none && client.reads.empty();
   }
@@ -124,18 +120,13 @@ class ShardRows final : public ServedTable {
     }
   }
 
-  // Returns whether this is the operation's first piece.
-  static bool receive(Client& client) {
-    if (std::exchange(client.stage, Stage::receiving) != Stage::none) return false;
-    client.push.records.clear();
-    client.push.rows_refused = 0;
-    client.push.rows_without_room = 0;
-    return true;
-  }
-
   // A push is gathered whole, so that none is half applied when its worker dies.
   void take_push(Rank worker, Client& client, const Lease& payload) {
-    receive(client);
+    if (std::exchange(client.stage, Stage::receiving) == Stage::none) {
+      client.push.records.clear();
+      client.push.rows_refused = 0;
+      client.push.rows_without_room = 0;
+    }
     auto& records = client.push.records;
     const auto record_bytes = format().pushed_floats() * sizeof(float);
     const auto before = records.size();
@@ -153,20 +144,11 @@ class ShardRows final : public ServedTable {
     scheduler_.on_push(worker);
   }
 
-  void take_store(Client& client, const Lease& payload) {
-    const auto record_bytes = store_.records().record_bytes();
-    require_records(payload, record_bytes, payload.bytes().size());
-    if (receive(client)) store_.clear();
-    for (std::size_t start = 0; start < payload.bytes().size(); start += record_bytes) {
-      client.push.rows_without_room += store_.restore(&payload.bytes()[start]) ? 0 : 1;
-    }
-    samples_ = client.request.samples;
-    if (client.request.is_last != 0) client.stage = Stage::due;
-  }
-
+  // Pushes wait for a save that they have outrun, which bounds its memory.
   void settle() {
     try {
-      while (const auto ruling = scheduler_.take_ruling()) carry_out(ruling->pushes);
+      for (std::optional<Ruling> ruling; !store_->has_backlog() && (ruling = scheduler_.take_ruling());)
+        carry_out(ruling->pushes);
     } catch (const std::exception& error) {  // Out of memory, which is no worker's fault.
       return role_.abort(running_error("{} cannot update table '{}': {}", role_.name(), name_, error.what()));
     }
@@ -179,7 +161,7 @@ class ShardRows final : public ServedTable {
     pushes_.clear();
     for (const Rank worker : workers) pushes_.push_back(&clients_.at(worker).push);
     const auto began = role_.span_start();
-    store_.apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1));
+    store_->apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1));
     role_.record_span(began, index_, ChunkId{});
     for (const Rank worker : workers) {
       Client& client = clients_.at(worker);
@@ -199,44 +181,31 @@ class ShardRows final : public ServedTable {
   std::optional<RowChannel::Piece> answer(Client& client, float* buffer) {
     const RowMessage& request = client.request;
     RowChannel::Piece piece{{.kind = request.kind,
-                             .is_last = 1,
                              .cut = cut_due_ ? std::uint8_t{1} : std::uint8_t{0},
                              .epoch = epoch_,
                              .clock = scheduler_.lowest_clock(),
                              .samples = samples_,
-                             .rows_stored = static_cast<std::uint32_t>(store_.records().size())}};
+                             .rows_stored = static_cast<std::uint32_t>(store_->records().size())}};
     if (!client.reads.empty()) {
       if (request.clock.value - scheduler_.lowest_clock().value > request.most_lag) return std::nullopt;
-      store_.read(client.reads.front().bytes(), buffer);
+      store_->read(client.reads.front().bytes(), buffer);
       piece.bytes = client.reads.front().bytes().size() / sizeof(RowKey) * format().row_bytes();
       client.reads.pop_front();
     } else if (client.stage != Stage::due) {
       return std::nullopt;
-    } else if (request.kind == Kind::fetch) {
-      write_records(client, buffer, piece);
     } else {
       piece.message.rows_refused = client.push.rows_refused;
       piece.message.rows_without_room = client.push.rows_without_room;
     }
-    if (piece.message.is_last != 0) client.stage = Stage::none;
+    client.stage = Stage::none;
     bytes_out_ += piece.bytes;
     return piece;
-  }
-
-  void write_records(Client& client, float* buffer, RowChannel::Piece& piece) const {
-    const Records& records = store_.records();
-    while (client.fetched < records.size() && piece.bytes + records.record_bytes() <= format().window.slot_bytes) {
-      const std::size_t floats = piece.bytes / sizeof(float);
-      std::memcpy(buffer + floats, records[client.fetched++], records.record_bytes());
-      piece.bytes += records.record_bytes();
-    }
-    piece.message.is_last = client.fetched >= records.size() ? 1 : 0;
   }
 
   Role& role_;
   std::size_t index_;
   std::string name_;
-  RowStore store_;
+  std::shared_ptr<RowStore> store_;
   Scheduler scheduler_;
   std::map<Rank, Client> clients_;
   std::vector<RowPush*> pushes_;

@@ -12,49 +12,40 @@ constexpr std::uint32_t not_ours = ~std::uint32_t{0};
 // Enough to keep a link busy while completions come back.
 constexpr std::size_t reply_window = 4;
 
-// Keeps the chunks of `shard`, and numbers them.
-std::vector<Chunk> own_chunks(Layout layout, std::uint32_t shard, std::vector<std::uint32_t>& own_index,
-                              std::size_t& table_bytes) {
-  table_bytes = layout.bytes;
-  std::vector<Chunk> chunks;
-  for (Chunk& chunk : layout.chunks) {
-    own_index.push_back(chunk.owner == shard ? static_cast<std::uint32_t>(chunks.size()) : not_ours);
-    if (chunk.owner == shard) chunks.push_back(std::move(chunk));
-  }
-  return chunks;
-}
-
 const float* floats_of(const Lease& lease) { return reinterpret_cast<const float*>(lease.bytes().data()); }
 
 }  // namespace
 
-ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view)
-    : role_(role),
-      index_(index),
-      spec_(spec),
-      chunks_(own_chunks(Layout(spec, static_cast<std::uint32_t>(view.shards.size())), role.options().rank, own_index_,
-                         table_bytes_)),
-      store_(chunks_.size(), largest_bytes(chunks_), view.members.size() * std::min(reply_window, chunks_.size())) {
-  for (std::uint32_t id = 0; id < own_index_.size(); ++id) {
-    if (own_index_[id] != not_ours) states_.push_back({ChunkId{id}, Scheduler({}, 0)});
+ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, std::uint32_t shards)
+    : role_(role), index_(index), spec_(spec), layout_(spec, shards) {
+  for (std::uint32_t id = 0; id < chunks_.size(); ++id) {
+    const bool is_ours = chunks_[id].owner == role.options().rank;
+    own_index_.push_back(is_ours ? static_cast<std::uint32_t>(states_.size()) : not_ours);
+    if (is_ours) states_.push_back({ChunkId{id}, Scheduler({}, 0)});
   }
+  layout_ = layout_.part_of(role.options().rank);
+  store_ = std::make_shared<ChunkStore>(chunks_.size(), largest_bytes(chunks_), 0);
   unsettled_.reserve(chunks_.size());
   take_plan(spec.plan);
 }
 
-void ShardTable::take_plan(const Plan& plan) {
+void ShardTable::set_samples(std::uint64_t samples) {
+  for (ChunkState& state : states_) state.samples = samples;
+}
+
+std::shared_ptr<DensePartition> ShardTable::take_plan(const Plan& plan) {
   spec_.plan = plan;
-  updater_ = std::make_unique<Updater>(plan, chunks_, 0, store_);
   std::size_t floats = 0;
   for (const auto& tensor : spec_.tensors) floats += tensor.count();
   corrector_ = std::make_unique<Corrector>(plan, chunks_, floats);
-  codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, store_) : nullptr;
+  codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, *store_) : nullptr;
   const double ahead = look_ahead_of(plan);
   look_ahead_ = ahead > 0 ? std::make_unique<LookAhead>(ahead, chunks_) : nullptr;
   prediction_.resize(codec_ && look_ahead_ ? largest_bytes(chunks_) / sizeof(float) : 0);
   for (ChunkState& state : states_) {
     state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
   }
+  return std::exchange(partition_, std::make_shared<DensePartition>(spec_, layout_, store_));
 }
 
 void ShardTable::drain() {
@@ -84,10 +75,10 @@ void ShardTable::grow(const View& view) {
     if (std::ranges::binary_search(view.members, Rank{rank})) continue;
     for (const Reply& reply : readers_[rank].replies) pins += reply.pinned ? 1 : 0;
   }
-  store_.allow_pins(pins);
+  store_->allow_pins(pins);
   for (const Reader& reader : readers_) {
     if (reader.peer == nullptr) continue;
-    for (const auto& arena : store_.arenas()) reader.peer->link().prepare(*arena);
+    for (const auto& arena : store_->arenas()) reader.peer->link().prepare(*arena);
   }
 }
 
@@ -95,7 +86,7 @@ void ShardTable::on_view(const View& view) {
   if (view.workers != readers_.size() || view.members != members_) grow(view);
   epoch_ = view.epoch;
   members_ = view.members;
-  updater_->set_members(view.workers, view.members);
+  partition_->set_members(view.workers, view.members);
   corrector_->restart(view.workers, view.members);
   if (codec_) codec_->restart(view.members);
   if (look_ahead_) look_ahead_->restart();
@@ -105,26 +96,24 @@ void ShardTable::on_view(const View& view) {
   }
   // The workers have these weights, whichever view they read them in.
   for (std::size_t chunk = 0; view.task == Task::resume && chunk < chunks_.size(); ++chunk) {
-    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_.weights(chunk), view.clocks[index_]);
+    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_->weights(chunk), view.clocks[index_]);
   }
 }
 
 void ShardTable::attach(Peer& worker, RemoteSpan weights) {
   Reader& reader = readers_[worker.rank()];
-  if (reader.unanswered > 0 || weights.bytes != table_bytes_) throw out_of_turn();
+  if (reader.unanswered > 0 || weights.bytes != layout_.bytes) throw out_of_turn();
   reader.weights = weights;
   // It attaches again when the table comes back from a ring.
   if (std::exchange(reader.peer, &worker) != nullptr || chunks_.empty()) return;
-  for (const auto& arena : store_.arenas()) worker.link().prepare(*arena);
+  for (const auto& arena : store_->arenas()) worker.link().prepare(*arena);
   worker.link().open_inbox(lane_of_table(index_),
                            inbox_window(spec_, worker.link().info().transport, chunks_, members_.size()));
 }
 
 std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const {
   const auto chunk = request.chunk.value < own_index_.size() ? own_index_[request.chunk.value] : not_ours;
-  if (chunk == not_ours || request.operation > Operation::store ||
-      (is_for_a_cut(request.operation) && !updater_->has_array(request.array) &&
-       !(codec_ && codec_->has_array(request.array)))) {
+  if (chunk == not_ours || request.operation > Operation::fetch) {
     throw running_error("it asked for a chunk that this shard does not have");
   }
   const ChunkState& state = states_[chunk];
@@ -132,9 +121,9 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
       request.clock != state.scheduler.clock(worker) || state.requests[worker.value].stage != Request::Stage::none) {
     throw out_of_turn();
   }
-  const bool has_payload = request.operation == Operation::store || request.used != 0;
-  const bool is_sized = request.is_coded != 0 ? codec_ && pushes(request.operation)  // Decoding checks the rest.
-                                              : payload.bytes().size() == (has_payload ? chunks_[chunk].bytes() : 0);
+  const bool is_sized = request.is_coded != 0
+                            ? codec_ && pushes(request.operation)  // Decoding checks the rest.
+                            : payload.bytes().size() == (request.used != 0 ? chunks_[chunk].bytes() : 0);
   if (!is_sized || reinterpret_cast<std::uintptr_t>(payload.bytes().data()) % alignof(float) != 0 ||
       (request.used != 0 && request.samples == 0) || request.samples > max_push_samples) {
     throw running_error("it sent a malformed chunk");
@@ -143,20 +132,11 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
 }
 
 void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
-  auto request = header.as<ChunkRequest>();
-  if (is_for_a_cut(request.operation) && request.array == own_residual_array) {
-    request.array = first_residual_array + worker.value;
-  }
+  const auto request = header.as<ChunkRequest>();
   const auto chunk = checked_chunk(worker, request, payload);
   bytes_in_ += payload.bytes().size();
   if (request.is_coded != 0 && codec_->gradient(worker, chunk, request, payload.bytes()) == nullptr) {
     throw running_error("it sent a compressed chunk that is malformed");
-  }
-  if (request.operation == Operation::store && request.array >= pull_residual_array) {
-    codec_->write(chunk, request.array, floats_of(payload));
-  } else if (request.operation == Operation::store) {
-    updater_->write(chunk, request.array, floats_of(payload));
-    states_[chunk].samples = request.position;
   }
   states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
                                            .message = request,
@@ -178,10 +158,10 @@ const float* ShardTable::gradient_of(std::uint32_t chunk, Rank worker) {
 
 void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
   Request& request = states_[chunk].requests[worker.value];
-  request.peak = updater_->inspect(chunks_[chunk], gradient_of(chunk, worker), request.message.used);
+  request.peak = partition_->updater().inspect(chunks_[chunk], gradient_of(chunk, worker), request.message.used);
   if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
   // A refused push still ends its worker's clock, so that nobody waits for it.
-  states_[chunk].scheduler.on_push(worker, request.message.array, seconds(role_.age()));
+  states_[chunk].scheduler.on_push(worker, request.message.lowest_read, seconds(role_.age()));
 }
 
 void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) {
@@ -269,16 +249,16 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
     if (request.refused || request.dropped) continue;
     const float* gradient = gradient_of(chunk, worker);
     Contribution part{worker, gradient, push.used, push.samples, push.position, request.peak};
-    occasion.weight *= corrector_->correct(chunk, part, store_.weights(chunk), ruling.staleness);
-    if (part.gradient != gradient) part.peak = updater_->inspect(chunks_[chunk], part.gradient, part.used);
+    occasion.weight *= corrector_->correct(chunk, part, store_->weights(chunk), ruling.staleness);
+    if (part.gradient != gradient) part.peak = partition_->updater().inspect(chunks_[chunk], part.gradient, part.used);
     const bool is_merged = ruling.action == Ruling::Action::gather || ruling.count > ruling.pushes.size();
-    if (is_merged && !updater_->fits_alone(chunk, part, occasion)) {
+    if (is_merged && !partition_->updater().fits_alone(chunk, part, occasion)) {
       refuse(chunk, worker, "its result would overflow");  // Later, nobody could tell whose fault that was.
     } else {
       parts_.push_back(part);
     }
   }
-  if (ruling.action == Ruling::Action::gather && !parts_.empty()) updater_->gather(chunk, parts_.front());
+  if (ruling.action == Ruling::Action::gather && !parts_.empty()) partition_->updater().gather(chunk, parts_.front());
   if (ruling.action == Ruling::Action::apply) apply(chunk, occasion);
 }
 
@@ -288,16 +268,17 @@ bool ShardTable::looks_ahead(std::uint32_t chunk, Rank worker) const {
 
 void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
   const auto began = role_.span_start();
+  partition_->preserve(chunk);
   if (codec_) codec_->before_round(chunk);
   if (parts_.empty() ? look_ahead_ != nullptr : looks_ahead(chunk, parts_.front().worker))
     occasion.trend = look_ahead_->trend(chunk, occasion.members, std::max<std::size_t>(occasion.pushes, 1));
-  const bool is_applied = updater_->apply(chunk, parts_, occasion);
+  const bool is_applied = partition_->updater().apply(chunk, parts_, occasion);
   std::uint64_t used = 0;
   for (const auto& part : parts_) {
     used |= part.used;
     if (!is_applied) refuse(chunk, part.worker, "its result would overflow");
   }
-  if (codec_ && is_applied) codec_->after_round(chunk, used);
+  if (codec_ && is_applied) codec_->after_round(chunk, used, partition_->pull_residual(chunk));
   role_.record_span(began, index_, states_[chunk].id);
 }
 
@@ -313,24 +294,24 @@ void ShardTable::send_due(Rank worker) {
 
 // Pins the payload, and returns its size. A prediction or a code is made in a spare.
 std::size_t ShardTable::read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message) {
-  const auto spare = store_.pin_spare();
+  const auto spare = store_->pin_spare();
   reply.pinned = spare;
-  const float* weights = store_.weights(chunk);
-  float* prediction = codec_ ? prediction_.data() : store_.floats(spare);
+  const float* weights = store_->weights(chunk);
+  float* prediction = codec_ ? prediction_.data() : store_->floats(spare);
   if (looks_ahead(chunk, reply.worker) && look_ahead_->predict(chunk, members_.size(), weights, prediction)) {
     weights = prediction;
     message.looks_ahead = 1;
   }
   corrector_->on_read(chunk, reply.worker, weights, states_[chunk].scheduler.highest_clock());
   if (codec_) {
-    const auto bytes = codec_->answer(reply.worker, chunk, weights, message, store_.span(spare, 0).data);
+    const auto bytes = codec_->answer(reply.worker, chunk, weights, message, store_->span(spare, 0).data);
     if (message.form != ChunkReply::Form::whole) return bytes;
   }
   if (message.looks_ahead == 0) {
-    store_.unpin(spare);
-    reply.pinned = store_.pin(chunk);
+    store_->unpin(spare);
+    reply.pinned = store_->pin(chunk);
   } else if (codec_) {
-    std::copy_n(prediction, chunks_[chunk].count, store_.floats(spare));
+    std::copy_n(prediction, chunks_[chunk].count, store_->floats(spare));
   }
   return chunks_[chunk].bytes();
 }
@@ -346,14 +327,9 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
                      .dropped = request.dropped ? std::uint16_t{1} : std::uint16_t{0},
                      .version = state.scheduler.version()};
   const auto operation = request.message.operation;
-  const auto array = request.message.array;
-  const bool is_an_old_mean = array == weights_array && std::holds_alternative<Mean>(spec_.plan.rule);
   std::size_t bytes = 0;
-  if (operation == Operation::fetch && !is_an_old_mean) {
-    const auto spare = store_.pin_spare();
-    float* to = store_.floats(spare);
-    array >= pull_residual_array ? codec_->read(chunk, array, to) : updater_->read(chunk, array, to);
-    reply.pinned = spare;
+  if (operation == Operation::fetch && partition_->updater().stores()) {  // An old mean is of no use.
+    reply.pinned = store_->pin(chunk);
     bytes = chunks_[chunk].bytes();
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
              !state.scheduler.is_too_new_for(reply.worker)) {
@@ -366,14 +342,14 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
 
   Reader& reader = readers_[reply.worker.value];
   --reader.unanswered;
-  const LocalSpan payload = reply.pinned ? store_.span(*reply.pinned, bytes) : LocalSpan{};
+  const LocalSpan payload = reply.pinned ? store_->span(*reply.pinned, bytes) : LocalSpan{};
   bytes_out_ += payload.bytes;
   reader.peer->link().put(Header::of(lane_of_table(index_), message), payload,
                           reader.weights.subspan(chunks_[chunk].offset_bytes(), payload.bytes), reply);
 }
 
 void ShardTable::Reply::on_done(bool sent) {
-  if (pinned) table->store_.unpin(*pinned);
+  if (pinned) table->store_->unpin(*pinned);
   pinned.reset();
   if (!sent) return;
   table->send_due(worker);

@@ -7,6 +7,7 @@
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/partition/chunk_store.hpp"
 #include "runtime/partition/corrector.hpp"
+#include "runtime/partition/dense_partition.hpp"
 #include "runtime/partition/look_ahead.hpp"
 #include "runtime/partition/shard_codec.hpp"
 #include "runtime/server/served_table.hpp"
@@ -19,10 +20,14 @@ namespace paceline {
 /// It allocates only at a view.
 class ShardTable final : public ServedTable {
  public:
-  ShardTable(Role& role, std::size_t index, const TableSpec& spec, const View& view);
+  ShardTable(Role& role, std::size_t index, const TableSpec& spec, std::uint32_t shards);
 
+  /// Between drain() and on_view(). It starts with no state of the rule, and returns the partition that it had.
+  std::shared_ptr<DensePartition> take_plan(const Plan& plan);
+
+  [[nodiscard]] std::shared_ptr<Partition> partition() const override { return partition_; }
+  void set_samples(std::uint64_t samples) override;
   void drain() override;
-  void take_plan(const Plan& plan) override;
   void on_view(const View& view) override;
   void attach(Peer& worker, RemoteSpan weights) override;
   void on_request(Rank worker, const Header& header, Lease payload) override;
@@ -86,11 +91,11 @@ class ShardTable final : public ServedTable {
   Role& role_;
   std::size_t index_;
   TableSpec spec_;
-  std::size_t table_bytes_ = 0;
   std::vector<std::uint32_t> own_index_;  // By ChunkId.
-  std::vector<Chunk> chunks_;
-  ChunkStore store_;
-  std::unique_ptr<Updater> updater_;
+  Layout layout_;                         // With only our chunks.
+  const std::vector<Chunk>& chunks_ = layout_.chunks;
+  std::shared_ptr<ChunkStore> store_;
+  std::shared_ptr<DensePartition> partition_;
   std::unique_ptr<Corrector> corrector_;
   std::unique_ptr<ShardCodec> codec_;      // Null unless the table is compressed.
   std::unique_ptr<LookAhead> look_ahead_;  // Null where reads are of the stored weights.

@@ -1,115 +1,168 @@
 #pragma once
 
-#include <concepts>
+#include <functional>
 #include <optional>
+#include <ranges>
 #include <string>
-#include <string_view>
-#include <type_traits>
 #include <variant>
 #include <vector>
 
-#include "base/errors.hpp"
+#include <boost/pfr/core.hpp>
+#include <paceline/plan.hpp>
+#include <paceline/snapshot.hpp>
 
-/// Writes and reads a struct by the list in its `fields(archive, value)`. Numbers are little-endian, a sequence follows
-/// its length, and an alternative follows its index.
+#include "base/errors.hpp"
+#include "base/ids.hpp"
+
+/// The one encoding of messages and of checkpoint files. A struct is its fields in order. Numbers are little-endian, a
+/// sequence follows its length, an alternative follows its index, and ranks travel as runs.
 namespace paceline::wire {
 
 template <class T>
 concept Number = (std::is_arithmetic_v<T> || std::is_enum_v<T>) && !std::same_as<T, bool>;
+template <class T>
+concept Numbers = std::ranges::contiguous_range<T> && Number<typename T::value_type>;
+using Runs = std::vector<std::pair<std::uint32_t, std::uint32_t>>;  // Each is its first rank and its length.
+
+// Stored files have these three in another order than the public structs.
+template <class T>
+void fields(auto& io, T& v) {
+  if constexpr (std::same_as<const T, const TensorState>) {
+    io(v.shape, v.steps, v.weights, v.slots);
+  } else if constexpr (std::same_as<const T, const TableState>) {
+    io(v.clock, v.samples, v.tensors);
+  } else if constexpr (std::same_as<const T, const SparseState>) {
+    io(v.clock, v.samples, v.width, v.keys, v.floats, v.integers, v.slots, v.steps);
+  } else if constexpr (requires { v.second; }) {
+    io(v.first, v.second);
+  } else if constexpr (!std::is_empty_v<T>) {
+    std::apply(std::ref(io), boost::pfr::structure_tie(v));
+  }
+}
 
 class Writer {
  public:
-  template <class... Values>
-  void operator()(const Values&... values) {
-    (write(values), ...);
-  }
-
-  std::string bytes;
+  explicit Writer(std::function<void(std::string_view)> sink) : sink_(std::move(sink)) {}
+  void operator()(const auto&... values) { (write(values), ...); }
 
  private:
   template <class T>
   void write(const T& value) {
-    if constexpr (Number<T>) {
-      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
-    } else if constexpr (!std::is_empty_v<T>) {
-      fields(*this, const_cast<T&>(value));  // One list serves both directions; writing changes nothing.
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+      sink_({reinterpret_cast<const char*>(&value), sizeof value});
+    } else if constexpr (Numbers<T>) {
+      write(std::uint64_t{value.size()});
+      sink_({reinterpret_cast<const char*>(value.data()), value.size() * sizeof value[0]});
+    } else if constexpr (std::ranges::range<T>) {
+      write(std::uint64_t{value.size()});
+      for (const auto& item : value) write(item);
+    } else {
+      fields(*this, value);
     }
-  }
-  void write(bool value) { write(static_cast<std::uint8_t>(value)); }
-  void write(const std::string& text) {
-    write(std::uint64_t{text.size()});
-    bytes += text;
-  }
-  template <class T>
-  void write(const std::vector<T>& values) {
-    write(std::uint64_t{values.size()});
-    for (const auto& value : values) write(value);
   }
   template <class T>
   void write(const std::optional<T>& value) {
-    write(value.has_value());
-    if (value) write(*value);
+    value ? (*this)(true, *value) : write(false);
   }
   template <class... T>
   void write(const std::variant<T...>& value) {
-    write(static_cast<std::uint8_t>(value.index()));
-    std::visit([this](const auto& alternative) { this->write(alternative); }, value);
+    std::visit([&](const auto& chosen) { (*this)(static_cast<std::uint8_t>(value.index()), chosen); }, value);
   }
+  void write(const Plugin& plugin) { (*this)(plugin.file_name(), plugin.settings()); }
+  void write(const std::vector<Rank>& ranks) {
+    Runs runs;
+    for (const Rank rank : ranks) {
+      if (runs.empty() || runs.back().first + runs.back().second != rank.value) runs.emplace_back(rank.value, 0);
+      ++runs.back().second;
+    }
+    write(runs);
+  }
+
+  std::function<void(std::string_view)> sink_;
 };
 
-/// Throws Error on anything malformed, and allocates only in proportion to the bytes that it has read.
+/// Reads `bytes` from `source`, and allocates only in proportion to those. Throws `complaint` on anything malformed.
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  Reader(std::uint64_t bytes, std::function<void(std::span<char>)> source, const char* complaint)
+      : left_(bytes), source_(std::move(source)), complaint_(complaint) {}
 
-  template <class... Values>
-  void operator()(Values&... values) {
-    (read(values), ...);
-  }
-  void finish() const { require(rest_.empty()); }
-
- private:
-  static void require(bool holds) {
-    if (!holds) throw running_error("it sent a malformed message");
-  }
-  std::string_view take(std::uint64_t count) {
-    require(count <= rest_.size());
-    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
-  }
+  void operator()(auto&... values) { (read(values), ...); }
   template <class T>
-  T next() {
+  [[nodiscard]] T next() {
     T value{};
     read(value);
     return value;
+  }
+  [[nodiscard]] bool at_end() const { return left_ == 0; }
+  void require(bool holds) const {
+    if (!holds) throw Error(complaint_);
+  }
+
+ private:
+  void take(void* to, std::size_t bytes) {
+    require(bytes <= left_);
+    left_ -= bytes;
+    if (bytes > 0) source_({static_cast<char*>(to), bytes});
   }
 
   template <class T>
   void read(T& value) {
     if constexpr (Number<T>) {
-      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
-    } else if constexpr (!std::is_empty_v<T>) {
+      take(&value, sizeof value);
+    } else if constexpr (Numbers<T>) {
+      const auto count = next<std::uint64_t>();
+      require(count <= left_ / sizeof value[0]);
+      value.resize(count);
+      take(value.data(), count * sizeof value[0]);
+    } else if constexpr (std::ranges::range<T>) {
+      for (std::uint64_t at = 0, count = next<std::uint64_t>(); at < count; require(value.size() == ++at)) {
+        if constexpr (requires { typename T::mapped_type; }) {
+          read(value[next<typename T::key_type>()]);
+        } else {
+          value.insert(value.end(), next<typename T::value_type>());
+        }
+      }
+    } else {
       fields(*this, value);
     }
   }
   void read(bool& value) { value = next<std::uint8_t>() != 0; }
-  void read(std::string& text) { text = take(next<std::uint64_t>()); }
-  template <class T>
-  void read(std::vector<T>& values) {
-    for (auto count = next<std::uint64_t>(); count > 0; --count) values.push_back(next<T>());
-  }
   template <class T>
   void read(std::optional<T>& value) {
-    value.reset();
-    if (next<bool>()) value = next<T>();
+    value = next<bool>() ? std::optional(next<T>()) : std::nullopt;
   }
   template <class... T>
   void read(std::variant<T...>& value) {
-    const auto wanted = next<std::uint8_t>();
-    std::size_t index = 0;
-    require(((index++ == wanted && (value = next<T>(), true)) || ...));
+    auto before = next<std::uint8_t>();
+    require(((before-- == 0 && (value.template emplace<T>(next<T>()), true)) || ...));
+  }
+  void read(Plugin& plugin) { plugin = std::make_from_tuple<Plugin>(next<std::pair<std::string, std::string>>()); }
+  void read(std::vector<Rank>& ranks) {
+    for (const auto& [first, count] : next<Runs>()) {
+      require(ranks.size() + count <= max_workers);
+      for (std::uint32_t at = 0; at < count; ++at) ranks.push_back(Rank{first + at});
+    }
   }
 
-  std::string_view rest_;
+  std::uint64_t left_;
+  std::function<void(std::span<char>)> source_;
+  const char* complaint_;
 };
+
+[[nodiscard]] std::string bytes_of(const auto& value) {
+  std::string bytes;
+  Writer([&](std::string_view more) { bytes += more; })(value);
+  return bytes;
+}
+
+template <class T>
+[[nodiscard]] T value_in(std::string_view bytes) {
+  const auto source = [&](std::span<char> to) { bytes.remove_prefix(bytes.copy(to.data(), to.size())); };
+  Reader reader(bytes.size(), source, "it sent a malformed message");
+  T value = reader.next<T>();
+  reader.require(reader.at_end());
+  return value;
+}
 
 }  // namespace paceline::wire

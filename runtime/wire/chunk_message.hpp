@@ -7,32 +7,21 @@ namespace paceline {
 
 /// Control messages have a lane to themselves, so that no table's full window holds them up.
 constexpr Lane control_lane = 0;
-constexpr Lane probe_lane = max_lanes - 1;
+constexpr Lane bulk_lane = 1;  ///< For all but the start of a long one.
 constexpr std::size_t max_tables = max_lanes - 2;
 
-[[nodiscard]] constexpr Lane lane_of_table(std::size_t table) { return static_cast<Lane>(table + 1); }
-[[nodiscard]] constexpr std::size_t table_of_lane(Lane lane) { return lane - 1U; }
+[[nodiscard]] constexpr Lane lane_of_table(std::size_t table) { return static_cast<Lane>(table + 2); }
+[[nodiscard]] constexpr std::size_t table_of_lane(Lane lane) { return lane - 2U; }
 
 /// A worker lends each of these, and the shard answers each with one put into the worker's weights.
 enum class Operation : std::uint8_t {
   push,
   push_pull,
   pull,
-  fetch,  ///< Reads an array as it is stored, at once. Only the weights may be fetched outside a cut.
-  store,  ///< Overwrites an array at a cut.
+  fetch,  ///< Reads the weights as they are stored, at once. On a ring, each owner sends its own round.
 };
 
 [[nodiscard]] constexpr bool pushes(Operation operation) { return operation <= Operation::push_pull; }
-[[nodiscard]] constexpr bool is_for_a_cut(Operation operation) { return operation >= Operation::fetch; }
-
-// The arrays that fetch and store can name.
-constexpr std::uint32_t weights_array = 0;
-constexpr std::uint32_t steps_array = 1;  ///< Holds each segment's count of updates in the bits of its first float.
-constexpr std::uint32_t first_slot_array = 2;
-// Of a compressed table.
-constexpr std::uint32_t pull_residual_array = 1U << 30;
-constexpr std::uint32_t own_residual_array = pull_residual_array + 1;    ///< The sender's, which moves as it lies.
-constexpr std::uint32_t first_residual_array = pull_residual_array + 2;  ///< By rank.
 
 /// Of one push, so that the sum of a round's cannot overflow.
 constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
@@ -44,7 +33,7 @@ struct ChunkRequest {
   std::uint8_t skips_look_ahead = 0;
   Epoch epoch;
   ChunkId chunk;
-  std::uint32_t array = 0;  ///< Of a fetch or a store. For a push, the lowest version that it read of any chunk.
+  std::uint32_t lowest_read = 0;  ///< The lowest version that a push was made from, of any chunk.
   Clock clock;
   std::uint64_t samples = 0;   ///< Of this push.
   std::uint64_t position = 0;  ///< The samples of all workers before it: its place in the schedule.

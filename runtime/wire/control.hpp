@@ -1,13 +1,6 @@
 #pragma once
 
-#include <optional>
-#include <string>
-#include <string_view>
-#include <variant>
-#include <vector>
-
-#include <paceline/error.hpp>
-
+#include "runtime/wire/calls.hpp"
 #include "runtime/wire/table_spec.hpp"
 #include "transport/frame.hpp"
 
@@ -32,16 +25,13 @@ struct Hello {
   std::int64_t pid = 0;
 };
 
-/// What a view asks of the workers. After each but the last, they arrive again.
+/// What a view asks of the workers at a barrier, in this order. After each but the last, they arrive again.
 enum class Task : std::uint8_t {
-  keep,       ///< Copy out the tables of a whole ring that is to grow, and one whose plan is to change.
-  dismantle,  ///< Close the routes that must change, and take up a new plan. Whoever has kept nothing keeps the
-              ///< weights.
-  open,       ///< Make the links and lanes that are lacking.
-  restore,    ///< The loader stores what it kept in the new ring or shard, and under the new plan.
-  load,       ///< The loader stores its snapshot, or a new table's first values.
-  deposit,    ///< Each worker stores its residuals, for a snapshot.
-  read,
+  close,    ///< Keep a copy of the tables that must move, close their routes, and take up a new plan.
+  open,     ///< Make the links and lanes that are lacking.
+  restore,  ///< The loader moves those tables to their new owners.
+  load,     ///< The loader installs its snapshot or checkpoint, or a new table's first values.
+  read,     ///< Read the weights, and pin the tables if that is wanted.
   resume,
 };
 
@@ -58,33 +48,29 @@ struct View {
   Epoch epoch;
   std::uint32_t workers = 0;  ///< Ranks, including those that are gone.
   std::vector<Rank> members;
-  std::vector<std::string> shards;     ///< An address for each thread.
+  std::vector<std::string> shards;     ///< An address for each thread. Sent only at the start, to close and to open.
   std::vector<Clock> clocks;           ///< By table.
   std::optional<TableSpec> new_table;  ///< The last of `clocks`, if it is new in this view.
   std::optional<Rank> loader;
-  std::vector<std::string> states;  ///< By rank, in the first view of a cut; sent to workers only.
-  bool copies_out = false;          ///< Whether some worker takes a snapshot at this cut.
+  std::vector<std::string> states;  ///< By rank, in the first view of a cut, for the workers that want them.
   std::uint32_t shard_threads = 1;
   Task task = Task::resume;
-  std::vector<std::string> addresses;  ///< By rank, when a ring is opened.
-  std::uint32_t lost = 0;              ///< Workers evicted so far.
+  std::uint32_t lost = 0;  ///< Workers evicted so far.
 
-  bool mending = false;  ///< The workers met to form a ring again in mid-step, and this is no cut.
+  bool repairs = false;  ///< The workers came in mid-step to form a ring again, and this is no cut.
   bool cut_due = false;  ///< Some of them came for a cut, and wait for the rest.
   Clock furthest;        ///< The clock of the survivor that the ring was restored from.
 
-  std::vector<Replan> replans;             ///< The latest of each table that has had one.
+  std::vector<Replan> replans;             ///< The latest of each table that has had one. Sent as `shards` is.
   std::optional<std::uint32_t> replanned;  ///< The table whose plan changes, until it is restored.
   bool rebuilding = false;                 ///< A shard has been replaced, until the tables are restored.
+  bool ring_is_whole = false;              ///< As it is closed, so that its rule's state can move.
 };
 
 /// Shard to coordinator.
 struct ViewSeen {
   Epoch epoch;
 };
-
-/// Worker to shard: it is about to time their link.
-struct Probe {};
 
 struct LinkSpeed {
   double bytes_per_second = 0;
@@ -93,7 +79,6 @@ struct LinkSpeed {
 
 /// How good a worker's copy of the tables is.
 struct CopyStatus {
-  bool has_rule_state = false;
   Clock clock;
   std::uint64_t chunks = 0;    ///< Done in the step that broke off.
   std::optional<Rank> writer;  ///< Who was putting into its weights; a chunk may be torn if that worker is gone.
@@ -105,14 +90,15 @@ struct Arrival {
   Epoch epoch;
   std::vector<Clock> clocks;  ///< Those that it is to have afterwards.
   std::optional<TableSpec> new_table;
-  bool loads = false;
   std::string state;
-  bool copies_out = false;
+  bool wants_states = false;
   std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
   std::string address;                  ///< Where it listens, if there is a ring.
-  bool mends = false;                   ///< It comes out of a step, on a broken ring.
-  std::optional<CopyStatus> standing;   ///< If it can restore the tables.
-  std::vector<Clock> loaded_clocks;     ///< Those of its snapshot.
+  bool repairs = false;                 ///< It comes out of a step, on a broken ring.
+  bool retries = false;                 ///< A lost process kept it from finishing the view's task.
+  std::optional<CopyStatus> copy;       ///< If it can restore the tables.
+  bool loads = false;
+  std::vector<Clock> loaded_clocks;  ///< Those of what it loads.
   std::optional<Replan> replan;
 };
 
@@ -151,8 +137,10 @@ struct Eviction {
   std::vector<Rank> also_silent;  ///< From a shard: other workers that it has not heard lately.
 };
 
-/// Coordinator to workers: another worker has left.
-struct Departure {};
+/// Coordinator to workers: these have left.
+struct Departure {
+  std::vector<Rank> ranks;
+};
 /// Coordinator to workers: stop using the ring, and come to form it again.
 struct RingLost {};
 /// Coordinator to workers: do without this shard's chunks, and come to a cut, at which another takes its place.
@@ -201,7 +189,7 @@ struct Status {
   std::uint32_t lost = 0;
 };
 
-/// A client's word to all other tasks of a cluster's launcher, which have yet to pick their roles.
+/// A client's text for all other tasks of a cluster's launcher, which have yet to pick their roles.
 struct RendezvousEntry {
   std::uint32_t task = 0;
   std::uint32_t tasks = 0;
@@ -220,7 +208,7 @@ struct TimeCheck {
   std::int64_t answer_us = 0;
 };
 
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Probe,
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply,
                              Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
                              RendezvousResult, Stop, ShardLost, TimeCheck, Departure>;
 
@@ -229,7 +217,6 @@ using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, At
 /// Throws Error if the bytes are malformed, or describe a view or table that cannot be.
 [[nodiscard]] Control decode_control(std::string_view bytes);
 
-constexpr std::uint32_t max_workers = 4096;
 constexpr std::uint32_t max_shards = 1024;
 constexpr std::uint32_t max_shard_threads = 16;
 

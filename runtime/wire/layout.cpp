@@ -10,6 +10,12 @@ constexpr std::size_t line_floats = 64 / sizeof(float);
 constexpr std::size_t least_chunk_floats = 4096 / sizeof(float);
 // For all of a table's inboxes together, so that they stay in cache. On shared memory a slot holds no payload.
 constexpr std::size_t inbox_budget_bytes = std::size_t{4} << 20;
+// What the queue of a small switch holds.
+constexpr double queue_seconds = 0.01;
+// Below this, the cost of each message tells.
+constexpr std::uint64_t least_fitted_bytes = std::uint64_t{8} << 10;
+// Up to about here, a message's latency outweighs sending the whole table log2 P times.
+constexpr std::size_t max_butterfly_bytes = std::size_t{32} << 10;
 
 // The largest size within the limit that gives every owner the same number of chunks.
 std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::size_t owners) {
@@ -24,6 +30,7 @@ Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
   std::size_t floats = 0;
   for (const auto& tensor : spec.tensors) {
     tensor_offsets.push_back(floats);
+    tensor_spans[tensor.name] = {floats, tensor.count()};
     floats += round_up(tensor.count(), line_floats);
   }
   bytes = floats * sizeof(float);
@@ -57,6 +64,38 @@ Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
   }
 }
 
+std::vector<Layout::Overlap> Layout::overlaps(const DenseBlock& block) const {
+  const auto tensor = tensor_spans.find(block.tensor);
+  if (tensor == tensor_spans.end() || !fits(block.offset, block.values.size(), tensor->second.second)) {
+    throw running_error("a block lies outside tensor '{}' of table '{}'", block.tensor, block.table);
+  }
+  const auto begin = tensor->second.first + block.offset;
+  const auto end = begin + block.values.size();
+  std::vector<Overlap> found;
+  auto chunk = std::ranges::upper_bound(chunks, begin, {}, [](const Chunk& each) { return each.offset + each.count; });
+  for (; chunk != chunks.end() && chunk->offset < end; ++chunk) {
+    for (std::size_t at = 0; at < chunk->segments.size(); ++at) {
+      const auto start = chunk->offset + chunk->segments[at].offset;
+      const auto first = std::max(begin, start);
+      const auto last = std::min(end, start + chunk->segments[at].count);
+      const auto index = static_cast<std::size_t>(chunk - chunks.begin());
+      if (first < last) found.push_back({index, at, first - chunk->offset, first - begin, last - first});
+    }
+  }
+  return found;
+}
+
+Layout Layout::part_of(std::uint32_t owner) const {
+  Layout part = *this;
+  std::erase_if(part.chunks, [owner](const Chunk& chunk) { return chunk.owner != owner; });
+  return part;
+}
+
+bool suits_butterfly(const TableSpec& spec) {
+  const Layout whole(spec, 1);
+  return whole.chunks.size() == 1 && whole.bytes <= max_butterfly_bytes;
+}
+
 std::size_t largest_bytes(std::span<const Chunk> chunks) {
   return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
 }
@@ -67,6 +106,22 @@ Window inbox_window(const TableSpec& spec, Transport transport, std::span<const 
   if (transport == Transport::shm) slots = max_slots;
   slots = std::min(spec.window != 0 ? spec.window : slots, chunks.size());
   return {static_cast<std::uint32_t>(slots), largest_bytes(chunks)};
+}
+
+void fit_to_link(TableSpec& spec, const LinkSpeed& speed, std::size_t flows) {
+  // On a long link, the window must also cover the round trips.
+  const double in_flight =
+      speed.bytes_per_second * (queue_seconds + 4 * speed.round_trip_seconds) / static_cast<double>(flows);
+  if (!(in_flight > 0 && in_flight < static_cast<double>(spec.chunk_bytes * widest_network_window))) return;
+  const auto bytes = static_cast<std::uint64_t>(in_flight);
+  spec.chunk_bytes = std::min(spec.chunk_bytes, std::max(bytes / narrowest_network_window, least_fitted_bytes));
+  if (spec.window != 0) return;
+  spec.window = std::max(narrowest_network_window, static_cast<std::uint32_t>(bytes / spec.chunk_bytes));
+  // A chunk is not sent before all of it is cast, nor answered before all of it is widened.
+  if (const Codec codec = spec.plan.consistency.compression.codec; codec == Codec::bf16 || codec == Codec::fp16) {
+    spec.chunk_bytes = std::max(spec.chunk_bytes / 4, std::min(spec.chunk_bytes, least_fitted_bytes));
+    spec.window = std::min(spec.window * 4, max_slots);
+  }
 }
 
 }  // namespace paceline

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <map>
 #include <span>
-#include <vector>
 
 #include <paceline/transport.hpp>
 
-#include "runtime/wire/table_spec.hpp"
+#include "runtime/wire/control.hpp"
 #include "transport/transfer.hpp"
 
 namespace paceline {
@@ -42,10 +42,23 @@ struct Chunk {
 struct Layout {
   Layout(const TableSpec& spec, std::uint32_t owners);
 
-  std::vector<std::size_t> tensor_offsets;  ///< Each on a cache line.
-  std::vector<Chunk> chunks;                ///< In the order of pushing. Even an empty table has one, for its clock.
+  /// Where `count` values of a block lie in one segment.
+  struct Overlap {
+    std::size_t chunk, segment, in_chunk, in_block, count;
+  };
+  /// Throws Error unless the block lies within a tensor.
+  [[nodiscard]] std::vector<Overlap> overlaps(const DenseBlock& block) const;
+  /// With only the chunks of `owner`.
+  [[nodiscard]] Layout part_of(std::uint32_t owner) const;
+
+  std::vector<std::size_t> tensor_offsets;                                  ///< Each on a cache line.
+  std::map<std::string, std::pair<std::size_t, std::size_t>> tensor_spans;  ///< By name: the offset and the count.
+  std::vector<Chunk> chunks;  ///< In the order of pushing. Even an empty table has one, for its clock.
   std::size_t bytes = 0;
 };
+
+/// Whether a ring's members all own the whole table, since it is one small chunk.
+[[nodiscard]] bool suits_butterfly(const TableSpec& spec);
 
 [[nodiscard]] std::size_t largest_bytes(std::span<const Chunk> chunks);
 
@@ -56,5 +69,9 @@ constexpr std::uint32_t widest_network_window = 8;
 /// The inbox for each of `senders` peers that lend us `chunks`, of which there is at least one.
 [[nodiscard]] Window inbox_window(const TableSpec& spec, Transport transport, std::span<const Chunk> chunks,
                                   std::size_t senders);
+
+/// Lowers the chunk size, and sets the window unless the user did, so that what `flows` connections through one link
+/// have in flight takes about 10 ms to cross it. It leaves a table on a fast network as it is.
+void fit_to_link(TableSpec& spec, const LinkSpeed& speed, std::size_t flows);
 
 }  // namespace paceline

@@ -17,6 +17,7 @@ struct Identity {
 
   /// "worker 2", "shard 0" or "the coordinator".
   [[nodiscard]] std::string name() const;
+  friend auto operator<=>(const Identity&, const Identity&) = default;
 };
 
 /// Another role, as seen through a link: its name, its control messages, and whether it is alive.
@@ -50,7 +51,11 @@ class Peer final : private Receiver, private Done {
   [[nodiscard]] Link& link() const { return *link_; }
   [[nodiscard]] bool ended() const { return ended_; }
 
-  void send(const Control& message);
+  void send(const Control& message) { send(std::make_shared<const std::string>(encode(message))); }
+  /// An encoded message, which many peers can share.
+  void send(std::shared_ptr<const std::string> message);
+  /// It expires with this object.
+  [[nodiscard]] std::weak_ptr<Peer> weak() const { return self_; }
   /// Whether the link has taken all that was sent.
   [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
   /// Whether it has missed two heartbeats, long before `patience` runs out.
@@ -75,9 +80,12 @@ class Peer final : private Receiver, private Done {
   Handler& handler_;
   std::optional<Identity> identity_;
   std::string place_;
+  std::shared_ptr<Peer> self_{this, [](Peer* /*not_owned*/) {}};
 
-  // Each message answers an event of the job, and a heartbeat or report is sent only when none waits, so this is short.
-  std::deque<std::string> outbox_;
+  // Each message answers an event of the job or lies within a sender's window, so this is short.
+  std::deque<std::shared_ptr<const std::string>> outbox_;
+  std::shared_ptr<Arena> bulk_buffer_;
+  bool takes_bulk_ = false;
   std::size_t sent_bytes_ = 0;  // Of the first.
   std::string incoming_;
   Signal flushed_;
@@ -86,6 +94,21 @@ class Peer final : private Receiver, private Done {
   Duration since_heartbeat_{};
   bool end_expected_ = false;
   bool ended_ = false;
+};
+
+/// Where the reply to a Call goes, now or later.
+struct Caller {
+  Caller(const Peer& from, const Call& call)
+      : peer(from.weak()),
+        id(call.id),
+        is_relayed(!call.workers.empty()),
+        rank(is_relayed ? call.workers[0] : Rank{from.rank()}) {}
+  void reply(Reply reply = {}) const;
+
+  std::weak_ptr<Peer> peer;
+  std::uint64_t id;
+  bool is_relayed;
+  Rank rank;
 };
 
 }  // namespace paceline

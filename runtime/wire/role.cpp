@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <map>
+
 #include <boost/asio/co_spawn.hpp>
-#include <boost/asio/post.hpp>
 #include <boost/asio/this_coro.hpp>
-#include <boost/asio/use_awaitable.hpp>
+#include <boost/asio/thread_pool.hpp>
+#include <fmt/ranges.h>
+#include <paceline/run_on.hpp>
 
 #include "base/resources.hpp"
 #include "transport/interfaces.hpp"
@@ -64,6 +67,27 @@ awaitable<Environment> host_environment(Options options) {
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }
 
+void send_to_all(std::span<Peer* const> peers, const Control& message) {
+  const auto bytes = std::make_shared<const std::string>(encode(message));
+  for (Peer* peer : peers) {
+    if (peer != nullptr) peer->send(bytes);
+  }
+}
+
+bool relay(const Peer& from, Control& message, std::span<Peer* const> workers) {
+  std::vector<Rank> ranks;
+  const Rank sender{from.rank()};
+  if (auto* call = std::get_if<Call>(&message); call && !call->workers.empty())
+    ranks = std::exchange(call->workers, {sender});
+  if (auto* reply = std::get_if<Reply>(&message); reply && reply->worker)
+    ranks = {std::exchange(*reply->worker, sender)};
+  std::vector<Peer*> peers(ranks.size());
+  std::ranges::transform(ranks, peers.begin(),
+                         [&](Rank to) { return to.value < workers.size() ? workers[to.value] : nullptr; });
+  if (!peers.empty()) send_to_all(peers, message);
+  return !peers.empty();
+}
+
 Role::Role(Environment environment, Options options, Identity identity)
     : environment_(std::move(environment)),
       options_(validated(std::move(options))),
@@ -121,6 +145,19 @@ void Role::log(Severity severity, std::string_view line) const {
   if (options_.log) options_.log(severity, line);
 }
 
+void Role::log_transports(const std::vector<const Peer*>& peers) const {
+  std::map<std::string, std::vector<std::string>> routes;
+  for (const Peer* peer : peers) {
+    const LinkInfo& info = peer->link().info();
+    auto& names = routes[fmt::format("{}: {}", to_string(info.transport), info.reason)];
+    auto peer_name = peer->identity().value_or(Identity{}).name();
+    if (names.empty() || names.back() != peer_name) names.push_back(std::move(peer_name));
+  }
+  for (const auto& [route, names] : routes) {
+    log(Severity::info, fmt::format("{} reaches {} over {}", name(), fmt::join(names, ", "), route));
+  }
+}
+
 microseconds Role::age() const { return duration_cast<microseconds>(environment_.time->now() - born_); }
 
 awaitable<void> Role::start(awaitable<void> work) {
@@ -173,9 +210,15 @@ awaitable<void> Role::end() {
   return until([this] { return ended_; });
 }
 
-awaitable<void> Role::breathe() {
-  co_await asio::post(loop(), asio::use_awaitable);
-  co_await until([] { return true; });
+awaitable<void> Role::offload(std::function<void()> work) const {
+  if (!environment_.has_threads) co_return work();
+  asio::thread_pool thread(1);
+  co_await run_on(thread, std::move(work));
+}
+
+std::string Role::overdue(const std::string& awaited) const {
+  return fmt::format("{} has waited {:g} s for {}; look at that process, or raise the wait timeout", name(),
+                     seconds(backstop()), awaited);
 }
 
 awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {

@@ -17,6 +17,7 @@ struct Environment {
   boost::asio::io_context& loop;
   std::shared_ptr<TimeSource> time;
   std::shared_ptr<Network> network;
+  bool has_threads = true;
 };
 
 /// The real world, on the calling coroutine's io_context.
@@ -56,10 +57,27 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// fails the job with `complaint`.
   awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
                         std::function<std::string()> complaint = {});
-  /// Lets the loop answer heartbeats in the middle of long work. Throws as until() does.
-  awaitable<void> breathe();
+  /// The same, until backstop().
+  awaitable<void> wait_for(std::function<bool()> ready, const std::string& awaited) {
+    return until(std::move(ready), backstop(), [this, awaited] { return overdue(awaited); });
+  }
+  [[nodiscard]] std::string overdue(const std::string& awaited) const;
+  /// A worker's own deadline. It comes after the coordinator's, who knows whom to blame, even for a worker that takes
+  /// almost the whole timeout between steps and then hangs in one.
+  [[nodiscard]] Duration backstop() const {
+    return 2 * options().timeouts.wait + options().timeouts.silence + std::chrono::seconds(3);
+  }
+  /// Runs long or blocking `work` on a thread, so that the loop answers heartbeats meanwhile.
+  awaitable<void> offload(std::function<void()> work) const;
   /// Returns when the role has ended in good order, or throws the cause of its failure.
   awaitable<void> end();
+  /// Connects, trying again until `patience` is over. Returns null if `is_moot` comes to hold first.
+  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience,
+                         std::function<bool()> is_moot = {});
+  [[nodiscard]] Hello hello() const;
+  [[nodiscard]] bool ending() const { return ending_; }
+  [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
+  void log_transports(const std::vector<const Peer*>& peers) const;
 
  protected:
   Role(Environment environment, Options options, Identity identity);
@@ -70,25 +88,19 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   awaitable<void> or_abort(awaitable<void> work);
   /// Closes every link in good order.
   awaitable<void> finish();
-  [[nodiscard]] bool ending() const { return ending_; }
-  [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
 
   /// Listens until the role ends, and returns the address.
   std::string listen(const Address& address, Transport transport);
   /// The same, at Options::address or else on the route to the coordinator. Returns the address for others to dial.
   std::string listen_for_workers(const Peer& coordinator);
-  /// Connects, trying again until `patience` is over. Returns null if `is_moot` comes to hold first.
-  awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience,
-                         std::function<bool()> is_moot = {});
   /// For a late worker, which is told its rank.
   void take_rank(std::uint32_t rank);
   /// Keeps the event log's times aligned with the coordinator's. Call it in each tick, once this role is in the job.
   void check_time(Peer& coordinator);
-  /// Before the word that lets the coordinator end, since it then reads the logs.
+  /// Before the message that lets the coordinator end, since it then reads the logs.
   void close_event_log();
   /// How long this process was last stopped for, if that was just now.
   [[nodiscard]] Duration recent_pause() const;
-  [[nodiscard]] Hello hello() const;
   /// Gives a stranger the place `slots[hello.rank]`, or turns it away with the reason. Returns whether it is in.
   bool admit(Peer& peer, const Hello& hello, std::vector<Peer*>& slots);
   void turn_away(Peer& peer, Identity claimed, std::string_view why);
@@ -146,6 +158,12 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   bool ending_ = false;
   bool ended_ = false;
 };
+
+/// Encodes it once. A peer may be null.
+void send_to_all(std::span<Peer* const> peers, const Control& message);
+/// Passes on a Call or Reply that is for other `workers`, and returns whether it was one. The coordinator tells the
+/// sender of those that are gone.
+bool relay(const Peer& from, Control& message, std::span<Peer* const> workers);
 
 /// For a message that the receiver has no use for at this point.
 [[nodiscard]] Error out_of_turn();

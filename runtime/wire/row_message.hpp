@@ -8,15 +8,13 @@ namespace paceline {
 /// shard. A *record* is a key and then 32-bit numbers.
 struct RowMessage {
   enum class Kind : std::uint8_t {
-    read,   ///< Keys. Each piece is answered with their rows.
-    push,   ///< Records of increments. The last piece is answered once all are applied.
-    fetch,  ///< Nothing. It is answered with every record that is stored, with the rule's state.
-    store,  ///< Such records, in place of all that is stored. The last piece is answered.
+    read,  ///< Keys. Each piece is answered with their rows.
+    push,  ///< Records of increments. The last piece is answered once all are applied.
   };
 
   Kind kind = Kind::read;
-  std::uint8_t is_last = 0;
-  std::uint8_t cut = 0;  ///< A push calls for a cut, or its answer says that one is due.
+  std::uint8_t is_last = 0;  ///< Of a push.
+  std::uint8_t cut = 0;      ///< A push calls for a cut, or its answer says that one is due.
   std::uint8_t padding = 0;
   Epoch epoch;
   Clock clock;                  ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.

@@ -1,6 +1,7 @@
 #include "runtime/wire/table_spec.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <tuple>
@@ -8,7 +9,6 @@
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
-#include "runtime/partition/row_format.hpp"
 #include "runtime/wire/control.hpp"
 #include "transport/frame.hpp"
 
@@ -21,6 +21,8 @@ constexpr std::size_t max_dimensions = 16;
 constexpr double max_table_bytes = 0x1p40;
 constexpr std::uint64_t least_chunk_bytes = std::uint64_t{4} << 10;
 constexpr std::uint64_t max_chunk_bytes = std::uint64_t{64} << 20;
+// With 24 bits to a draw, a normal one lies within so many deviations.
+constexpr float widest_draw = 6;
 
 void require_name(const std::string& name) {
   if (name.empty() || name.size() > max_name_bytes) {
@@ -44,6 +46,37 @@ std::string describe(const std::map<std::string_view, const TensorShape*>& tenso
   return fmt::format("has shape [{}] and depth {}", fmt::join(found->second->shape, ", "), found->second->depth);
 }
 
+// Null if it suits.
+const char* objection_to_plan(const Plan& plan, const RowShape& shape) {
+  const Consistency& consistency = plan.consistency;
+  if (consistency.on_ring || consistency.quorum || consistency.plugin || consistency.stretch > 0) {
+    return "a consistency other than bsp, ssp or asp";
+  }
+  if (consistency.correction > Correction::none) return "a correction";
+  if (consistency.look_ahead > 0.0F) return "look-ahead";
+  if (is_compressed(plan)) return "compression";
+  if (std::holds_alternative<Mean>(plan.rule)) return "the rule Mean";
+  return shape.holds_integers && !std::holds_alternative<Add>(plan.rule) ? "an optimizer for integers" : nullptr;
+}
+
+void validate_rows(const TableSpec& spec) {
+  const RowShape shape = spec.rows.value_or(RowShape());
+  if (shape.width < 1 || shape.width > max_row_width || !spec.tensors.empty()) {
+    throw input_error("table '{}' has a width of {}, but that must be from 1 to {}", spec.name, shape.width,
+                      max_row_width);
+  }
+  const Initialiser& initial = shape.initial;
+  const float most = shape.holds_integers ? 0x1p30F : 0x1p127F;
+  if (initial.kind > Initialiser::Kind::normal ||
+      !(initial.spread >= 0 && std::abs(initial.mean) + widest_draw * initial.spread <= most)) {
+    throw input_error("table '{}' starts from a mean of {} and a spread of {}, which its rows cannot hold", spec.name,
+                      initial.mean, initial.spread);
+  }
+  if (const char* what = objection_to_plan(spec.plan, shape)) {
+    throw input_error("table '{}' is sparse, and so cannot have {}", spec.name, what);
+  }
+}
+
 }  // namespace
 
 std::size_t TensorShape::count() const {
@@ -52,6 +85,10 @@ std::size_t TensorShape::count() const {
 
 bool pushed_before(const TensorShape& one, const TensorShape& other) {
   return std::tie(one.depth, one.name) > std::tie(other.depth, other.name);
+}
+
+bool has_same_rule(const Plan& one, const Plan& other) {
+  return encode(TableSpec{.plan = {one.rule}}) == encode(TableSpec{.plan = {other.rule}});
 }
 
 void validate(const TableSpec& spec) {

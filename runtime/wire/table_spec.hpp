@@ -20,6 +20,8 @@ struct TensorShape {
   [[nodiscard]] std::size_t count() const;
 };
 
+constexpr std::size_t max_row_width = std::size_t{1} << 16;
+
 /// As in RowSpec.
 struct RowShape {
   std::uint64_t width = 0;
@@ -40,6 +42,8 @@ struct TableSpec {
 
 /// Deepest first, and then by falling name: never by the order of declaration.
 [[nodiscard]] bool pushed_before(const TensorShape& one, const TensorShape& other);
+
+[[nodiscard]] bool has_same_rule(const Plan& one, const Plan& other);
 
 /// Throws Error if the table is malformed or past a limit.
 void validate(const TableSpec& spec);

@@ -234,8 +234,8 @@ def test_a_frozen_base_is_not_copied_and_travels_only_if_it_differs(is_alike):
         module.base.data = module.base.data.contiguous()
         module.odd = nn.Parameter(torch.rand(3, 5).t().half(), requires_grad=False)
         sums = []
-        original = paceline.torch._post.Post._send_piece
-        paceline.torch._post.Post._send_piece = lambda *args: sums.append(1) or original(*args)
+        original = paceline._core.Worker.send
+        paceline._core.Worker.send = lambda *args: sums.append(1) or original(*args)
         tracemalloc.start()
         prepared(module)
         assert tracemalloc.get_traced_memory()[1] < 8e6

@@ -70,10 +70,10 @@ TEST(Checkpoint, EveryCutAndEveryChangedByteIsFound) {
 
 TEST(Checkpoint, ALaterFormatIsNotTakenForDamage) {
   Scratch scratch;
-  std::string start("PACECKPT\x03\0\0\0", 12);
+  std::string start("PACECKPT\x04\0\0\0", 12);
   const auto hash = ::XXH3_64bits(start.data(), start.size());
   start.append(reinterpret_cast<const char*>(&hash), sizeof hash);
-  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 3"));
+  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 4"));
 }
 
 TEST(Checkpoint, AFailedWriteLeavesNothing) {

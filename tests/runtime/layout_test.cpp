@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/wire/link_probe.hpp"
 #include "tests/support/property.hpp"
 
 namespace paceline::test {

@@ -102,7 +102,7 @@ void Simulation::start(const std::string& host, RoleKind kind, Options options, 
   };
   schedule(host, delay, [=, this] {
     const auto place = std::make_shared<Host>(*this, host);
-    const Environment environment{loop, place, place};
+    const Environment environment{loop, place, place, false};
     CoordinatorHooks hooks;
     if (replaces_shards) {
       hooks.replace_shard = [this, options = options](std::uint32_t rank) mutable {

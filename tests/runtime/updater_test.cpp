@@ -11,7 +11,7 @@
 #include <hwy/targets.h>
 
 #include "runtime/partition/chunk_store.hpp"
-#include "runtime/wire/chunk_message.hpp"
+#include "runtime/partition/dense_partition.hpp"
 
 namespace paceline {
 namespace {
@@ -143,10 +143,11 @@ TEST(Rules, WeightsThatGrowByThemselvesStopShortOfInfinity) {
 }
 
 TEST(Rules, ANegativeSquareCannotBeLoaded) {
-  Rig rig({Adam{}, bsp()});
+  const TableSpec spec{"t", {{"w", {count}}}, {Adam{}, bsp()}, 4096};
+  DensePartition partition(spec, Layout(spec, 1), std::make_shared<ChunkStore>(1, 4096, 0));
   const std::vector<float> negative(count, -1);
-  rig.updater.write(0, first_slot_array, negative.data());
-  EXPECT_THROW(rig.updater.write(0, first_slot_array + 1, negative.data()), Error);
+  partition.install(DenseBlock{"t", "w", "exp_avg", 0, {}, negative});
+  EXPECT_THROW(partition.install(DenseBlock{"t", "w", "exp_avg_sq", 0, {}, negative}), Error);
 }
 
 TEST(Peak, FindsNanAndInfinityAtEveryPlace) {

@@ -129,6 +129,7 @@ Options options_of(const Job& job) {
           .transport = transport_called(cluster.transport),
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
           .window = static_cast<std::uint32_t>(cluster.window),
+          .gathers_states = false,
           .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)},
           .trace = job.log.trace,
           .plugins = std::move(plugins)};

@@ -26,6 +26,7 @@ from paceline.torch._unnamed import live_training_objects
 _MOST_KEPT_SHARE = 1 / 32
 # In the optimizer's group, so that it travels with state_dict(). The group's rate over this one scales the rule's.
 _FIRST_RATE = "embedding_first_lr"
+_TABLE = "rows of {}"  # Checkpoints have this name.
 
 
 def _group_of(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any] | None:
@@ -41,7 +42,7 @@ class RowTable:
         # Otherwise all embeddings would start with the same row for an id.
         self._spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
         plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
-        self.rows = worker.sparse(f"rows of {name}", self._spec, plan)
+        self.rows = worker.sparse(_TABLE.format(name), self._spec, plan)
         self.gradient = RowGradient(name, layer.gradient_norm)
         self.shown: Shown | None = None  # By the last state_dict(), if there has been no step since.
         self.owner: object = None
@@ -212,29 +213,23 @@ class Embeddings:
         for layer in self._layers.values():
             layer._values, layer._rule_state = None, {}
 
-    def export(self) -> dict[str, Any]:
-        """While the others wait."""
-        result = {}
-        for name, table in self._tables.items():
-            keys, values, slots, steps = table.rows.export()
-            width = self._layers[name].embedding_dim
-            result[name] = {
-                "ids": torch.from_numpy(keys.view(np.int64)),
-                "rows": torch.from_numpy(values.reshape(-1, width)),
-                "slots": {slot: torch.from_numpy(array.reshape(-1, width)) for slot, array in slots.items()},
-                "steps": torch.from_numpy(steps.view(np.int32)),
-            }
-        return result
+    def outline(self) -> dict[str, Any]:
+        return {name: {"width": layer.embedding_dim} for name, layer in self._layers.items()}
 
-    def require_fit(self, exported: Mapping[str, Any]) -> None:
+    def pin(self, worker: _core.Worker) -> _core.Pin | None:
+        """While the others wait."""
+        return worker.pin(None, [_TABLE.format(name) for name in self._tables]) if self._tables else None
+
+    def require_fit(self, saved: Mapping[str, Any]) -> None:
         ours = {name: layer.embedding_dim for name, layer in self._layers.items()}
-        if (theirs := {name: saved["rows"].shape[1] for name, saved in exported.items()}) != ours:
+        if (theirs := {name: each.get("width") or each["rows"].shape[1] for name, each in saved.items()}) != ours:
             raise InputError(f"its embeddings have the widths {theirs}, but this model's {ours}")
 
-    def restore(self, exported: Mapping[str, Any]) -> None:
-        """While the others wait, and before their next cut."""
-        for name, saved in exported.items():
-            slots = {slot: array.numpy().reshape(-1) for slot, array in saved["slots"].items()}
-            keys, steps = saved["ids"].numpy().view(np.uint64), saved["steps"].numpy().view(np.uint32)
-            self._tables[name].rows.restore(keys, saved["rows"].numpy().reshape(-1), slots, steps)
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """While the others wait, and before their next cut. Up to version 4, a checkpoint has the rows here."""
+        for name, each in saved.items():
             self._tables[name].shown = None
+            if "rows" in each:
+                slots = {slot: array.numpy().reshape(-1) for slot, array in each["slots"].items()}
+                keys, steps = each["ids"].numpy().view(np.uint64), each["steps"].numpy().view(np.uint32)
+                self._tables[name].rows.restore(keys, each["rows"].numpy().reshape(-1), slots, steps)

@@ -2,23 +2,22 @@
 
 import collections
 import contextlib
-import fcntl
-import glob
 import io
-import os
 import pickle
-import secrets
+import shutil
+import struct
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from paceline import _core
 from paceline._errors import Error, InputError
 
 _FORMAT = "paceline-torch"
-_VERSION = 4  # Each has only added keys.
+_VERSION = 5
+_ROWS = "/paceline-rows"  # Ends the name of the archive's entry for embeddings, which torch.load passes over.
 
 
 def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
@@ -33,29 +32,27 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
     return state
 
 
-@contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
-    """Another job may save there too. A draft is locked while it is written, so those of killed jobs are known."""
-    prefix = f".{path.name[:48]}."
-    for other in path.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 16}.part"):
-        with contextlib.suppress(OSError), other.open("r+b") as abandoned:
-            fcntl.flock(abandoned, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            other.unlink()
-    while True:
-        draft = path.with_name(f"{prefix}{secrets.token_hex(8)}.part")
-        try:
-            with draft.open("xb") as file:
-                with contextlib.suppress(OSError):  # Some file systems have no locks.
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if draft.exists():  # Or another writer took it for abandoned, before it was locked.
-                    yield draft, file
-                    return
-        finally:
-            draft.unlink(missing_ok=True)
+def _add_rows(checkpoint: _core.Draft, rows: _core.Pin) -> None:
+    with contextlib.ExitStack() as stack:
+        streamed = _core.Draft(checkpoint.file.with_name("rows"), False)
+        stack.callback(streamed.discard)
+        rows.write(streamed.file, checkpoint)
+        archive = stack.enter_context(zipfile.ZipFile(checkpoint.file, "a"))
+        entry = archive.open(archive.namelist()[0].partition("/")[0] + _ROWS, "w", force_zip64=True)
+        shutil.copyfileobj(stack.enter_context(streamed.file.open("rb")), stack.enter_context(entry))
 
 
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    """The file appears whole or not at all."""
+def find_rows(path: Path) -> tuple[int, int] | None:
+    """The offset and size of that entry's bytes."""
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for entry in (each for each in archive.infolist() if each.filename.endswith(_ROWS)):
+            file.seek(entry.header_offset + 26)  # The lengths of its name and extra field, which its bytes follow.
+            return sum(struct.unpack("<HH", file.read(4))) + file.tell(), entry.file_size
+    return None
+
+
+def write_checkpoint(path: Path, state: dict[str, Any], sharded: bool = False, rows: _core.Pin | None = None) -> None:
+    """It appears whole or not at all."""
     plain = io.BytesIO()
     groups = [each["optimizer"]["param_groups"] for each in (state, *state["unnamed"].values()) if "optimizer" in each]
     others = [each for each in state["unnamed"].values() if "optimizer" not in each]
@@ -63,16 +60,15 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     load_safely(io.BytesIO(plain.getvalue()))  # Now, and not on the day that it is needed.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_of(path) as (draft, file):
-            torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
+        draft = _core.Draft(path, sharded)
         try:
-            os.fsync(folder)
+            with draft.file.open("r+b") as file:
+                torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
+            if rows:
+                _add_rows(draft, rows)
+            draft.commit()
         finally:
-            os.close(folder)
+            draft.discard()
     except (OSError, RuntimeError) as error:
         raise Error(f"cannot write {path}: {error.__context__ or error}") from None
 

@@ -1,15 +1,14 @@
-import math
 import os
 from pathlib import Path
 from typing import SupportsFloat
 
 import torch
 
+from paceline import _core
 from paceline._errors import Error, InputError, log
 from paceline._options import Options
 from paceline._session import Session
-from paceline.torch._sync_plan import Status
-from paceline.torch._files import read_checkpoint, write_checkpoint
+from paceline.torch._files import find_rows, read_checkpoint, write_checkpoint
 from paceline.torch._member import Call, Member
 from paceline.torch._method import NO_REPORT
 from paceline.torch._pusher import Pusher, require_own_memory
@@ -19,11 +18,6 @@ from paceline.torch._watchdog import watchdog
 
 _DONE = "done"
 _ABSENT = "absent"
-
-
-def _mean(statuses: list[Status]) -> float:
-    weight = sum(status.weight for status in statuses)
-    return sum(status.value * status.weight for status in statuses if status.weight) / weight if weight else math.nan
 
 
 def _number(value: SupportsFloat) -> float:
@@ -95,7 +89,7 @@ class Job:
 
     def average(self, value: SupportsFloat, weight: float = 1) -> float:
         """The mean of a number over all workers. A weight is usually the count of samples behind it."""
-        return _mean(self._steps.make_call(Call("average", _number(value), _number(weight)))[0])
+        return self._steps.make_call(Call("average", _number(value), _number(weight))).mean
 
     def report(self, loss: SupportsFloat, weight: float = 1) -> float:
         """average() for the validation loss, by which `switch` decides."""
@@ -106,14 +100,14 @@ class Job:
                 "report once before then, or give prepare() a switch_earliest or switch_latest"
             )
 
-        def note(statuses: list[Status], leader: int) -> str:
+        def note(mean: float, leader: int) -> str:
             if leader == self.rank:
-                self.record("reported loss", _mean(statuses))
-            replica.losses = [*replica.losses[-replica.method.switch_window :], _mean(statuses)]
+                self.record("reported loss", mean)
+            replica.losses = [*replica.losses[-replica.method.switch_window :], mean]
             replica.consider_switch(replica.losses)
             return ""
 
-        return _mean(self._steps.make_call(Call("report", _number(loss), _number(weight), note))[0])
+        return self._steps.make_call(Call("report", _number(loss), _number(weight), note)).mean
 
     def record(self, name: str, value: SupportsFloat | str) -> None:
         """Adds to report.html: a number as a curve's point, and a text as a fact. It waits for nobody."""
@@ -126,28 +120,32 @@ class Job:
         job = {"workers": self.workers, "workers_lost": self._workers_lost, "samples": self._replica.samples}
         return {**job, "steps": self.steps, **self._member.shared.stats.numbers()}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """The lowest rank writes the model, its optimizers, schedulers, scaler, `state` and progress, atomically."""
+    def save(self, path: str | os.PathLike[str], sharded: bool = False) -> None:
+        """The lowest rank writes the model, its optimizers, schedulers, scaler, `state` and progress, atomically.
+
+        If `sharded`, that is a folder, in which the shards write their embeddings' rows side by side.
+        """
         file, replica = Path(path), self._replica
         replica.require_fit_for_a_file()
 
-        def write(_: list[Status], writer: int) -> str:
+        def write(_: float, writer: int) -> str:
             if writer != self.rank:
                 return ""
             try:
                 state = replica.export(replica.frozen | replica.trained) | {"unnamed": replica.unnamed.export()}
                 rest = {
                     "residuals": self._member.residuals,
-                    "embeddings": replica.embeddings.export(),
+                    "embeddings": replica.embeddings.outline(),
                     "other_workers": self._member.local_optimizers.for_file(),
                 }
-                write_checkpoint(file, state | {key: value for key, value in rest.items() if value})
+                state |= {key: value for key, value in rest.items() if value}
+                write_checkpoint(file, state, sharded, replica.embeddings.pin(self._session.worker))
             except Error as error:
                 return str(error)
             self._session.mark(f"checkpoint {file}")
             return _DONE
 
-        if (outcome := self._steps.make_call(Call("save", run=write))[1]) != _DONE:
+        if (outcome := self._steps.make_call(Call("save", run=write)).outcome) != _DONE:
             raise Error(outcome or f"the worker that was writing {file} is lost; save again")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
@@ -159,21 +157,22 @@ class Job:
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
 
-        def read(_: list[Status], reader: int) -> str:
+        def read(_: float, reader: int) -> str:
             if reader != self.rank:
                 return ""
-            if not os.path.lexists(file):
+            if not (found := _core.find_checkpoint(file)):
                 return _ABSENT
             try:
                 self._replica.require_fit_for_a_file()
-                state = read_checkpoint(file)
+                state = read_checkpoint(found)
                 self._replica.require_fit(state)
-            except InputError as error:
+                rows = self._session.worker.open_rows(found, *span) if (span := find_rows(found)) else None
+            except Error as error:
                 return f"cannot resume from {file}: {error}"
-            self._member.restart_from(state)
+            self._member.restart_from(state, rows)
             return _DONE
 
-        if (outcome := self._steps.make_call(Call("resume", run=read))[1]) not in (_DONE, _ABSENT):
+        if (outcome := self._steps.make_call(Call("resume", run=read)).outcome) not in (_DONE, _ABSENT):
             raise InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost")
         return outcome == _DONE
 

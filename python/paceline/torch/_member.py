@@ -1,22 +1,23 @@
-"""A worker's syncs with the others."""
+"""A worker's part in a sync: the cuts at which the replicas are made alike, and the job's calls are run."""
 
 import json
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline._core import SavedState
 from paceline._errors import Error, InputError, log
 from paceline._session import Session
-from paceline.torch._sync_plan import Decision, Action, Status, decide
+from paceline.torch._sync_plan import Action, Decision, Plan, Status
 from paceline.torch._averager import Averager
 from paceline.torch._local_optimizers import LocalOptimizers
 from paceline.torch._notes import Notes
-from paceline.torch._post import Post
+from paceline.torch._messages import receive_state, receive_tensors, send_state, send_tensors
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._shared import TABLE, Shared
@@ -29,12 +30,18 @@ _EVALUATING_CALLS = ("average", "report")
 
 @dataclass
 class Call:
-    """A call that all workers make. `run` gets their statuses and the rank that is to act, and returns an outcome."""
+    """A call that all workers make. `run` gets the mean of their values and the rank that is to act, and returns an outcome."""
 
     name: str
     value: float = 0
     weight: float = 0
-    run: Callable[[list[Status], int], str] | None = None
+    run: Callable[[float, int], str] | None = None
+
+
+class CallResult(NamedTuple):
+    callers: int
+    mean: float
+    outcome: str
 
 
 def lone_call_error(name: str) -> str:
@@ -73,7 +80,6 @@ class Member:
         order = list(replica.trained) if session.is_late else self._agree_on_model()
         notes = Notes(replica) if replica.method.averages_first else None
         self.shared = Shared(self._worker, replica, order, len(notes) if notes else 0)
-        self._post = Post(self._worker)
         replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
             Averager(self._worker, replica, self.shared, notes, self.sync)
@@ -83,13 +89,16 @@ class Member:
         replica.era = 1 if self._worker.rank == 0 else 0
         if self._worker.rank != 0:
             replica.embeddings.drop_loaded_rows()
-        self._follow(self._worker.states() if session.is_late else self._worker.cut(self._status()))
+        if not session.is_late:
+            self._worker.cut(self._status())
+        self._follow()
 
     def _agree_on_model(self) -> list[str]:
         """Returns the order of rank 0's parameters."""
         ours, rank = self.replica.description(), self._worker.rank
         state = zlib.compress(json.dumps([list(self.replica.trained), ours]).encode()) if rank == 0 else b""
-        order, theirs = json.loads(zlib.decompress(self._worker.cut(state)[0]))
+        self._worker.cut(state)
+        order, theirs = json.loads(zlib.decompress(self._worker.reduce(lambda states: states[0])))
         if difference := first_difference(ours, rank, theirs, 0):
             self._worker.refuse(difference)
         return list(order)
@@ -133,8 +142,7 @@ class Member:
         if isinstance(self.engine, Pusher):
             self.engine.undo_edits()
 
-    def make_call(self, call: Call) -> tuple[list[Status], str]:
-        """Returns the statuses of all who made the same call, and its outcome."""
+    def make_call(self, call: Call) -> CallResult:
         if self.has_left:
             raise InputError(f"job.{call.name}() was called after job.close()")
         self._on_arrival = self.shared.table.samples, self._worker.lost()
@@ -144,7 +152,7 @@ class Member:
         while not (result := self._sync()):
             pass
         self._edit_waits, self._is_evaluating = None, False
-        if len(result[0]) < expected:
+        if result.callers < expected:
             self.warn_once(f"some workers left or were lost without calling job.{call.name}(), which all must")
         return result
 
@@ -159,7 +167,7 @@ class Member:
         finally:
             self._is_blocked = False
 
-    def _sync(self) -> tuple[list[Status], str] | None:
+    def _sync(self) -> CallResult | None:
         with self.session.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
             if not self.may_edit:
                 self.undo_edits()
@@ -168,11 +176,12 @@ class Member:
             else:
                 self.engine.hold_edits()
                 self.engine.flush()
-            return self._follow(self._worker.cut(self._status()))
+            self._worker.cut(self._status())
+            return self._follow()
 
     def _fetch_residuals(self) -> None:
         """Those of a codec, and DiLoCo's outer momentum."""
-        slots = self._worker.snapshot(self._status()).take_slots(TABLE)
+        slots = self._worker.pin(self._status(), [TABLE]).slots()
         by_name = {name: slots.get(name, {}) for name in self.shared.names}
         self.residuals = {
             self._kind_of_push: {
@@ -185,12 +194,12 @@ class Member:
     def _kind_of_push(self) -> str:
         return "gradients" if isinstance(self.engine, Averager) else "changes"
 
-    def _load(self, weights: dict[str, NDArray[np.float32]], samples: int) -> dict[int, bytes]:
+    def _load(self, weights: dict[str, NDArray[np.float32]], samples: int) -> None:
         residuals = self._new_residuals.pop(self._kind_of_push, {})
         slots = {
             name: {slot: each.numpy() for slot, each in residuals.get(name, {}).items()} for name in self.shared.names
         }
-        return self._worker.load(self.shared.table, weights, slots, samples, self._status())
+        self._worker.cut(self._status(), self._worker.weights(self.shared.table, weights, slots, samples))
 
     def _status(self) -> bytes:
         replica, engine, call = self.replica, self.engine, self._call or Call("")
@@ -228,55 +237,51 @@ class Member:
             outcome=self._outcome,
         ).encode()
 
-    def _follow(self, states: Mapping[int, bytes]) -> tuple[list[Status], str] | None:
-        """The plan, until the workers part."""
-        callers: list[Status] = []
-        outcome = ""
+    def _follow(self) -> CallResult | None:
+        """The plans, from that of the last cut until training resumes."""
+        callers, mean, outcome = 0, 0.0, ""
         had_unequal_weights = has_residuals = False
-        for _ in range(_MOST_ACTIONS + len(states)):
-            statuses = {rank: Status.decode(state) for rank, state in states.items()}
-            outcome = outcome or max(status.outcome for status in statuses.values())
-            had_unequal_weights |= len({status.weights for status in statuses.values() if status.call}) > 1
-            self.others_call = max(status.call for status in statuses.values())
-            decision = decide(statuses)
+        for _ in range(_MOST_ACTIONS + self._worker.live_workers):
+            plan = Plan.decode(self._worker.reduce(Plan.reduce))
+            decision, outcome, self.others_call = plan.decision, outcome or plan.outcome, plan.others_call
+            had_unequal_weights |= plan.has_unequal_weights
             if decision.action is Action.RESUME:
                 break
             if decision.action is not Action.RUN_CALL:
-                states = self._make(decision, statuses[decision.leader])
+                self._make(decision, plan.lead)
                 continue
-            callers = [statuses[rank] for rank in sorted(decision.concerned)]
-            name = self._check_call(callers)
+            callers, mean = len(decision.concerned), plan.mean
+            name = self._check_call(plan.calls, callers)
             if name == "save" and self.replica.method.has_state_on_shards and not has_residuals:
                 has_residuals = True
                 self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._status())
-                states = self._worker.states()
                 continue
             call, self._call = self._call, None
             if name in ("sync", "average", "join"):
                 break
-            states = self._run(call, callers, decision.leader)
+            self._run(call, mean, decision.leader)
         else:
             raise Error("the workers cannot agree on their buffers or weights; give all of them the same model")
-        self._resume(sorted(states))
+        self._resume(plan.members)
         if had_unequal_weights and isinstance(self.engine, Averager):
             self._worker.call_cut()  # A script may have swapped weights in, and may swap them back.
-        return (callers, outcome) if callers else None
+        return CallResult(callers, mean, outcome) if callers else None
 
-    def _check_call(self, callers: list[Status]) -> str:
-        if len(names := sorted({status.call for status in callers})) > 1:
+    def _check_call(self, names: list[str], callers: int) -> str:
+        if len(names) > 1:
             self._worker.refuse(f"some workers call job.{names[0]}() where others call job.{names[1]}()")
         samples, lost = self._on_arrival
-        is_alone = self._call is not None and len(callers) == 1 < len(self.members) and self._worker.lost() == lost
+        is_alone = self._call is not None and callers == 1 < len(self.members) and self._worker.lost() == lost
         if is_alone and self.shared.table.samples > samples:
             self.lone_call = names[0]
             if isinstance(self.engine, Averager):  # The weights that they trained have left with them.
                 raise InputError(lone_call_error(self.lone_call))
         return names[0]
 
-    def _run(self, call: Call | None, callers: list[Status], leader: int) -> dict[int, bytes]:
+    def _run(self, call: Call | None, mean: float, leader: int) -> None:
         if isinstance(self.engine, Pusher):
             self.engine.show_weights()
-        self._outcome = call.run(callers, leader) if call and call.run else ""
+        self._outcome = call.run(mean, leader) if call and call.run else ""
         if "gradients" in self._new_residuals and isinstance(self.engine, Averager):
             return self._load({}, self.shared.table.samples)
         return self._worker.cut(self._status())
@@ -304,10 +309,11 @@ class Member:
     def _shares_at_call(self) -> bool:
         return self._call is not None and self._call.name not in (*_EVALUATING_CALLS, "resume")
 
-    def _make(self, decision: Decision, lead: Status) -> dict[int, bytes]:
+    def _make(self, decision: Decision, lead: Status) -> None:
         """Each action ends with a cut."""
         replica, worker, engine = self.replica, self._worker, self.engine
         leads, is_concerned = worker.rank == decision.leader, worker.rank in decision.concerned
+        receivers = set(decision.concerned) - {decision.leader}
         match decision.action:
             case Action.SWITCH:
                 return self._switch(leads)
@@ -326,39 +332,39 @@ class Member:
                     replica.embeddings.store_loaded_rows()
                 replica.embeddings.drop_loaded_rows()
             case Action.SEND_ALL if leads:
-                self._post.send(self._export(lead))
-            case Action.SEND_ALL if is_concerned and (state := self._receive()) is not None:
+                send_state(worker, receivers, self._export(lead))
+            case Action.SEND_ALL if is_concerned and (state := self._receive(decision.leader)) is not None:
                 self._take(state, decision.leader, lead)
             case Action.SEND_FROZEN if leads:
                 self._wants_frozen = False
-                self._post.send_tensors(replica.frozen_in_order())
+                send_tensors(worker, receivers, replica.frozen_in_order())
             case Action.SEND_FROZEN if is_concerned:
-                self._wants_frozen = not self._post.receive_tensors(replica.frozen_in_order())
+                self._wants_frozen = not receive_tensors(worker, decision.leader, replica.frozen_in_order())
             case Action.GATHER_OPTIMIZER if leads:
-                self._post.send(self.local_optimizers.export())
-            case Action.GATHER_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+                send_state(worker, receivers, self.local_optimizers.export())
+            case Action.GATHER_OPTIMIZER if is_concerned and (state := self._receive(decision.leader)) is not None:
                 self.local_optimizers.by_rank[decision.leader] = state
             case Action.RESTORE_OPTIMIZER if leads:
-                self._post.send(self.local_optimizers.by_rank[min(decision.concerned)])
-            case Action.RESTORE_OPTIMIZER if is_concerned and (state := self._receive()) is not None:
+                send_state(worker, receivers, self.local_optimizers.by_rank[min(decision.concerned)])
+            case Action.RESTORE_OPTIMIZER if is_concerned and (state := self._receive(decision.leader)) is not None:
                 self.local_optimizers.take(state)
             case Action.SEND_BUFFERS if leads:
-                self._post.send(replica.buffers.tensors())
-            case Action.SEND_BUFFERS if is_concerned and (state := self._post.receive()) is not None:
+                send_state(worker, receivers, replica.buffers.tensors())
+            case Action.SEND_BUFFERS if is_concerned and (state := receive_state(worker, decision.leader)) is not None:
                 replica.take_buffers(state)
                 self._taken_buffers = lead.buffers
         return worker.cut(self._status())
 
-    def _receive(self) -> dict[str, Any] | None:
+    def _receive(self, rank: int) -> dict[str, Any] | None:
         """State that cannot be read fails the job, or the leader would train on alone. A newcomer only stays out."""
         try:
-            return self._post.receive()
+            return receive_state(self._worker, rank)
         except InputError as error:
             if not self.session.is_late:
                 self._worker.refuse(str(error))
             raise
 
-    def _switch(self, leads: bool) -> dict[int, bytes]:
+    def _switch(self, leads: bool) -> None:
         replica = self.replica
         if leads:
             news = f"switching to asp at {replica.samples} samples: {replica.switch_reason}"
@@ -415,10 +421,12 @@ class Member:
         elif self._call is None:
             self.warn_once("this worker had not taken the leader's steps, and has been given the leader's state")
 
-    def restart_from(self, state: Mapping[str, Any]) -> None:
+    def restart_from(self, state: Mapping[str, Any], rows: SavedState | None) -> None:
         """At a sync, whose next actions give it to the others."""
         try:
             self.replica.embeddings.restore(state.get("embeddings", {}))
+            if rows:
+                self._worker.install_rows(rows)
         except InputError as error:  # The old rows are gone.
             self._worker.refuse(f"cannot resume: {error}")
         self.replica.embeddings.drop_loaded_rows()

@@ -13,11 +13,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paceline._errors import Error, InputError, log
-from paceline.torch._sync_plan import Status
 from paceline.torch._averager import Averager, is_in_backward
 from paceline.torch._collectives import Collectives
 from paceline.torch._look_ahead import LookAhead
-from paceline.torch._member import Call, Member, lone_call_error
+from paceline.torch._member import Call, CallResult, Member, lone_call_error
 from paceline.torch._optimizers import parameters_of
 from paceline.torch._pusher import Pusher
 from paceline.torch._replica import is_ignored, outside_error
@@ -129,7 +128,7 @@ class Steps:
         """From another thread, while the script's waits. A gradient from slightly mixed weights is only stale."""
         return self._depth == 0 and (self.passes == 0 or isinstance(self.member.engine, Pusher))
 
-    def make_call(self, call: Call) -> tuple[list[Status], str]:
+    def make_call(self, call: Call) -> CallResult:
         self.follow_update_by_hand()
         result = self.member.make_call(call)
         self.look_ahead.follow()

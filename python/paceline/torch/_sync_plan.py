@@ -1,12 +1,14 @@
 """Decides what the workers do next at a sync, from what each brought to the last cut. It does no I/O.
 
-All decide alike, so a newcomer can enter at any cut, and an action that a lost process left undone is made again.
+One worker decides for all, as their reduction. So a newcomer can enter at any cut, and an action that a lost process left undone is made again.
 """
 
 import dataclasses
 import enum
 import json
-from collections.abc import Mapping, Sequence
+import math
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.torch._edits import Summary
@@ -153,3 +155,49 @@ def decide(statuses: Mapping[int, Status]) -> Decision:
     if callers and all(statuses[rank].call for rank in callers):
         return Decision(Action.RUN_CALL, min(callers), callers)
     return Decision(Action.RESUME, leader)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A decision, and the little that a worker needs to know of the others."""
+
+    decision: Decision
+    lead: Status
+    members: list[int]
+    calls: list[str]  # Of the workers that the decision concerns, as is the next.
+    mean: float
+    outcome: str
+    others_call: str
+    has_unequal_weights: bool
+
+    @staticmethod
+    def reduce(states: dict[int, bytes]) -> bytes:
+        statuses = {rank: Status.decode(state) for rank, state in states.items()}
+        decision, every = decide(statuses), statuses.values()
+        concerned = [statuses[rank] for rank in sorted(decision.concerned)]
+        weight = sum(each.weight for each in concerned)
+        fields = (
+            (decision.action.value, decision.leader, _mask_of(decision.concerned), decision.as_values),
+            statuses[decision.leader].encode().decode(),
+            _mask_of(statuses),
+            sorted({each.call for each in concerned}),
+            sum(each.value * each.weight for each in concerned if each.weight) / weight if weight else math.nan,
+            max(each.outcome for each in every),
+            max(each.call for each in every),
+            len({each.weights for each in every if each.call}) > 1,
+        )
+        return zlib.compress(json.dumps(fields).encode())  # So that it does not grow with the workers.
+
+    @staticmethod
+    def decode(data: bytes) -> "Plan":
+        (action, leader, concerned, as_values), lead, members, *rest = json.loads(zlib.decompress(data))
+        decision = Decision(Action(action), leader, frozenset(_ranks_in(concerned)), as_values)
+        return Plan(decision, Status.decode(lead.encode()), _ranks_in(members), *rest)
+
+
+def _mask_of(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)
+
+
+def _ranks_in(mask: int) -> list[int]:
+    return [rank for rank in range(mask.bit_length()) if mask >> rank & 1]

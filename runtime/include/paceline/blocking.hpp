@@ -87,6 +87,9 @@ class Worker {
   std::vector<std::string> cut(std::string state = {});
   [[nodiscard]] Snapshot snapshot(std::string state = {});
   void load(Snapshot snapshot);
+  /// pin(), and then Pin::save(). The other workers go on after the cut.
+  void save(std::filesystem::path path, bool sharded = false, std::string state = {});
+  std::vector<std::string> resume(std::filesystem::path path);
   void replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule = {}, std::string state = {});
   void record(std::string_view name, double value, std::uint64_t samples);
   void record(std::string_view name, std::string_view text);

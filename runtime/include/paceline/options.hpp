@@ -53,6 +53,10 @@ struct Options {
   /// How many chunks of a table may be on their way from a worker to a shard, up to 32. 0 suits it to the network.
   std::uint32_t window = 0;
 
+  /// Whether a cut gives this worker every worker's state, which costs traffic as their number squared. Without it
+  /// those are empty, and Worker::reduce() still has them all.
+  bool gathers_states = true;
+
   Timeouts timeouts;
   LogSink log;
   /// Where this role writes its event log, and the coordinator report.html at the job's end; nowhere if empty. All

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,7 +17,28 @@
 
 namespace paceline {
 
+class PinnedTables;
 class WorkerRole;
+
+/// A job's tables as they were at a cut. Their owners keep that version while training goes on, until this is saved or
+/// dropped, and a worker that owns some of it waits to leave. Worker's executor only.
+class Pin {
+ public:
+  Pin(Pin&&) noexcept = default;
+
+  /// Names, shapes, clocks and samples, with no values.
+  [[nodiscard]] const Snapshot& outline() const;
+  /// Streams it into one file. If `sharded`, it makes a folder, in which each owner that sees that writes its own part.
+  /// Either appears whole or not at all. `texts` stand in for Snapshot::workers. Throws Error, and the job goes on.
+  [[nodiscard]] boost::asio::awaitable<void> save(std::filesystem::path path, bool sharded = false,
+                                                  std::optional<std::vector<std::string>> texts = {});
+
+ private:
+  friend class Worker;
+  explicit Pin(std::shared_ptr<PinnedTables> tables) : tables_(std::move(tables)) {}
+
+  std::shared_ptr<PinnedTables> tables_;
+};
 
 /// One worker of a job. It lives on the io_context that it joined from, which one thread must run and nothing may
 /// block: hand long computations to run_on(). Once the job has failed or has evicted this worker, every call throws
@@ -61,20 +84,33 @@ class Worker {
 
   /// Has this worker's next push set StepResult::cut_due for all.
   void call_cut();
-  /// Waits between steps until every worker has come to a cut, by this call or one of the next three, and holds nobody
+  /// Waits between steps until every worker has come to a cut, by this call or one of those below, and holds nobody
   /// back meanwhile. All then have the same weights and clocks. Returns each worker's `state` (up to 1 MiB), by rank.
   [[nodiscard]] boost::asio::awaitable<std::vector<std::string>> cut(std::string state = {});
   /// A cut at which this worker also copies out every table.
   [[nodiscard]] boost::asio::awaitable<Snapshot> snapshot(std::string state = {});
   /// The same, but quicker, since it takes over the memory of an earlier snapshot.
   [[nodiscard]] boost::asio::awaitable<Snapshot> snapshot(std::string state, Snapshot&& spare);
+  /// A cut at which this worker pins some tables, or all.
+  [[nodiscard]] boost::asio::awaitable<Pin> pin(std::string state = {}, std::vector<std::string> tables = {});
   /// A cut at which every table takes its state from `snapshot`; if several workers call it, from the lowest rank's.
   /// A slot of the rule that the snapshot lacks starts afresh.
   [[nodiscard]] boost::asio::awaitable<void> load(Snapshot snapshot);
+  /// The same, streamed from a checkpoint's file or folder. It is checked first. Returns its Snapshot::workers.
+  [[nodiscard]] boost::asio::awaitable<std::vector<std::string>> resume(std::filesystem::path path);
   /// A cut at which a table takes another plan; if several workers call it, the lowest rank's. Its weights, clock and
   /// samples carry over, and so does the rule's state if the rule is the same. A late worker declares the first plan.
   [[nodiscard]] boost::asio::awaitable<void> replan(const Table& table, Rule rule, Consistency consistency,
                                                     Schedule schedule = {}, std::string state = {});
+
+  /// Sends bytes of any size to some workers, which may receive them until their next cut. It returns when all but the
+  /// last 8 MiB are taken. A worker makes one of these three calls at a time.
+  [[nodiscard]] boost::asio::awaitable<void> send(std::set<std::uint32_t> ranks, std::string bytes);
+  /// That worker's next message. Empty if it or a shard is lost: then come to a cut, and try again.
+  [[nodiscard]] boost::asio::awaitable<std::optional<std::string>> receive(std::uint32_t rank);
+  /// One worker runs `function` on the states of the last cut, by rank, and all that ask get its result.
+  [[nodiscard]] boost::asio::awaitable<std::string> reduce(
+      std::function<std::string(const std::vector<std::string>&)> function);
 
   /// These three add to the report, if there is an Options::run_folder: a point of a curve, after the job has trained
   /// on `samples`; a fact, such as a setting; and a moment, such as a "checkpoint". Texts are cut at 4 KiB.
@@ -93,6 +129,8 @@ class Worker {
   friend class WorkerRole;
   explicit Worker(std::shared_ptr<WorkerRole> role) : role_(std::move(role)) {}
 
+  static boost::asio::awaitable<Pin> pin_at_cut(std::shared_ptr<WorkerRole> role, std::string state,
+                                                std::vector<std::string> tables);
   template <RowElement Element>
   static boost::asio::awaitable<SparseTable<Element>> declare_sparse(std::shared_ptr<WorkerRole> role, std::string name,
                                                                      RowSpec rows, Rule rule, Consistency consistency,

@@ -213,17 +213,13 @@ TEST(SparseRows, AllTablesAndShardsOfAHostShareOneBudget) {
   RowStore first(spec, 0, budget);
   RowStore second(spec, 0, budget);
   const auto rows_taken = [](RowStore& store, RowKey wanted) {
-    std::vector<std::byte> record(store.records().record_bytes());
-    for (RowKey key = 0; key < wanted; ++key) {
-      std::memcpy(record.data(), &key, sizeof key);
-      (void)store.restore(record.data());
-    }
+    for (RowKey key = 0; key < wanted; ++key) store.install(RowBlock{"", {250, {key}, std::vector<float>(250)}});
     return store.records().size();
   };
   EXPECT_EQ(rows_taken(first, 7), 7U);
   EXPECT_EQ(rows_taken(second, 7), 3U);
-  first.clear();
-  second.clear();
+  first.reset();
+  second.reset();
   EXPECT_EQ(rows_taken(second, 20), 10U);
 }
 

@@ -1,0 +1,88 @@
+#include "runtime/checkpoint/partition_service.hpp"
+
+#include <list>
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/detached.hpp>
+
+#include "runtime/checkpoint/file.hpp"
+
+namespace paceline {
+
+struct PartitionService::Pinned {
+  // While it writes a part, only an answer's few bytes cross the link, so it takes more at a time.
+  Reply take(std::uint64_t wanted_bytes) {
+    constexpr std::uint64_t most_bytes = std::uint64_t{8} << 20;
+    Reply reply;
+    for (std::uint64_t bytes = 0;
+         !exports.empty() && bytes < (part ? most_bytes : std::min(wanted_bytes, most_bytes));) {
+      auto block = exports.front().next();
+      if (!block) exports.pop_front();
+      if (!block) continue;
+      const auto* dense = std::get_if<DenseBlock>(&*block);
+      bytes += dense != nullptr ? sizeof *dense + dense->values.size() * sizeof(float) : block_bytes;
+      reply.blocks.push_back(std::move(*block));
+    }
+    reply.is_final = exports.empty();
+    return reply;
+  }
+
+  std::list<Partition::Export> exports;
+  bool is_writing = false;
+  std::optional<std::filesystem::path> path;  // Empty if the draft cannot be seen from here.
+  std::unique_ptr<CheckpointWriter> part;
+};
+
+std::shared_ptr<Partition> PartitionService::partition(std::uint32_t table, bool is_retired) const {
+  auto found = !is_retired ? find_(table) : retired.contains(table) ? retired.at(table) : nullptr;
+  if (!found) throw running_error("it has no such partition");
+  return found;
+}
+
+void PartitionService::serve(const Caller& caller, const Request& request) try {
+  Reply reply;
+  if (const auto* pin = std::get_if<PinRequest>(&request)) {
+    const auto pinned = std::make_shared<Pinned>();
+    for (const auto table : pin->tables) pinned->exports.emplace_back(partition(table, pin->retired));
+    pins_[{caller.rank, pin->pin}] = pinned;
+  } else if (const auto* wanted = std::get_if<ExportRequest>(&request)) {
+    const auto pinned = pins_.at({caller.rank, wanted->pin});
+    if (std::exchange(pinned->is_writing, !wanted->draft.empty())) throw out_of_turn();
+    reply = pinned->take(wanted->bytes);
+    if (pinned->is_writing) {
+      auto writing = write_part(role_.shared_from_this(), pinned, wanted->draft, std::move(reply), caller);
+      return boost::asio::co_spawn(role_.loop(), std::move(writing), boost::asio::detached);
+    }
+  } else if (const auto* unpin = std::get_if<Unpin>(&request)) {
+    pins_.erase({caller.rank, unpin->pin});
+  } else if (const auto* restart = std::get_if<Restart>(&request); restart != nullptr && restart->resets) {
+    if (const auto found = find_(restart->table)) found->reset();
+  } else if (const auto* install = std::get_if<Install>(&request)) {
+    reply.number = partition(install->table, false)->install(install->block);
+  }
+  caller.reply(std::move(reply));
+} catch (const std::exception& error) {
+  caller.reply({.error = error.what()});
+}
+
+awaitable<void> PartitionService::write_part(std::shared_ptr<Role> role, std::shared_ptr<Pinned> pinned,
+                                             std::string draft, Reply reply, Caller caller) {
+  try {
+    co_await role->offload([&] {
+      const auto owner = fmt::format("{}-{}", caller.is_relayed ? "worker" : "shard", role->options().rank);
+      if (!pinned->path) pinned->path = CheckpointDraft::part_beside(draft, owner);
+      if (pinned->path->empty()) return;
+      if (!pinned->part) pinned->part = std::make_unique<CheckpointWriter>(*pinned->path, Snapshot(), true);
+      pinned->part->add(std::exchange(reply.blocks, {}));
+      if (!reply.is_final) return;
+      reply.number = pinned->part->finish({});
+      reply.texts = {pinned->path->filename().string()};
+    });
+  } catch (const std::exception& error) {
+    reply = {.error = error.what()};
+  }
+  pinned->is_writing = false;
+  if (!role->ending()) caller.reply(std::move(reply));
+}
+
+}  // namespace paceline

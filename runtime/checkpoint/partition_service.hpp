@@ -1,0 +1,37 @@
+#pragma once
+
+#include "runtime/partition/dense_partition.hpp"
+#include "runtime/wire/role.hpp"
+
+namespace paceline {
+
+/// An owner's side of moving state. Shards and workers both have one.
+class PartitionService {
+ public:
+  /// Null where this role owns nothing of a table.
+  using Find = std::function<std::shared_ptr<Partition>(std::uint32_t table)>;
+
+  PartitionService(Role& role, Find find) : role_(role), find_(std::move(find)) {}
+
+  void serve(const Caller& caller, const Request& request);
+  /// For the worker that has gone.
+  void unpin_all(Rank worker) {
+    std::erase_if(pins_, [worker](const auto& entry) { return entry.first.first == worker; });
+  }
+  [[nodiscard]] bool has_pins() const { return !pins_.empty(); }
+
+  /// By table, from the task `close` until the new owners have them.
+  std::map<std::uint32_t, std::shared_ptr<DensePartition>> retired;
+
+ private:
+  struct Pinned;
+  [[nodiscard]] std::shared_ptr<Partition> partition(std::uint32_t table, bool is_retired) const;
+  static awaitable<void> write_part(std::shared_ptr<Role> role, std::shared_ptr<Pinned> pinned, std::string draft,
+                                    Reply reply, Caller caller);
+
+  Role& role_;
+  Find find_;
+  std::map<std::pair<Rank, std::uint64_t>, std::shared_ptr<Pinned>> pins_;
+};
+
+}  // namespace paceline

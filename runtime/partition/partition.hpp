@@ -1,0 +1,85 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+
+#include "runtime/wire/calls.hpp"
+
+namespace paceline {
+
+/// One owner's share of a table, with its rule's state. It does no I/O. Every move of state is an Export of some
+/// partitions, whose blocks are installed in others or written to a file.
+class Partition {
+ public:
+  /// The partition as it was when this was made. A *unit*, a chunk or a row, is copied only when it is taken or is
+  /// about to change.
+  class Export {
+   public:
+    explicit Export(std::shared_ptr<Partition> source)
+        : source_(std::move(source)), is_pending_(source_->units(), true) {
+      source_->exports_.push_back(this);
+    }
+    Export(const Export&) = delete;
+    Export& operator=(const Export&) = delete;
+    ~Export() { std::erase(source_->exports_, this); }
+
+    /// Empty at the end.
+    [[nodiscard]] std::optional<Block> next() {
+      is_being_read_ = true;
+      while (copied_.size() < 2 && next_unit_ < is_pending_.size()) copy(next_unit_++);  // The last may have room.
+      if (copied_.empty()) return std::nullopt;
+      Block block = std::move(copied_.front());
+      copied_.pop_front();
+      return block;
+    }
+
+   private:
+    friend Partition;
+    void copy(std::size_t unit) {
+      if (unit >= is_pending_.size() || !is_pending_[unit]) return;
+      is_pending_[unit] = false;
+      source_->copy(unit, copied_);
+    }
+
+    std::shared_ptr<Partition> source_;
+    std::vector<bool> is_pending_;
+    std::size_t next_unit_ = 0;
+    std::deque<Block> copied_;
+    bool is_being_read_ = false;
+  };
+
+  Partition() = default;
+  Partition(const Partition&) = delete;
+  Partition& operator=(const Partition&) = delete;
+  virtual ~Partition() = default;
+
+  /// Drops all but a dense table's weights.
+  virtual void reset() = 0;
+  /// Returns how many rows had no room. Throws Error if the block does not fit, or holds a bad number.
+  virtual std::uint64_t install(const Block& block) = 0;
+
+  /// One of these two must come before any change.
+  void preserve(std::size_t unit) {
+    for (Export* each : exports_) each->copy(unit);
+  }
+  void preserve_all() {
+    for (std::size_t unit = 0; is_pinned() && unit < units(); ++unit) preserve(unit);
+  }
+  [[nodiscard]] bool is_pinned() const { return !exports_.empty(); }
+  /// Whether updates have outrun the reader of an export by 64 MiB of full blocks.
+  [[nodiscard]] bool has_backlog() const {
+    return std::ranges::any_of(exports_, [](const Export* each) {
+      return each->is_being_read_ && each->copied_.size() > (std::size_t{64} << 20) / block_bytes;
+    });
+  }
+
+ private:
+  [[nodiscard]] virtual std::size_t units() const = 0;
+  /// It may add to the last block.
+  virtual void copy(std::size_t unit, std::deque<Block>& to) const = 0;
+
+  std::vector<Export*> exports_;
+};
+
+}  // namespace paceline
