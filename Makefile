@@ -24,7 +24,7 @@ export DATA
 	test-python test-rdma-slow test-package test-browser test-clang test-distribution package gpu-bundle \
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
-	study-tables configure
+	study-tables study-checkpoints configure
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -156,6 +156,10 @@ study-scaling: build
 
 study-recovery: build
 	python3 -B bench/study_recovery.py build/$(PRESET)
+
+study-checkpoints: python
+	scripts/install-packages studies
+	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_checkpoints.py
 
 study-staleness: build
 	scripts/install-packages studies

@@ -149,7 +149,9 @@ class Worker:
     def replan(self, table: Table, plan: Plan, state: bytes, /) -> None: ...
     def pin(self, state: bytes | None, tables: Sequence[str], /) -> Pin:
         """At a cut, or without a state while the others wait. With no tables, it pins all."""
-    def weights(self, table: Table, values: Mapping[str, NDArray[np.float32]], slots: _Slots, samples: int, /) -> SavedState:
+    def weights(
+        self, table: Table, values: Mapping[str, NDArray[np.float32]], slots: _Slots, samples: int, /
+    ) -> SavedState:
         """The table's other tensors become zeros."""
     def open(self, path: str, /) -> SavedState: ...
     def open_rows(self, path: Path, offset: int, size: int, /) -> SavedState: ...

@@ -44,8 +44,10 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   SavedState initial = saved_state_of({.tables = {{name, {}}}});
   initial.blocks = [&] {
     BlockList list;
-    for (const auto& tensor : tensors)
+    for (const auto& tensor : tensors) {
+      if (tensor.initial.empty() && std::holds_alternative<Mean>(plan.rule)) continue;  // Owners start with zeros.
       list.add({name, tensor.name}, tensor.initial, TensorShape{.shape = tensor.shape}.count());
+    }
     return list;
   };
   Purpose purpose{.load = &initial, .places = places_in(spec, tensors), .gpu = access};

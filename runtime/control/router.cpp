@@ -68,10 +68,13 @@ awaitable<std::optional<LinkSpeed>> Router::time_a_link() {
   co_return LinkSpeed{speed, seconds(round_trip)};
 }
 
-// Calls to workers take the shards in turn, so that a broadcast uses all their links.
-Peer* Router::link_to(const Identity& callee) const {
+// Calls to workers take the shards in turn, so that a broadcast uses all their links. Until the first barrier, a shard
+// may not know every worker.
+Peer* Router::link_to(const Identity& callee) {
   if (callee.kind == RoleKind::shard) return shards_.at(callee.rank);
-  Peer* relay = callee.kind == RoleKind::worker && !shards_.empty() ? shards_[calls_ % shards_.size()] : nullptr;
+  Peer* relay = callee.kind == RoleKind::worker && !shards_.empty() && epoch_ > Epoch{1}
+                    ? shards_[(role_.options().rank + relayed_++) % shards_.size()]
+                    : nullptr;
   return relay != nullptr ? relay : coordinator_;
 }
 

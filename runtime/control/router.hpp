@@ -62,7 +62,7 @@ class Router {
   void on_tick(Duration elapsed);
 
  private:
-  [[nodiscard]] Peer* link_to(const Identity& callee) const;
+  [[nodiscard]] Peer* link_to(const Identity& callee);
   void give_up(const Peer* link);
 
   Role& role_;
@@ -72,6 +72,7 @@ class Router {
   std::vector<Rank> workers_;
   Epoch epoch_;
   std::uint64_t calls_ = 0;
+  std::uint64_t relayed_ = 0;
   std::map<std::pair<std::uint64_t, std::uint32_t>, Ticket> pending_;  // By call, and the callee's rank.
   std::optional<Error> lost_link_;
   Duration lost_link_for_{};

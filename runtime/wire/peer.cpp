@@ -126,8 +126,8 @@ void Peer::on_failure(const Error& error) {
   handler_.on_lost(*this, running_error("lost {}: {}", name(), error.what()));
 }
 
-void Peer::tick(Duration elapsed, Duration patience) {
-  silent_for_ += elapsed;
+void Peer::tick(Duration elapsed, Duration listened, Duration patience) {
+  silent_for_ += listened;
   since_heartbeat_ += elapsed;
   if (silent_for_ >= patience) {
     link_->fail(running_error("it has been silent for {:g} s", std::chrono::duration<double>(patience).count()));

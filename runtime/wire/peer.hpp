@@ -60,8 +60,9 @@ class Peer final : private Receiver, private Done {
   [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
   /// Whether it has missed two heartbeats, long before `patience` runs out.
   [[nodiscard]] bool is_silent(Duration patience) const { return silent_for_ > patience / 4; }
-  /// Sends a heartbeat when one is due, and fails the link once the peer has been silent for `patience`.
-  void tick(Duration elapsed, Duration patience);
+  /// Sends a heartbeat when one is due by the time that has really `elapsed`. Fails the link once the peer has been
+  /// silent for `patience`, of the time that this process has `listened`.
+  void tick(Duration elapsed, Duration listened, Duration patience);
 
   /// From now on, the link's end is no loss.
   void expect_end();

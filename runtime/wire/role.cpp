@@ -266,8 +266,8 @@ void Role::tick() {
   }
   if (gap >= least_logged_stall) events_.record(EventLog::Stall{age(), duration_cast<microseconds>(gap)});
   uptime_ += elapsed;
-  for (Peer& peer : peers_) {
-    peer.tick(elapsed, options_.timeouts.silence);
+  for (Peer& peer : peers_) {  // A late tick says that the host is busy, and so may its peers be.
+    peer.tick(gap, gap > elapsed ? Duration(tick_time) : elapsed, options_.timeouts.silence);
     if (failure_ && uptime_ - failed_at_ > abort_time) peer.link().fail(*failure_);
   }
   if (!ending_) {

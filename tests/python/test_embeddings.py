@@ -17,7 +17,7 @@ import paceline.torch
 
 pytestmark = pytest.mark.wrapper
 
-SAMPLE = Path(__file__).parents[1] / "samples/torch-v2.ckpt"
+SAMPLES = Path(__file__).parents[1] / "samples"
 IDS = 40
 
 
@@ -102,16 +102,19 @@ def test_embeddings_are_saved_and_resumed_with_their_rules_state():
             model, optimizer = prepared(paceline.Adam(0.1))
             model.job.resume(file)
             train(model, optimizer, 0, range(model.job.steps, steps))
-            model.job.save(file)
+            model.job.save(file, sharded=file.endswith("folder"))
             return everything(model), len(model.user.rows()[0])
 
         return work
 
     whole, count = results(run(12, "whole"), 1)[0]
     assert 20 < count < IDS
-    results(run(6, "halves"), 2)
-    shutil.copy(SAMPLE, "stored")  # What that wrote.
-    for file in ("halves", "stored"):
+    for file in ("halves", "folder"):
+        results(run(6, file), 2)
+    shutil.copy(SAMPLES / "torch-v2.ckpt", "version 2")  # What those wrote.
+    shutil.copy(SAMPLES / "torch-v5.ckpt", "version 5")
+    shutil.copytree(SAMPLES / "torch-sharded-v5", "stored folder")
+    for file in ("halves", "folder", "version 2", "version 5", "stored folder"):
         assert_close(results(run(12, file), 3)[2][0], whole)
 
 

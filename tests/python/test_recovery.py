@@ -270,7 +270,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint():
         train(model, optimizer, [0], range(3))
         model.job.save("job.ckpt")
         train(model, optimizer, [0], range(3))
-        os.fsync = lambda _: die()
+        paceline._core.Draft.commit = lambda _: die()
         model.job.save("job.ckpt")
 
     assert results(run, 1) == [None]
@@ -336,13 +336,15 @@ def test_two_writers_of_a_file_do_not_mix_and_a_killed_ones_draft_goes(monkeypat
     def write(number):
         write_checkpoint(Path("a[1].pt"), {"state": {"number": number}, "unnamed": {}})
 
-    def write_another_first(descriptor):
-        monkeypatch.setattr(os, "fsync", sync)
+    def write_another_first(draft):
+        monkeypatch.setattr(paceline._core.Draft, "commit", commit)
         write(2)
-        assert read_checkpoint(Path("a[1].pt"))["state"] == {"number": 2}
+        seen.append(read_checkpoint(Path("a[1].pt"))["state"])
+        commit(draft)
 
-    sync = os.fsync
+    commit, seen = paceline._core.Draft.commit, []
     Path(".a[1].pt.0123456789abcdef.part").write_text("half")
-    monkeypatch.setattr(os, "fsync", write_another_first)
+    monkeypatch.setattr(paceline._core.Draft, "commit", write_another_first)
     write(1)
+    assert seen == [{"number": 2}]
     assert (read_checkpoint(Path("a[1].pt"))["state"], [*Path().iterdir()]) == ({"number": 1}, [Path("a[1].pt")])

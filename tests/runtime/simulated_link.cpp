@@ -39,6 +39,7 @@ class SimulatedLink final : public CreditLink {
       const LocalSpan& payload = done->notes.payload;
       packet = {done->notes.frame, {payload.data, payload.data + payload.bytes}};
       ++carried_;
+      world_.bytes_carried += sizeof(Frame) + payload.bytes;
       wake();
     }
     if (const auto other = peer.lock()) {

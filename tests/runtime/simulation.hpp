@@ -60,6 +60,8 @@ class Simulation {
   /// Whether a lost shard is replaced, by one on the host "replacement 1" and so on.
   bool replaces_shards = false;
   int replacements = 0;
+  /// Of all frames and payloads so far.
+  std::uint64_t bytes_carried = 0;
 
  private:
   class Host;

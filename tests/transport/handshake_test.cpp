@@ -61,8 +61,8 @@ TEST_F(Opening, ANamedTransportNeverFallsBack) {
 }
 
 TEST_F(Opening, AnotherWireVersionIsNamed) {
-  knock({"PACELINE\x07\0\0\0", 12});
-  EXPECT_THAT(log, ElementsAre(HasSubstr(fmt::format("wire version 7 and this process {}", wire_version))));
+  knock({"PACELINE\x63\0\0\0", 12});
+  EXPECT_THAT(log, ElementsAre(HasSubstr(fmt::format("wire version 99 and this process {}", wire_version))));
 }
 
 TEST_F(Opening, AnotherProtocolIsTurnedAway) {
