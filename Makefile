@@ -59,7 +59,7 @@ test-cluster: build python
 
 test-large: configure
 	cmake --build --preset $(PRESET)
-	$(PYTEST) test_large.py test_memory_cap.py
+	$(PYTEST) test_large.py test_memory_cap.py test_many_workers.py
 
 test-torch: configure pytorch
 	cmake --build --preset $(PRESET) --target paceline passes
