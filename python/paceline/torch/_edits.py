@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 from paceline.torch._buffers import bytes_of
 from paceline.torch._checksums import checksum_of
-from paceline.torch._history import History
 from paceline.torch._shared import Shared, flat_copy
 
 _RECENT_STEPS = 8
@@ -22,6 +22,9 @@ _MOST_GROWTH = 10  # A larger edit than this many times the recent ones is somet
 _ROUNDING = 1e-6  # Of the weights' norm, as is left by adding something and taking it away again.
 _SAME_SIZE = 0.05  # One small edit, made on two copies of the weights, differs by less.
 _LARGE = 0.1  # Of the norm of the numbers that it changes. Beside such an edit, a few steps are nothing.
+_SAMPLED_VALUES = 16  # Of each of three parameters.
+_KEPT_COPIES = 1 << 16
+_TOLD_COPIES = 64  # To the other workers, who may get such a copy a few steps before this one hears of that.
 
 _compare = ctypes.CDLL(None).memcmp  # Several times as fast as torch.equal().
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -40,6 +43,37 @@ def differing(parameters: Sequence[torch.Tensor], before: Sequence[torch.Tensor]
             edited.append(at)
     flags = torch.stack(list(on_gpu.values())).tolist() if on_gpu else []
     return edited + [at for at, differs in zip(on_gpu, flags, strict=True) if differs]
+
+
+class History:
+    """Recognises weights that a worker has had, when a script loads or broadcasts them."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._places = sorted({0, len(parameters) // 2, len(parameters) - 1})
+        self._copies: collections.deque[tuple[int, int]] = collections.deque(maxlen=_KEPT_COPIES)
+
+    def fingerprint(self, weights: Sequence[torch.Tensor]) -> int:
+        """As if they had the parameters' types."""
+        starts = (
+            weights[at]
+            .detach()
+            .as_strided([min(weights[at].numel(), _SAMPLED_VALUES)], [1])
+            .to(self._parameters[at].dtype)
+            for at in self._places
+        )
+        return hash(tuple(torch.cat(list(starts)).tolist()))
+
+    def note(self, samples: int) -> None:
+        """The parameters as they are, and how many of the job's samples they have seen."""
+        if (copy := (self.fingerprint(self._parameters), samples)) not in itertools.islice(reversed(self._copies), 1):
+            self._copies.append(copy)
+
+    def __contains__(self, fingerprint: object) -> bool:
+        return any(each == fingerprint for each, _ in self._copies)
+
+    def latest(self) -> list[tuple[int, int]]:
+        return list(itertools.islice(reversed(self._copies), _TOLD_COPIES))
 
 
 class Summary(NamedTuple):

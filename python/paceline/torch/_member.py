@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from paceline._core import SavedState
 from paceline._errors import Error, InputError, log
 from paceline._session import Session
-from paceline.torch._sync_plan import Action, Decision, Plan, Status
 from paceline.torch._averager import Averager
 from paceline.torch._local_optimizers import LocalOptimizers
-from paceline.torch._notes import Notes
 from paceline.torch._messages import receive_state, receive_tensors, send_state, send_tensors
+from paceline.torch._notes import Notes
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._shared import TABLE, Shared
+from paceline.torch._sync_plan import Action, Decision, Plan, Status
 
 # Beyond one for each worker. Each action that is undone stands for a process that came or went.
 _MOST_ACTIONS = 200

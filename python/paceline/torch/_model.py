@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 from paceline._errors import InputError
 from paceline.torch._copies import note_pass_of_copy
 from paceline.torch._job import Job
-from paceline.torch._join import StandBy, announce_pass
 from paceline.torch._member import Call
 from paceline.torch._samples import Pass
 from paceline.torch._state_dict import PREFIX, from_plain, without_prefix, without_twins
+from paceline.torch._steps import Steps
 
 _ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # Of a model that it is about to wrap.
 
@@ -38,6 +38,22 @@ def first_dimension(*args: object, **kwargs: object) -> int:
 
 def _of_the_module(name: str) -> Any:
     return property(lambda self: getattr(self.module, name))
+
+
+class _StandBy(JoinHook):
+    """Takes part in PyTorch's Join, by which ranks with fewer batches stand by for the others."""
+
+    def __init__(self, model: Joinable, steps: Steps, counts: bool) -> None:
+        self._model, self._steps, self._counts = model, steps, counts
+
+    def main_hook(self) -> None:
+        flag = torch.zeros(1, device=self._model.join_device)
+        dist.all_reduce(flag, group=self._model.join_process_group)
+        if flag.item():
+            self._steps.skip_batch(self._counts)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._steps.make_call(Call("join"))
 
 
 class Model(torch.nn.Module, Joinable):
@@ -90,8 +106,10 @@ class Model(torch.nn.Module, Joinable):
             )
         if steps.member.has_left:
             return None
-        if self._join_config.enable:
-            announce_pass(self, has_gradients and self.require_backward_grad_sync)
+        if self._join_config.enable:  # Tells the ranks that have joined, without waiting for them.
+            Join.notify_join_context(self)
+            flag = torch.full((1,), float(has_gradients and self.require_backward_grad_sync), device=self.join_device)
+            dist.all_reduce(flag, group=self.join_process_group, async_op=True)
         if not has_gradients:
             return None
         call = Pass(self._count_samples(*args, **kwargs), self.module.training, self.require_backward_grad_sync)
@@ -130,7 +148,7 @@ class Model(torch.nn.Module, Joinable):
             Joinable.__init__(self)
 
     def join_hook(self, **settings: Any) -> JoinHook:
-        return StandBy(self, self.job._steps, settings.get("divide_by_initial_world_size", True))
+        return _StandBy(self, self.job._steps, settings.get("divide_by_initial_world_size", True))
 
     @property
     def join_device(self) -> torch.device:

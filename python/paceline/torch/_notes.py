@@ -1,6 +1,7 @@
 """What rides with the gradients of a round: each worker's tally, and the leader's buffers and settings."""
 
 import struct
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from paceline._errors import log
 from paceline.torch._buffers import Slot, bytes_of, overwrite
 from paceline.torch._replica import Replica
-from paceline.torch._words import floats_for, read_sealed, write_sealed
 
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 _SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _HAS_SEEN_CHANGE, _FIRST_USED = range(6)
 _MOST_CACHE_BYTES = 1 << 12  # A larger buffer that is not persistent is nearly always a constant.
 _LAYOUT = struct.Struct("<q")  # A hash of the sizes of the buffers that follow it.
+_SEAL_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,24 @@ class Tally:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def write_sealed(data: bytes, seed: int, floats: NDArray[np.float32]) -> None:
+    """Fills `floats` with the bytes, zeros and a checksum. With 16 bits each, they pass through a mean unharmed."""
+    padded = data.ljust(2 * len(floats) - _SEAL_BYTES, b"\0")
+    floats[:] = np.frombuffer(padded + zlib.crc32(padded, _salt(seed)).to_bytes(_SEAL_BYTES, "little"), "<u2")
+
+
+def read_sealed(floats: NDArray[np.float32], seed: int) -> bytes | None:
+    """None if they are not whole, or were sealed with another seed."""
+    with np.errstate(invalid="ignore"):
+        data = np.rint(floats).astype("<u2").tobytes()
+    padded, seal = data[:-_SEAL_BYTES], int.from_bytes(data[-_SEAL_BYTES:], "little")
+    return padded if zlib.crc32(padded, _salt(seed)) == seal else None
+
+
+def _salt(seed: int) -> int:
+    return seed % 0xFFFFFFFF  # From all ones, the checksum of zeros would not depend on their number.
 
 
 class Notes:
@@ -74,8 +93,8 @@ class Notes:
         self._has_seen_change = False  # Of a buffer, between a round and a pass.
         self._shares_early = False  # A round has told all that some worker has.
         self._first_word = _FIRST_USED + len(replica.trained)
-        size = self._header.size + _LAYOUT.size + self._room
-        self._floats = np.zeros(self._first_word + floats_for(size), np.float32)
+        size = self._header.size + _LAYOUT.size + self._room + _SEAL_BYTES
+        self._floats = np.zeros(self._first_word + (size + 1) // 2, np.float32)
         self._tensor = torch.from_numpy(self._floats)
 
     def __len__(self) -> int:

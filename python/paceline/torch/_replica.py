@@ -13,8 +13,8 @@ from paceline.torch import _optimizers
 from paceline.torch._buffers import Buffers
 from paceline.torch._checksums import checksum_of
 from paceline.torch._embeddings import Embeddings
-from paceline.torch._method import Method
 from paceline.torch._messages import pieces_of
+from paceline.torch._method import Method
 from paceline.torch._unnamed import Unnamed
 
 _PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
