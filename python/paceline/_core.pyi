@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,25 +16,18 @@ _Slots = Mapping[str, Mapping[str, NDArray[np.float32]]]  # By tensor, and then 
 class StepResult:
     """What came of a push or a pull."""
 
-    @property
-    def staleness(self) -> int:
-        """How many clocks the slowest worker's updates lag in the weights that were read."""
-    @property
-    def bytes_pushed(self) -> int: ...
-    @property
-    def chunks_refused(self) -> int:
-        """Chunks that a shard dropped, because they or their result were not finite."""
-    @property
-    def chunks_dropped(self) -> int:
-        """Chunks that came too late for a quorum."""
-    @property
-    def looked_ahead(self) -> bool:
-        """The weights that were read are a prediction, which is not to be saved or evaluated."""
-    @property
-    def incomplete(self) -> bool:
-        """A process was lost, and some chunks missed this update."""
-    @property
-    def _cut_due(self) -> bool: ...
+    staleness: Final[int]
+    """How many clocks the slowest worker's updates lag in the weights that were read."""
+    bytes_pushed: Final[int]
+    chunks_refused: Final[int]
+    """Chunks that a shard dropped, because they or their result were not finite."""
+    chunks_dropped: Final[int]
+    """Chunks that came too late for a quorum."""
+    looked_ahead: Final[bool]
+    """The weights that were read are a prediction, which is not to be saved or evaluated."""
+    incomplete: Final[bool]
+    """A process was lost, and some chunks missed this update."""
+    _cut_due: Final[bool]
 
 class Table:
     """Tensors are numbered as they were declared. A view is flat, and speaks DLPack."""
@@ -59,23 +52,16 @@ class Table:
 class ClockResult:
     """What came of the reads and the push of one clock of a sparse table."""
 
-    @property
-    def staleness(self) -> int:
-        """The most clocks by which a row that was read could lag."""
-    @property
-    def rows_cached(self) -> int: ...
-    @property
-    def rows_fetched(self) -> int: ...
-    @property
-    def messages(self) -> int:
-        """To the shards."""
-    @property
-    def bytes_pushed(self) -> int: ...
-    @property
-    def rows_refused(self) -> int:
-        """Rows that stay as they were, since the result would not have been finite or within an integer's range."""
-    @property
-    def _cut_due(self) -> bool: ...
+    staleness: Final[int]
+    """The most clocks by which a row that was read could lag."""
+    rows_cached: Final[int]
+    rows_fetched: Final[int]
+    messages: Final[int]
+    """To the shards."""
+    bytes_pushed: Final[int]
+    rows_refused: Final[int]
+    """Rows that stay as they were, since the result would not have been finite or within an integer's range."""
+    _cut_due: Final[bool]
 
 class Rows:
     """A sparse table. All arrays are flat."""

@@ -34,6 +34,7 @@ class Lifetime:
         self.host = _core.Host()
         self.has_left = False
         self.is_closing = False  # In the background.
+        # Comes in the place of `before_leaving` once the owner is gone, and so must not refer to the owner.
         self.when_dropped: Callable[[], None] | None = None
         self._owner = weakref.ref(owner)
         self._worker: _core.Worker | None = None
@@ -77,6 +78,7 @@ class Lifetime:
             raise
 
     def halt(self, error: BaseException) -> None:
+        """Drops out as a dying process would. The others go on, unless the coordinator is here."""
         self._forget()
         cause = f"rank 0 ended with {type(error).__name__}: {error}".removesuffix(": ")
         self.host.halt(cause, isinstance(error, InputError))

@@ -68,10 +68,10 @@ class Session:
             role = replace(role, address=_core.address_on(interface))
 
         self.before_leaving: Callable[[bool], None] = lambda at_exit: None
-        self._lifetime = Lifetime(self)
-        self._host = self._lifetime.host
+        self.lifetime = Lifetime(self)
+        self._host = self.lifetime.host
         self._records = bool(role.out)
-        with self.halting_on_error():
+        with self.lifetime.halting_on_error():
             if role.coordinator:
                 role = self._visit(role, options.get("rank"))
             elif "rank" in options:
@@ -83,7 +83,7 @@ class Session:
         self.silence_seconds = role.silence_seconds
         self.is_late = role.rank == LATE
         self._client = replace(_as_client(role), join_seconds=0)
-        self._lifetime.begin(self.worker)
+        self.lifetime.begin(self.worker)
 
     def _visit(self, role: Role, rank: int | None) -> Role:
         try:
@@ -145,7 +145,7 @@ class Session:
 
     def record(self, name: str, value: SupportsFloat | str, samples: int) -> None:
         """With no report to come it does nothing, and so does not wait for a value on a GPU."""
-        if not self._records or self._lifetime.has_left:
+        if not self._records or self.lifetime.has_left:
             return
         if isinstance(value, str):
             self.worker.record_text(_encodable(name), _encodable(value))
@@ -154,12 +154,8 @@ class Session:
         else:
             self.worker.record_value(_encodable(name), float(getattr(value, "detach", lambda: value)()), samples)
 
-    def when_dropped(self, call: Callable[[], None] | None) -> None:
-        """It then comes in the place of `before_leaving`, and so must not refer to this session."""
-        self._lifetime.when_dropped = call
-
     def mark(self, text: str) -> None:
-        if self._records and not self._lifetime.has_left:
+        if self._records and not self.lifetime.has_left:
             self.worker.mark(_encodable(text))
 
     def status(self) -> list[WorkerStatus]:
@@ -167,44 +163,33 @@ class Session:
 
         It raises Error if the coordinator does not answer.
         """
-        if self._lifetime.has_left:
+        if self.lifetime.has_left:
             return []
-        with self._lifetime.background_call() as may_call:
+        with self.lifetime.background_call() as may_call:
             # On a host of its own, so that Ctrl-C in this wait does not halt the job.
             return [WorkerStatus(*each) for each in _core.Host().progress(self._client)] if may_call else []
 
     def refuse(self, cause: str) -> None:
         """Fails the job, so that every worker's call raises InputError. Any thread may call it, at any time."""
-        with self._lifetime.background_call() as may_call, contextlib.suppress(Error):
+        with self.lifetime.background_call() as may_call, contextlib.suppress(Error):
             if may_call:
                 self.worker.refuse(cause)
 
-    def background_call(self) -> contextlib.AbstractContextManager[bool]:
-        """Yields whether a second thread may still use the worker."""
-        return self._lifetime.background_call()
-
-    def halting_on_error(self) -> contextlib.AbstractContextManager[None]:
-        return self._lifetime.halting_on_error()
-
-    def halt(self, error: BaseException) -> None:
-        """Drops out as a dying process would. The others go on, unless the coordinator is here."""
-        self._lifetime.halt(error)
-
-    def leave(self, at_exit: bool = False) -> None:
-        self._lifetime.leave(at_exit)
+    def leave(self) -> None:
+        self.lifetime.leave()
 
     def close(self) -> None:
         """The others may need this process's shard, so it waits for them, unless they all wait elsewhere."""
-        if self._lifetime.is_closing:
+        if self.lifetime.is_closing:
             return None
         self.leave()
         looks = 0
-        with self.halting_on_error():
-            while self._lifetime.is_open and not self._host.servers_end_within(_CLOSING_LOOK_SECONDS):
+        with self.lifetime.halting_on_error():
+            while self.lifetime.is_open and not self._host.servers_end_within(_CLOSING_LOOK_SECONDS):
                 looks = looks + 1 if self._are_others_blocked() else 0
                 if looks == 2:  # A status may be out of date once.
-                    return self._lifetime.close_in_background()
-        return self._lifetime.close()
+                    return self.lifetime.close_in_background()
+        return self.lifetime.close()
 
     def _are_others_blocked(self) -> bool:
         try:
@@ -215,4 +200,4 @@ class Session:
     def close_in_background(self) -> None:
         """Leaves now. The shard serves on, and is freed when the others have left."""
         self.leave()
-        self._lifetime.close_in_background()
+        self.lifetime.close_in_background()

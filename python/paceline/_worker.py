@@ -312,5 +312,5 @@ class Worker:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is not None and is_failure(error):
-            self._session.halt(error)
+            self._session.lifetime.halt(error)
         self.close()

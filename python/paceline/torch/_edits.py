@@ -55,14 +55,11 @@ class History:
 
     def fingerprint(self, weights: Sequence[torch.Tensor]) -> int:
         """As if they had the parameters' types."""
-        starts = (
-            weights[at]
-            .detach()
-            .as_strided([min(weights[at].numel(), _SAMPLED_VALUES)], [1])
-            .to(self._parameters[at].dtype)
-            for at in self._places
-        )
-        return hash(tuple(torch.cat(list(starts)).tolist()))
+        starts = []
+        for at in self._places:
+            start = weights[at].detach().as_strided([min(weights[at].numel(), _SAMPLED_VALUES)], [1])
+            starts.append(start.to(self._parameters[at].dtype))
+        return hash(tuple(torch.cat(starts).tolist()))
 
     def note(self, samples: int) -> None:
         """The parameters as they are, and how many of the job's samples they have seen."""
@@ -189,13 +186,8 @@ class Edits:
             sums += [float((one * other).sum()) for one, other in ((change, change), (change, old), (changed, changed))]
         is_large = sums[0] > _LARGE**2 * sums[2]
         factor = round(1 + float(sums[1] / sums[2]), 2) if sums[2] > 0 else 1.0
-        return Summary(
-            zlib.crc32(repr(sorted(before)).encode()),
-            values,
-            factor if is_large else None,
-            float(sums[0]) ** 0.5,
-            samples,
-        )
+        which = zlib.crc32(repr(sorted(before)).encode())
+        return Summary(which, values, factor if is_large else None, float(sums[0]) ** 0.5, samples)
 
     def weights(self, as_values: bool) -> dict[str, NDArray[np.float32]]:
         """The job's as they were just read, with the edits.
@@ -220,7 +212,6 @@ class Edits:
             self._replaced = {at: (old, self._shared.incoming[at].clone()) for at, old in self.held.items()}
             self._edited_at = None
             self.release()
-        elif (
-            is_added or abs(stored.factor or 0) > _LARGE
-        ):  # One that keeps nothing of the old weights can be made twice.
+        # One that keeps nothing of the old weights can be made twice.
+        elif is_added or abs(stored.factor or 0) > _LARGE:
             self._counted = stored

@@ -37,7 +37,7 @@ class Job:
             require_own_memory(replica)
         self._replica = replica
         self._session = Session(options)
-        with self._session.halting_on_error(), torch.inference_mode(False):
+        with self._session.lifetime.halting_on_error(), torch.inference_mode(False):
             self._member = Member(replica, self._session)
         self._steps = Steps(self._member)
         self._steps_on_entry = replica.steps

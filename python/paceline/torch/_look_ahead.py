@@ -129,7 +129,7 @@ class LookAhead:
             self._was_shown = is_shown
             references = [weakref.ref(parameter) for parameter in self._shared.parameters]
             leave = functools.partial(_leave_stored, self._shared.table, self._shared.incoming, references)
-            self._member.session.when_dropped(leave if is_shown else None)
+            self._member.session.lifetime.when_dropped = leave if is_shown else None
 
     @torch.inference_mode(False)
     def show_stored(self) -> None:

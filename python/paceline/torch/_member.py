@@ -127,7 +127,7 @@ class Member:
         """Gives the job the weights and rows that the script has loaded or changed. All workers meet for that."""
         self._edit_waits = 0
         while self._edit_waits is not None:
-            with self.session.halting_on_error(), self.shared.waiting:
+            with self.session.lifetime.halting_on_error(), self.shared.waiting:
                 self._worker.call_cut()
                 self.replica.embeddings.end_clocks()
                 if isinstance(self.engine, Pusher) and self.engine.has_steps:  # In the same round as the others'.
@@ -168,7 +168,7 @@ class Member:
             self._is_blocked = False
 
     def _sync(self) -> CallResult | None:
-        with self.session.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
+        with self.session.lifetime.halting_on_error(), self.shared.waiting, torch.inference_mode(False):
             if not self.may_edit:
                 self.undo_edits()
             if isinstance(self.engine, Averager):

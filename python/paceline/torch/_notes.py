@@ -70,7 +70,7 @@ class Notes:
         shared = set(map(id, replica.trained.values()))
         self._settings = [
             (number, key, len(group[key]) if key == "betas" else 0)
-            for number, group in enumerate(replica.optimizer.param_groups if replica.optimizer else ())
+            for number, group in enumerate(self._groups)
             for key in _SCHEDULED
             if key in group and all(map(_is_number, group[key] if key == "betas" else [group[key]]))
             if not shared.isdisjoint(map(id, group["params"]))

@@ -66,17 +66,12 @@ class RowValues:
         seed = int(entries["seed"]) % 2**64 if "seed" in entries else spec.seed
         return RowValues(dataclasses.replace(spec, seed=seed), keys, np.ascontiguousarray(rows))
 
-    def places_of(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-        """Also returns which of the keys have one."""
+    def read(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
         places = np.searchsorted(self.keys, keys)
         is_stored = places < len(self.keys)
         is_stored[is_stored] = self.keys[places[is_stored]] == keys[is_stored]
-        return places[is_stored], is_stored
-
-    def read(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
-        places, is_stored = self.places_of(keys)
         rows = np.empty((len(keys), self.spec.width), np.float32)
-        rows[is_stored] = self.rows[places]
+        rows[is_stored] = self.rows[places[is_stored]]
         rows[~is_stored] = _core.initial_rows(self.spec, keys[~is_stored]).reshape(-1, self.spec.width)
         return rows
 

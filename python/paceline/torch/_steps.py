@@ -1,7 +1,6 @@
 """Follows a script's passes and steps, and has its worker exchange or meet when they call for it."""
 
 import functools
-import itertools
 import os
 import threading
 import weakref
@@ -26,7 +25,6 @@ from paceline.torch._samples import Pass
 _MOST_ACCUMULATED_PASSES = 32
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_numbers = itertools.count()
 _open: "weakref.WeakValueDictionary[int, Steps]" = weakref.WeakValueDictionary()
 
 
@@ -97,8 +95,7 @@ class Steps:
         self._has_unseen_edit = True  # A script loads its own checkpoint before the first batch.
         self.look_ahead = LookAhead(member, self._on_use_of_weights)
         self._collectives = Collectives(member.session)
-        self._number = next(_numbers)
-        _open[self._number] = self
+        _open[id(self)] = self
         _install_hooks()
         member.session.before_leaving = self._stop
         self._replica.embeddings.keep_alive(self)
@@ -106,7 +103,7 @@ class Steps:
     def _stop(self, at_exit: bool) -> None:
         if not at_exit:
             self.follow_update_by_hand()
-        _open.pop(self._number, None)
+        _open.pop(id(self), None)
         try:
             self.member.stop(at_exit)
         finally:
@@ -120,7 +117,7 @@ class Steps:
             self.member.session.close_in_background()
         except Error as error:
             log.warning("the model's earlier job had failed: %s", error)
-            self.member.session.halt(error)
+            self.member.session.lifetime.halt(error)
             self._stop(at_exit=True)
 
     @property

@@ -11,16 +11,7 @@ from typing import Any
 import torch
 
 from paceline._errors import InputError
-from paceline.torch._optimizers import (
-    Names,
-    export_state,
-    is_sharded,
-    load_state,
-    order_of,
-    plain,
-    settings_of,
-    without_objects,
-)
+from paceline.torch import _optimizers
 
 _SCALER = "GradScaler"
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr")
@@ -57,7 +48,7 @@ def _epoch_of(scheduler: Any) -> int:
 class Unnamed:
     """Each is known by its class and the parameters that it trains."""
 
-    def __init__(self, names: Names, named: Collection[object]) -> None:
+    def __init__(self, names: _optimizers.Names, named: Collection[object]) -> None:
         self._names, self._named = names, named
         self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
         self._awaited: dict[str, Any] = {}  # States for objects that the script has yet to make.
@@ -88,7 +79,7 @@ class Unnamed:
         optimizers = {
             id(each): zlib.crc32(repr(sorted(order)).encode())
             for each in live
-            if isinstance(each, torch.optim.Optimizer) and (order := order_of(each, self._names))
+            if isinstance(each, torch.optim.Optimizer) and (order := _optimizers.order_of(each, self._names))
         }
         skipped = {id(each) for each in self._named}
         skipped |= {id(part) for each in live for part in vars(each).get("_schedulers", ())}
@@ -96,7 +87,7 @@ class Unnamed:
         for each in live:
             is_optimizer = isinstance(each, torch.optim.Optimizer)
             checksum = optimizers.get(id(each if is_optimizer else vars(each).get("optimizer")))
-            if checksum is not None and id(each) not in skipped and not (is_optimizer and is_sharded(each)):
+            if checksum is not None and id(each) not in skipped and not (is_optimizer and _optimizers.is_sharded(each)):
                 by_key[f"{type(each).__name__} of {checksum:08x}"].append(each)
         found = {
             f"{key} #{number}": each
@@ -117,12 +108,14 @@ class Unnamed:
         result = dict(self._awaited)
         for key, each in self._find()[0].items():
             if isinstance(each, torch.optim.Optimizer):
-                result[key] = export_state(each, self._names)
+                result[key] = _optimizers.export_state(each, self._names)
             elif key == _SCALER:
-                result[key] = {"state": plain(each.state_dict())}
+                result[key] = {"state": _optimizers.plain(each.state_dict())}
             else:
-                groups = [settings_of(group) for group in each.optimizer.param_groups]
-                result[key] = plain({"state": without_objects(each.state_dict()), "groups": groups})
+                groups = [_optimizers.settings_of(group) for group in each.optimizer.param_groups]
+                result[key] = _optimizers.plain(
+                    {"state": _optimizers.without_objects(each.state_dict()), "groups": groups}
+                )
         return result
 
     def take(self, states: Mapping[str, Any]) -> None:
@@ -152,7 +145,7 @@ class Unnamed:
         for key in sorted(found.keys() & self._awaited.keys()):
             each, saved = found[key], self._awaited.pop(key)
             if isinstance(each, torch.optim.Optimizer):
-                load_state(each, self._names, saved)
+                _optimizers.load_state(each, self._names, saved)
             elif key == _SCALER:
                 each.load_state_dict(saved["state"])
             elif not is_late or _epoch_of(each) <= 1:  # Otherwise the script has restored it.

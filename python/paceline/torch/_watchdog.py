@@ -79,7 +79,7 @@ class _Watchdog:
         for steps in open_jobs():
             if len(steps.member.members) < 2 and steps not in self._waits:
                 continue
-            with steps.member.session.background_call() as may_call:
+            with steps.member.session.lifetime.background_call() as may_call:
                 try:
                     if may_call and not steps.member.has_left:
                         self._watch(steps, is_idle)
