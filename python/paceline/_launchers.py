@@ -26,19 +26,19 @@ class Place:
     on_one_host: bool = False
 
 
-def _launchers_store(patience_seconds: float) -> Any:
+def _launchers_store(timeout_seconds: float) -> Any:
     import torch.distributed
 
     if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
         raise InputError("RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not; start with torchrun")
     if os.getpid() not in _stores:
-        timeout = timedelta(seconds=patience_seconds)
+        timeout = timedelta(seconds=timeout_seconds)
         _stores[os.getpid()] = next(torch.distributed.rendezvous("env://", timeout=timeout))[0]
     return _stores[os.getpid()]
 
 
-def _place_in(store: Any, rank: int, size: int, patience_seconds: float) -> Place:
-    return Place(rank, size, functools.partial(gather, store, rank, size, patience_seconds))
+def _place_in(store: Any, rank: int, size: int, timeout_seconds: float) -> Place:
+    return Place(rank, size, functools.partial(gather, store, rank, size, timeout_seconds))
 
 
 def _number_in(variable: str) -> int | None:
@@ -70,13 +70,13 @@ def rank_and_size() -> tuple[int, int]:
     return _torchruns_rank_and_size() or (_core.detect_launch() or (0, 1))[:2]
 
 
-def find_place(patience_seconds: float) -> Place | None:
+def find_place(timeout_seconds: float) -> Place | None:
     """An initialised group comes first, then torchrun, which may itself run under srun or mpirun."""
     if group := _group():
         # Not a collective, which under NCCL would need the script to have chosen a GPU.
-        return _place_in(group.distributed_c10d._get_default_store(), *rank_and_size(), patience_seconds)
+        return _place_in(group.distributed_c10d._get_default_store(), *rank_and_size(), timeout_seconds)
     if found := _torchruns_rank_and_size():
-        return _place_in(_launchers_store(patience_seconds) if found[1] > 1 else None, *found, patience_seconds)
+        return _place_in(_launchers_store(timeout_seconds) if found[1] > 1 else None, *found, timeout_seconds)
     if launch := _core.detect_launch():
         rank, size, key, on_one_host = launch
         return Place(rank, size, key=key and f"{key}-{next(_jobs)}", on_one_host=on_one_host)

@@ -119,11 +119,11 @@ class Lifetime:
 
     def _close_and_release(self, running: threading.Lock) -> None:
         try:
-            self._outlast_the_others()
+            self._leave_and_wait()
         finally:
             running.release()
 
-    def _outlast_the_others(self) -> None:
+    def _leave_and_wait(self) -> None:
         with self.background_call() as may_call:
             if not may_call:
                 return

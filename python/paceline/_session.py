@@ -15,7 +15,7 @@ from paceline._options import LATE, Options, Role
 
 _MOST_SHARDS = 1024
 _REFUSAL_SECONDS = 5  # How long a rank that a coordinator elsewhere has refused tries to tell the other ranks.
-_CLOSING_LOOK_SECONDS = 1
+_CLOSING_POLL_SECONDS = 1
 BETWEEN_STEPS, COMPUTING, WAITING, AT_CUT, BLOCKED = range(5)  # The runtime's enum Activity.
 
 
@@ -73,7 +73,7 @@ class Session:
         self._records = bool(role.out)
         with self.lifetime.halting_on_error():
             if role.coordinator:
-                role = self._visit(role, options.get("rank"))
+                role = self._connect(role, options.get("rank"))
             elif "rank" in options:
                 raise InputError("a rank can be given only with a coordinator; otherwise the launcher gives it")
             else:
@@ -85,7 +85,7 @@ class Session:
         self._client = replace(_as_client(role), join_seconds=0)
         self.lifetime.begin(self.worker)
 
-    def _visit(self, role: Role, rank: int | None) -> Role:
+    def _connect(self, role: Role, rank: int | None) -> Role:
         try:
             job, has_started, workers = self._host.status(_as_client(role))
         except InputError as refusal:
@@ -183,11 +183,11 @@ class Session:
         if self.lifetime.is_closing:
             return None
         self.leave()
-        looks = 0
+        polls = 0
         with self.lifetime.halting_on_error():
-            while self.lifetime.is_open and not self._host.servers_end_within(_CLOSING_LOOK_SECONDS):
-                looks = looks + 1 if self._are_others_blocked() else 0
-                if looks == 2:  # A status may be out of date once.
+            while self.lifetime.is_open and not self._host.servers_end_within(_CLOSING_POLL_SECONDS):
+                polls = polls + 1 if self._are_others_blocked() else 0
+                if polls == 2:  # A status may be out of date once.
                     return self.lifetime.close_in_background()
         return self.lifetime.close()
 

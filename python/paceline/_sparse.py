@@ -93,7 +93,7 @@ class SparseTable:
 
     @property
     def clocks(self) -> int:
-        """That this worker has ended. When the workers meet, it moves up to the highest."""
+        """That this worker has ended. At a sync, it moves up to the highest."""
         return self._rows.clocks
 
     @property

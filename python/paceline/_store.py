@@ -17,9 +17,9 @@ _RESULT = "result"  # Each rank's token and text.
 _POLL_SECONDS = 0.005
 
 
-def gather(store: Any, rank: int, size: int, patience_seconds: float, text: str) -> list[str]:
+def gather(store: Any, rank: int, size: int, timeout_seconds: float, text: str) -> list[str]:
     """Returns every rank's text. All ranks make these calls in the same order."""
-    exchange = _Exchange(store, size, patience_seconds)
+    exchange = _Exchange(store, size, timeout_seconds)
     entry = [secrets.token_hex(16), text]
     return [text for _, text in (exchange.lead(entry) if rank == 0 else exchange.follow(rank, entry))]
 
@@ -27,9 +27,9 @@ def gather(store: Any, rank: int, size: int, patience_seconds: float, text: str)
 class _Exchange:
     """A rank's key holds the round that it answers, and its entry. That changes once it has read the result."""
 
-    def __init__(self, store: Any, size: int, patience_seconds: float) -> None:
-        self._store, self._others, self._patience_seconds = store, range(1, size), patience_seconds
-        self._deadline = time.monotonic() + patience_seconds
+    def __init__(self, store: Any, size: int, timeout_seconds: float) -> None:
+        self._store, self._others, self._timeout_seconds = store, range(1, size), timeout_seconds
+        self._deadline = time.monotonic() + timeout_seconds
 
     def lead(self, entry: list[str]) -> list[list[str]]:
         token = entry[0]
@@ -61,10 +61,10 @@ class _Exchange:
     def _absent(self, token: str) -> int:
         return next((rank for rank in self._others if not self._answers(rank, token)), 0)
 
-    def _pause(self, culprit: Callable[[], int]) -> None:
+    def _pause(self, absent_rank: Callable[[], int]) -> None:
         """The store's own wait would not answer Ctrl-C."""
         if time.monotonic() > self._deadline:
-            raise Error(f"rank {culprit()} did not join within {self._patience_seconds:g} s; look at that process")
+            raise Error(f"rank {absent_rank()} did not join within {self._timeout_seconds:g} s; look at that process")
         time.sleep(_POLL_SECONDS)
 
     def _set(self, key: str | int, value: object) -> None:

@@ -11,8 +11,8 @@ import torch
 from paceline import _core
 from paceline._errors import InputError
 from paceline.torch._gradient_views import GradientViews
-from paceline.torch._notes import Notes, Part, Tally
 from paceline.torch._replica import Replica
+from paceline.torch._round_header import Contribution, RoundHeader, Totals
 from paceline.torch._samples import Pass
 from paceline.torch._shared import Shared
 
@@ -45,9 +45,9 @@ class Averager:
     """
 
     def __init__(
-        self, worker: _core.Worker, replica: Replica, shared: Shared, notes: Notes, sync: Callable[[], None]
+        self, worker: _core.Worker, replica: Replica, shared: Shared, header: RoundHeader, sync: Callable[[], None]
     ) -> None:
-        self._worker, self._replica, self._shared, self._notes, self._sync = worker, replica, shared, notes, sync
+        self._worker, self._replica, self._shared, self._header, self._sync = worker, replica, shared, header, sync
         # After a switch the table holds weights for good, so a mean that the script had kept could not be put back.
         self._views = GradientViews(shared, gives_views=replica.method.consistency != "switch")
         self.leads = False
@@ -123,7 +123,7 @@ class Averager:
         self._rounds = 0
         self._has_backward = self.has_own_gradients = self._was_evaluating = self.is_armed = False
         self._steps += 1
-        self._replica.lineage = zlib.crc32(self._notes.header(), self._last_round % 2**32)
+        self._replica.lineage = zlib.crc32(self._header.pack_settings(), self._last_round % 2**32)
 
     def before_sync(self) -> None:
         """A cut may overwrite the table."""
@@ -136,7 +136,7 @@ class Averager:
     def after_sync(self) -> None:
         if not self.is_repairing:
             self._views.restore()
-            self._notes.take_buffers_as_shared()
+            self._header.take_buffers_as_shared()
 
     @property
     def _is_end_queued(self) -> bool:
@@ -149,7 +149,7 @@ class Averager:
             return
         unused = [at for at in range(len(self._shared.parameters)) if at not in self._sent]
         self._views.detach()
-        self._exchange(Part(unused, again=True), 1)
+        self._exchange(Contribution(unused, again=True), 1)
         self._shared.samples.on_failed_backward()
         self._views.restore()
         self._has_backward = False
@@ -218,26 +218,26 @@ class Averager:
         unused = self._stage_all(self._open_round(1))  # All workers count alike, as under DDP.
         is_extra = self._was_evaluating or (is_late and self._rounds > 0)
         has_grown = self._has_grown and not is_late
-        part = Part(unused, shared.samples.count, has_grown, self._rounds == 0, is_extra)
-        tally = self._exchange(part, 1)
+        own = Contribution(unused, shared.samples.count, has_grown, self._rounds == 0, is_extra)
+        totals = self._exchange(own, 1)
         if has_grown:
-            part = dataclasses.replace(part, unused=self._stage_all(set()), again=False)
-        while tally.again:
-            tally = self._exchange(part, 1)
-        if tally.is_out_of_step:
+            own = dataclasses.replace(own, unused=self._stage_all(set()), again=False)
+        while totals.again:
+            totals = self._exchange(own, 1)
+        if totals.is_out_of_step:
             self._worker.refuse(_OUT_OF_STEP)
 
-        for at, is_used in enumerate(tally.used.tolist()):
+        for at, is_used in enumerate(totals.used.tolist()):
             if is_used:
                 self._views.give_mean(at)
         self._views.restore()
         replica.embeddings.after_round(self.workers)
-        replica.samples += tally.samples
+        replica.samples += totals.samples
         shared.take_samples()
         self._rounds += 1
         self._was_evaluating = self._is_evaluating
         self.has_own_gradients = self.is_armed = False
-        if tally.wants_sync:
+        if totals.wants_sync:
             self._worker.call_cut()
 
     def skip_round(self, counts: bool) -> None:
@@ -245,8 +245,8 @@ class Averager:
         self.recover()
         self._views.protect(with_gradients=True)
         leads, self.leads = self.leads, False  # Its buffers and settings are out of date.
-        part = Part(list(range(len(self._shared.parameters))))
-        while self._exchange(part, int(counts)).again:
+        own = Contribution(list(range(len(self._shared.parameters))))
+        while self._exchange(own, int(counts)).again:
             pass
         self._views.restore()
         self.leads = leads
@@ -254,26 +254,26 @@ class Averager:
 
     def share_buffers(self) -> None:
         """Before a pass, which under DDP sees the leader's."""
-        if self._notes.pass_needs_buffers(is_starting=self._steps < _FIRST_STEPS):
+        if self._header.pass_needs_buffers(is_starting=self._steps < _FIRST_STEPS):
             self._views.protect(with_gradients=True)
-            if self._exchange(Part(list(range(len(self._shared.parameters))), again=True), 1).wants_sync:
+            if self._exchange(Contribution(list(range(len(self._shared.parameters))), again=True), 1).wants_sync:
                 self._worker.call_cut()
             self._views.restore()
 
-    def _exchange(self, part: Part, weight: int) -> Tally:
+    def _exchange(self, own: Contribution, weight: int) -> Totals:
         shared = self._shared
         while True:
             self._open_round(weight)
             self._sent = None
             clock, samples = self._before
-            for at in part.unused:
+            for at in own.unused:
                 shared.table.unused(at)
-            self._notes.write(shared.outgoing_notes, clock, part, self.leads)
+            self._header.write(shared.outgoing_header, clock, own, self.leads)
             result = shared.finish()
             if not result.incomplete:
                 self.is_sync_due |= result._cut_due
                 self._last_round = clock
-                return self._notes.read(shared.incoming_notes, clock, shared.table.samples - samples, self.leads)
+                return self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
             self.is_repairing = True  # A shard is lost. Our gradients are still in the table.
             self._sync()
             self.is_repairing = False

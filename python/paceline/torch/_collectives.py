@@ -7,7 +7,7 @@ import torch.distributed as dist
 from paceline._session import Session
 
 _FACT = "collectives per step"  # The report's verdict knows this name.
-_FIRST_LOOK = 4  # In steps. Each later one is twice as far.
+_FIRST_CHECK = 4  # In steps. Each later one is twice as far.
 
 
 def _count() -> int:
@@ -23,13 +23,13 @@ class Collectives:
         self._session = session
         self._steps = -1  # Since the first, before which a script sets things up.
         self._count_at_first = 0
-        self._next_look = _FIRST_LOOK
+        self._next_check = _FIRST_CHECK
 
     def after_step(self) -> None:
         self._steps += 1
         if self._steps == 0:
             self._count_at_first = _count()
-        elif self._steps == self._next_look:
-            self._next_look *= 2
+        elif self._steps == self._next_check:
+            self._next_check *= 2
             if (count := _count() - self._count_at_first) > 0:
                 self._session.record(_FACT, f"{count / self._steps:.3g}", 0)

@@ -34,7 +34,7 @@ def _install_hook() -> None:
 
 
 @torch.compiler.disable
-def note_pass_of_copy(copy: torch.nn.Module) -> None:
+def record_pass_of_copy(copy: torch.nn.Module) -> None:
     has_group = dist.is_initialized() and dist.get_world_size() > 1
     if has_group or any(len(steps.member.members) > 1 for steps in open_jobs()):
         _install_hook()

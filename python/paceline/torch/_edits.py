@@ -61,7 +61,7 @@ class History:
             starts.append(start.to(self._parameters[at].dtype))
         return hash(tuple(torch.cat(starts).tolist()))
 
-    def note(self, samples: int) -> None:
+    def record(self, samples: int) -> None:
         """The parameters as they are, and how many of the job's samples they have seen."""
         if (copy := (self.fingerprint(self._parameters), samples)) not in itertools.islice(reversed(self._copies), 1):
             self._copies.append(copy)
@@ -136,7 +136,7 @@ class Edits:
         return parameter.float() - before.to(parameter.dtype)
 
     def is_routine(self, at: int, step: int, change: torch.Tensor) -> bool:
-        """Notes an edit, and says whether it is a part of each step."""
+        """Records an edit, and says whether it is a part of each step."""
         size, recent = float(change.norm()), self._sizes[at]
         while recent and recent[0][0] < step - _RECENT_STEPS:
             recent.popleft()
@@ -166,7 +166,7 @@ class Edits:
         self.held = {at: before[at].clone() for at in self.find(before)}
         if not self.held:
             self.summary = self._edited_at = None
-            self.history.note(samples)
+            self.history.record(samples)
             self._brought |= set() if self._replaced else {checksum_of(self._shared.parameters)}
             return
         self._edited_at = samples if self._edited_at is None else self._edited_at

@@ -172,13 +172,13 @@ class ShardedRows(torch.nn.Module):
         return None
 
     def _load(self, values: RowValues, entries: Mapping[str, torch.Tensor]) -> None:
-        """Rows that were swapped out and back, as for an average's evaluation, are no news."""
+        """Rows that were swapped out and back, as for an average's evaluation, are no change."""
         shown = self._table.shown if self._table else None
         self._values = None if shown and shown.checksum == checksum_of(entries) else values
         self.gradient_norm.data.fill_(self._is_copy)
 
     def _take_written_state(self) -> None:
-        if self._table and (shown := self._table.shown) and shown.take_news():
+        if self._table and (shown := self._table.shown) and shown.poll_writes():
             self._load(RowValues.of(self._spec, shown.entries), shown.entries)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -160,7 +160,7 @@ class Embeddings:
 
     def after_round(self, workers: int) -> None:
         for table in self._tables.values():
-            table.gradient.note_norm(workers)
+            table.gradient.record_norm(workers)
 
     def take_gradients(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         """Of the embeddings that `optimizer` is about to step. A fused one unscales gradients itself, or skips."""

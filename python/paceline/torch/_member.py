@@ -16,9 +16,9 @@ from paceline._session import Session
 from paceline.torch._averager import Averager
 from paceline.torch._local_optimizers import LocalOptimizers
 from paceline.torch._messages import receive_state, receive_tensors, send_state, send_tensors
-from paceline.torch._notes import Notes
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
+from paceline.torch._round_header import RoundHeader
 from paceline.torch._shared import TABLE, Shared
 from paceline.torch._sync_plan import Action, Decision, Plan, Status
 
@@ -78,12 +78,12 @@ class Member:
         self._warnings: set[str] = set()
 
         order = list(replica.trained) if session.is_late else self._agree_on_model()
-        notes = Notes(replica) if replica.method.averages_first else None
-        self.shared = Shared(self._worker, replica, order, len(notes) if notes else 0)
+        header = RoundHeader(replica) if replica.method.averages_first else None
+        self.shared = Shared(self._worker, replica, order, len(header) if header else 0)
         replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
-            Averager(self._worker, replica, self.shared, notes, self.sync)
-            if notes
+            Averager(self._worker, replica, self.shared, header, self.sync)
+            if header
             else Pusher(self._worker, replica, self.shared)
         )
         replica.era = 1 if self._worker.rank == 0 else 0

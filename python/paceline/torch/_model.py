@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils._pytree import tree_map_only
 
 from paceline._errors import InputError
-from paceline.torch._copies import note_pass_of_copy
+from paceline.torch._copies import record_pass_of_copy
 from paceline.torch._job import Job
 from paceline.torch._member import Call
 from paceline.torch._samples import Pass
@@ -88,7 +88,7 @@ class Model(torch.nn.Module, Joinable):
         if self._input_device is not None:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._input_device), (args, kwargs))
         if "job" not in self.__dict__ and torch.is_grad_enabled():
-            note_pass_of_copy(self)
+            record_pass_of_copy(self)
         if "job" not in self.__dict__ or not (torch.is_grad_enabled() or self._join_config.enable):
             return self.module(*args, **kwargs)
         call = self._before_pass(args, kwargs)

@@ -81,7 +81,7 @@ class StoredWeights:
             yield parameter, torch.where(mask, last[at], parameter.detach())
             has_changed = True
         if has_changed and not edited:
-            edits.history.note(shared.table.samples)
+            edits.history.record(shared.table.samples)
 
 
 class Pusher:
@@ -313,7 +313,7 @@ class Pusher:
                 self._shared.incoming[at].add_(change, alpha=1 - 1 / gain)
         if changes:
             self._remember()
-        self.edits.history.note(self._replica.samples)
+        self.edits.history.record(self._replica.samples)
         return True
 
     def undo_edits(self) -> None:

@@ -46,9 +46,9 @@ class RowGradient:
         self._sum = parts[0] if parts else None
         size = float(torch.linalg.vector_norm(self._sum[1], dtype=torch.float64)) if self._sum else 0.0
         norm.grad = norm.new_tensor([size, size * _SECOND_SHARE])
-        self.note_norm(1)
+        self.record_norm(1)
 
-    def note_norm(self, workers: int) -> None:
+    def record_norm(self, workers: int) -> None:
         self._written = None if self.norm.grad is None else self.norm.grad.tolist()
         self._scale_since_mean = 1 if workers > 1 else None
         self._version = 0 if self.norm.grad is None else self.norm.grad._version

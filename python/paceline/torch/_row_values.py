@@ -33,7 +33,7 @@ class Shown:
     def _count_writes(self) -> int:
         return sum(tensor._version for tensor in self.entries.values() if not tensor.is_inference())
 
-    def take_news(self) -> bool:
+    def poll_writes(self) -> bool:
         before, self._writes = self._writes, self._count_writes()
         return before != self._writes
 

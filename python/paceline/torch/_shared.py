@@ -14,7 +14,7 @@ from paceline.torch._replica import Replica, dense_strides
 from paceline.torch._samples import Samples
 
 TABLE = "model"
-_NOTES = "(notes)"
+_HEADER = "(notes)"  # The round header's tensor.
 
 
 def flat_copy(tensor: torch.Tensor, strides: Sequence[int]) -> NDArray[np.float32]:
@@ -86,9 +86,9 @@ class Waiting:
 
 
 class Shared:
-    """Tensors are numbered in `order`, that of rank 0's model, and the last leaves first. The notes come after them."""
+    """Tensors are numbered in `order`, that of rank 0's model, and the last leaves first. The header follows them."""
 
-    def __init__(self, worker: _core.Worker, replica: Replica, order: Sequence[str], note_floats: int) -> None:
+    def __init__(self, worker: _core.Worker, replica: Replica, order: Sequence[str], header_floats: int) -> None:
         self.names = list(order)
         self.parameters = [replica.trained[name] for name in order]
         self.home = replica.home
@@ -101,19 +101,19 @@ class Shared:
             values = flat_copy(parameter, dense_strides(parameter)) if gives_values else None
             is_norm = name in replica.embeddings.norm_names  # Known only when backward() ends.
             declarations.append((name, tuple(parameter.shape), values, -1 if is_norm else depth, is_norm))
-        declarations.append((_NOTES, (note_floats,), None, -1, True))
+        declarations.append((_HEADER, (header_floats,), None, -1, True))
         try:
             self.table = worker.dense(TABLE, declarations, replica.method.first_plan, self.home.gpu)
         except InputError as error:
-            if _NOTES not in str(error):
+            if _HEADER not in str(error):
                 raise
             raise InputError(
                 "the running job has another optimizer, other buffers or another consistency or compression"
             ) from None
         self.outgoing = [self._shaped(self.table.gradient(at), at) for at in range(len(order))]
         self.incoming = [self._shaped(self.table.weights(at), at) for at in range(len(order))]
-        self.outgoing_notes = self.home.view(self.table.gradient(len(order)), [note_floats])
-        self.incoming_notes = self.home.view(self.table.weights(len(order)), [note_floats])
+        self.outgoing_header = self.home.view(self.table.gradient(len(order)), [header_floats])
+        self.incoming_header = self.home.view(self.table.weights(len(order)), [header_floats])
 
     def _shaped(self, memory: object, at: int) -> torch.Tensor:
         parameter = self.parameters[at]

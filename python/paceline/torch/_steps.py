@@ -1,4 +1,4 @@
-"""Follows a script's passes and steps, and has its worker exchange or meet when they call for it."""
+"""Follows a script's passes and steps, and has its worker exchange or sync when they call for it."""
 
 import functools
 import os
@@ -61,7 +61,7 @@ def _install_hooks() -> None:
 
 
 @dataclass(frozen=True)
-class _Reach:
+class _Coverage:
     """What an optimizer has to do with the model."""
 
     ids: tuple[int, ...]  # Of all its parameters.
@@ -80,7 +80,7 @@ class Steps:
         self.has_uncounted_step = False
         self.passes = 0  # For training, since the last step.
         self._last_pass: Pass | None = None  # Of any kind, since then.
-        self._reaches: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Reach] = weakref.WeakKeyDictionary()
+        self._coverages: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Coverage] = weakref.WeakKeyDictionary()
         self._stepped: set[int] = set()  # The optimizers that have, since the last batch.
         self._depth = 0  # An optimizer's step may call another's.
         self._ends_batch = False
@@ -218,24 +218,25 @@ class Steps:
             self._shared.samples.on_backward(call)
             self._has_backward = True
 
-    def _reach_of(self, optimizer: torch.optim.Optimizer) -> _Reach:
+    def _coverage_of(self, optimizer: torch.optim.Optimizer) -> _Coverage:
         parameters = parameters_of(optimizer)
-        ids, reach = tuple(map(id, parameters)), self._reaches.get(optimizer)
-        if reach is None or reach.ids != ids:
+        ids, coverage = tuple(map(id, parameters)), self._coverages.get(optimizer)
+        if coverage is None or coverage.ids != ids:
             known, held = self._replica.known_ids, set(ids)
             places = [at for at, parameter in enumerate(self._shared.parameters) if id(parameter) in held]
             others = [id(each) for _, each in (*self._replica.frozen.items(), *self._replica.new_parameters())]
             unknown = [each for each in parameters if id(each) not in known and not is_ignored(each)]
-            reach = self._reaches[optimizer] = _Reach(ids, places, bool(places) or not held.isdisjoint(others), unknown)
-        return reach
+            is_ours = bool(places) or not held.isdisjoint(others)
+            coverage = self._coverages[optimizer] = _Coverage(ids, places, is_ours, unknown)
+        return coverage
 
-    def _require_fit_for_step(self, reach: _Reach) -> None:
+    def _require_fit_for_step(self, coverage: _Coverage) -> None:
         if is_in_backward():
             raise InputError(
                 "an optimizer steps within backward(), before the gradients are whole or averaged; call step() after it"
             )
         self._replica.require_same_form()
-        for parameter in reach.unknown:
+        for parameter in coverage.unknown:
             is_another_jobs = any(id(parameter) in steps._replica.known_ids for steps in open_jobs())
             if parameter.requires_grad and not is_another_jobs:
                 self._replica.require_no_new_parameters()
@@ -244,17 +245,17 @@ class Steps:
     def before_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments:
-        reach = self._reach_of(optimizer)
-        self._has_other_step |= not reach.is_ours
-        self._depth += reach.is_ours
-        if not reach.is_ours or self._depth > 1:
+        coverage = self._coverage_of(optimizer)
+        self._has_other_step |= not coverage.is_ours
+        self._depth += coverage.is_ours
+        if not coverage.is_ours or self._depth > 1:
             return args, kwargs
         try:
-            self._require_fit_for_step(reach)
+            self._require_fit_for_step(coverage)
             if (scaler := self._replica.unnamed.look_for_scaler()) is not None:
                 self._replica.method.require_fit_for_scaler()
             self._ends_batch = self._last_pass is not None or not self._stepped or id(optimizer) in self._stepped
-            self._prepare_step(optimizer, reach)
+            self._prepare_step(optimizer, coverage)
             take_gradients = functools.partial(self._take_gradients, optimizer, scaler)
             if not any(map(callable, (*args[1:], *kwargs.values()))):
                 take_gradients()
@@ -268,12 +269,12 @@ class Steps:
 
         return (args[0], *map(wrap, args[1:])), {name: wrap(value) for name, value in kwargs.items()}
 
-    def _prepare_step(self, optimizer: torch.optim.Optimizer, reach: _Reach) -> None:
+    def _prepare_step(self, optimizer: torch.optim.Optimizer, coverage: _Coverage) -> None:
         self._replica.embeddings.enter_into(optimizer, is_in_step=True)
         self._replica.unnamed.settle()
         if isinstance(self.member.engine, Pusher):
             self._show_prediction()
-            self.member.engine.take_optimizer(optimizer, reach.places)
+            self.member.engine.take_optimizer(optimizer, coverage.places)
         elif self._ends_batch:
             self.member.has_passing_edits = self._was_edited and self._sum_of_versions() != self._versions
         self._share_edits()
@@ -313,7 +314,7 @@ class Steps:
         self._replica.embeddings.take_gradients(optimizer, scaler)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._reach_of(optimizer).is_ours:
+        if not self._coverage_of(optimizer).is_ours:
             return
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0:

@@ -113,9 +113,8 @@ class Unnamed:
                 result[key] = {"state": _optimizers.plain(each.state_dict())}
             else:
                 groups = [_optimizers.settings_of(group) for group in each.optimizer.param_groups]
-                result[key] = _optimizers.plain(
-                    {"state": _optimizers.without_objects(each.state_dict()), "groups": groups}
-                )
+                state = _optimizers.without_objects(each.state_dict())
+                result[key] = _optimizers.plain({"state": state, "groups": groups})
         return result
 
     def take(self, states: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from paceline.torch._member import lone_call_error
 from paceline.torch._pusher import Pusher
 from paceline.torch._steps import Steps, open_jobs
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _MOST_BUSY_SHARE = 0.25  # Of a core. A collective that moves data takes more.
 _SURE_SECONDS = 0.7  # Longer than any worker's status can be out of date.
 _SYNC_SECONDS = 2  # By then the ranks that can end clocks instead have done so.
@@ -50,7 +50,7 @@ def _is_collective(frame: FrameType) -> bool:
 
 
 def _is_stuck(status: WorkerStatus) -> bool:
-    return status.activity in (WAITING, AT_CUT) and status.seconds >= _LOOK_SECONDS
+    return status.activity in (WAITING, AT_CUT) and status.seconds >= _POLL_SECONDS
 
 
 class _Watchdog:
@@ -68,14 +68,14 @@ class _Watchdog:
     def _run(self) -> None:
         while True:
             began, busy = time.monotonic(), time.process_time()
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
             with self._lock:
                 self._is_running = bool(open_jobs())
                 if not self._is_running:
                     return
-            self._look(time.process_time() - busy < _MOST_BUSY_SHARE * (time.monotonic() - began))
+            self._poll(time.process_time() - busy < _MOST_BUSY_SHARE * (time.monotonic() - began))
 
-    def _look(self, is_idle: bool) -> None:
+    def _poll(self, is_idle: bool) -> None:
         for steps in open_jobs():
             if len(steps.member.members) < 2 and steps not in self._waits:
                 continue
@@ -83,7 +83,7 @@ class _Watchdog:
                 try:
                     if may_call and not steps.member.has_left:
                         self._watch(steps, is_idle)
-                except (Error, KeyboardInterrupt) as error:  # The script meets it in its next call.
+                except (Error, KeyboardInterrupt) as error:  # The script gets it in its next call.
                     log.debug("%s", error)
 
     def _place_of(self, steps: Steps) -> tuple[object, Steps | None]:
@@ -92,7 +92,7 @@ class _Watchdog:
             return None, None
         for other in open_jobs():
             since = other.member.shared.waiting.since
-            if since is not None and time.monotonic() - since >= _LOOK_SECONDS:
+            if since is not None and time.monotonic() - since >= _POLL_SECONDS:
                 rank = other.member.session.worker.rank
                 is_stuck = any(each.rank == rank and _is_stuck(each) for each in other.member.session.status())
                 return (since if is_stuck else None), other

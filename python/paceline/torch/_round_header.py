@@ -1,4 +1,4 @@
-"""What rides with the gradients of a round: each worker's tally, and the leader's buffers and settings."""
+"""What rides with the gradients of a round: each worker's counts, and the leader's buffers and settings."""
 
 import struct
 import zlib
@@ -19,12 +19,12 @@ _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 _SAMPLES, _AGAIN, _IS_FIRST, _IS_EXTRA, _HAS_SEEN_CHANGE, _FIRST_USED = range(6)
 _MOST_CACHE_BYTES = 1 << 12  # A larger buffer that is not persistent is nearly always a constant.
 _LAYOUT = struct.Struct("<q")  # A hash of the sizes of the buffers that follow it.
-_SEAL_BYTES = 4
+_CHECKSUM_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Part:
-    """A worker's own in a round."""
+class Contribution:
+    """One worker's, to a round."""
 
     unused: list[int]
     samples: int = 0
@@ -34,10 +34,10 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Totals:
     samples: int
     again: bool
-    is_out_of_step: bool  # Some workers' extra round has met the others' next step.
+    is_out_of_step: bool  # Some workers' extra round has coincided with the others' next step.
     used: NDArray[np.float32]  # By parameter: above 0 if some worker had a gradient.
     wants_sync: bool  # This worker has not taken the leader's steps, or has buffers that no round can carry.
 
@@ -46,25 +46,25 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
-def write_sealed(data: bytes, seed: int, floats: NDArray[np.float32]) -> None:
+def _encode(data: bytes, seed: int, floats: NDArray[np.float32]) -> None:
     """Fills `floats` with the bytes, zeros and a checksum. With 16 bits each, they pass through a mean unharmed."""
-    padded = data.ljust(2 * len(floats) - _SEAL_BYTES, b"\0")
-    floats[:] = np.frombuffer(padded + zlib.crc32(padded, _salt(seed)).to_bytes(_SEAL_BYTES, "little"), "<u2")
+    padded = data.ljust(2 * len(floats) - _CHECKSUM_BYTES, b"\0")
+    floats[:] = np.frombuffer(padded + zlib.crc32(padded, _salt(seed)).to_bytes(_CHECKSUM_BYTES, "little"), "<u2")
 
 
-def read_sealed(floats: NDArray[np.float32], seed: int) -> bytes | None:
-    """None if they are not whole, or were sealed with another seed."""
+def _decode(floats: NDArray[np.float32], seed: int) -> bytes | None:
+    """None if they are not whole, or were encoded with another seed."""
     with np.errstate(invalid="ignore"):
         data = np.rint(floats).astype("<u2").tobytes()
-    padded, seal = data[:-_SEAL_BYTES], int.from_bytes(data[-_SEAL_BYTES:], "little")
-    return padded if zlib.crc32(padded, _salt(seed)) == seal else None
+    padded, checksum = data[:-_CHECKSUM_BYTES], int.from_bytes(data[-_CHECKSUM_BYTES:], "little")
+    return padded if zlib.crc32(padded, _salt(seed)) == checksum else None
 
 
 def _salt(seed: int) -> int:
     return seed % 0xFFFFFFFF  # From all ones, the checksum of zeros would not depend on their number.
 
 
-class Notes:
+class RoundHeader:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         shared = set(map(id, replica.trained.values()))
@@ -75,37 +75,37 @@ class Notes:
             if key in group and all(map(_is_number, group[key] if key == "betas" else [group[key]]))
             if not shared.isdisjoint(map(id, group["params"]))
         ]
-        self._header = struct.Struct(f"<I{sum(max(width, 1) for _, _, width in self._settings)}d")
+        self._settings_format = struct.Struct(f"<I{sum(max(width, 1) for _, _, width in self._settings)}d")
         broadcasts = replica.method.broadcast_buffers
-        # A cache's size may differ between workers, so caches share a fixed room.
+        # A cache's size may differ between workers, so caches share a fixed number of bytes.
         slots = replica.buffers.slots() if broadcasts else []
-        self._room = sum(slot.tensor.nbytes for slot in slots if slot.is_persistent and slot.tensor is not None)
-        self._room += _MOST_CACHE_BYTES if any(not slot.is_persistent for slot in slots) else 0
+        self._buffer_bytes = sum(slot.tensor.nbytes for slot in slots if slot.is_persistent and slot.tensor is not None)
+        self._buffer_bytes += _MOST_CACHE_BYTES if any(not slot.is_persistent for slot in slots) else 0
         self._take_slots(slots)
         self._owners = [part._buffers for part in replica.module.modules()] if broadcasts else []
         self._slot_count = sum(map(len, self._owners))
         self._carried: list[torch.Tensor] = []
         self._layout = 0
-        self._has_other_news = False
+        self._has_uncarried_change = False
         self._rest = self._sort_buffers()
         self._shared_bytes = bytes_of(self._carried)  # What they held after the last round.
         self._shared_layout = self._layout
         self._has_seen_change = False  # Of a buffer, between a round and a pass.
         self._shares_early = False  # A round has told all that some worker has.
-        self._first_word = _FIRST_USED + len(replica.trained)
-        size = self._header.size + _LAYOUT.size + self._room + _SEAL_BYTES
-        self._floats = np.zeros(self._first_word + (size + 1) // 2, np.float32)
+        self._leader_start = _FIRST_USED + len(replica.trained)
+        size = self._settings_format.size + _LAYOUT.size + self._buffer_bytes + _CHECKSUM_BYTES
+        self._floats = np.zeros(self._leader_start + (size + 1) // 2, np.float32)
         self._tensor = torch.from_numpy(self._floats)
 
     def __len__(self) -> int:
         return len(self._floats)
 
-    def header(self) -> bytes:
+    def pack_settings(self) -> bytes:
         values: list[float] = []
         for number, key, width in self._settings:
             value = self._groups[number][key]
             values.extend(value if width else [value])
-        return self._header.pack(self._replica.lineage, *values)
+        return self._settings_format.pack(self._replica.lineage, *values)
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
@@ -120,14 +120,14 @@ class Notes:
         if (count := sum(map(len, self._owners))) != self._slot_count:
             self._slot_count = count
             self._take_slots(self._replica.buffers.slots())
-        self._carried, sizes, rest, room = [], [], [], self._room
+        self._carried, sizes, rest, free_bytes = [], [], [], self._buffer_bytes
         for slot in self._slots:
             buffer = slot.tensor
-            size = -1 if buffer is None or buffer.nbytes > room else buffer.nbytes
+            size = -1 if buffer is None or buffer.nbytes > free_bytes else buffer.nbytes
             sizes.append(size)
             if buffer is not None and size >= 0:
                 self._carried.append(buffer)
-                room -= size
+                free_bytes -= size
             elif buffer is not None:
                 rest.append((id(buffer), 0 if buffer.is_inference() else buffer._version))
         self._layout = hash(tuple(sizes))
@@ -151,7 +151,7 @@ class Notes:
 
     def _have_changed(self) -> bool:
         self._sort_buffers()
-        if self._layout != self._shared_layout:  # A cache has grown, which is each worker's own affair.
+        if self._layout != self._shared_layout:  # A cache has grown, which concerns only this worker.
             return False
         statistics = {id(slot.tensor) for slot in self._slots if isinstance(slot.owner, _NormBase)}
         now, start = bytes_of(self._carried), 0
@@ -167,34 +167,34 @@ class Notes:
         self._sort_buffers()
         self._shared_bytes, self._shared_layout = bytes_of(self._carried), self._layout
 
-    def write(self, to: torch.Tensor, clock: int, part: Part, leads: bool) -> None:
+    def write(self, to: torch.Tensor, clock: int, own: Contribution, leads: bool) -> None:
         floats = self._floats
-        floats[:_FIRST_USED] = part.samples, part.again, part.is_first, part.is_extra, self._has_seen_change
-        floats[_FIRST_USED : self._first_word] = 1
-        for at in part.unused:
+        floats[:_FIRST_USED] = own.samples, own.again, own.is_first, own.is_extra, self._has_seen_change
+        floats[_FIRST_USED : self._leader_start] = 1
+        for at in own.unused:
             floats[_FIRST_USED + at] = 0
         rest = self._sort_buffers()
-        self._has_other_news, self._rest = leads and rest != self._rest, rest
+        self._has_uncarried_change, self._rest = leads and rest != self._rest, rest
         self._shared_layout = self._layout
         if leads:
             self._shared_bytes = bytes_of(self._carried)
-            data = self.header() + _LAYOUT.pack(self._layout) + self._shared_bytes
-            write_sealed(data, clock, floats[self._first_word :])
+            data = self.pack_settings() + _LAYOUT.pack(self._layout) + self._shared_bytes
+            _encode(data, clock, floats[self._leader_start :])
         else:
-            floats[self._first_word :] = 0
+            floats[self._leader_start :] = 0
         to.copy_(self._tensor)
 
-    def read(self, mean: torch.Tensor, clock: int, workers: int, leads: bool) -> Tally:
+    def read(self, mean: torch.Tensor, clock: int, workers: int, leads: bool) -> Totals:
         """Takes over the leader's buffers and settings, if it took part."""
         total = mean.cpu().numpy() * np.float32(workers)
-        data = None if leads else read_sealed(total[self._first_word :], clock)
-        wants_sync = self._has_other_news
+        data = None if leads else _decode(total[self._leader_start :], clock)
+        wants_sync = self._has_uncarried_change
         if data is not None:
-            lineage, *values = self._header.unpack_from(data)
+            lineage, *values = self._settings_format.unpack_from(data)
             self._take_settings(values)
-            has_same_sizes = _LAYOUT.unpack_from(data, self._header.size) == (self._layout,)
+            has_same_sizes = _LAYOUT.unpack_from(data, self._settings_format.size) == (self._layout,)
             if has_same_sizes:
-                self._shared_bytes = data[self._header.size + _LAYOUT.size :]
+                self._shared_bytes = data[self._settings_format.size + _LAYOUT.size :]
                 self._take_buffers(self._shared_bytes)
             else:
                 self._shared_bytes = bytes_of(self._carried)
@@ -202,8 +202,8 @@ class Notes:
         samples, again, first, extra, early = total[:_FIRST_USED].tolist()
         self._has_seen_change |= early > 0
         self._shares_early = early > 0
-        used = total[_FIRST_USED : self._first_word]
-        return Tally(round(samples), again > 0, first > 0 and extra > 0, used, wants_sync)
+        used = total[_FIRST_USED : self._leader_start]
+        return Totals(round(samples), again > 0, first > 0 and extra > 0, used, wants_sync)
 
     def _take_settings(self, values: Iterable[float]) -> None:
         rest = iter(values)
