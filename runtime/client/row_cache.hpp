@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <limits>
+
 #include "base/ids.hpp"
 #include "runtime/partition/row_format.hpp"
 
@@ -9,7 +12,11 @@ namespace paceline {
 /// been read since the hand last came round makes way.
 class RowCache {
  public:
-  RowCache(std::size_t width, std::uint64_t max_bytes);
+  RowCache(std::size_t width, std::uint64_t max_bytes)
+      : width_(width),
+        records_(row_offset + width),
+        capacity_(std::min<std::uint64_t>(max_bytes / (records_.record_bytes() + Records::index_bytes),
+                                          std::numeric_limits<std::uint32_t>::max())) {}
 
   /// Calls `visit(i, row, lag)` for each key in turn, with a null row unless there is one within `most_lag`.
   void read(std::span<const RowKey> keys, Clock now, std::uint64_t most_lag, const auto& visit) {
@@ -21,10 +28,28 @@ class RowCache {
       visit(at, record + row_offset, now.value - tag.stamp);
     });
   }
+
   /// `rows` are those of the keys at `places`.
-  void put(std::span<const RowKey> keys, std::span<const std::size_t> places, const std::byte* rows, Clock stamp);
+  void put(std::span<const RowKey> keys, std::span<const std::size_t> places, const std::byte* rows, Clock stamp) {
+    const auto row_bytes = width_ * sizeof(float);
+    for (std::size_t at = 0; at < places.size() && capacity_ > 0; ++at) {
+      const RowKey key = keys[places[at]];
+      float* record = records_.size() < capacity_ ? records_.add(key).first : records_.find(key);
+      if (record == nullptr) record = make_room(key);
+      set_tag(record, {stamp.value, 1, 0});
+      std::memcpy(record + row_offset, rows + at * row_bytes, row_bytes);
+    }
+  }
+
   /// Keeps its rows holding this worker's own updates: it adds increments, and forgets a row that has a gradient.
-  void follow(const Records& push, const RowFormat& format);
+  void follow(const Records& push, const RowFormat& format) {
+    const auto key_at = [&](std::size_t at) { return key_of(push[at]); };
+    records_.find_each(records_.size() == 0 ? 0 : push.size(), key_at, [&](std::size_t at, float* record) {
+      if (record == nullptr) return;
+      format.takes_gradients ? set_tag(record, {}) : format.add(push[at] + key_floats, record + row_offset, width_);
+    });
+  }
+
   void clear() {
     records_.clear();
     hand_ = 0;
@@ -39,9 +64,24 @@ class RowCache {
   };
   static constexpr std::size_t row_offset = key_floats + sizeof(Tag) / sizeof(float);
 
-  [[nodiscard]] static Tag tag_of(const float* record);
-  static void set_tag(float* record, Tag tag);
-  [[nodiscard]] float* make_room(RowKey key);
+  [[nodiscard]] static Tag tag_of(const float* record) {
+    Tag tag{};
+    std::memcpy(&tag, record + key_floats, sizeof tag);
+    return tag;
+  }
+
+  static void set_tag(float* record, Tag tag) { std::memcpy(record + key_floats, &tag, sizeof tag); }
+  [[nodiscard]] float* make_room(RowKey key) {
+    while (true) {
+      const auto place = std::exchange(hand_, (hand_ + 1) % capacity_);
+      const Tag tag = tag_of(records_[place]);
+      if (tag.was_read == 0) {
+        records_.rename(place, key);
+        return records_[place];
+      }
+      set_tag(records_[place], {tag.stamp, tag.is_valid, 0});
+    }
+  }
 
   std::size_t width_;
   Records records_;

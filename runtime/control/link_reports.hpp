@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -22,10 +23,22 @@ class LinkReports {
 
   explicit LinkReports(Duration delay) : delay_(delay) {}
 
-  void add(std::uint32_t shard, const Eviction& eviction);
+  void add(std::uint32_t shard, const Eviction& eviction) {
+    Report& report = pending_.try_emplace(shard, Report{shard}).first->second;
+    report.lost.try_emplace(eviction.rank, eviction.cause);
+    report.unheard.insert(eviction.rank);
+    report.unheard.insert(eviction.also_silent.begin(), eviction.also_silent.end());
+  }
+
   void on_shard_lost(std::uint32_t shard) { pending_.erase(shard); }
   /// Returns one that is due.
-  [[nodiscard]] std::optional<Report> on_tick(Duration elapsed);
+  [[nodiscard]] std::optional<Report> on_tick(Duration elapsed) {
+    for (auto& [shard, report] : pending_) report.waited += elapsed;
+    const auto due =
+        std::ranges::find_if(pending_, [this](const auto& entry) { return entry.second.waited >= delay_; });
+    if (due == pending_.end()) return std::nullopt;
+    return std::move(pending_.extract(due).mapped());
+  }
 
  private:
   Duration delay_;

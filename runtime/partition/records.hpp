@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -32,8 +33,9 @@ class Records {
   /// What the index takes for each record, when it is half full.
   static constexpr std::size_t index_bytes = 34;
 
-  /// `floats` counts those of the key too.
-  explicit Records(std::size_t floats);
+  /// `floats` counts those of the key too. A block has 16 to 32 MiB, of which only what is touched takes memory.
+  explicit Records(std::size_t floats)
+      : floats_(floats), block_bits_(static_cast<int>(std::bit_width((std::size_t{4} << 20) / floats))) {}
 
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] std::size_t record_bytes() const { return floats_ * sizeof(float); }
@@ -46,14 +48,35 @@ class Records {
     const auto found = index.find(key);
     return found == index.end() ? nullptr : (*this)[found->second];
   }
+
   /// Of a key that has a record.
   [[nodiscard]] std::size_t place_of(RowKey key) { return index_of(key).at(key); }
   /// The record, and whether it is new. Of a new one, only the key is set.
-  std::pair<float*, bool> add(RowKey key);
+  std::pair<float*, bool> add(RowKey key) {
+    if (size_ == blocks_.size() << block_bits_) {
+      blocks_.push_back(Arena::allocate(record_bytes() << block_bits_, Sharing::none));
+    }
+    const auto [entry, is_new] = index_of(key).try_emplace(key, static_cast<std::uint32_t>(size_));
+    float* record = (*this)[entry->second];
+    if (!is_new) return {record, false};
+    ++size_;
+    std::memcpy(record, &key, sizeof key);
+    return {record, true};
+  }
+
   /// Gives a record to a key that has none.
-  void rename(std::size_t place, RowKey key);
+  void rename(std::size_t place, RowKey key) {
+    float* record = (*this)[place];
+    index_of(key_of(record)).erase(key_of(record));
+    index_of(key).emplace(key, static_cast<std::uint32_t>(place));
+    std::memcpy(record, &key, sizeof key);
+  }
+
   /// Keeps the memory.
-  void clear();
+  void clear() {
+    if (std::exchange(size_, 0) == 0) return;
+    for (Index& index : indices_) index.clear();
+  }
 
   /// Calls `visit(i, record or null)` for each `key_at(i)` in turn. It looks several up ahead, so that their misses in
   /// the processor's cache overlap.
