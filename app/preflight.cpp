@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "runtime/consistency/plan.hpp"
-#include "runtime/consistency/plugin.hpp"
+#include "runtime/consistency/scheduler.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
 #include "train/problem.hpp"

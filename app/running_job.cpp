@@ -8,7 +8,6 @@
 #include "app/commands.hpp"
 #include "app/console.hpp"
 #include "app/roles.hpp"
-#include "runtime/control/running_jobs.hpp"
 #include "runtime/control/status_client.hpp"
 #include "train/job/job_file.hpp"
 

@@ -9,7 +9,6 @@
 #include "app/preflight.hpp"
 #include "report/log_reader.hpp"
 #include "runtime/consistency/cluster_model.hpp"
-#include "runtime/consistency/plugin.hpp"
 #include "train/job/job_file.hpp"
 #include "train/job/stages.hpp"
 #include "train/straggler.hpp"

@@ -8,7 +8,6 @@
 
 #include "base/errors.hpp"
 #include "bench/cases.hpp"
-#include "runtime/consistency/plugin.hpp"
 #include "runtime/consistency/scheduler.hpp"
 #include "transport/secret.hpp"
 

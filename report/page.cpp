@@ -1,5 +1,3 @@
-#include "report/page.hpp"
-
 #include <algorithm>
 #include <array>
 
@@ -8,7 +6,7 @@
 #include "report/chart.hpp"
 #include "report/page_style.hpp"
 #include "report/phrases.hpp"
-#include "report/verdict.hpp"
+#include "report/writers.hpp"
 
 // Every function here returns HTML, and passes what comes from a log through html_text().
 namespace paceline {

@@ -4,9 +4,7 @@
 
 #include "base/errors.hpp"
 #include "base/files.hpp"
-#include "report/page.hpp"
-#include "report/trace.hpp"
-#include "report/verdict.hpp"
+#include "report/writers.hpp"
 
 namespace paceline {
 namespace {

@@ -1,10 +1,8 @@
-#include "report/trace.hpp"
-
 #include <utility>
 
 #include <fmt/format.h>
 
-#include "report/phrases.hpp"
+#include "report/writers.hpp"
 
 namespace paceline {
 namespace {

@@ -1,5 +1,3 @@
-#include "report/verdict.hpp"
-
 #include <algorithm>
 #include <cstdlib>
 #include <set>
@@ -7,6 +5,7 @@
 
 #include <fmt/ranges.h>
 
+#include "report/account.hpp"
 #include "report/phrases.hpp"
 
 namespace paceline {

@@ -11,7 +11,7 @@ paceline_library(runtime
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
     control/barrier_tasks.cpp control/coordinator.cpp control/job_state.cpp control/launch.cpp control/rendezvous.cpp
-    control/router.cpp control/run_folder.cpp control/running_jobs.cpp control/status_client.cpp
+    control/router.cpp control/running_jobs.cpp control/status_client.cpp
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/neighbours.cpp

@@ -1,5 +1,3 @@
-#include "python/core/dealing.hpp"
-
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -11,6 +9,7 @@
 
 #include "data/sampler.hpp"
 #include "data/strata.hpp"
+#include "python/core/bindings.hpp"
 
 namespace paceline::python {
 namespace {

@@ -7,14 +7,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/core/bindings.hpp"
 #include "python/core/conversions.hpp"
-#include "python/core/dealing.hpp"
 #include "python/core/host.hpp"
 #include "python/core/rows.hpp"
-#include "python/core/tables.hpp"
 #include "report/report.hpp"
 #include "runtime/control/launch.hpp"
-#include "runtime/control/running_jobs.hpp"
 #include "runtime/control/status_client.hpp"
 #include "transport/interfaces.hpp"
 

@@ -1,5 +1,3 @@
-#include "python/core/tables.hpp"
-
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
@@ -13,6 +11,7 @@
 
 #include <boost/asio/post.hpp>
 
+#include "python/core/bindings.hpp"
 #include "python/core/conversions.hpp"
 #include "python/core/rows.hpp"
 

@@ -1,11 +1,10 @@
-#include "runtime/consistency/plugin.hpp"
-
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <sstream>
 
 #include "base/errors.hpp"
+#include "runtime/consistency/scheduler.hpp"
 
 namespace paceline {
 namespace {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -123,5 +124,10 @@ class Scheduler {
   std::uint32_t gatherers_ = 0;
   std::uint64_t turn_ = 0;
 };
+
+/// The user's policy that `consistency` names, or null if it names none. It is loaded only from among `allowed`, since
+/// the name may have come over the network. Throws Error.
+[[nodiscard]] std::unique_ptr<Policy> make_policy(const Consistency& consistency,
+                                                  std::span<const std::filesystem::path> allowed);
 
 }  // namespace paceline

@@ -1,4 +1,4 @@
-#include "runtime/control/running_jobs.hpp"
+// A coordinator in a run folder, and the way from the folder to it. docs/formats.md describes the files.
 
 #include <unistd.h>
 
@@ -8,6 +8,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/files.hpp"
+#include "report/report.hpp"
+#include "runtime/control/coordinator.hpp"
 #include "runtime/control/status_client.hpp"
 #include "transport/interfaces.hpp"
 
@@ -19,6 +21,32 @@ using Json = nlohmann::ordered_json;
 
 constexpr int coordinator_file_version = 1;
 constexpr std::string_view file_prefix = "coordinator-";
+
+// Tells where a coordinator listens, for as long as this lives. Several jobs may share a folder.
+class CoordinatorFile {
+ public:
+  CoordinatorFile(const Options& options, const std::string& listening)
+      : file_(options.run_folder /
+              fmt::format("{}{}-{}.json", file_prefix, host_name(), Address::parse(listening).port)) {
+    const Json entry{{"version", coordinator_file_version},
+                     {"host", host_name()},
+                     {"pid", ::getpid()},
+                     {"address", listening},
+                     {"job", options.job}};
+    replace_file(
+        file_, [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
+        Sync::none);
+  }
+  CoordinatorFile(const CoordinatorFile&) = delete;
+  CoordinatorFile& operator=(const CoordinatorFile&) = delete;
+  ~CoordinatorFile() {
+    std::error_code gone_already;
+    fs::remove(file_, gone_already);
+  }
+
+ private:
+  fs::path file_;
+};
 
 bool has(const fs::path& run, const char* name) {
   std::error_code counts_as_absent;
@@ -98,22 +126,29 @@ awaitable<std::vector<std::string>> status_in(fs::path run) {
 
 }  // namespace
 
-CoordinatorFile::CoordinatorFile(const Options& options, const std::string& listening)
-    : file_(options.run_folder /
-            fmt::format("{}{}-{}.json", file_prefix, host_name(), Address::parse(listening).port)) {
-  const Json entry{{"version", coordinator_file_version},
-                   {"host", host_name()},
-                   {"pid", ::getpid()},
-                   {"address", listening},
-                   {"job", options.job}};
-  replace_file(
-      file_, [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
-      Sync::none);
+awaitable<void> run_coordinator_in_folder(Environment environment, Options options, CoordinatorHooks hooks,
+                                          std::weak_ptr<Role>* role) {
+  std::optional<CoordinatorFile> file;
+  hooks.on_listening = [&, tell = std::move(hooks.on_listening)](const std::string& address) {
+    if (!options.run_folder.empty()) file.emplace(options, address);
+    if (tell) tell(address);
+  };
+  std::exception_ptr failure;
+  try {
+    co_await run_coordinator(environment, options, hooks, role);
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::input) throw;
+    failure = std::current_exception();
+  }
+  file.reset();
+  if (!options.run_folder.empty()) report_on_run(options.run_folder, options.trace, options.log);
+  if (failure) std::rethrow_exception(failure);
 }
 
-CoordinatorFile::~CoordinatorFile() {
-  std::error_code gone_already;
-  fs::remove(file_, gone_already);
+awaitable<void> run_coordinator(Options options, OnListening on_listening) {
+  const Environment environment = co_await host_environment(options);
+  const CoordinatorHooks hooks{std::move(on_listening)};
+  co_await run_coordinator_in_folder(environment, options, hooks);
 }
 
 Options aimed_at_training(const fs::path& run, Options options) {

@@ -14,4 +14,9 @@ awaitable<RendezvousResult> join_rendezvous(Options options, RendezvousEntry cal
 /// Sets Worker::asked_to_stop on every worker.
 awaitable<void> ask_to_stop(Options options);
 
+/// `options`, for a visit to the coordinator of `paceline train` in `run`. Throws Error if the run is not under way.
+[[nodiscard]] Options aimed_at_training(const std::filesystem::path& run, Options options);
+/// lines_of() the job at HOST:PORT, or of each that runs in a folder. Throws Error if there is none.
+awaitable<std::vector<std::string>> status_table(std::string place);
+
 }  // namespace paceline

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/consistency/plugin.hpp"
-
 namespace paceline {
 namespace {
 

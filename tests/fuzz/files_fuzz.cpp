@@ -12,8 +12,7 @@
 #include "data/readers/ratings.hpp"
 #include "data/readers/regression.hpp"
 #include "data/readers/split_file.hpp"
-#include "report/page.hpp"
-#include "report/trace.hpp"
+#include "report/writers.hpp"
 #include "tests/fuzz/input_file.hpp"
 #include "train/saved_model.hpp"
 

@@ -1,4 +1,5 @@
-#include "report/verdict.hpp"
+#include "report/account.hpp"
+
 #include "tests/support/expect_error.hpp"
 
 namespace paceline::test {
