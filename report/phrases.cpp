@@ -43,10 +43,6 @@ std::string bytes_text(double bytes) {
   return with_unit(amount, units.at(unit));
 }
 
-std::string count_text(std::uint64_t count) {
-  std::string text = std::to_string(count);
-  for (auto place = std::ssize(text) - 3; place > 0; place -= 3) text.insert(text.begin() + place, ',');
-  return text;
-}
+std::string count_text(std::uint64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
 
 }  // namespace paceline

@@ -1,12 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-#include "runtime/telemetry/event_log.hpp"
-
-/// Texts and numbers as the report and the trace write them.
+/// Texts and numbers as the report writes them.
 namespace paceline {
 
 /// Safe between tags and in a quoted attribute.

@@ -35,6 +35,11 @@ std::string crowding_in(const Account& account) {
   return "";
 }
 
+std::string workers_text(const std::vector<std::uint32_t>& ranks) {
+  if (ranks.size() > max_named) return fmt::format("{} workers", ranks.size());
+  return fmt::format("worker{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
+}
+
 std::string compute_per_push(Microseconds compute, std::uint64_t pushes) {
   return time_text(std::chrono::duration<double>(compute) / std::max<double>(static_cast<double>(pushes), 1));
 }
@@ -59,12 +64,8 @@ std::vector<std::uint32_t> culprits_in(const Account& account, Microseconds wait
 }
 
 Finding blame_some(const Account& account, const std::vector<std::uint32_t>& culprits) {
-  struct Side {
-    TimeSplit time;
-    std::uint64_t pushes = 0;
-  };
-  Side slow;
-  Side others;
+  Account::Worker slow;  // Each is the sum of a side.
+  Account::Worker others;
   Microseconds held{};
   std::set<std::string> hosts;
   for (const auto& [rank, worker] : account.workers) {
@@ -193,14 +194,11 @@ std::optional<std::string> staleness_warning(const Account& account) {
     most = std::max(most, worker.most_pushes_missed);
   }
   if (stale.empty()) return std::nullopt;
-  const auto whose = stale.size() > max_named
-                         ? fmt::format("{} workers", stale.size())
-                         : fmt::format("worker{} {}", stale.size() > 1 ? "s" : "", fmt::join(stale, ", "));
   return fmt::format(
       "Warning: staleness was far above what the defaults have been shown for. Pushes of {} came up to {} updates "
       "after their read, against about {} in the studies. Compare the model with one from bsp; a lower staleness bound "
       "or fewer workers would lessen it.",
-      whose, count_text(most), studied_staleness);
+      workers_text(stale), count_text(most), studied_staleness);
 }
 
 Finding main_finding(const Account& account) {
@@ -238,11 +236,7 @@ std::vector<std::string> incidents_in(const Account& account) {
   for (const auto& [rank, worker] : account.workers) {
     if (worker.is_lost) lost.push_back(rank.value);
   }
-  if (lost.size() > max_named) {
-    incidents.push_back(fmt::format("It lost {} workers.", lost.size()));
-  } else if (!lost.empty()) {
-    incidents.push_back(fmt::format("It lost worker{} {}.", lost.size() > 1 ? "s" : "", fmt::join(lost, ", ")));
-  }
+  if (!lost.empty()) incidents.push_back(fmt::format("It lost {}.", workers_text(lost)));
   std::size_t named = 0;
   for (const auto& [rank, shard] : account.shards) {
     if (shard.frozen.count() == 0 || ++named > max_named) continue;

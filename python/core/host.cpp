@@ -4,8 +4,8 @@
 #include <list>
 
 #include <boost/asio/co_spawn.hpp>
-#include <boost/asio/detached.hpp>
 #include <boost/asio/post.hpp>
+#include <boost/asio/use_future.hpp>
 
 #include "runtime/control/coordinator.hpp"
 #include "runtime/server/shard.hpp"
@@ -165,12 +165,7 @@ void Host::wait_for_servers() {
 
 bool Host::servers_end_within(double seconds) {
   require_running();
-  if (!servers_ended_.valid()) {
-    std::promise<void> ended;
-    servers_ended_ = ended.get_future();
-    asio::co_spawn(context(), servers_->end(),
-                   [ended = std::move(ended)](const std::exception_ptr& /*kept*/) mutable { ended.set_value(); });
-  }
+  if (!servers_ended_.valid()) servers_ended_ = asio::co_spawn(context(), servers_->end(), asio::use_future);
   const LogsOnExit logs{*this};
   const nb::gil_scoped_release others_run;
   return servers_ended_.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready;
@@ -185,12 +180,7 @@ bool Host::wait_for_servers_at_exit() {
   };
   const auto wait_if_all_is_well = [](int status, void* argument) {
     const auto& remains = *static_cast<Remains*>(argument);
-    std::promise<void> ended;
-    if (status == 0) {
-      asio::co_spawn(remains.loop->context(), remains.servers->end(),
-                     [&](const std::exception_ptr&) { ended.set_value(); });
-      ended.get_future().wait();
-    }
+    if (status == 0) asio::co_spawn(remains.loop->context(), remains.servers->end(), asio::use_future).wait();
     remains.loop->abandon();
     const std::scoped_lock lock(remains.journal->mutex);
     for (const auto& [severity, line] : remains.journal->lines) {  // Python's logger is gone.
@@ -226,16 +216,11 @@ void Host::require_running() const {
   if (halted_) throw running_error("this process has dropped out of its job");
 }
 
-Interrupts& Host::interrupts() {
-  thread_local Interrupts ours;
-  return ours;
-}
-
 void Host::meanwhile() {
   require_running();
   const nb::gil_scoped_acquire python;
   try {
-    interrupts().check();
+    interrupts_.check();
   } catch (const nb::python_error&) {
     halt(running_error("the coordinator's process was interrupted"));
     throw;

@@ -56,7 +56,7 @@ class Host {
     require_running();
     const LogsOnExit logs{*this};
     const nanobind::gil_scoped_release others_run;
-    interrupts() = {};
+    interrupts_ = {};
     return loop_->wait(start());
   }
   auto call(auto function) {
@@ -74,10 +74,10 @@ class Host {
     Host& host;
   };
 
-  static Interrupts& interrupts();
   void meanwhile();
   void pass_on_logs() noexcept;
 
+  static inline thread_local Interrupts interrupts_;
   pid_t process_ = ::getpid();
   std::shared_ptr<Journal> journal_;
   std::shared_ptr<blocking::Loop> loop_;

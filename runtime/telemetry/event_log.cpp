@@ -24,22 +24,13 @@ void write_line(std::FILE* file, fmt::format_string<Args...> fields, Args&&... a
 
 std::string text_field(std::string_view text) { return json_string(text.substr(0, EventLog::max_text_bytes)); }
 
+// A staleness is short enough for the string to allocate nothing.
 template <class Number>
-struct OrNull {
-  std::optional<Number> value;
-};
+std::string or_null(std::optional<Number> number) {
+  return number ? fmt::to_string(*number) : "null";
+}
 
 }  // namespace
-}  // namespace paceline
-
-template <class Number>
-struct fmt::formatter<paceline::OrNull<Number>> : fmt::formatter<Number> {
-  auto format(const paceline::OrNull<Number>& number, format_context& context) const {
-    return number.value ? formatter<Number>::format(*number.value, context) : fmt::format_to(context.out(), "null");
-  }
-};
-
-namespace paceline {
 
 EventLog::EventLog(const std::filesystem::path& run, const Origin& origin, bool traces)
     : spans_left_(traces ? max_spans : 0) {
@@ -69,7 +60,7 @@ void EventLog::record(const Step& step) {
              R"("event":"step","at_us":{},"table":{},"clock":{},"samples":{},)"
              R"("compute_us":{},"wait_us":{},"staleness":{},"reads_us":{})",
              step.at.count(), step.table, step.clock.value, step.samples, step.compute.count(), step.wait.count(),
-             OrNull<std::uint64_t>{step.staleness}, step.reads.count());
+             or_null(step.staleness), step.reads.count());
 }
 
 void EventLog::record(const Pull& pull) {
@@ -86,8 +77,8 @@ void EventLog::record(const Plan& plan) {
   write_line(file_.get(),
              R"("event":"plan","at_us":{},"table":{},"mode":"{}","waits":{},"bound":{},"compression":"{}",)"
              R"("transport":"{}","remote":{},"workers":{})",
-             plan.at.count(), plan.table, plan.mode, plan.waits, OrNull<std::uint32_t>{plan.bound}, plan.compression,
-             plan.transport, plan.is_remote, plan.workers);
+             plan.at.count(), plan.table, plan.mode, plan.waits, or_null(plan.bound), plan.compression, plan.transport,
+             plan.is_remote, plan.workers);
 }
 
 void EventLog::record(const Refusal& refusal) {
@@ -118,7 +109,7 @@ void EventLog::record(const Offset& offset) {
 }
 
 void EventLog::record(const Metric& metric) {
-  const OrNull<double> value{std::isfinite(metric.value) ? std::optional(metric.value) : std::nullopt};
+  const auto value = std::isfinite(metric.value) ? fmt::to_string(metric.value) : "null";
   write_line(file_.get(), R"("event":"metric","at_us":{},"name":{},"value":{},"samples":{})", metric.at.count(),
              text_field(metric.name), value, metric.samples);
 }
