@@ -1,8 +1,12 @@
 #pragma once
 
-#include "python/core/host.hpp"
+#include <nanobind/nanobind.h>
+
+#include <memory>
 
 namespace paceline::python {
+
+class Host;
 
 /// Returns a _core.Worker.
 nanobind::object join_job(const std::shared_ptr<Host>& host, nanobind::handle role);
