@@ -17,7 +17,7 @@ paceline_library(runtime
     collective/group.cpp collective/neighbours.cpp
     server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
-    client/gpu_copy.cpp client/handles.cpp client/reduction.cpp client/ring_route.cpp
-    client/shard_route.cpp client/sparse_table.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
+    client/gpu_copy.cpp client/handles.cpp client/reduction.cpp client/ring_route.cpp client/shard_route.cpp
+    client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -150,6 +150,18 @@ struct WorkerHandle {
     return {host, of_this_process<std::shared_ptr<PinnedTables>>(purpose.pinned)};
   }
 
+  [[nodiscard]] auto slots(const TableHandle& table, const nb::bytes& state) const {
+    const std::string& name = table.outline.tables.begin()->first;
+    Purpose purpose{.pins = std::vector{name}, .snapshot = Snapshot()};
+    cut(state, purpose);
+    Snapshot snapshot = std::move(purpose.snapshot).value_or(Snapshot());
+    std::map<std::string, std::map<std::string, nb::object>> slots;
+    for (auto& [key, tensor] : snapshot.tables[name].tensors) {
+      for (auto& [slot, values] : tensor.slots) slots[key][slot] = array_of(std::move(values));
+    }
+    return slots;
+  }
+
   [[nodiscard]] SavedState open(const std::function<SavedState()>& opener, bool may_lack_tables) const {
     return host->wait([&] { return role().open_state(opener, may_lack_tables); });
   }
@@ -225,6 +237,7 @@ void bind_worker(nb::module_& module) {
              });
            })
       .def("pin", &WorkerHandle::pin, nb::arg().none(), nb::arg())
+      .def("slots", &WorkerHandle::slots)
       .def("weights", &WorkerHandle::weights)
       .def("open", [](Self self, const Path& path) { return self.open([&] { return open_checkpoint(path); }, false); })
       .def("open_rows",
@@ -296,17 +309,8 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<PinHandle>(module, "Pin")
       .def("save", [](PinHandle& self, const Path& path,
                       bool sharded) { self.read([&](PinnedTables& all) { return all.save(path, sharded); }); })
-      .def("write",
-           [](PinHandle& self, const Path& file, const CheckpointDraft& whole) {
-             self.read([&](PinnedTables& all) { return all.write(file, whole.beside()); });
-           })
-      .def("slots", [](PinHandle& self) {
-        Snapshot snapshot = self.read([](PinnedTables& all) { return all.snapshot({}); });
-        std::map<std::string, std::map<std::string, nb::object>> slots;
-        for (auto& [name, tensor] : snapshot.tables.begin()->second.tensors) {
-          for (auto& [slot, values] : tensor.slots) slots[name][slot] = array_of(std::move(values));
-        }
-        return slots;
+      .def("write", [](PinHandle& self, const Path& file, const CheckpointDraft& whole) {
+        self.read([&](PinnedTables& all) { return all.write(file, whole.beside()); });
       });
 }
 

@@ -54,15 +54,17 @@ class Cuts:
     def brought(self) -> dict[str, int]:
         return dict(json.loads(self._session.worker.reduce(_summary)))
 
-    def sync(self, call: str, pins: bool = False) -> _core.Pin | None:
-        """Returns once every worker has made `call`. With `pins`, the lowest rank gets all tables as they are then."""
+    def sync(self, call: str, pins: bool = False) -> tuple[_core.Pin | None, int]:
+        """Returns once every worker has made `call`. With `pins`, the lowest rank gets all tables, and all its rank."""
         worker = self._session.worker
         # A newcomer may have entered between two such calls, so it goes along with any.
         own = b"" if self._session.is_late else call.encode(errors="replace")
         self.on_cut()
         while True:  # Who leads is known for certain only after a cut.
-            pin = worker.pin(_PINNING.encode() + own, []) if pins and self.leads() else None
-            if not pin:
+            pin = None  # The last try's must not outlast the steps that the others have left.
+            if pins and self.leads():
+                pin = worker.pin(_PINNING.encode() + own, [])
+            else:
                 worker.cut(own)
             if _PASSING in (states := self.brought()):
                 continue
@@ -75,6 +77,7 @@ class Cuts:
                     f"{deeds}; every worker must make the same calls of sync(), save() and resume(), "
                     "in the same order and with the same path"
                 )
-            if not pins or any(state.startswith(_PINNING) for state in states):
+            pinners = [rank for state, rank in states.items() if state.startswith(_PINNING)]
+            if pinners or not pins:
                 self.pushed_since_sync.clear()
-                return pin
+                return pin, min(pinners, default=0)

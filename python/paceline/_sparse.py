@@ -2,7 +2,6 @@
 
 import operator
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,10 @@ from numpy.typing import NDArray
 
 from paceline import _core
 from paceline._arrays import Array, host_floats, is_tensor
+from paceline._calls import Calls
+from paceline._cuts import Cuts
 from paceline._errors import InputError
+from paceline._plans import Plan
 
 CACHE_BYTES = 64 << 20
 _MOST_INTEGER = 2**31 - 1
@@ -86,8 +88,11 @@ def _whole(name: str, value: int, most: int) -> int:
 class SparseTable:
     """A batch may have any shape, be empty or hold a key twice. Its rows have one more dimension, the `width`."""
 
-    def __init__(self, rows: _core.Rows, spec: RowSpec, on_clock: Callable[[bool], None]) -> None:
-        self._rows, self._on_clock = rows, on_clock
+    def __init__(self, worker: _core.Worker, cuts: Cuts, calls: Calls, name: str, spec: RowSpec, plan: Plan) -> None:
+        self._rows = worker.sparse(name, spec, plan)
+        self._worker, self._cuts, self._calls, self._name = worker, cuts, calls, name
+        self._is_stale = plan.consistency != "bsp"
+        self._has_increments = False
         self.width = spec.width
         self.dtype: np.dtype[Any] = np.dtype(np.int32 if spec.holds_integers else np.float32)
 
@@ -109,7 +114,8 @@ class SparseTable:
         """A copy, which is PyTorch's if `keys` is. `staleness` tightens the table's bound for this read."""
         flat = keys_of(keys)
         rows = np.empty(len(flat) * self.width, self.dtype)
-        self._rows.read(flat, rows.view(np.uint8), staleness and _whole("staleness", staleness, 2**32 - 1))
+        with self._calls.on(self._name):
+            self._rows.read(flat, rows.view(np.uint8), staleness and _whole("staleness", staleness, 2**32 - 1))
         shaped = rows.reshape(*np.shape(keys), self.width)
         return sys.modules["torch"].from_numpy(shaped).to(keys.device) if is_tensor(keys) else shaped
 
@@ -136,14 +142,26 @@ class SparseTable:
         ):
             raise InputError(f"the table holds integers, so it takes only those, within ±{_MOST_INTEGER}")
         self._rows.inc(flat, np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8))
+        self._has_increments = True
 
     def clock(self, samples: int = 1) -> _core.ClockResult:
         """Pushes this clock's increments, and returns when they are applied. Gradients are means over `samples`."""
-        result = self._rows.clock(_whole("samples", samples, 2**40))
-        self._on_clock(result._cut_due)
+        before = self.clocks
+        with self._calls.on(self._name):
+            try:
+                result = self._rows.clock(_whole("samples", samples, 2**40))
+            finally:  # A full shard raises after the push.
+                self._has_increments &= self.clocks == before
+            self._cuts.after(self._name, result._cut_due)
         return result
 
     def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
         """The rising keys that have been updated, and their rows. Under ssp and asp, it needs Worker.sync() first."""
+        if self._has_increments:
+            raise InputError(f"rows() would lack this worker's last increments to '{self._name}'; call clock() first")
+        if self._is_stale and self._name in self._cuts.pushed_since_sync and len(self._worker.members()) > 1:
+            raise InputError(
+                f"rows() would lack the other workers' last updates to '{self._name}'; have all call sync() first"
+            )
         keys, values, _, _ = self._rows.export()
         return keys, values.reshape(-1, self.width)

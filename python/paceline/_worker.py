@@ -9,13 +9,12 @@ from types import MappingProxyType, TracebackType
 from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline import _core
 from paceline._arrays import Array, Home, assign, host_floats, is_tensor
 from paceline._calls import Calls
 from paceline._cuts import Cuts
-from paceline._errors import Error, InputError
+from paceline._errors import Error, InputError, log
 from paceline._lifetime import is_failure
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
@@ -56,7 +55,7 @@ class Table:
 
     @property
     def clock(self) -> int:
-        """The pushes that this worker has made. When the workers meet, it moves up to the highest."""
+        """The pushes that this worker has made. At a sync, it moves up to the highest."""
         return self._table.clock
 
     @property
@@ -111,41 +110,6 @@ class Table:
     def _after(self, result: _core.StepResult, has_pushed: bool = True) -> _core.StepResult:
         self._cuts.after(self._name, result._cut_due, has_pushed)
         return result
-
-
-class _CheckedSparseTable(SparseTable):
-    """A Worker's own, whose calls are checked as those of its dense tables are."""
-
-    def __init__(self, worker: _core.Worker, cuts: Cuts, calls: Calls, name: str, spec: RowSpec, plan: Plan) -> None:
-        super().__init__(worker.sparse(name, spec, plan), spec, lambda is_due: cuts.after(name, is_due))
-        self._worker, self._cuts, self._calls, self._name = worker, cuts, calls, name
-        self._is_stale = plan.consistency != "bsp"
-        self._has_increments = False
-
-    def read_rows(self, keys: Array, staleness: int | None = None) -> Array:
-        with self._calls.on(self._name):
-            return super().read_rows(keys, staleness)
-
-    def inc_rows(self, keys: Array, rows: Array) -> None:
-        super().inc_rows(keys, rows)
-        self._has_increments |= all(np.shape(keys))
-
-    def clock(self, samples: int = 1) -> _core.ClockResult:
-        before = self.clocks
-        try:
-            with self._calls.on(self._name):
-                return super().clock(samples)
-        finally:  # A full shard raises after the push.
-            self._has_increments &= self.clocks == before
-
-    def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        if self._has_increments:
-            raise InputError(f"rows() would lack this worker's last increments to '{self._name}'; call clock() first")
-        if self._is_stale and self._name in self._cuts.pushed_since_sync and len(self._worker.members()) > 1:
-            raise InputError(
-                f"rows() would lack the other workers' last updates to '{self._name}'; have all call sync() first"
-            )
-        return super().rows()
 
 
 class Worker:
@@ -224,7 +188,7 @@ class Worker:
         spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
         plan = Plan(rule, consistency, staleness, push_scale=push_scale)
         with self._declaring(name):
-            return _CheckedSparseTable(self._worker, self._cuts, self._calls, name, spec, plan)
+            return SparseTable(self._worker, self._cuts, self._calls, name, spec, plan)
 
     @contextlib.contextmanager
     def _declaring(self, name: str) -> Iterator[None]:
@@ -259,16 +223,23 @@ class Worker:
         with self._calls.on():
             self._cuts.sync("sync()")
 
-    def save(self, path: str | os.PathLike[str], sharded: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], sharded: bool = False, wait: bool = True) -> None:
         """sync(), after which the lowest rank streams every table to a file, whole or not at all.
 
-        If `sharded`, that is a folder, in which the shards write their own parts side by side.
+        If `sharded`, that is a folder, in which the shards write their own parts side by side. Unless they `wait`, the
+        other workers train on meanwhile, and the save fails if one that holds a shard or a part of a table dies.
         """
         with self._calls.on():
-            pin = self._cuts.sync(f"save({os.fspath(path)!r})", pins=True)
-        if pin:
-            pin.save(os.fspath(path), sharded)
-            self._session.mark(f"checkpoint {os.fspath(path)}")
+            pin, writer = self._cuts.sync(f"save({os.fspath(path)!r})", pins=True)
+            if not pin:
+                if wait and self._worker.receive(writer) is None:
+                    log.warning("a process was lost while %s was being written, so that may have failed", path)
+                return
+            try:
+                pin.save(os.fspath(path), sharded)
+            finally:
+                self._worker.send(set(self._worker.members()) - {writer}, memoryview(b"."))
+        self._session.mark(f"checkpoint {os.fspath(path)}")
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Gives the declared tables what save() wrote, with any number of workers and shards. All make this call.

@@ -61,7 +61,8 @@ std::optional<fs::path> find_checkpoint(const fs::path& path) {
   for (const fs::path& file : fs::directory_iterator(path, shows_on_reading)) {
     if (file.stem().stem() == fmt::format(".{}", manifest_name)) return std::nullopt;
   }
-  return path;
+  return fs::is_directory(path, shows_on_reading) && fs::is_empty(path, shows_on_reading) ? std::nullopt
+                                                                                          : std::optional(path);
 }
 
 }  // namespace paceline

@@ -33,7 +33,7 @@ struct Source {
     bytes = size.value_or(status.st_size);
   }
 
-  std::shared_ptr<File> file;  // It stays open, so that a later save does not change what a second pass reads.
+  std::shared_ptr<File> file;  // It stays open for a second pass. A part that a later save removes is an error.
   std::uint64_t offset;
   std::uint64_t bytes = 0;
 };

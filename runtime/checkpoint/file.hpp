@@ -61,7 +61,8 @@ class CheckpointDraft {
   std::unique_ptr<Draft> draft_;
 };
 
-/// The file to read first, or nothing if `path` does not exist, or is a folder whose first save was cut short.
+/// The file to read first, or nothing if `path` does not exist, or is a folder that is empty or whose first save was
+/// cut short.
 [[nodiscard]] std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& path);
 /// It may lie at `offset` within another file.
 [[nodiscard]] SavedState open_checkpoint(const std::filesystem::path& path, std::uint64_t offset = 0,

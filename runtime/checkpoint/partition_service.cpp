@@ -14,10 +14,13 @@ struct PartitionService::Pinned {
   Reply take(std::uint64_t wanted_bytes) {
     constexpr std::uint64_t most_bytes = std::uint64_t{8} << 20;
     Reply reply;
+    for (Partition::Export& each : exports) each.is_being_read = true;
     for (std::uint64_t bytes = 0;
          !exports.empty() && bytes < (part ? most_bytes : std::min(wanted_bytes, most_bytes));) {
-      auto block = exports.front().next();
-      if (!block) exports.pop_front();
+      auto source = std::ranges::find_if(exports, &Partition::Export::has_backlog);
+      if (source == exports.end()) source = exports.begin();
+      auto block = source->next();
+      if (!block) exports.erase(source);
       if (!block) continue;
       const auto* dense = std::get_if<DenseBlock>(&*block);
       bytes += dense != nullptr ? sizeof *dense + dense->values.size() * sizeof(float) : block_bytes;
@@ -39,6 +42,15 @@ std::shared_ptr<Partition> PartitionService::partition(std::uint32_t table, bool
   return found;
 }
 
+// A part that is being written keeps its Pinned alive, but must hold no push back.
+void PartitionService::unpin(Rank worker, std::optional<std::uint64_t> pin) {
+  std::erase_if(pins_, [&](const auto& entry) {
+    const bool goes = entry.first == std::pair(worker, pin.value_or(entry.first.second));
+    if (goes) entry.second->exports.clear();
+    return goes;
+  });
+}
+
 void PartitionService::serve(const Caller& caller, const Request& request) try {
   Reply reply;
   if (const auto* pin = std::get_if<PinRequest>(&request)) {
@@ -53,8 +65,8 @@ void PartitionService::serve(const Caller& caller, const Request& request) try {
       auto writing = write_part(role_.shared_from_this(), pinned, wanted->draft, std::move(reply), caller);
       return boost::asio::co_spawn(role_.loop(), std::move(writing), boost::asio::detached);
     }
-  } else if (const auto* unpin = std::get_if<Unpin>(&request)) {
-    pins_.erase({caller.rank, unpin->pin});
+  } else if (const auto* gone = std::get_if<Unpin>(&request)) {
+    unpin(caller.rank, gone->pin);
   } else if (const auto* restart = std::get_if<Restart>(&request); restart != nullptr && restart->resets) {
     if (const auto found = find_(restart->table)) found->reset();
   } else if (const auto* install = std::get_if<Install>(&request)) {

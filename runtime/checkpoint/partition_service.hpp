@@ -14,10 +14,8 @@ class PartitionService {
   PartitionService(Role& role, Find find) : role_(role), find_(std::move(find)) {}
 
   void serve(const Caller& caller, const Request& request);
-  /// For the worker that has gone.
-  void unpin_all(Rank worker) {
-    std::erase_if(pins_, [worker](const auto& entry) { return entry.first.first == worker; });
-  }
+  /// Without a `pin`, all of that worker's.
+  void unpin(Rank worker, std::optional<std::uint64_t> pin = {});
   [[nodiscard]] bool has_pins() const { return !pins_.empty(); }
 
   /// By table, from the task `close` until the new owners have them.

@@ -194,11 +194,12 @@ awaitable<void> WorkerRole::restore(WorkerTable& table, Moving& moving) {
       std::ranges::replace_if(dense->values, [](float value) { return !std::isfinite(value); }, 0);
     return installer.add(std::move(block));
   };
-  if (auto retired = std::exchange(moving.retired, std::nullopt)) {  // If this fails, the next try does without.
+  if (moving.retired) {
     PinnedTables pinned(router_);
     try {
-      co_await pinned.pin(std::vector(1, *retired), true);
-    } catch (const Error& error) {  // A shard that has been replaced since has nothing.
+      co_await pinned.pin(std::vector(1, *moving.retired), true);
+    } catch (const Error& error) {  // An old owner is lost or replaced, so the next try does without the rule's state.
+      moving.retired.reset();
       throw PeerLost(error.what());
     }
     for (auto reply = co_await pinned.next(); reply; reply = co_await pinned.next()) {

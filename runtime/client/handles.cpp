@@ -1,8 +1,9 @@
-// Worker, Table and Step. Their coroutines take the role by value, so that it outlives a handle that is dropped early.
+// The public handles. Their coroutines take the role by value, so that it outlives a handle that is dropped early.
 
 #include <boost/asio/post.hpp>
 
 #include "runtime/client/worker_role.hpp"
+#include "runtime/client/worker_rows.hpp"
 
 namespace paceline {
 namespace {
@@ -71,6 +72,14 @@ awaitable<std::string> reducing(RolePointer role,
   co_return result;
 }
 
+template <class Element>
+awaitable<std::vector<Element>> read_one(std::shared_ptr<WorkerRows> table, RowKey key,
+                                         std::optional<std::uint32_t> staleness) {
+  std::vector<Element> row(table->format().shape.width);
+  co_await table->read(std::span(&key, 1), std::as_writable_bytes(std::span(row)), staleness);
+  co_return row;
+}
+
 PinnedTables& unsaved(const std::shared_ptr<PinnedTables>& tables) {
   if (!tables) throw input_error("this pin has been saved; take another");
   return *tables;
@@ -132,6 +141,57 @@ awaitable<StepResult> Table::push(std::uint64_t samples) const { return run(tabl
 awaitable<StepResult> Table::pull() const { return run(table_, Operation::pull, 0); }
 awaitable<StepResult> Table::pull_stored() const { return read_stored(table_); }
 void Table::skip_look_ahead(bool skips) const { table_->skip_look_ahead(skips); }
+
+template <RowElement Element>
+awaitable<std::vector<Element>> SparseTable<Element>::read_row(RowKey key,
+                                                               std::optional<std::uint32_t> staleness) const {
+  return read_one<Element>(table_, key, staleness);
+}
+
+template <RowElement Element>
+awaitable<void> SparseTable<Element>::read_rows(std::span<const RowKey> keys, std::span<Element> rows,
+                                                std::optional<std::uint32_t> staleness) const {
+  return holding(table_, table_->read(keys, std::as_writable_bytes(rows), staleness));
+}
+
+template <RowElement Element>
+void SparseTable<Element>::inc(RowKey key, std::size_t element, Element value) const {
+  table_->inc(key, element, &value);
+}
+
+template <RowElement Element>
+void SparseTable<Element>::inc_rows(std::span<const RowKey> keys, std::span<const Element> rows) const {
+  table_->inc(keys, std::as_bytes(rows));
+}
+
+template <RowElement Element>
+awaitable<ClockResult> SparseTable<Element>::clock(std::uint64_t samples) const {
+  return holding(table_, table_->end_clock(samples));
+}
+
+template <RowElement Element>
+std::uint64_t SparseTable<Element>::clocks() const {
+  return table_->clock().value;
+}
+
+template <RowElement Element>
+std::uint64_t SparseTable<Element>::samples() const {
+  return table_->samples();
+}
+
+template <RowElement Element>
+awaitable<SparseTable<Element>> Worker::declare_sparse(std::shared_ptr<WorkerRole> role, std::string name, RowSpec rows,
+                                                       Rule rule, Consistency consistency, Schedule schedule) {
+  const Plan plan{rule, consistency, schedule};
+  co_return SparseTable<Element>(co_await role->declare_sparse(name, rows, std::is_integral_v<Element>, plan));
+}
+
+template class SparseTable<float>;
+template class SparseTable<std::int32_t>;
+template awaitable<SparseTable<float>> Worker::declare_sparse(std::shared_ptr<WorkerRole>, std::string, RowSpec, Rule,
+                                                              Consistency, Schedule);
+template awaitable<SparseTable<std::int32_t>> Worker::declare_sparse(std::shared_ptr<WorkerRole>, std::string, RowSpec,
+                                                                     Rule, Consistency, Schedule);
 
 awaitable<Worker> Worker::join(Options options) {
   const Environment environment = co_await host_environment(options);

@@ -146,7 +146,7 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
 
 awaitable<void> WorkerRole::leave() {
   require_between_steps();
-  service_.unpin_all(Rank{options().rank});
+  service_.unpin(Rank{options().rank});
   co_await wait_for([this] { return !service_.has_pins(); }, "a worker that saves its partitions");
   close_event_log();
   send_to_all(shards(), Leave());
@@ -190,7 +190,7 @@ void WorkerRole::on_coordinator_message(Control message) {
   if (auto* next = std::get_if<View>(&message)) {
     if (next->clocks.size() != tables_.size() + (next->new_table ? 1 : 0)) throw out_of_turn();
     for (const Rank rank : router_.workers()) {
-      if (service_.has_pins() && !std::ranges::binary_search(next->members, rank)) service_.unpin_all(rank);
+      if (service_.has_pins() && !std::ranges::binary_search(next->members, rank)) service_.unpin(rank);
     }
     group_.on_view(std::move(*next));
     check_time(router_.coordinator());
@@ -201,10 +201,10 @@ void WorkerRole::on_coordinator_message(Control message) {
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
     group_.on_eviction(eviction->rank);
     neighbours_.fence(eviction->rank);
-    service_.unpin_all(eviction->rank);
+    service_.unpin(eviction->rank);
   } else if (const auto* departure = std::get_if<Departure>(&message)) {
     group_.on_departure(departure->ranks);
-    for (const Rank rank : departure->ranks) service_.unpin_all(rank);
+    for (const Rank rank : departure->ranks) service_.unpin(rank);
   } else if (const auto* lost = std::get_if<ShardLost>(&message)) {
     if (router_.on_shard_lost(lost->shard)) std::ranges::for_each(dense_, &WorkerTable::on_shard_lost);
   } else if (std::holds_alternative<RingLost>(message)) {

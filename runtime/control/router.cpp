@@ -97,11 +97,13 @@ std::vector<Router::Ticket> Router::start(const std::vector<Identity>& callees, 
 }
 
 awaitable<void> Router::wait(const Ticket& ticket) {
-  return role_.wait_for([ticket] { return ticket->reply || ticket->is_lost; }, ticket->callee.name());
+  return role_.wait_for([this, ticket] { return ticket->reply || ticket->is_lost || role_.ending(); },
+                        ticket->callee.name());
 }
 
 awaitable<Reply> Router::finish(Ticket ticket) {
   co_await wait(ticket);
+  if (!ticket->reply && role_.ending()) throw input_error("{} has left its job", role_.name());
   if (!ticket->reply) throw PeerLost(fmt::format("{} or the way to it is lost", ticket->callee.name()));
   if (!ticket->reply->error.empty()) throw running_error("{}: {}", ticket->callee.name(), ticket->reply->error);
   co_return std::move(*ticket->reply);

@@ -26,13 +26,18 @@ class Partition {
 
     /// Empty at the end.
     [[nodiscard]] std::optional<Block> next() {
-      is_being_read_ = true;
       while (copied_.size() < 2 && next_unit_ < is_pending_.size()) copy(next_unit_++);  // The last may have room.
       if (copied_.empty()) return std::nullopt;
       Block block = std::move(copied_.front());
       copied_.pop_front();
       return block;
     }
+    /// Whether updates have outrun its reader by 32 MiB of full blocks.
+    [[nodiscard]] bool has_backlog() const {
+      return is_being_read && copied_.size() > (std::size_t{32} << 20) / block_bytes;
+    }
+
+    bool is_being_read = false;
 
    private:
     friend Partition;
@@ -46,7 +51,6 @@ class Partition {
     std::vector<bool> is_pending_;
     std::size_t next_unit_ = 0;
     std::deque<Block> copied_;
-    bool is_being_read_ = false;
   };
 
   Partition() = default;
@@ -67,12 +71,7 @@ class Partition {
     for (std::size_t unit = 0; is_pinned() && unit < units(); ++unit) preserve(unit);
   }
   [[nodiscard]] bool is_pinned() const { return !exports_.empty(); }
-  /// Whether updates have outrun the reader of an export by 64 MiB of full blocks.
-  [[nodiscard]] bool has_backlog() const {
-    return std::ranges::any_of(exports_, [](const Export* each) {
-      return each->is_being_read_ && each->copied_.size() > (std::size_t{64} << 20) / block_bytes;
-    });
-  }
+  [[nodiscard]] bool has_backlog() const { return std::ranges::any_of(exports_, &Export::has_backlog); }
 
  private:
   [[nodiscard]] virtual std::size_t units() const = 0;

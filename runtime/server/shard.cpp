@@ -47,7 +47,7 @@ class Shard final : public Role {
     peer.expect_end();
   }
 
-  void on_view(View view) {
+  void on_view(const View& view) {
     if (view.workers < workers_.size() ||
         (options().rank >= view.shards.size() && (view.task <= Task::open || view.new_table || workers_.empty())) ||
         view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
@@ -55,8 +55,6 @@ class Shard final : public Role {
     }
     const bool is_first = workers_.empty();
     workers_.resize(view.workers);
-    // The coordinator may not have heard yet of a worker that we lost.
-    std::erase_if(view.members, [this](Rank rank) { return fenced_.contains(rank); });
     epoch_ = view.epoch;
     own_fault([&] {
       // A worker's Rest may come after this view.
@@ -71,6 +69,11 @@ class Shard final : public Role {
       }
       if (view.task > Task::restore) service_.retired.clear();
       for (auto& [index, table] : tables_) table->on_view(view);
+      // The coordinator may not have heard yet of a worker that we lost. Until it has, all shards keep that one's
+      // state.
+      for (const Rank worker : view.members) {
+        if (fenced_.contains(worker)) remove(worker);
+      }
     });
     if (ending()) return;
     check_time(*coordinator_);
@@ -106,7 +109,7 @@ class Shard final : public Role {
   // ends, and with it the worker's memory that was mapped here.
   Peer* remove(Rank worker) {
     fenced_.insert(worker);
-    service_.unpin_all(worker);
+    service_.unpin(worker);
     for (auto& [index, table] : tables_) table->on_departure(worker);
     Peer* peer = worker.value < workers_.size() ? std::exchange(workers_[worker.value], nullptr) : nullptr;
     if (peer != nullptr) peer->dismiss();

@@ -24,7 +24,7 @@ def peak_mib(restart=False):
 def test_a_gibibyte_is_saved_in_bounded_memory_while_another_worker_rewrites_it(sharded):
     def run(rank):
         with paceline.Worker() as worker:
-            table = worker.sparse("t", WIDTH, consistency="asp", cache_bytes=0)
+            first_table, table = (worker.sparse(name, WIDTH, consistency="asp", cache_bytes=0) for name in "ab")
 
             def add_one():
                 for first in reversed(range(0, ROWS, BATCH)):  # Against the order in which a save takes them.
@@ -35,9 +35,11 @@ def test_a_gibibyte_is_saved_in_bounded_memory_while_another_worker_rewrites_it(
                 for first in range(0, ROWS, BATCH):
                     table.inc_rows(np.arange(first, first + BATCH), np.ones((BATCH, WIDTH), np.float32))
                     table.clock()
+                    first_table.inc_rows(np.arange(first, first + BATCH // 2), np.ones((BATCH // 2, WIDTH), np.float32))
+                    first_table.clock()
             worker.sync()
             before = peak_mib(restart=True)
-            worker.save("saved", sharded)
+            worker.save("saved", sharded, wait=False)
             if rank == 1:
                 add_one()
             worker.sync()
@@ -47,7 +49,7 @@ def test_a_gibibyte_is_saved_in_bounded_memory_while_another_worker_rewrites_it(
             return rise
 
     rises = results(run, 2)
-    print(rises)
+    print("peak memory rose by", rises, "MiB")
     assert max(rises) < 256
 
 
@@ -87,6 +89,7 @@ def count_on(clocks, **options):
 
 def test_a_folder_resumes_on_any_number_of_shards_and_keeps_only_its_last_parts():
     Path("saved").mkdir()
+    assert results(lambda _: paceline.Worker().resume("saved"), 1) == [False]
     Path("saved/.index.ckpt.0123456789abcdef.part").write_text("of a first save that was killed")
     Path("saved/part.0123456789abcdef.shard-0").write_text("half")
     Path("saved/notes.txt").write_text("the user's")
@@ -118,3 +121,44 @@ def test_a_kill_during_a_sharded_save_of_a_model_leaves_the_last_one():
     assert results(run, 1) == [None]
     assert len(list(Path("saved").glob("part.*"))) == 2
     assert results(run, 2) == [(0, 1)] * 2
+
+
+def test_a_rank_may_die_as_soon_as_save_has_returned():
+    def run(rank):
+        with paceline.Worker() as worker:
+            table = worker.dense("t", {"w": np.zeros(1 << 24)}, paceline.Sgd(1, 0.5), "allreduce")
+            if worker.resume("saved"):
+                return table.weights["w"].max()
+            table.push_pull({"w": np.ones(1 << 24)})
+            worker.save("saved")
+            die() if rank == 1 else None
+
+    outcomes(run, 2)
+    assert results(run, 1) == [-1]
+
+
+def test_a_copy_by_torch_save_lacks_the_rows_and_is_refused():
+    def run(_):
+        module = torch.nn.Sequential(paceline.torch.Embedding(4, 1, rule=paceline.Sgd(1)))
+        model, _ = paceline.torch.prepare(module, torch.optim.SGD(module.parameters(), 1))
+        model.job.save("saved")
+        torch.save(torch.load("saved"), "copy")
+        with pytest.raises(paceline.InputError, match="lacks the rows of '0'"):
+            model.job.resume("copy")
+
+    results(run, 1)
+
+
+def test_a_compressed_job_is_saved_though_a_worker_dies_with_its_residual():
+    def run(rank):
+        module = torch.nn.Linear(1500, 1500)
+        model, optimizer = paceline.torch.prepare(module, torch.optim.SGD(module.parameters(), 0.1), compression="top-k", shards=1)
+        model(torch.ones(1, 1500)).sum().backward()
+        optimizer.step()
+        if rank == 2:  # Just after the cut at which the leader takes the residuals.
+            cut, cuts = paceline._core.Worker.cut, []
+            paceline._core.Worker.cut = lambda *args: (cut(*args), cuts.append(1), len(cuts) < 2 or die())
+        model.job.save("saved")
+        return model.job.workers
+
+    assert results(run, 3) == [2, 2, None]

@@ -150,6 +150,74 @@ TEST(Streaming, ALossAtAnyMomentLeavesTheOldCheckpointOrTheNew) {
   EXPECT_EQ(clocks.size(), 2U);
 }
 
+// The coordinator waits a moment before it acts on a shard's report, and the pin falls into that.
+TEST(Streaming, AWorkerThatOneShardHasJustLostIsSavedWholeOrNotAtAll) {
+  const Scratch scratch;
+  Simulation world(0);
+  world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Adam{}, asp());
+    co_await train_toy(table, worker.rank(), 2);
+    co_await worker.cut();
+    if (worker.rank() == 1) {
+      const auto role = WorkerRole::of(worker);
+      role->shards()[1]->link().fail(Error("cut"));
+      co_await world.sleep(50ms);
+      // By itself it would wait for that shard, and be evicted first.
+      for (int view = 0; view < 2; ++view) {
+        const Arrival arrival{.epoch = role->view().epoch, .clocks = role->view().clocks};
+        co_await role->group().barrier(arrival, 1h, {});
+      }
+      co_await worker.ended();
+    }
+    Pin pin = co_await worker.pin();
+    co_await pin.save(scratch.path() / "saved");
+  });
+  const auto slots = read_checkpoint(scratch.path() / "saved").tables.at("t").tensors.at("b").slots;
+  EXPECT_THAT(slots.at("exp_avg/1"), testing::Each(testing::Ne(0)));
+}
+
+TEST(Streaming, ASaveAfterLeavingThrows) {
+  const Scratch scratch;
+  std::string failure;
+  Simulation(0).run(job_of(1), [&](Worker& worker) -> awaitable<void> {
+    co_await worker.dense("t", toy_tensors, Add{}, bsp());
+    Pin pin = co_await worker.pin();
+    co_await worker.leave();
+    failure = co_await failure_of_saving(std::move(pin), scratch.path() / "saved", false);
+  });
+  EXPECT_THAT(failure, HasSubstr("has left its job"));
+  EXPECT_EQ(files_in(scratch.path()), 0U);
+}
+
+TEST(Streaming, ARingKeepsItsRulesStateWheneverANewcomerDies) {
+  for (std::uint64_t seed = 0; seed < (PACELINE_SANITIZED ? 5 : 60); ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation world(seed);
+    Options late = job_of(2);
+    late.rank = Options::next_rank;
+    world.add_guest(late, "late", 500ms);
+    world.run(job_of(2), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", toy_tensors, Sgd{.momentum = 0.5F}, allreduce());
+      if (worker.rank() == 2) co_await worker.ended();
+      fill_gradient(table, 4);
+      co_await table.push_pull(1);
+      co_await world.sleep(1s - world.elapsed());
+      bool is_restored = false;  // A ring that loses a member after that loses the state too.
+      const std::function<void()> watch = [&, role = WorkerRole::of(worker)] {
+        is_restored |= role->view().task == Task::read && role->view().members.size() == 3;
+        if (world.elapsed() < 1100ms) world.schedule("", 5us, watch);
+      };
+      if (worker.rank() == 0) watch();
+      if (worker.rank() == 0) world.schedule("", 5ms + world.random_duration(40ms), [&] { world.kill("late"); });
+      co_await worker.cut();
+      co_await world.sleep(1s);
+      const Snapshot snapshot = co_await worker.snapshot();
+      if (worker.rank() > 0 || is_restored) co_return;
+      EXPECT_THAT(snapshot.tables.at("t").tensors.at("b").slots.at("momentum_buffer"), testing::Each(4.0F));
+    });
+  }
+}
+
 TEST(Streaming, AFirstSaveThatWasCutShortIsNoCheckpoint) {
   const Scratch scratch;
   const CheckpointDraft draft(scratch.path() / "saved", true);
@@ -195,17 +263,18 @@ TEST(Streaming, UpdatesThatOutrunAnExportAreABacklogUntilItCatchesUp) {
   const auto store =
       std::make_shared<RowStore>(TableSpec{.plan = {Add{}}, .rows = RowShape{.width = 65536}}, 0, budget);
   const auto set_rows = [&](float value) {
-    for (RowKey key = 0; key < 270; ++key) store->install(RowBlock{"", {65536, {key}, std::vector(65536, value)}});
+    for (RowKey key = 0; key < 140; ++key) store->install(RowBlock{"", {65536, {key}, std::vector(65536, value)}});
   };
   set_rows(1);
   Partition::Export exported(store);
+  exported.is_being_read = true;
   ASSERT_TRUE(exported.next());
   EXPECT_FALSE(store->has_backlog());
   set_rows(2);
   EXPECT_TRUE(store->has_backlog());
   int rows = 1;
   for (; const auto block = exported.next(); ++rows) EXPECT_EQ(std::get<RowBlock>(*block).rows.floats.back(), 1);
-  EXPECT_EQ(rows, 270);
+  EXPECT_EQ(rows, 140);
   EXPECT_FALSE(store->has_backlog());
 }
 

@@ -225,6 +225,11 @@ class Embeddings:
         if (theirs := {name: each.get("width") or each["rows"].shape[1] for name, each in saved.items()}) != ours:
             raise InputError(f"its embeddings have the widths {theirs}, but this model's {ours}")
 
+    def require_rows_in(self, saved: Mapping[str, Any], rows: _core.SavedState | None) -> None:
+        for name, each in saved.items():
+            if "rows" not in each and not (rows and _TABLE.format(name) in rows.table_names()):
+                raise InputError(f"it lacks the rows of '{name}', which torch.load() and torch.save() do not carry over")
+
     def restore(self, saved: Mapping[str, Any]) -> None:
         """While the others wait, and before their next cut. Up to version 4, a checkpoint has the rows here."""
         for name, each in saved.items():

@@ -51,7 +51,7 @@ class Job:
 
     @property
     def workers(self) -> int:
-        """As of the last time that they met, which they do when a process comes or dies."""
+        """As of the last sync, which they make when a process comes or dies."""
         return len(self._member.members)
 
     @property
@@ -167,6 +167,7 @@ class Job:
                 state = read_checkpoint(found)
                 self._replica.require_fit(state)
                 rows = self._session.worker.open_rows(found, *span) if (span := find_rows(found)) else None
+                self._replica.embeddings.require_rows_in(state.get("embeddings", {}), rows)
             except Error as error:
                 return f"cannot resume from {file}: {error}"
             self._member.restart_from(state, rows)

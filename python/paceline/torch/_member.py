@@ -19,7 +19,7 @@ from paceline.torch._messages import receive_state, receive_tensors, send_state,
 from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._round_header import RoundHeader
-from paceline.torch._shared import TABLE, Shared
+from paceline.torch._shared import Shared
 from paceline.torch._sync_plan import Action, Decision, Plan, Status
 
 # Beyond one for each worker. Each action that is undone stands for a process that came or went.
@@ -30,7 +30,7 @@ _EVALUATING_CALLS = ("average", "report")
 
 @dataclass
 class Call:
-    """A call that all workers make. `run` gets the mean of their values and the rank that is to act, and returns an outcome."""
+    """A call that all workers make. `run` turns their values' mean and the acting rank into an outcome."""
 
     name: str
     value: float = 0
@@ -124,7 +124,7 @@ class Member:
             log.warning("%s", text)
 
     def share_edits(self) -> None:
-        """Gives the job the weights and rows that the script has loaded or changed. All workers meet for that."""
+        """Gives the job the weights and rows that the script has loaded or changed. All workers sync for that."""
         self._edit_waits = 0
         while self._edit_waits is not None:
             with self.session.lifetime.halting_on_error(), self.shared.waiting:
@@ -181,7 +181,7 @@ class Member:
 
     def _fetch_residuals(self) -> None:
         """Those of a codec, and DiLoCo's outer momentum."""
-        slots = self._worker.pin(self._status(), [TABLE]).slots()
+        slots = self._worker.slots(self.shared.table, self._status())
         by_name = {name: slots.get(name, {}) for name in self.shared.names}
         self.residuals = {
             self._kind_of_push: {

@@ -13,7 +13,6 @@ from paceline._errors import InputError
 from paceline.torch._replica import Replica, dense_strides
 from paceline.torch._samples import Samples
 
-TABLE = "model"
 _HEADER = "(notes)"  # The round header's tensor.
 
 
@@ -103,7 +102,7 @@ class Shared:
             declarations.append((name, tuple(parameter.shape), values, -1 if is_norm else depth, is_norm))
         declarations.append((_HEADER, (header_floats,), None, -1, True))
         try:
-            self.table = worker.dense(TABLE, declarations, replica.method.first_plan, self.home.gpu)
+            self.table = worker.dense("model", declarations, replica.method.first_plan, self.home.gpu)
         except InputError as error:
             if _HEADER not in str(error):
                 raise

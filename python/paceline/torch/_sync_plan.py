@@ -1,6 +1,7 @@
 """Decides what the workers do next at a sync, from what each brought to the last cut. It does no I/O.
 
-One worker decides for all, as their reduction. So a newcomer can enter at any cut, and an action that a lost process left undone is made again.
+One worker decides for all, as their reduction. So a newcomer can enter at any cut, and an action that a lost process
+left undone is made again.
 """
 
 import dataclasses

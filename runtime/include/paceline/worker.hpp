@@ -106,7 +106,7 @@ class Worker {
   /// Sends bytes of any size to some workers, which may receive them until their next cut. It returns when all but the
   /// last 8 MiB are taken. A worker makes one of these three calls at a time.
   [[nodiscard]] boost::asio::awaitable<void> send(std::set<std::uint32_t> ranks, std::string bytes);
-  /// That worker's next message. Empty if it or a shard is lost: then come to a cut, and try again.
+  /// That worker's next message. It must send one. Empty if it or a shard is lost: then come to a cut, and try again.
   [[nodiscard]] boost::asio::awaitable<std::optional<std::string>> receive(std::uint32_t rank);
   /// One worker runs `function` on the states of the last cut, by rank, and all that ask get its result.
   [[nodiscard]] boost::asio::awaitable<std::string> reduce(
