@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include <fmt/ranges.h>
 
@@ -137,6 +138,14 @@ void SnapshotBuilder::add(const Block& block) {
 
 Snapshot SnapshotBuilder::finish() {
   if (floats_lacking_ != 0) throw running_error("a tensor lacks some of its blocks");
+  for (auto& [table, state] : snapshot_.tables) {  // An empty tensor lies in no block, but has the slots of the rest.
+    for (auto& [name, tensor] : state.tensors) {
+      if (!tensor.weights.empty()) continue;
+      for (const auto& other : state.tensors | std::views::values) {
+        for (const auto& slot : other.slots | std::views::keys) tensor.slots[slot];
+      }
+    }
+  }
   for (auto& [name, rows] : snapshot_.sparse_tables) {
     require_whole_rows(rows, name);
     sort_by_key(rows);

@@ -152,7 +152,9 @@ def test_a_copy_by_torch_save_lacks_the_rows_and_is_refused():
 def test_a_compressed_job_is_saved_though_a_worker_dies_with_its_residual():
     def run(rank):
         module = torch.nn.Linear(1500, 1500)
-        model, optimizer = paceline.torch.prepare(module, torch.optim.SGD(module.parameters(), 0.1), compression="top-k", shards=1)
+        model, optimizer = paceline.torch.prepare(
+            module, torch.optim.SGD(module.parameters(), 0.1), compression="top-k", shards=1
+        )
         model(torch.ones(1, 1500)).sum().backward()
         optimizer.step()
         if rank == 2:  # Just after the cut at which the leader takes the residuals.

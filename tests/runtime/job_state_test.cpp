@@ -126,6 +126,10 @@ class ModelJob {
       return give(event::Message{rank, Call{.request = Reduce()}});
     }
     if (!may_begin && job_.arrivals.empty() && job_.lost_shards.empty()) return;
+    arrive_at_cut(rank, worker, choice);
+  }
+
+  void arrive_at_cut(std::uint32_t rank, ModelWorker& worker, std::uint32_t choice) {
     Arrival arrival{.state = "s", .repairs = job_.ring == JobState::Ring::lost && draw(2) == 0 && !job_.tables.empty()};
     const Plan plan{Add(), draw(2) == 0 ? allreduce() : bsp()};
     if (job_.tables.empty()) arrival.new_table = TableSpec{"t", {}, {Add(), ranks_ % 2 == 0 ? allreduce() : bsp()}};
@@ -150,6 +154,9 @@ class ModelJob {
       EXPECT_EQ(reply->texts.at(0), reduced_.value_or(reply->texts[0])) << "two results of one reduction";
       reduced_ = reply->texts[0];
       worker.is_asking = false;
+    } else if (reply != nullptr && draw(3) == 0) {  // Its function has failed, and it goes on.
+      worker.is_asking = false;
+      arrive_at_cut(rank, worker, 40);
     } else if (reply != nullptr) {
       give(event::Message{rank, Call{.request = Reduce{std::to_string(rank)}}});
     }

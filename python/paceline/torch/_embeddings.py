@@ -228,7 +228,9 @@ class Embeddings:
     def require_rows_in(self, saved: Mapping[str, Any], rows: _core.SavedState | None) -> None:
         for name, each in saved.items():
             if "rows" not in each and not (rows and _TABLE.format(name) in rows.table_names()):
-                raise InputError(f"it lacks the rows of '{name}', which torch.load() and torch.save() do not carry over")
+                raise InputError(
+                    f"it lacks the rows of '{name}', which torch.load() and torch.save() do not carry over"
+                )
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """While the others wait, and before their next cut. Up to version 4, a checkpoint has the rows here."""
