@@ -39,9 +39,9 @@ def time_saves(coordinator: str, folder: str) -> None:
 
 def time_entry(coordinator: str, rank: str) -> None:
     """Rank 1 is given rank 0's model, as a newcomer is."""
-    import torch  # noqa: PLC0415
+    import torch
 
-    import paceline.torch  # noqa: PLC0415
+    import paceline.torch
 
     module = torch.nn.Linear(MODEL_FLOATS, 1)
     optimizer = torch.optim.SGD(module.parameters(), 1)

@@ -6,13 +6,15 @@
 
 #include "app/cluster/cluster.hpp"
 #include "app/console.hpp"
+#include "transport/interfaces.hpp"
 
 namespace paceline::app {
 namespace {
 
 constexpr std::size_t cluster_trial_floats = std::size_t{1} << 21;
 
-awaitable<void> test_links(Options options, std::string host, Console& console) {
+awaitable<void> test_links(Options options, Console& console) {
+  const auto host = host_name();
   Worker worker = co_await Worker::join(options);
   const std::vector<TensorSpec> tensors{{"trial", {cluster_trial_floats}}};
   const Table table = co_await worker.dense("trial", tensors, Add{}, asp());
@@ -39,12 +41,12 @@ awaitable<void> test_links(Options options, std::string host, Console& console) 
 awaitable<void> take_part(Roles& roles, Launch launch, Site site, Console& console) {
   const Options wanted{
       .rank = launch.task, .workers = launch.tasks, .min_workers = launch.tasks, .shards = launch.tasks};
-  const TaskInfo info;
+  const RendezvousEntry entry;
   try {
-    TaskList all = co_await find_tasks(roles, launch, site, wanted, info);
-    all.options.log = roles.log();
-    roles.start_shard(all.options);
-    roles.spawn(test_links(all.options, all.tasks[launch.task].host, console));
+    TaskPlace place = co_await find_tasks(roles, launch, site, wanted, entry);
+    place.options.log = roles.log();
+    roles.start_shard(place.options);
+    roles.spawn(test_links(place.options, console));
   } catch (const std::exception&) {
     roles.give_up(std::current_exception());
   }

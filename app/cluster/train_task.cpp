@@ -23,15 +23,15 @@ class Task {
       : launch_(std::move(launch)), arguments_(arguments), job_(job) {}
 
   int run() {
-    TaskInfo info;
+    RendezvousEntry entry;
     try {
       if (launch_.task == 0) run_ = prepare_run(arguments_, job_, console_);
-      if (run_) info.folder = std::filesystem::absolute(run_->folder.path()).string();
+      if (run_) entry.folder = std::filesystem::absolute(run_->folder.path()).string();
     } catch (const Error& error) {
-      info.error = error.what();
+      entry.error = error.what();
     }
     roles_.catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXCPU}, [this](int number) { on_signal(number); });
-    roles_.spawn(take_part(info));
+    roles_.spawn(take_part(entry));
     const auto failure = roles_.run();
     if (run_) write_report(run_->folder, job_, console_.log());
     const auto remedy = folder_ ? "; " + how_to_resume(arguments_.program, *folder_) : "";
@@ -53,35 +53,28 @@ class Task {
   }
 
  private:
-  awaitable<void> take_part(TaskInfo info) {
+  awaitable<void> take_part(RendezvousEntry entry) {
     try {
       const Site site = site_of(job_);
       const Options options = train::options_of(job_);
-      const TaskList all = co_await find_tasks(roles_, launch_, site, options, info);
-      start_roles(all);
+      const TaskPlace place = co_await find_tasks(roles_, launch_, site, options, entry);
+      start_roles(place);
     } catch (const std::exception&) {
       roles_.give_up(std::current_exception());
     }
   }
 
   // Shard 0 is task 0, beside the coordinator, since the job could outlive neither.
-  void start_roles(const TaskList& all) {
-    const auto& folder = folder_.emplace(all.tasks.front().folder);
-    options_ = all.options;
-    Options options = options_in(folder, job_, all.options);
-    const auto order = all.across_hosts();
-    std::uint32_t worker = launch_.task;
-    bool works = true;
-    for (options.rank = 0; options.rank < options.shards; ++options.rank) {
-      const auto task = order[options.rank % order.size()];
-      if (task == launch_.task) announce("shard", options);
-      if (task == launch_.task) roles_.start_shard(options);
-      if (job_.cluster.colocate) continue;
-      works &= task != launch_.task;
-      worker -= task < launch_.task ? 1 : 0;
+  void start_roles(const TaskPlace& place) {
+    const auto& folder = folder_.emplace(place.folder);
+    options_ = place.options;
+    Options options = options_in(folder, job_, place.options);
+    for (options.rank = place.turn; options.rank < options.shards; options.rank += launch_.tasks) {
+      announce("shard", options);
+      roles_.start_shard(options);
     }
-    if (!works) return;
-    options.rank = worker;
+    if (!job_.cluster.colocate && place.turn < options.shards) return;
+    options.rank = launch_.task - (job_.cluster.colocate ? 0 : place.shards_before);
     announce("worker", options);
     roles_.start_worker(job_, options, folder);
   }

@@ -22,9 +22,9 @@ namespace {
 namespace nb = nanobind;
 
 awaitable<std::string> find_route(boost::asio::io_context& loop, Options options) {
-  const RendezvousEntry call{options.rank, options.workers, network_identity()};
-  const RendezvousResult entries = co_await rendezvous_of_tasks(loop, options, call);
-  co_return shared_route(entries.texts, entries, call.task, options.coordinator);
+  const RendezvousEntry call{options.rank, options.workers};
+  co_await rendezvous_of_tasks(loop, options, call);
+  co_return options.coordinator;
 }
 
 void translate(const std::exception_ptr& failure, void* /*nothing*/) {

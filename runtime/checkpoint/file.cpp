@@ -133,7 +133,8 @@ std::uint64_t CheckpointWriter::write(const auto&... values) {
       if (count < 0) throw Error(errno_text());
       ::XXH3_64bits_update(hash_.get(), bytes.data(), static_cast<std::size_t>(count));
       bytes.remove_prefix(static_cast<std::size_t>(count));
-      if ((cached_bytes_ += static_cast<std::size_t>(count)) < max_cached_bytes) continue;
+      cached_bytes_ += static_cast<std::size_t>(count);
+      if (cached_bytes_ < max_cached_bytes) continue;
       cached_bytes_ = 0;
 #ifdef POSIX_FADV_DONTNEED
       if (::fdatasync(file_.get()) != 0) throw Error(errno_text());

@@ -27,14 +27,14 @@ PinnedTables::~PinnedTables() {
 
 awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired) {
   for (const PlacedTable& table : tables) {
-    const auto& [index, spec, owners, members, clock, samples] = table;
-    for (const Identity& owner : table.sources(!retired)) owners_[owner].push_back(index);
+    const TableSpec& spec = table.spec;
+    for (const Identity& owner : table.sources(!retired)) owners_[owner].push_back(table.index);
     if (spec.rows) {
-      SparseState& rows =
-          outline.sparse_tables[spec.name] = {.width = spec.rows->width, .clock = clock.value, .samples = samples};
+      SparseState& rows = outline.sparse_tables[spec.name] = {
+          .width = spec.rows->width, .clock = table.clock.value, .samples = table.samples};
       for (const Slot& slot : RowFormat(spec).slots) rows.slots[slot.name];
     } else {
-      TableState& state = outline.tables[spec.name] = {.clock = clock.value, .samples = samples};
+      TableState& state = outline.tables[spec.name] = {.clock = table.clock.value, .samples = table.samples};
       for (const auto& tensor : spec.tensors) state.tensors[tensor.name].shape = tensor.shape;
     }
   }

@@ -85,8 +85,8 @@ std::vector<PlacedTable> WorkerRole::placed(const std::vector<std::string>& name
 
 awaitable<SavedState> WorkerRole::open_state(std::function<SavedState()> open, bool may_lack_tables) {
   require_usable();
-  std::vector<TableSpec> specs;
-  for (const auto& table : tables_) specs.push_back(table->spec());
+  std::vector<TableSpec> specs(tables_.size());
+  std::ranges::transform(tables_, specs.begin(), &DeclaredTable::spec);
   SavedState saved;
   co_await offload([&] {
     saved = open();

@@ -196,7 +196,7 @@ class Coordinator final : public Role {
     } else if (peer.kind() == RoleKind::client) {
       if (std::holds_alternative<Stop>(message)) return dispatch(Stop());
       if (!std::holds_alternative<RendezvousEntry>(message)) throw out_of_turn();
-      rendezvous_.on_entry(peer, std::get<RendezvousEntry>(std::move(message)));
+      rendezvous_.on_entry(peer, std::get<RendezvousEntry>(message), options());
     } else if (peer.kind() == RoleKind::shard && job_.has_started() && eviction != nullptr) {
       link_reports_.add(peer.rank(), *eviction);
     } else if ((peer.kind() == RoleKind::shard) != std::holds_alternative<ViewSeen>(message)) {

@@ -28,8 +28,6 @@ constexpr int looks_per_address = 5;
 // How long the other addresses get once one has refused us, which may be for a NAT on that route alone.
 constexpr int looks_after_refusal = 60;
 constexpr int looks_before_warning = 600;
-// Starts the text that task 0 says in a rendezvous for a task that was refused.
-constexpr std::string_view refused_prefix = "refused: ";
 
 fs::path file_for(const std::string& key) {
   if (key.empty()) {
@@ -101,7 +99,7 @@ awaitable<void> speak_for_refused(asio::io_context& loop, Options options, std::
       RendezvousEntry call{.tasks = tasks};
       std::string cause;
       std::getline(std::ifstream(entry.path()) >> call.task >> std::ws, cause);
-      call.text = fmt::format("{}task {} cannot join: {}", refused_prefix, call.task, cause);
+      call.error = fmt::format("task {} cannot join: {}", call.task, cause);
       if (fs::remove(entry.path(), ignored)) asio::co_spawn(loop, join_rendezvous(options, call), asio::detached);
     }
     pause.expires_after(notice_interval);
@@ -178,25 +176,19 @@ awaitable<std::string> find_coordinator(asio::io_context& loop, Options options,
   co_return search->found;
 }
 
-awaitable<RendezvousResult> rendezvous_of_tasks(asio::io_context& loop, Options options, RendezvousEntry call) {
+awaitable<RendezvousResult> rendezvous_of_tasks(asio::io_context& loop, Options& options, RendezvousEntry call) {
   const auto under_way = std::make_shared<bool>();
   if (call.task == 0) {
     asio::co_spawn(loop, speak_for_refused(loop, options, call.tasks, under_way), asio::detached);
   } else {
     co_await require_admission(options, call.task);
   }
-  const RendezvousResult entries = co_await join_rendezvous(options, call);
-  for (const auto& text : entries.texts) {
-    if (text.starts_with(refused_prefix)) throw input_error("{}", text.substr(refused_prefix.size()));
-  }
-  co_return entries;
-}
-
-std::string shared_route(const std::vector<std::string>& networks, const RendezvousResult& entries, std::uint32_t task,
-                         const std::string& dialled) {
-  const auto afar = std::ranges::find_if(networks, [&](const auto& network) { return network != networks.front(); });
-  if (networks[task] != networks.front() || afar == networks.end()) return dialled;
-  return Address{entries.reached_at[afar - networks.begin()], Address::parse(dialled).port}.text();
+  call.network = network_identity();
+  const RendezvousResult result = co_await join_rendezvous(options, call);
+  if (!result.error.empty()) throw input_error("{}", result.error);
+  if (!result.route.empty())
+    options.coordinator = Address{result.route, Address::parse(options.coordinator).port}.text();
+  co_return result;
 }
 
 std::string reachable_form(Address address, bool on_one_host) {

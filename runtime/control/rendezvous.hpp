@@ -32,13 +32,9 @@ class Notice {
 awaitable<std::string> find_coordinator(boost::asio::io_context& loop, Options options, std::string text,
                                         std::string remedy);
 
-/// join_rendezvous(), for a launcher's tasks. One that the coordinator refuses, as for its secret, throws at once and
+/// join_rendezvous(), for a launcher's tasks. It throws any task's error, and leaves in `options.coordinator` an
+/// address that other hosts can dial too. A task that the coordinator refuses, as for its secret, throws at once and
 /// leaves the cause in the private folder, where no stranger can. If task 0 sees it there, the others throw it too.
-awaitable<RendezvousResult> rendezvous_of_tasks(boost::asio::io_context& loop, Options options, RendezvousEntry call);
-
-/// For the task that says `networks[task]` of network_identity() in a rendezvous, and came by `dialled`. Loopback is no
-/// address to give others, so tasks on the coordinator's host get one that a task elsewhere came by.
-[[nodiscard]] std::string shared_route(const std::vector<std::string>& networks, const RendezvousResult& entries,
-                                       std::uint32_t task, const std::string& dialled);
+awaitable<RendezvousResult> rendezvous_of_tasks(boost::asio::io_context& loop, Options& options, RendezvousEntry call);
 
 }  // namespace paceline

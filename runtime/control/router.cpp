@@ -153,7 +153,8 @@ void Router::on_link_lost(const Error& error) {
 }
 
 void Router::on_tick(Duration elapsed) {
-  if (lost_link_ && (lost_link_for_ += elapsed) > 2 * role_.options().timeouts.silence) role_.drop_out(*lost_link_);
+  lost_link_for_ += elapsed;
+  if (lost_link_ && lost_link_for_ > 2 * role_.options().timeouts.silence) role_.drop_out(*lost_link_);
 }
 
 }  // namespace paceline

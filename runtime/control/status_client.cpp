@@ -13,7 +13,7 @@ class StatusClient final : public Role {
   awaitable<void> run(const Control* call) { return start(visit(call)); }
 
   std::optional<Status> status;
-  std::optional<RendezvousResult> entries;
+  std::optional<RendezvousResult> result;
 
  private:
   awaitable<void> visit(const Control* call) {
@@ -24,7 +24,7 @@ class StatusClient final : public Role {
     if (call != nullptr) coordinator->send(*call);
     co_await until(
         [&] {
-          return call != nullptr && std::holds_alternative<RendezvousEntry>(*call) ? entries.has_value()
+          return call != nullptr && std::holds_alternative<RendezvousEntry>(*call) ? result.has_value()
                                                                                    : status.has_value();
         },
         timeouts.join + timeouts.silence,
@@ -35,8 +35,8 @@ class StatusClient final : public Role {
   void on_message(Peer& peer, Control message) override {
     if (auto* answer = std::get_if<Status>(&message)) {
       status = std::move(*answer);
-    } else if (auto* result = std::get_if<RendezvousResult>(&message)) {
-      entries = std::move(*result);
+    } else if (auto* outcome = std::get_if<RendezvousResult>(&message)) {
+      result = std::move(*outcome);
       peer.expect_end();
     } else {
       throw out_of_turn();
@@ -99,9 +99,7 @@ awaitable<void> ask_to_stop(Options options) {
 awaitable<RendezvousResult> join_rendezvous(Options options, RendezvousEntry call) {
   const Control message = call;
   const auto client = co_await visit(options, &message);
-  RendezvousResult entries = client->entries.value_or(RendezvousResult{});
-  if (entries.texts.size() != call.tasks || entries.reached_at.size() != call.tasks) throw out_of_turn();
-  co_return entries;
+  co_return client->result.value_or(RendezvousResult{});
 }
 
 }  // namespace paceline

@@ -189,17 +189,23 @@ struct Status {
   std::uint32_t lost = 0;
 };
 
-/// A client's text for all other tasks of a cluster's launcher, which have yet to pick their roles.
+/// From each task of a cluster's launcher, before they have their roles.
 struct RendezvousEntry {
   std::uint32_t task = 0;
   std::uint32_t tasks = 0;
-  std::string text;
+  std::string network;  ///< network_identity().
+  std::string error;    ///< Why it cannot take part.
+  std::string folder;   ///< The run's, from task 0.
 };
 
-/// Coordinator to those clients, once all have spoken.
+/// Coordinator to each of those, once all have spoken.
 struct RendezvousResult {
-  std::vector<std::string> texts;
-  std::vector<std::string> reached_at;  ///< The address of the coordinator's host that each one came by.
+  std::string error;  ///< The first task's that has one.
+  std::string folder;
+  std::uint32_t shard_threads = 1;  ///< The coordinator's count, since the default depends on the host.
+  std::string route;                ///< If not empty, the coordinator's host as this task is to name it to others.
+  std::uint32_t turn = 0;           ///< At taking a shard. The hosts take turns, from task 0.
+  std::uint32_t shards_before = 0;  ///< How many lower tasks take one.
 };
 
 /// To the coordinator, which sends it back with its own time. Both count microseconds from 1970.

@@ -2,7 +2,7 @@
 
 import sys
 
-from training import TrainingTest, summary_of
+from training import TrainingTest
 
 
 class TestManyWorkers(TrainingTest):
