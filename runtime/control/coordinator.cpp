@@ -274,6 +274,9 @@ class Coordinator final : public Role {
     } else if (waited_ > options().timeouts.wait + cut_leeway) {
       auto absent = members();
       std::erase_if(absent, [this](Rank rank) { return job_.arrivals.contains(rank); });
+      const auto is_held_up = [this](Rank rank) { return processes_.is_held_up(rank); };
+      if (!std::ranges::all_of(absent, is_held_up)) std::erase_if(absent, is_held_up);
+      waited_ = cut_leeway;  // Those get their time once the others are gone.
       for (const Rank rank : absent) {
         evict(rank, fmt::format("{} kept the others waiting at a cut for {:g} s, which is the wait timeout",
                                 workers_[rank.value]->name(), seconds(options().timeouts.wait)));

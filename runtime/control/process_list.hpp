@@ -53,6 +53,12 @@ class ProcessList {
     return Stall{stalled > patience_seconds_, stalled};
   }
 
+  /// Whether it has been waiting for some other process for a while.
+  [[nodiscard]] bool is_held_up(Rank rank) const {
+    const ProgressReport& report = workers_.at(rank).process.progress;
+    return waits(report) && report.seconds >= 1;
+  }
+
   /// The coordinator, the shards and the workers, each by rank.
   [[nodiscard]] std::vector<Status::Process> processes() const {
     std::vector<Status::Process> all = servers_;

@@ -85,7 +85,11 @@ class Chaos {
     if (kind < 4) world_.kill(victim);
     if (kind == 4) world_.freeze(victim, world_.random_duration(14s));
     if (kind == 5) world_.freeze(victim, 1min);
-    if (kind == 6) world_.cut(victim, others.at(draw(3)));
+    if (kind == 6) {
+      const auto& other = others.at(draw(3));
+      world_.cut(victim, other);
+      if (other == "shard 0") cut_from_shard_.insert(rank);
+    }
     if (kind == 7) stuck_.insert(rank);
   }
 
@@ -172,6 +176,10 @@ class Chaos {
         return !entry.first.starts_with("worker") && entry.second.ends_with("leaves 0 of the 1 needed");
       });
     }
+    // So does a shard that most workers cannot reach.
+    const auto verdict = fmt::format("lost shard 0 (shard 0:1): it is cut off from {} of", cut_from_shard_.size());
+    const auto ending = errors.find("the coordinator");
+    if (cut_from_shard_.size() > 1 && ending != errors.end() && ending->second.starts_with(verdict)) return;
     EXPECT_LE(errors.size(), faults_) << testing::PrintToString(errors);
     EXPECT_THAT(errors, testing::Each(testing::Key(testing::StartsWith("worker"))));
     totals_.evictions += lost_;
@@ -236,6 +244,7 @@ class Chaos {
   bool started_ = false;
   std::size_t faults_ = 0;
   std::set<std::uint32_t> stuck_;
+  std::set<std::uint32_t> cut_from_shard_;
 
   std::map<std::pair<std::uint32_t, std::uint64_t>, bool> pushes_;  // By writer and stamp: whether it was finite.
   std::vector<Read> reads_;

@@ -185,6 +185,23 @@ TEST(Eviction, AWorkerThatNeverComesToACutGoes) {
   EXPECT_THAT(errors, ElementsAre(Pair("worker 1", HasSubstr("kept the others waiting at a cut"))));
 }
 
+// A freeze is not counted as a stall, so the cut's deadline comes before the stuck worker's own.
+TEST(Eviction, AWorkerThatIsLateForACutBecauseItWaitsForAnotherStays) {
+  Simulation world(0);
+  Options options = job_of(3);
+  options.timeouts.wait = 20s;
+  const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, bsp());
+    if (worker.rank() == 0) {
+      world.freeze("worker 0", 8s);
+      co_await world.sleep(2min);
+    }
+    if (worker.rank() < 2) co_await table.push_pull(1);
+    co_await worker.cut();
+  });
+  EXPECT_THAT(errors, ElementsAre(Pair("worker 0", HasSubstr("kept the others waiting at a cut"))));
+}
+
 TEST(CalledCuts, ChangeNoBitOfARound) {
   const auto train = [](std::uint64_t seed, Consistency consistency, bool calls) {
     Simulation world(seed);
