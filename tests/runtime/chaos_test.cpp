@@ -107,6 +107,7 @@ class Chaos {
     while (table.clock() < last_clock) {
       if (draw(24) == 0) worker.call_cut();
       const bool cut_due = co_await step(table, rank, pace);
+      lost_ = std::max(lost_, worker.lost());
       if (toy) co_await train_toy(*toy, rank, 1);
       if (!cut_due) continue;
       co_await cut(worker, table);
