@@ -186,14 +186,17 @@ awaitable<void> install(Router& router, std::vector<PlacedTable> tables, const S
   BlockSource source;
   for (bool has_more = true; has_more;) {
     std::vector<Block> blocks;
-    co_await router.role().offload([&] {
+    const auto take = [&] {
       if (!source) source = saved.blocks();
       while (has_more && blocks.size() < blocks_in_flight / 2) {
         auto block = source();
         has_more = block.has_value();
         if (block) blocks.push_back(std::move(*block));
       }
-    });
+    };
+    // Only files need a thread. After a process's first, the C library locks in every call, which small steps feel.
+    if (saved.has_values) take();
+    if (!saved.has_values) co_await router.role().offload(take);
     for (Block& block : blocks) co_await installer.add(std::move(block));
   }
   co_await installer.finish();
