@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/transfer.hpp"
 
 #include <boost/asio/post.hpp>
+#include <boost/asio/use_awaitable.hpp>
 
 #include "runtime/partition/dense_partition.hpp"
 #include "runtime/partition/row_format.hpp"
@@ -196,7 +197,9 @@ awaitable<void> install(Router& router, std::vector<PlacedTable> tables, const S
     };
     // Only files need a thread. After a process's first, the C library locks in every call, which small steps feel.
     if (saved.has_values) take();
-    if (!saved.has_values) co_await router.role().offload(take);
+    auto pause = saved.has_values ? boost::asio::post(router.role().loop(), boost::asio::use_awaitable)
+                                  : router.role().offload(take);
+    co_await std::move(pause);
     for (Block& block : blocks) co_await installer.add(std::move(block));
   }
   co_await installer.finish();

@@ -275,8 +275,10 @@ class Coordinator final : public Role {
       auto absent = members();
       std::erase_if(absent, [this](Rank rank) { return job_.arrivals.contains(rank); });
       const auto is_held_up = [this](Rank rank) { return processes_.is_held_up(rank); };
-      if (!std::ranges::all_of(absent, is_held_up)) std::erase_if(absent, is_held_up);
-      waited_ = cut_leeway;  // Those get their time once the others are gone.
+      // Those get their time once the others are gone, but only once, since the arrived have a deadline too.
+      if (spared_in_ != job_.view.epoch && !std::ranges::all_of(absent, is_held_up)) std::erase_if(absent, is_held_up);
+      spared_in_ = job_.view.epoch;
+      waited_ = cut_leeway;
       for (const Rank rank : absent) {
         evict(rank, fmt::format("{} kept the others waiting at a cut for {:g} s, which is the wait timeout",
                                 workers_[rank.value]->name(), seconds(options().timeouts.wait)));
@@ -299,6 +301,7 @@ class Coordinator final : public Role {
   Duration since_leave_{};
   Duration waited_{};  // For the answers to a view.
   Duration shard_waited_{};
+  Epoch spared_in_;
   std::optional<Error> failure_after_save_;
 };
 

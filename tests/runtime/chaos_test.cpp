@@ -178,9 +178,11 @@ class Chaos {
       });
     }
     // So does a shard that most workers cannot reach.
-    const auto verdict = fmt::format("lost shard 0 (shard 0:1): it is cut off from {} of", cut_from_shard_.size());
-    const auto ending = errors.find("the coordinator");
-    if (cut_from_shard_.size() > 1 && ending != errors.end() && ending->second.starts_with(verdict)) return;
+    const auto cut = cut_from_shard_.size();
+    for (auto all = cut; cut > 1 && all < 2 * cut && errors.contains("the coordinator"); ++all) {
+      const auto verdict = fmt::format("lost shard 0 (shard 0:1): it is cut off from {} of the {} workers", cut, all);
+      if (errors["the coordinator"].starts_with(verdict)) return;
+    }
     EXPECT_LE(errors.size(), faults_) << testing::PrintToString(errors);
     EXPECT_THAT(errors, testing::Each(testing::Key(testing::StartsWith("worker"))));
     totals_.evictions += lost_;
@@ -256,7 +258,7 @@ class Chaos {
 
 TEST(Chaos, EveryGuaranteeHolds) {
   std::uint64_t first = 0;
-  std::uint64_t count = PACELINE_SANITIZED ? 45 : 900;
+  std::uint64_t count = PACELINE_SANITIZED ? 90 : 900;
   if (const char* seeds = std::getenv("PACELINE_SEEDS")) std::istringstream(seeds) >> first >> count;
   Chaos::Totals totals;
   for (auto seed = first; seed < first + count && !HasFailure(); ++seed) {

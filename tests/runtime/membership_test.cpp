@@ -202,6 +202,25 @@ TEST(Eviction, AWorkerThatIsLateForACutBecauseItWaitsForAnotherStays) {
   EXPECT_THAT(errors, ElementsAre(Pair("worker 0", HasSubstr("kept the others waiting at a cut"))));
 }
 
+TEST(Eviction, StallsInARowDoNotOutlastThoseAtACut) {
+  Simulation world(0);
+  Options options = job_of(4);
+  options.timeouts.wait = 20s;
+  const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, bsp());
+    for (std::uint32_t step = 0; worker.rank() < 3; ++step) {
+      if (step == worker.rank()) {
+        world.freeze(fmt::format("worker {}", step), 8s);
+        co_await world.sleep(2min);
+      }
+      co_await table.push_pull(1);
+    }
+    co_await worker.cut();
+  });
+  const auto is_late = HasSubstr("kept the others waiting at a cut");
+  EXPECT_THAT(errors, ElementsAre(Pair("worker 0", is_late), Pair("worker 1", is_late), Pair("worker 2", is_late)));
+}
+
 TEST(CalledCuts, ChangeNoBitOfARound) {
   const auto train = [](std::uint64_t seed, Consistency consistency, bool calls) {
     Simulation world(seed);
