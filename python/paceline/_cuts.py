@@ -1,9 +1,11 @@
 """The cuts that a job of the table API needs, for sync(), to let a late worker in or to have a lost shard replaced."""
 
+import contextlib
 import json
+from typing import NoReturn
 
 from paceline import _core
-from paceline._errors import InputError
+from paceline._errors import Error, InputError
 from paceline._session import Session
 
 _PASSING = "passing"  # Brought to such a cut, which the script did not ask for.
@@ -54,6 +56,12 @@ class Cuts:
     def brought(self) -> dict[str, int]:
         return dict(json.loads(self._session.worker.reduce(_summary)))
 
+    def raise_on_all(self, error: Error) -> NoReturn:
+        """Once all know of it: the first to end may take a shard along, and the rest would only hear of that."""
+        with contextlib.suppress(Error):
+            self._session.worker.cut(_PASSING.encode())
+        raise error
+
     def sync(self, call: str, pins: bool = False) -> tuple[_core.Pin | None, int]:
         """Returns once every worker has made `call`. With `pins`, the lowest rank gets all tables, and all its rank."""
         worker = self._session.worker
@@ -73,10 +81,8 @@ class Cuts:
             if len(calls.keys() - {""}) > 1:
                 del pin  # A traceback would keep it, and its owners from leaving.
                 deeds = " while ".join(sorted(f"worker {rank} called {name}" for name, rank in calls.items() if name))
-                raise InputError(
-                    f"{deeds}; every worker must make the same calls of sync(), save() and resume(), "
-                    "in the same order and with the same path"
-                )
+                rule = "the same calls of sync(), save() and resume(), in the same order and with the same path"
+                self.raise_on_all(InputError(f"{deeds}; every worker must make {rule}"))
             pinners = [rank for state, rank in states.items() if state.startswith(_PINNING)]
             if pinners or not pins:
                 self.pushed_since_sync.clear()

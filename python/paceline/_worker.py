@@ -252,10 +252,11 @@ class Worker:
             self._cuts.sync(f"resume({os.fspath(path)!r})")
             self._load(os.fspath(path)) if self._cuts.leads() else self._worker.cut(b"")
             states = self._cuts.brought()
-        if (outcome := min(states, key=states.__getitem__)) == _ABSENT:
-            return False
-        if not outcome.startswith(_RESUMED):
-            raise InputError(outcome) if outcome else Error(f"the worker that was reading {path} is lost")
+            if (outcome := min(states, key=states.__getitem__)) == _ABSENT:
+                return False
+            if not outcome.startswith(_RESUMED):
+                lost = Error(f"the worker that was reading {path} is lost")
+                self._cuts.raise_on_all(InputError(outcome) if outcome else lost)
         self._left_in_checkpoint = set(json.loads(outcome.removeprefix(_RESUMED))) - self._names
         return True
 

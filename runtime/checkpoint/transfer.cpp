@@ -31,9 +31,10 @@ awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired)
     const TableSpec& spec = table.spec;
     for (const Identity& owner : table.sources(!retired)) owners_[owner].push_back(table.index);
     if (spec.rows) {
+      const RowFormat format(spec);
       SparseState& rows = outline.sparse_tables[spec.name] = {
-          .width = spec.rows->width, .clock = table.clock.value, .samples = table.samples};
-      for (const Slot& slot : RowFormat(spec).slots) rows.slots[slot.name];
+          .width = format.shape.width, .clock = table.clock.value, .samples = table.samples};
+      for (const Slot& slot : format.slots) rows.slots[slot.name];
     } else {
       TableState& state = outline.tables[spec.name] = {.clock = table.clock.value, .samples = table.samples};
       for (const auto& tensor : spec.tensors) state.tensors[tensor.name].shape = tensor.shape;

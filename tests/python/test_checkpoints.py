@@ -1,6 +1,7 @@
 """Checkpoints stream: in bounded memory, and if they are sharded, from every owner at once."""
 
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -164,3 +165,40 @@ def test_a_compressed_job_is_saved_though_a_worker_dies_with_its_residual():
         return model.job.workers
 
     assert results(run, 3) == [2, 2, None]
+
+
+def slow_down(owner, name):
+    """Long enough for another rank to raise its error and end, if nothing holds it."""
+    method = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: (time.sleep(0.3), method(*arguments), time.sleep(0.3))[1])
+
+
+@pytest.mark.parametrize(("paths", "cause"), [("aa", "cannot resume from a"), ("ab", "must make the same calls")])
+def test_a_slow_worker_hears_why_a_call_failed_although_the_others_take_their_rows_with_them(paths, cause):
+    def run(rank):
+        with paceline.Worker() as worker:
+            worker.sparse("t", 1)
+            if rank == 0:
+                slow_down(paceline._cuts.Cuts, "brought")
+            worker.resume(paths[rank])
+
+    Path("a").write_text("no checkpoint")
+    for error in outcomes(run, 2):
+        assert isinstance(error, paceline.InputError) and cause in str(error)
+
+
+@pytest.mark.parametrize(("call", "path"), [("resume", "a"), ("save", "a/b")])
+def test_so_does_a_slow_rank_of_a_model(call, path):
+    def run(rank):
+        module = torch.nn.Sequential(paceline.torch.Embedding(4, 1, rule=paceline.Sgd(1)))
+        model, _ = paceline.torch.prepare(module, torch.optim.SGD(module.parameters(), 1))
+        if rank == 0:
+            slow_down(paceline.torch._member.Member, "_run")
+        try:
+            getattr(model.job, call)(path)
+        except paceline.Error as error:
+            return str(error) if rank == 0 else (tell("cause", str(error)), die())
+
+    Path("a").write_text("no checkpoint")
+    assert outcomes(run, 2) == [hear("cause"), None]
+    assert path in hear("cause")

@@ -1,6 +1,7 @@
+import contextlib
 import os
 from pathlib import Path
-from typing import SupportsFloat
+from typing import NoReturn, SupportsFloat
 
 import torch
 
@@ -146,7 +147,7 @@ class Job:
             return _DONE
 
         if (outcome := self._steps.make_call(Call("save", run=write)).outcome) != _DONE:
-            raise Error(outcome or f"the worker that was writing {file} is lost; save again")
+            self._raise_on_all(Error(outcome or f"the worker that was writing {file} is lost; save again"))
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Goes on from what save() wrote, with any number of workers. Returns False if there is no such file.
@@ -174,12 +175,18 @@ class Job:
             return _DONE
 
         if (outcome := self._steps.make_call(Call("resume", run=read)).outcome) not in (_DONE, _ABSENT):
-            raise InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost")
+            self._raise_on_all(InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost"))
         return outcome == _DONE
 
     def close(self) -> None:
         """Leaves the job, as at exit, and the model is then a plain one. With a shard, it waits for the rest."""
         self._session.close()
+
+    def _raise_on_all(self, error: Error) -> NoReturn:
+        """Once all know of it: the first to end may take a shard along, and the rest would only hear of that."""
+        with contextlib.suppress(Error):
+            self.average(0)
+        raise error
 
     def _on_wrapped_again(self) -> None:
         if self._member.has_left:
