@@ -81,8 +81,8 @@ class Cuts:
             if len(calls.keys() - {""}) > 1:
                 del pin  # A traceback would keep it, and its owners from leaving.
                 deeds = " while ".join(sorted(f"worker {rank} called {name}" for name, rank in calls.items() if name))
-                rule = "the same calls of sync(), save() and resume(), in the same order and with the same path"
-                self.raise_on_all(InputError(f"{deeds}; every worker must make {rule}"))
+                rule = "must make the same calls of sync(), save() and resume(), in the same order"
+                self.raise_on_all(InputError(f"{deeds}; every worker {rule} and with the same path"))
             pinners = [rank for state, rank in states.items() if state.startswith(_PINNING)]
             if pinners or not pins:
                 self.pushed_since_sync.clear()
