@@ -26,7 +26,7 @@ def wait_for(condition):
     return value
 
 
-def _take_device():
+def take_device():
     if (device := os.environ["TEST_DEVICE"]) != "cpu":
         torch.set_default_device(device)
         torch.backends.cudnn.enabled = False  # It rounds to TF32, and adds in any order.
@@ -36,7 +36,7 @@ def _run(function, rank, size, folder):
     # After a fork, the first thread to ask rebuilds PyTorch's thread pool, without a lock, and one that asks meanwhile
     # aborts. Autograd starts several at once, so this one asks first.
     torch.set_num_threads(1)
-    _take_device()
+    take_device()
     if rank < size:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     try:

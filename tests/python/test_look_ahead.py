@@ -130,7 +130,7 @@ def test_a_job_ends_with_the_stored_weights_in_a_plain_module(end):
         if end == "drop" and rank == 0:
             del model, optimizer
             gc.collect()
-            wait_for(lambda: torch.allclose(flat(network), stored, atol=1e-5, rtol=0))
+            wait_for(lambda: torch.allclose(flat(network).cpu(), stored, atol=1e-5, rtol=0))
             network.eval()
             tell("done")
         elif end in ("close", "drop"):

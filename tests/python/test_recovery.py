@@ -24,7 +24,7 @@ from networks import (
     sgd,
     train,
 )
-from ranks import die, hear, outcomes, results, servers, started, tell, wait_for
+from ranks import die, hear, outcomes, results, servers, started, take_device, tell, wait_for
 
 import paceline
 import paceline.torch
@@ -130,6 +130,7 @@ def test_rank_0s_error_is_an_input_error_on_the_others_only_if_it_is_one(failure
 def test_ctrl_c_ends_a_wait_which_lets_other_threads_run(in_thread):
     def run(rank):
         model, optimizer = prepared(mlp())
+        train(model, optimizer, [rank], [0])  # A GPU's first step is slow, and the signal is to come in the wait.
         if rank == 0:
             hear("interrupted")
             return
@@ -137,8 +138,9 @@ def test_ctrl_c_ends_a_wait_which_lets_other_threads_run(in_thread):
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 
         def step():
+            take_device()  # Each thread has a default of its own.
             with pytest.raises(KeyboardInterrupt):
-                train(model, optimizer, [rank], [0])
+                train(model, optimizer, [rank], [1])
             tell("interrupted")
 
         if not in_thread:
