@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from paceline._arrays import Array, is_tensor
+from paceline._arrays import Array, Home, is_tensor
 from paceline._errors import Error, InputError
 from paceline._session import AT_CUT, WAITING, Session
 
@@ -62,6 +62,7 @@ class Calls:
 
     def __init__(self, session: Session) -> None:
         self.writes = WriteCheck()
+        self.homes: set[Home] = set()
         self._session = session
         self._lock = threading.Lock()
         self._under_way = 0
@@ -79,6 +80,8 @@ class Calls:
     def __enter__(self) -> None:
         with self._lock:
             self.writes.before_call()
+            for home in tuple(self.homes):  # Any call may come to a cut, which overwrites every table.
+                home.catch_up()
             self._under_way += 1
             self._since = time.monotonic()
             self._threads.add(threading.get_ident())

@@ -40,6 +40,7 @@ class Table:
         initial = {key: host_floats(key, array) for key, array in tensors.items()}
         declarations = [(key, values.shape, values.reshape(-1), 0, False) for key, values in initial.items()]
         self._table = table = worker.dense(name, declarations, plan, self._home.gpu)
+        calls.homes.add(self._home)
         places = list(enumerate(initial.items()))
         self.weights: Mapping[str, Array] = MappingProxyType(
             {key: self._home.view(table.weights(at), values.shape) for at, (key, values) in places}
@@ -88,13 +89,11 @@ class Table:
 
     def pull(self) -> _core.StepResult:
         """Reads at the current clock, and waits as long as the table's consistency demands."""
-        self._home.catch_up()
         with self._calls.on(self._name):
             return self._after(self._table.pull(), has_pushed=False)
 
     def pull_stored(self) -> _core.StepResult:
         """Reads the weights with no look-ahead, to save or evaluate them. It waits for no other worker."""
-        self._home.catch_up()
         with self._calls.on(self._name):
             return self._table.pull_stored()
 
@@ -105,7 +104,6 @@ class Table:
             if key not in self.gradients:
                 raise InputError(f"the table has no tensor '{key}'")
             assign(key, self.gradients[key], array)
-        self._home.catch_up()
 
     def _after(self, result: _core.StepResult, has_pushed: bool = True) -> _core.StepResult:
         self._cuts.after(self._name, result._cut_due, has_pushed)
