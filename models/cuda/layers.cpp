@@ -61,38 +61,63 @@ class Pooling final : public GpuLayer {
 
 class BatchNorm final : public GpuLayer {
  public:
-  using GpuLayer::GpuLayer;
+  BatchNorm(Context& shared, const LayerSpec& description, std::size_t samples, const LayerMemory& memory)
+      : GpuLayer(shared, description, samples, memory) {
+    std::size_t forward_bytes = 0;
+    std::size_t backward_bytes = 0;
+    std::size_t reserve_bytes = 0;
+    require(
+        cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(context.cudnn(), batch_norm_mode, unfused, images_,
+                                                                 nullptr, images_, channels_, nullptr, &forward_bytes),
+        "size a batch normalisation");
+    require(cudnnGetBatchNormalizationBackwardExWorkspaceSize(context.cudnn(), batch_norm_mode, unfused, images_,
+                                                              nullptr, images_, nullptr, images_, channels_, nullptr,
+                                                              &backward_bytes),
+            "size a batch normalisation");
+    require(cudnnGetBatchNormalizationTrainingExReserveSpaceSize(context.cudnn(), batch_norm_mode, unfused, nullptr,
+                                                                 images_, &reserve_bytes),
+            "size a batch normalisation");
+    context.reserve_workspace(std::max(forward_bytes, backward_bytes));
+    reserve_ = context.device().allocate<std::byte>(reserve_bytes);
+  }
 
   void forward(Pass pass) override {
     if (pass.evaluates) {
-      return require(cudnnBatchNormalizationForwardInference(context.cudnn(), batch_norm_mode, &one, &zero,
-                                                             is_.images.get(), at.input, is_.images.get(), at.output,
-                                                             is_.channels.get(), at.weight.weights, at.bias.weights,
-                                                             at.mean, at.variance, batch_norm_eps),
+      return require(cudnnBatchNormalizationForwardInference(
+                         context.cudnn(), CUDNN_BATCHNORM_SPATIAL, &one, &zero, images_, at.input, images_, at.output,
+                         channels_, at.weight.weights, at.bias.weights, at.mean, at.variance, batch_norm_eps),
                      "normalise by the statistics");
     }
     const bool measures = pass.share > 0;
-    require(cudnnBatchNormalizationForwardTraining(
-                context.cudnn(), batch_norm_mode, &one, &zero, is_.images.get(), at.input, is_.images.get(), at.output,
-                is_.channels.get(), at.weight.weights, at.bias.weights, pass.share, measures ? at.mean : nullptr,
-                measures ? at.variance : nullptr, batch_norm_eps, saved_mean_.data(), saved_scale_.data()),
+    const auto& workspace = context.workspace();
+    require(cudnnBatchNormalizationForwardTrainingEx(
+                context.cudnn(), batch_norm_mode, unfused, &one, &zero, images_, at.input, nullptr, nullptr, images_,
+                at.output, channels_, at.weight.weights, at.bias.weights, pass.share, measures ? at.mean : nullptr,
+                measures ? at.variance : nullptr, batch_norm_eps, saved_mean_.data(), saved_scale_.data(), nullptr,
+                workspace.data(), workspace.count, reserve_.data(), reserve_.count),
             "normalise a batch");
   }
 
   void backward() override {
     check(at.input_gradient != nullptr, "a layer with parameters comes before a batch normalisation");
-    require(
-        cudnnBatchNormalizationBackward(context.cudnn(), batch_norm_mode, &one, &zero, &one, &zero, is_.images.get(),
-                                        at.input, is_.images.get(), at.output_gradient, is_.images.get(),
-                                        at.input_gradient, is_.channels.get(), at.weight.weights, at.weight.gradient,
-                                        at.bias.gradient, batch_norm_eps, saved_mean_.data(), saved_scale_.data()),
-        "find a batch normalisation's gradient");
+    const auto& workspace = context.workspace();
+    require(cudnnBatchNormalizationBackwardEx(
+                context.cudnn(), batch_norm_mode, unfused, &one, &zero, &one, &zero, images_, at.input, nullptr,
+                nullptr, images_, at.output_gradient, nullptr, nullptr, images_, at.input_gradient, channels_,
+                at.weight.weights, nullptr, at.weight.gradient, at.bias.gradient, batch_norm_eps, saved_mean_.data(),
+                saved_scale_.data(), nullptr, workspace.data(), workspace.count, reserve_.data(), reserve_.count),
+            "find a batch normalisation's gradient");
   }
 
  private:
+  static constexpr auto unfused = CUDNN_BATCHNORM_OPS_BN;
+
   BatchNormDescriptors is_{spec, batch};
+  cudnnTensorDescriptor_t images_ = is_.images.get();
+  cudnnTensorDescriptor_t channels_ = is_.channels.get();
   Array<float> saved_mean_ = context.device().allocate<float>(spec.output.channels);
   Array<float> saved_scale_ = context.device().allocate<float>(spec.output.channels);
+  Array<std::byte> reserve_;  // cuDNN's own, from a forward pass to its backward pass.
 };
 
 class Flatten final : public GpuLayer {

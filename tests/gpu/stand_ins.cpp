@@ -313,12 +313,34 @@ cudnnStatus_t cudnnBatchNormalizationForwardInference(cudnnHandle_t handle, cudn
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnBatchNormalizationForwardTraining(cudnnHandle_t handle, cudnnBatchNormMode_t, const void* alpha,
-                                                     const void* beta, cudnnTensorDescriptor_t x_is, const void* x,
-                                                     cudnnTensorDescriptor_t y_is, void* y, cudnnTensorDescriptor_t,
-                                                     const void* scale, const void* bias, double share,
-                                                     void* running_mean, void* running_variance, double eps,
-                                                     void* saved_mean, void* saved_inverse) {
+cudnnStatus_t cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
+    cudnnHandle_t, cudnnBatchNormMode_t, cudnnBatchNormOps_t, cudnnTensorDescriptor_t x_is, cudnnTensorDescriptor_t,
+    cudnnTensorDescriptor_t, cudnnTensorDescriptor_t, cudnnActivationDescriptor_t, std::size_t* bytes) {
+  return size(x_is, bytes);
+}
+
+cudnnStatus_t cudnnGetBatchNormalizationBackwardExWorkspaceSize(cudnnHandle_t, cudnnBatchNormMode_t,
+                                                                cudnnBatchNormOps_t, cudnnTensorDescriptor_t x_is,
+                                                                cudnnTensorDescriptor_t, cudnnTensorDescriptor_t,
+                                                                cudnnTensorDescriptor_t, cudnnTensorDescriptor_t,
+                                                                cudnnTensorDescriptor_t, cudnnActivationDescriptor_t,
+                                                                std::size_t* bytes) {
+  return size(x_is, bytes);
+}
+
+cudnnStatus_t cudnnGetBatchNormalizationTrainingExReserveSpaceSize(cudnnHandle_t, cudnnBatchNormMode_t,
+                                                                   cudnnBatchNormOps_t, cudnnActivationDescriptor_t,
+                                                                   cudnnTensorDescriptor_t x_is, std::size_t* bytes) {
+  return size(x_is, bytes);
+}
+
+cudnnStatus_t cudnnBatchNormalizationForwardTrainingEx(
+    cudnnHandle_t handle, cudnnBatchNormMode_t, cudnnBatchNormOps_t, const void* alpha, const void* beta,
+    cudnnTensorDescriptor_t x_is, const void* x, cudnnTensorDescriptor_t, const void*, cudnnTensorDescriptor_t y_is,
+    void* y, cudnnTensorDescriptor_t, const void* scale, const void* bias, double share, void* running_mean,
+    void* running_variance, double eps, void* saved_mean, void* saved_inverse, cudnnActivationDescriptor_t, void*,
+    std::size_t workspace_bytes, void*, std::size_t reserve_bytes) {
+  if (std::min(workspace_bytes, reserve_bytes) < workspace_for(x_is)) return CUDNN_STATUS_BAD_PARAM;
   give(handle, [=, in = View(x_is, x), out = View(y_is, y), alpha = factor(alpha), beta = factor(beta)] {
     const auto mean = channel_means(in, [&](auto... at) { return double{in(at...)}; });
     const auto variance =
@@ -342,13 +364,14 @@ cudnnStatus_t cudnnBatchNormalizationForwardTraining(cudnnHandle_t handle, cudnn
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnBatchNormalizationBackward(cudnnHandle_t handle, cudnnBatchNormMode_t, const void* data_alpha,
-                                              const void* data_beta, const void* own_alpha, const void* own_beta,
-                                              cudnnTensorDescriptor_t x_is, const void* x,
-                                              cudnnTensorDescriptor_t dy_is, const void* dy,
-                                              cudnnTensorDescriptor_t dx_is, void* dx, cudnnTensorDescriptor_t channels,
-                                              const void* scale, void* scale_slope, void* bias_slope, double /*eps*/,
-                                              const void* saved_mean, const void* saved_inverse) {
+cudnnStatus_t cudnnBatchNormalizationBackwardEx(
+    cudnnHandle_t handle, cudnnBatchNormMode_t, cudnnBatchNormOps_t, const void* data_alpha, const void* data_beta,
+    const void* own_alpha, const void* own_beta, cudnnTensorDescriptor_t x_is, const void* x, cudnnTensorDescriptor_t,
+    const void*, cudnnTensorDescriptor_t dy_is, const void* dy, cudnnTensorDescriptor_t, void*,
+    cudnnTensorDescriptor_t dx_is, void* dx, cudnnTensorDescriptor_t channels, const void* scale, const void*,
+    void* scale_slope, void* bias_slope, double /*eps*/, const void* saved_mean, const void* saved_inverse,
+    cudnnActivationDescriptor_t, void*, std::size_t workspace_bytes, void*, std::size_t reserve_bytes) {
+  if (std::min(workspace_bytes, reserve_bytes) < workspace_for(x_is)) return CUDNN_STATUS_BAD_PARAM;
   const std::array factors{factor(data_alpha), factor(data_beta), factor(own_alpha), factor(own_beta)};
   give(handle, [=, in = View(x_is, x), above = View(dy_is, dy), below = View(dx_is, dx),
                 scales = View(channels, scale_slope), biases = View(channels, bias_slope)] {
