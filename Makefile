@@ -24,7 +24,7 @@ export DATA
 	test-python test-rdma-slow test-package test-browser test-clang test-distribution package gpu-bundle \
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
-	study-tables study-checkpoints configure
+	study-tables study-checkpoints study-replication compare-failover check-models configure
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -49,12 +49,12 @@ test-rdma: configure
 test-rdma-long: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
-	$(IN_GUEST) test_gpu_rdma.py test_staleness.py \
-		$(foreach name,failures library workloads compression,test_$(name).py::TestOnEveryTransport)
+	RDMA_GUEST_TIMEOUT=3600 $(IN_GUEST) test_gpu_rdma.py test_staleness.py test_each_victim.py \
+		$(foreach name,failover failures library workloads compression,test_$(name).py::TestOnEveryTransport)
 
 test-cluster: build python
 	scripts/install-packages cluster
-	$(PYTEST) test_mpirun.py test_slurm.py test_hosts.py
+	$(PYTEST) test_each_victim.py test_mpirun.py test_slurm.py test_hosts.py
 	build/pytorch/bin/python -m pytest tests/python/test_rendezvous.py -k under_hydra
 
 test-large: configure
@@ -118,10 +118,15 @@ test-gpu-bundle: gpu-bundle
 	PYTHON="$$(PYTHON="$$(scripts/find-python $(BUNDLE_PYTHON))" scripts/python-with bundle-pytorch $(BUNDLE_TORCH) numpy pytest)" \
 		build/$(PRESET)/gpu-bundle/run --device cpu --results build/$(PRESET)/gpu-results.txt
 
-soak: configure
+soak: configure python
 	cmake --build --preset $(PRESET)
 	PACELINE_SEEDS="0 10000" build/$(PRESET)/tests/runtime_tests --gtest_filter='Chaos.*'
 	$(PYTEST) test_soak.py
+	PACELINE_KILLS=200 build/pytorch/bin/python -m pytest --quiet tests/python/test_failover.py -k ledger
+
+check-models:
+	scripts/install-packages models
+	scripts/check-models
 
 fuzz:
 	scripts/install-packages build
@@ -146,6 +151,14 @@ compare-redis: python
 	scripts/install-packages redis
 	build/pytorch/bin/python -B bench/compare_redis.py
 
+# In a network of its own, since torchft goes by the host's name.
+compare-failover: wheel
+	scripts/install-packages studies
+	$$(scripts/python-with failover $(TORCH) numpy torchft==0.2.0 opentelemetry-sdk==1.39.0) -m pip install --quiet \
+		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
+	unshare --map-root-user --net --uts sh -c \
+		'hostname localhost && ip link set lo up && build/failover/bin/python -B bench/compare_failover.py'
+
 study-habits: python
 	DRAWS=1000 build/pytorch/bin/python -m pytest tests/python/test_habits.py
 
@@ -156,6 +169,10 @@ study-scaling: build
 
 study-recovery: build
 	python3 -B bench/study_recovery.py build/$(PRESET)
+
+study-replication: build
+	scripts/install-packages studies
+	python3 -B bench/study_replication.py build/$(PRESET)
 
 study-checkpoints: python
 	scripts/install-packages studies

@@ -27,9 +27,10 @@ CLI::App* add_train(CLI::App& command, TrainArguments& arguments) {
 }
 
 CLI::App* add_join(CLI::App& command, JoinArguments& arguments) {
-  auto* join = command.add_subcommand("join", "Add a worker to a running job");
+  auto* join = command.add_subcommand("join", "Add a worker or a shard to a running job");
   join->add_option("RUN", arguments.run, "The job's run folder")->required()->type_name("");
-  add_overrides(join, arguments.overrides, "Change a setting for this worker, such as data.path");
+  join->add_option("--role", arguments.role)->check(CLI::IsMember({"worker", "shard"}))->capture_default_str();
+  add_overrides(join, arguments.overrides, "Change a setting for this process, such as data.path");
   join->footer("Example:\n  paceline join runs/first");
   return join;
 }
@@ -88,6 +89,8 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   serve->add_option("--shards", arguments.shards, "How many shards the job has");
   serve->add_option("--local-shards", arguments.local_shards, "How many of them, from 0, run here; by default all");
   serve->add_option("--shard-threads", arguments.shard_threads, "Event loops in each shard");
+  serve->add_option("--replicas", arguments.replicas,
+                    "Copies of each partition; with 0, two if several processes have shards");
   serve->add_option("--address", arguments.address, "Where to listen; by default a free port of loopback")
       ->type_name("HOST[:PORT]");
   serve->add_option("--job", arguments.job, "The name that every role must give")->type_name("NAME");
@@ -207,6 +210,9 @@ int run_command_line(int count, char** words) {
   role->add_option("folder", process.folder)->required();
   role->add_option("coordinator", process.coordinator)->required();
   role->add_option("job", process.job_name)->required();
+  role->add_option("shards_lost", process.setbacks.shards_lost);
+  role->add_option("coordinators_lost", process.setbacks.coordinators_lost);
+  role->add_option("samples_redone", process.setbacks.samples_redone);
 
   try {
     command.parse(count, words);

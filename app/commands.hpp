@@ -7,6 +7,8 @@
 #include <vector>
 
 /// Each returns the exit status, or throws Error.
+#include "train/run_folder.hpp"
+
 namespace paceline::app {
 
 constexpr int status_done = 0;
@@ -37,11 +39,13 @@ struct RoleArguments {
   std::string folder;
   std::string coordinator;
   std::string job_name;
+  train::Setbacks setbacks;
 };
 int role_command(const RoleArguments& arguments);
 
 struct JoinArguments {
   std::string run;
+  std::string role = "worker";
   std::vector<std::string> overrides;
 };
 int join_command(const JoinArguments& arguments);
@@ -53,6 +57,7 @@ struct ServeArguments {
   std::optional<std::uint32_t> local_shards;
   std::optional<std::uint32_t> shard;
   std::uint32_t shard_threads = 1;
+  std::uint32_t replicas = 0;
   std::string address;
   std::string coordinator;
   std::string job;

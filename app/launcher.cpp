@@ -8,6 +8,7 @@
 #include <random>
 
 #include "app/commands.hpp"
+#include "runtime/wire/role.hpp"
 
 namespace paceline::app {
 namespace {
@@ -48,13 +49,14 @@ std::string Launcher::Process::name() const {
 }
 
 Launcher::Launcher(std::string program, const train::Job& job, train::RunFolder folder, std::string address,
-                   Console& console)
+                   const train::Setbacks& setbacks, Console& console)
     : program_(std::move(program)),
       job_(job),
       folder_(std::move(folder)),
       address_(std::move(address)),
       console_(console),
-      job_name_(fmt::format("train-{:08x}", std::random_device()())) {}
+      job_name_(fmt::format("train-{:08x}", std::random_device()())),
+      ending_{.setbacks = setbacks} {}
 
 Launcher::Ending Launcher::run() {
   catch_signals();
@@ -66,20 +68,32 @@ Launcher::Ending Launcher::run() {
     const auto elapsed = std::min<Time::duration>(now - std::exchange(last_look, now), 10 * look_interval);
     if (caught_signal != 0) pass_signal_on(elapsed);
     for (Process& process : processes_) look_at(process, elapsed);
-    if (ending_.failure || processes_.front().child.end_status()) since_end_ += elapsed;
+    if (ending_.failure || has_ended_well_) since_end_ += elapsed;
+  }
+  if (!ending_.failure) ending_.failure = workers_failure_;
+  if (!ending_.failure && !has_ended_well_ && last_death_) {  // Nobody was left to say so.
+    ending_.failure = last_death_;
+    ending_.may_start_again = true;
   }
   for (Process& process : processes_) {
-    if (ending_.failure && process.child.stopped() && !can_be_done_without(process))
+    if (ending_.failure && process.child.stopped() && !process.accounted_for)
       on_death(process, "was stopped by a signal");
     process.child.kill();
   }
   if (ending_.failure && death_) ending_.failure = death_;
+  if (ending_.failure && without_advice(*ending_.failure) != ending_.failure->what()) {
+    ending_.failure = Error(without_advice(*ending_.failure));
+    ending_.may_start_again = true;
+  }
   ending_.signal = caught_signal;
   return ending_;
 }
 
 bool Launcher::is_over() const {
-  const auto has_ended = [](const Process& process) { return process.child.end_status().has_value(); };
+  const auto has_ended = [this](const Process& process) {
+    return process.child.end_status() || (process.accounted_for && process.child.stopped()) ||
+           (process.child.stopped() && folder_.is_finished());
+  };
   if (since_end_ >= grace_time || std::ranges::all_of(processes_, has_ended)) return true;
   const std::chrono::duration<double> patience(job_.checkpoint.grace_seconds);
   return caught_signal != 0 &&
@@ -87,9 +101,12 @@ bool Launcher::is_over() const {
 }
 
 void Launcher::start(const std::string& role, std::uint32_t rank) {
-  processes_.emplace_back(role, rank,
-                          std::vector{program_, std::string("role"), role, std::to_string(rank),
-                                      std::filesystem::absolute(folder_.path()).string(), address_, job_name_});
+  processes_.emplace_back(
+      role, rank,
+      std::vector{program_, std::string("role"), role, std::to_string(rank),
+                  std::filesystem::absolute(folder_.path()).string(), address_, job_name_,
+                  std::to_string(ending_.setbacks.shards_lost), std::to_string(ending_.setbacks.coordinators_lost),
+                  std::to_string(ending_.setbacks.samples_redone)});
 }
 
 void Launcher::start_the_rest() {
@@ -114,36 +131,42 @@ void Launcher::look_at(Process& process, Time::duration elapsed) {
   for (const auto& line : process.child.refresh()) on_child_message(process, line);
   process.stopped_for = process.child.stopped() ? process.stopped_for + elapsed : Time::duration();
   const auto status = process.child.end_status();
-  if (process.accounted_for || (!status && (can_be_done_without(process) || process.stopped_for < stop_patience)))
-    return;
+  if (process.accounted_for || (!status && process.stopped_for < stop_patience)) return;
   process.accounted_for = true;
   if (!status) return on_death(process, "was stopped by a signal");
   if (WIFSIGNALED(*status)) {
     const int number = WTERMSIG(*status);
     return on_death(process, fmt::format("was killed by signal {} ({})", number, ::strsignal(number)));
   }
-  if (WEXITSTATUS(*status) != 0 && !ending_.failure && !can_be_done_without(process)) {
+  has_ended_well_ |= WEXITSTATUS(*status) == 0 && process.role != "worker";
+  if (WEXITSTATUS(*status) != 0 && !ending_.failure && !started_) {
     ending_.failure = running_error("{} ended with status {} and gave no cause", process.name(), WEXITSTATUS(*status));
   }
 }
 
-bool Launcher::holds_a_shard(const Process& process) const {
-  return process.role == "shard" ||
-         (process.role == "worker" && job_.cluster.colocate && process.rank < train::options_of(job_).shards);
+std::uint32_t Launcher::shards_in(const Process& process) const {
+  const Options options = train::options_of(job_);
+  if (process.role != "worker" || !job_.cluster.colocate) return process.role == "shard" ? 1 : 0;
+  return (options.shards + options.workers - 1 - process.rank) / options.workers;
 }
 
-// Whether it is for the coordinator to say if the job goes on.
-bool Launcher::can_be_done_without(const Process& process) const {
-  return started_ && process.role == "worker" && !holds_a_shard(process);
-}
-
+// Once the job has started, it is for the rest to say whether it goes on.
 void Launcher::on_death(const Process& process, const std::string& how) {
   const Error death = running_error("{} {}", process.name(), how);
-  if (can_be_done_without(process) && training_) return console_.warning(death.what());
-  if (!can_be_done_without(process) && !ending_.failure) ending_.failure = death;
+  ending_.setbacks.shards_lost += shards_in(process);
+  ending_.setbacks.coordinators_lost += process.role == "coordinator" ? 1 : 0;
+  last_death_ = death;
+  if (training_) return console_.warning(death.what());
+  if (!started_ && !ending_.failure) ending_.failure = death;
   if (death_ && process.role != "coordinator") return;
   death_ = death;
   ending_.may_start_again = process.role != "coordinator";
+}
+
+// A worker's failure that is the job's reaches us through the others too, or else all end.
+void Launcher::on_failure(const Process& process, Error failure) {
+  auto& first = started_ && process.role == "worker" ? workers_failure_ : ending_.failure;
+  if (!first && !is_eviction(failure)) first = std::move(failure);
 }
 
 void Launcher::on_child_message(const Process& process, const std::string& line) {
@@ -154,9 +177,8 @@ void Launcher::on_child_message(const Process& process, const std::string& line)
     address_ = text;
     start_the_rest();
   } else if (kind == ChildMessage::failure || kind == ChildMessage::bad_input) {
-    // A worker's failure that is the job's reaches us through the coordinator too.
-    if (ending_.failure || (started_ && process.role == "worker")) return;
-    ending_.failure = Error(text, kind == ChildMessage::bad_input ? Error::Kind::input : Error::Kind::running);
+    return on_failure(process,
+                      Error(text, kind == ChildMessage::bad_input ? Error::Kind::input : Error::Kind::running));
   } else if (kind == ChildMessage::progress) {
     if (!std::exchange(training_, true) && death_ && !ending_.failure) {
       console_.warning(death_->what());

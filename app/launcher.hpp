@@ -20,12 +20,14 @@ class Launcher {
   struct Ending {
     int signal = 0;  ///< That stopped the job.
     std::optional<Error> failure;
-    bool may_start_again = false;  ///< The failure was the death of a process that can be replaced.
+    bool may_start_again = false;  ///< The failure came of deaths, and those processes can be replaced.
+    train::Setbacks setbacks;      ///< With the deaths that it has seen.
     std::uint64_t samples = 0;     ///< How far the job had come, roughly.
   };
 
   /// The coordinator listens on `address`.
-  Launcher(std::string program, const train::Job& job, train::RunFolder folder, std::string address, Console& console);
+  Launcher(std::string program, const train::Job& job, train::RunFolder folder, std::string address,
+           const train::Setbacks& setbacks, Console& console);
 
   [[nodiscard]] Ending run();
 
@@ -51,8 +53,8 @@ class Launcher {
   void look_at(Process& process, Time::duration elapsed);
   void on_child_message(const Process& process, const std::string& line);
   void on_death(const Process& process, const std::string& how);
-  [[nodiscard]] bool holds_a_shard(const Process& process) const;
-  [[nodiscard]] bool can_be_done_without(const Process& process) const;
+  void on_failure(const Process& process, Error failure);
+  [[nodiscard]] std::uint32_t shards_in(const Process& process) const;
 
   std::string program_;
   const train::Job& job_;
@@ -66,7 +68,10 @@ class Launcher {
   bool started_ = false;
   bool training_ = false;
   bool saving_ = false;
-  std::optional<Error> death_;  // That explains the failure better than any peer can.
+  bool has_ended_well_ = false;
+  std::optional<Error> last_death_;
+  std::optional<Error> death_;            // Before training. It explains a failure better than any peer can.
+  std::optional<Error> workers_failure_;  // Which may be its own alone.
   Time::duration since_end_{};
   Time::duration since_signal_{};
 };

@@ -123,6 +123,7 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
   if (arguments.resume) {
     run.lock = lock(train::RunFolder::existing(arguments.out));
     saved = newest_checkpoint(run.folder, console.log());
+    if (saved) run.setbacks = saved->progress.total.setbacks;
   }
   const Inputs inputs(job, saved, run.folder, console);
   if (!arguments.resume) {

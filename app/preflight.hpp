@@ -11,6 +11,7 @@ namespace paceline::app {
 struct Run {
   train::RunFolder folder;
   File lock;
+  train::Setbacks setbacks;  ///< Of the checkpoint that it goes on from.
 };
 
 /// Throws Error unless the runtime would take each stage's plan, and its plugin starts.

@@ -53,7 +53,7 @@ int run_role(const RoleArguments& arguments) {
   } else if (arguments.role == "shard") {
     roles.start_shard(options);
   } else {
-    roles.start_worker(job, options, folder);
+    roles.start_worker(job, options, folder, arguments.setbacks);
     // On the worker's loop, which has little else to do.
     for (; job.cluster.colocate && options.rank < options.shards; options.rank += options.workers) {
       roles.start_shard(options);

@@ -17,40 +17,33 @@ namespace asio = boost::asio;
 // How long a worker that has failed is given to end its pass, and a checkpoint that it is writing.
 constexpr std::chrono::seconds last_pass_time{2};
 
-void list_processes(const train::RunFolder& folder, const Status& status) {
-  std::vector<train::ProcessEntry> entries;
-  entries.reserve(status.processes.size());
-  for (const auto& process : status.processes) {
-    entries.push_back({std::string(to_string(process.kind)), process.rank, process.host, process.pid, process.address});
-  }
-  // Nobody can dial "every address", but a role in the same process may have one that others reach.
-  auto listening = Address::parse(entries.front().address);
-  for (const auto& entry : std::span(entries).subspan(1)) {
-    const auto address = Address::parse(entry.address);
-    if (listening.is_wildcard() && entry.host == entries.front().host && entry.pid == entries.front().pid) {
-      listening.host = address.host;
-    }
-  }
-  entries.front().address = listening.text();
-  folder.write_processes(entries, status.job);
-}
-
 std::string quality_of(const train::Metrics& metrics) {
   if (metrics.objective < 0) return fmt::format("test accuracy {:.2f}%", 100 * metrics.test_accuracy);
   const auto test = metrics.test_loss < 0 ? "" : fmt::format(", test RMSE {:.4f}", std::sqrt(metrics.test_loss));
   return fmt::format("objective {:.6g}{}", metrics.objective, test);
 }
 
-awaitable<void> coordinate(Options options, CoordinatorHooks hooks, bool reports) {
+awaitable<void> coordinate(Options options, CoordinatorHooks hooks) {
   const Environment environment = co_await host_environment(options);
-  if (reports) co_return co_await run_coordinator_in_folder(environment, options, hooks);
-  co_await run_coordinator(environment, options, hooks);
+  co_await run_coordinator_in_folder(environment, options, hooks);
+}
+
+awaitable<void> serve_late(Options options, std::weak_ptr<Role>& role) {
+  const Environment environment = co_await host_environment(options);
+  co_await run_shard(environment, options, {}, &role);
+}
+
+// If the job has failed, the worker beside it says so.
+awaitable<void> serve_as_spare(Options options) try {
+  co_await run_shard(options);
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch)
 }
 
 }  // namespace
 
 Options options_in(const train::RunFolder& folder, const train::Job& job, Options options) {
   if (job.log.events) options.run_folder = folder.path();
+  options.process_list = folder.process_list();
   return options;
 }
 
@@ -74,17 +67,11 @@ LogSink Roles::log() const {
 
 void Roles::start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening) {
   options.log = log();
-  const bool trains = folder.has_value();
-  const auto on_change = [this, folder = std::move(folder)](const Status& status) {
-    sink_(ChildMessage::started, "");
-    try {
-      if (folder) list_processes(*folder, status);
-    } catch (const Error& error) {
-      sink_(ChildMessage::warning, error.what());
-    }
-  };
+  if (folder) options.process_list = folder->process_list();
+  const auto on_change = [this](const Status& /*status*/) { sink_(ChildMessage::started, ""); };
   spawn(coordinate(
-      options, {.on_listening = std::move(on_listening), .on_change = on_change, .workers_can_save = trains}, !trains));
+      options,
+      {.on_listening = std::move(on_listening), .on_change = on_change, .workers_can_save = folder.has_value()}));
 }
 
 void Roles::start_shard(Options options) {
@@ -92,8 +79,23 @@ void Roles::start_shard(Options options) {
   spawn(run_shard(options));
 }
 
-void Roles::start_worker(const train::Job& job, Options options, const train::RunFolder& folder) {
+void Roles::start_late_shard(Options options) {
   options.log = log();
+  options.shard_threads = 1;
+  spawn(serve_late(options, late_shard_));
+}
+
+void Roles::leave_job() {
+  requests_.leaves = true;
+  if (const auto shard = late_shard_.lock()) ask_to_leave(*shard);
+}
+
+void Roles::start_worker(const train::Job& job, Options options, const train::RunFolder& folder,
+                         const train::Setbacks& setbacks) {
+  options.log = log();
+  if (options.rank != Options::next_rank)
+    options.start_shard = [this](const Options& spare) { spawn(serve_as_spare(spare)); };
+  requests_.before_start = setbacks;
   epochs_ = job.train.epochs;
   worker_runs_ = true;
   ++running_;

@@ -22,13 +22,16 @@ class Roles final : private train::Observer {
 
   [[nodiscard]] boost::asio::io_context& loop() { return loop_; }
   [[nodiscard]] LogSink log() const;
-  /// The worker goes after its step, and the job goes on.
-  void leave_job() { requests_.leaves = true; }
+  /// The worker goes after its step, or a late shard at the next cut, and the job goes on.
+  void leave_job();
 
   /// With a folder, it keeps processes.json current, and leaves the report to whoever sees the whole run end.
   void start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening);
   void start_shard(Options options);
-  void start_worker(const train::Job& job, Options options, const train::RunFolder& folder);
+  void start_late_shard(Options options);
+  /// Unless it is late, this process may come to have a shard too.
+  void start_worker(const train::Job& job, Options options, const train::RunFolder& folder,
+                    const train::Setbacks& setbacks = {});
   /// Anything else that run() is to wait for.
   void spawn(awaitable<void> work);
 
@@ -67,6 +70,7 @@ class Roles final : private train::Observer {
   boost::asio::steady_timer last_pass_{loop_};
   std::function<void(int)> react_;
   train::Requests requests_;
+  std::weak_ptr<Role> late_shard_;
   double epochs_ = 0;
   std::size_t running_ = 0;
   bool worker_runs_ = false;

@@ -20,10 +20,10 @@ awaitable<void> show_status(std::string place, Console& console) {
 }
 
 // Before it has entered, there is nothing to leave.
-awaitable<void> join_if_running(Roles& roles, train::Job job, Options options, train::RunFolder folder) {
+awaitable<void> join_if_running(Roles& roles, train::Job job, Options options, train::RunFolder folder, bool is_shard) {
   (void)co_await ask_status(options);
   options.timeouts.join = train::options_of(job).timeouts.join;
-  roles.start_worker(job, options, folder);
+  is_shard ? roles.start_late_shard(options) : roles.start_worker(job, options, folder);
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ int join_command(const JoinArguments& arguments) {
     }
   });
   console.line(fmt::format("joining the job at {}; Ctrl-C leaves it running", options.coordinator));
-  roles.spawn(join_if_running(roles, job, options, folder));
+  roles.spawn(join_if_running(roles, job, options, folder, arguments.role == "shard"));
   if (const auto failure = roles.run()) throw Error(*failure);
   console.line(signal != 0 ? "left the job" : "the job has ended");
   return signal != 0 ? status_signal_base + signal : status_done;

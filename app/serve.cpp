@@ -8,6 +8,7 @@ int serve_command(const ServeArguments& arguments) {
   Options options{.workers = arguments.workers,
                   .min_workers = arguments.min_workers,
                   .shards = arguments.shards,
+                  .replicas = arguments.replicas,
                   .shard_threads = arguments.shard_threads,
                   .job = arguments.job,
                   .transport = transport_called(arguments.transport),

@@ -38,8 +38,9 @@ int launch_until_done(const TrainArguments& arguments, const train::Job& job, co
                       const std::string& address, Console& console) {
   const auto remedy = how_to_resume(arguments.program, run.folder);
   std::uint64_t started_at = 0;
+  train::Setbacks setbacks = run.setbacks;
   for (int restarts = 1;; ++restarts) {
-    const auto ending = Launcher(arguments.program, job, run.folder, address, console).run();
+    const auto ending = Launcher(arguments.program, job, run.folder, address, setbacks, console).run();
     const bool finished = run.folder.is_finished();
     if (ending.signal != 0) {
       console.warning(fmt::format("stopped by signal {} ({}); {}", ending.signal, ::strsignal(ending.signal),
@@ -58,9 +59,13 @@ int launch_until_done(const TrainArguments& arguments, const train::Job& job, co
       throw running_error("{}, after {} restarts that came no further; see whether memory runs out; {}", failure.what(),
                           max_restarts, remedy);
     }
+    const auto redone = std::max(ending.samples, samples) - samples;
+    setbacks = ending.setbacks;
+    if (saved) setbacks.raise_to(saved->progress.total.setbacks);
+    setbacks.samples_redone += redone;
     console.warning(fmt::format("{}; starting again from {}, so about {} samples are redone", failure.what(),
                                 saved ? fmt::format("the checkpoint at {} samples", samples) : "the beginning",
-                                std::max(ending.samples, samples) - samples));
+                                redone));
   }
 }
 

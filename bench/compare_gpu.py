@@ -24,7 +24,7 @@ RANKS = 2
 ROUNDS = 3
 WARM_UP_STEPS = 2
 TIMED_STEPS = 6
-MODES = ("bsp", "ssp")
+MODES = ("bsp", "ssp", "bsp/1", "ssp/1")  # The last two have one replica.
 LOSS_TOLERANCE = 0.02  # A GPU's kernels do not add in a fixed order.
 
 
@@ -107,7 +107,7 @@ def measure(name: str, device: str, mode: str) -> tuple[float, float, int]:
     if mode == "ddp":
         model = nn.parallel.DistributedDataParallel(work.model, gradient_as_bucket_view=True)
     elif mode in MODES:
-        model = paceline.torch.prepare(work.model, work.optimizer, mode)[0]
+        model = paceline.torch.prepare(work.model, work.optimizer, mode[:3], replicas=1 if "/" in mode else 2)[0]
 
     def train(steps: int) -> float:
         for _ in range(steps):
@@ -146,7 +146,9 @@ def compare(rank: int, name: str, device: str, store: str) -> None:
         for mode in ratios:
             seconds, loss, _ = measure(name, device, mode)
             show(f"{mode:5} {1000 * seconds:8.1f} ms a step, loss {loss:.4f}")
-            if not math.isfinite(loss) or (mode == "bsp" and not math.isclose(loss, ddp_loss, rel_tol=LOSS_TOLERANCE)):
+            if not math.isfinite(loss) or (
+                mode[:3] == "bsp" and not math.isclose(loss, ddp_loss, rel_tol=LOSS_TOLERANCE)
+            ):
                 raise SystemExit(f"rank {rank} ends with a loss of {loss} under {mode}, and of {ddp_loss} under DDP")
             ratios[mode].append(ddp_seconds / seconds)
     medians = ", ".join(f"{mode} {statistics.median(ratios[mode]):.2f}" for mode in ratios)

@@ -10,14 +10,18 @@ paceline_library(runtime
     wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/row_channel.cpp wire/table_spec.cpp
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
-    control/barrier_tasks.cpp control/coordinator.cpp control/job_state.cpp control/launch.cpp control/rendezvous.cpp
-    control/router.cpp control/running_jobs.cpp control/status_client.cpp
+    control/barrier_tasks.cpp control/coordinator.cpp control/coordinator_link.cpp
+    control/coordinator_members.cpp control/coordinator_takeover.cpp control/council.cpp
+    control/election.cpp control/job_state.cpp control/launch.cpp control/placement.cpp control/rendezvous.cpp
+    control/router.cpp control/running_jobs.cpp control/state_parts.cpp control/state_replicator.cpp
+    control/status_client.cpp
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/neighbours.cpp
-    server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_threads.cpp
+    server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
+    server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
-    client/gpu_copy.cpp client/handles.cpp client/reduction.cpp client/ring_route.cpp client/shard_route.cpp
-    client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
+    client/gpu_copy.cpp client/handles.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp
+    client/shard_route.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -55,7 +55,7 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/group_test.cpp runtime/job_state_test.cpp runtime/streaming_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/look_ahead_test.cpp runtime/membership_test.cpp
-      runtime/replacement_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
+      runtime/failover_test.cpp runtime/ledger_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
       runtime/simulated_link.cpp runtime/simulation.cpp
       runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/rows_test.cpp runtime/updater_test.cpp
     USES paceline::runtime paceline::kernels paceline::report hwy::hwy rapidcheck)
@@ -94,7 +94,7 @@ if(PACELINE_TRAINER)
       train/progress_test.cpp train/run_folder_test.cpp train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints compression failures gpu own_data includes joining local_steps manual modes report
+  foreach(name checkpoints compression failover failures gpu own_data includes joining local_steps manual modes report
       resuming_tables sandbox simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()

@@ -19,8 +19,10 @@ using Json = nlohmann::json;
 // With defaults, since an older checkpoint lacks the later fields.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_seconds, train_loss, test_loss,
                                                 test_accuracy, validation_loss, objective, clocks)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setbacks, shards_lost, coordinators_lost, samples_redone, longest_stall_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
-                                                staleness_max, workers_lost, pushes_dropped, data_wait_seconds)
+                                                staleness_max, workers_lost, pushes_dropped, data_wait_seconds,
+                                                setbacks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
                                                 has_outer_rule, workload, parts)
@@ -41,6 +43,7 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.bytes_pushed += one.bytes_pushed;
   total.pushes_dropped += one.pushes_dropped;
   total.staleness_max = std::max(total.staleness_max, one.staleness_max);
+  total.setbacks.raise_to(one.setbacks);
   if (keeps_time) total.train_seconds += one.train_seconds;
 }
 

@@ -22,6 +22,7 @@ struct Tally {
   std::uint64_t staleness_max = 0;
   std::uint64_t workers_lost = 0;
   std::uint64_t pushes_dropped = 0;
+  Setbacks setbacks;
 };
 
 /// A checkpoint stores this, so a field may be added but never changed.

@@ -105,18 +105,6 @@ std::optional<data::Record> RunFolder::read_record() const {
   return blaming(path.string(), [&] { return data::record_of(text.str()); });
 }
 
-void RunFolder::write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const {
-  OrderedJson list = OrderedJson::array();
-  for (const auto& [role, rank, host, pid, address] : processes) {
-    list.push_back({{"role", role}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
-  }
-  list.front()["job"] = job_name;
-  replace_file(
-      path_ / "processes.json",
-      [&](std::ostream& file) { file << list.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << '\n'; },
-      Sync::none);
-}
-
 // A leader that was frozen and evicted may wake here. If it had opened the file, the next leader has replaced that.
 void RunFolder::append_metrics(const Metrics& metrics) const {
   const auto path = path_ / "metrics.jsonl";
@@ -160,6 +148,10 @@ void RunFolder::write_summary(const Summary& summary) const {
        {"data_wait_fraction", summary.data_wait_fraction},
        {"bytes_pushed", summary.bytes_pushed},
        {"workers_lost", summary.workers_lost},
+       {"shards_lost", summary.setbacks.shards_lost},
+       {"coordinators_lost", summary.setbacks.coordinators_lost},
+       {"samples_redone", summary.setbacks.samples_redone},
+       {"longest_stall_seconds", summary.setbacks.longest_stall_seconds},
        {"pushes_dropped", summary.pushes_dropped},
        {"switched_at_epoch", summary.switches.empty() ? OrderedJson() : OrderedJson(summary.switches.front().epoch)},
        {"switch_reason", summary.switches.empty() ? OrderedJson() : OrderedJson(summary.switches.front().reason)},

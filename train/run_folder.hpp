@@ -33,6 +33,21 @@ struct Switch {
   std::string reason;
 };
 
+/// What lost shards and coordinators have cost a run so far.
+struct Setbacks {
+  void raise_to(const Setbacks& other) {
+    shards_lost = std::max(shards_lost, other.shards_lost);
+    coordinators_lost = std::max(coordinators_lost, other.coordinators_lost);
+    samples_redone = std::max(samples_redone, other.samples_redone);
+    longest_stall_seconds = std::max(longest_stall_seconds, other.longest_stall_seconds);
+  }
+
+  std::uint64_t shards_lost = 0;
+  std::uint64_t coordinators_lost = 0;
+  std::uint64_t samples_redone = 0;
+  double longest_stall_seconds = 0;
+};
+
 struct Summary {
   Metrics last;
   std::string transport;
@@ -43,16 +58,9 @@ struct Summary {
   double data_wait_fraction = 0;
   std::uint64_t bytes_pushed = 0;
   std::uint64_t workers_lost = 0;
+  Setbacks setbacks;
   std::uint64_t pushes_dropped = 0;
   std::vector<Switch> switches;
-};
-
-struct ProcessEntry {
-  std::string role;
-  std::uint32_t rank = 0;
-  std::string host;
-  std::int64_t pid = 0;
-  std::string address;
 };
 
 /// What a run leaves behind; docs/formats.md describes it. A file appears whole or not at all. Methods throw Error.
@@ -67,6 +75,7 @@ class RunFolder {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path job_file() const { return path_ / "job.toml"; }
+  [[nodiscard]] std::filesystem::path process_list() const { return path_ / "processes.json"; }
   [[nodiscard]] std::filesystem::path split_file() const { return path_ / "split.csv"; }
   [[nodiscard]] std::filesystem::path model_file() const { return path_ / "model.safetensors"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
@@ -77,7 +86,6 @@ class RunFolder {
   void write_record(const data::Record& record) const;
   /// Nothing if the run is a workload's, or began before runs had one.
   [[nodiscard]] std::optional<data::Record> read_record() const;
-  void write_processes(std::span<const ProcessEntry> processes, const std::string& job_name) const;
   void append_metrics(const Metrics& metrics) const;
   /// Keeps the lines before `last`, and has that follow them if it has any samples.
   void rewind_metrics(const Metrics& last) const;

@@ -22,7 +22,7 @@ class Observer {
   ~Observer() = default;
 };
 
-/// What a signal may ask of a worker. Worker's loop only.
+/// What its process may ask of a worker. Worker's loop only.
 class Requests {
  public:
   /// The whole job saves a checkpoint and ends.
@@ -34,6 +34,7 @@ class Requests {
   bool stops = false;
   bool leaves = false;  ///< This worker goes after its step, and the job goes on.
   std::function<void()> on_stop;
+  Setbacks before_start;  ///< Those that the launcher has seen, which no checkpoint may have.
 };
 
 /// Is one worker of the job from start to end, or from when it joins if it is late. The job goes on from the folder's

@@ -27,6 +27,7 @@ awaitable<void> TrainingLoop::run() {
     if (all.progress) {
       progress_ = *all.progress;
       informed_ = true;
+      if (!before_start_ && !is_late_) before_start_.emplace(requests.before_start).raise_to(progress_.total.setbacks);
       if (is_leader()) co_await run_on(compute_, [this] { writer_.become_leader(progress_.last); });
     }
     auto turn = all.saves && !stopping_ ? save() : take_turn(all);
@@ -83,6 +84,11 @@ std::string TrainingLoop::take_status() {
   WorkerStatus status =
       std::exchange(status_, {.planned = status_.planned, .held = status_.held, .is_sound = status_.is_sound});
   if (informed_) status.progress = progress_;
+  if (before_start_) {
+    const auto [shards, coordinators, stall] = worker.failovers();
+    status.since.setbacks = {before_start_->shards_lost + shards, before_start_->coordinators_lost + coordinators,
+                             before_start_->samples_redone, stall};
+  }
   status.lost = worker.lost();
   status.lost_counted = lost_counted_;
   status.stops = stopping_ || must_stop();
@@ -215,6 +221,7 @@ Summary TrainingLoop::summarise() const {
   summary.data_wait_fraction = total.data_wait_seconds / total.worker_seconds;
   summary.bytes_pushed = total.bytes_pushed;
   summary.workers_lost = total.workers_lost;
+  summary.setbacks = total.setbacks;
   summary.pushes_dropped = total.pushes_dropped;
   summary.switches = progress_.switches;
   return summary;

@@ -95,6 +95,8 @@ class TrainingLoop : protected WorkerContext {
   bool stopping_ = false;
   bool has_last_part_ = false;
   std::uint32_t lost_counted_ = 0;
+  bool is_late_ = worker.members().empty();
+  std::optional<Setbacks> before_start_;  // A late worker cannot tell those from the later ones.
   std::optional<Snapshot> last_snapshot_;
   JobStatus last_status_;  // At its cut.
   Time::time_point shown_at_;

@@ -94,6 +94,9 @@ Arena::~Arena() {
 void Arena::renew() {
   ++renewals_;
   registrations_.clear();
+#ifdef MADV_REMOVE
+  if (file_) ::madvise(data_, mapped_bytes(bytes_), MADV_REMOVE);  // Or the peers' mappings would keep the old pages.
+#endif
   if (file_) file_ = shareable_file(bytes_);
   map_or_throw(bytes_, PROT_READ | PROT_WRITE, file_, data_);
 }

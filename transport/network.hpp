@@ -13,6 +13,11 @@
 
 namespace paceline {
 
+/// The host answered that nothing listens there, which shows that a process that did has ended.
+struct Refused : Error {
+  using Error::Error;
+};
+
 /// Destroying a listener stops it, and drops the connections that are still in their handshake.
 class Listener {
  public:

@@ -6,6 +6,7 @@
 #include <boost/asio/write.hpp>
 
 #include "base/close_on_fork.hpp"
+#include "transport/network.hpp"
 
 namespace paceline {
 namespace {
@@ -41,6 +42,7 @@ void SocketStream::abandon(std::string why) {
 void SocketStream::throw_on(const error_code& error) const {
   if (!abandoned_.empty()) throw Error(abandoned_);
   if (error == asio::error::eof) throw running_error("it hung up during the handshake");
+  if (error == asio::error::connection_refused) throw Refused(error.message());
   if (error) throw running_error("{}", error.message());
 }
 

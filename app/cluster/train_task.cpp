@@ -4,6 +4,7 @@
 
 #include "app/cluster/cluster.hpp"
 #include "app/preflight.hpp"
+#include "runtime/control/status_client.hpp"
 
 namespace paceline::app {
 namespace {
@@ -33,20 +34,22 @@ class Task {
     roles_.catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXCPU}, [this](int number) { on_signal(number); });
     roles_.spawn(take_part(entry));
     const auto failure = roles_.run();
-    if (run_) write_report(run_->folder, job_, console_.log());
+    // The last coordinator has seen the others end.
+    const bool reports = folder_ && std::filesystem::exists(folder_->process_list())
+                             ? is_coordinator_in(folder_->process_list())
+                             : run_.has_value();
+    if (const auto folder = run_ ? run_->folder : folder_; reports && folder)
+      write_report(*folder, job_, console_.log());
     const auto remedy = folder_ ? "; " + how_to_resume(arguments_.program, *folder_) : "";
     if (signal_ != 0) {
       if (launch_.task == 0)
         console_.warning(fmt::format("stopped by signal {} ({}){}", signal_, ::strsignal(signal_), remedy));
       return status_signal_base + signal_;
     }
-    if (failure &&
-        (failure->kind() == Error::Kind::input || std::string_view(failure->what()).starts_with("evicted"))) {
-      throw Error(*failure);
-    }
-    if (failure) throw running_error("{}{}", failure->what(), remedy);
+    if (failure && (failure->kind() == Error::Kind::input || is_eviction(*failure))) throw Error(*failure);
+    if (failure) throw running_error("{}{}", without_advice(*failure), remedy);
     // A signal may have stopped the job through another task.
-    if (run_ && !run_->folder.is_finished()) {
+    if (reports && folder_ && !folder_->is_finished()) {
       throw running_error("the job ended before it was done{}", remedy);
     }
     return status_done;
@@ -64,7 +67,6 @@ class Task {
     }
   }
 
-  // Shard 0 is task 0, beside the coordinator, since the job could outlive neither.
   void start_roles(const TaskPlace& place) {
     const auto& folder = folder_.emplace(place.folder);
     options_ = place.options;
@@ -89,6 +91,10 @@ class Task {
     if (signal_ != 0) return;
     signal_ = number;
     if (!folder_) return roles_.give_up();
+    try {
+      options_ = aimed_at_training(folder_->path(), options_);  // The coordinator may have moved.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job has not started, or is over.
+    }
     roles_.stop_job(options_);
     roles_.die_after(std::chrono::duration<double>(job_.checkpoint.grace_seconds) + save_time, number);
   }

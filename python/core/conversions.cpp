@@ -73,6 +73,8 @@ Options options_of(nb::handle role) {
   read(role, "rank", options.rank);
   read(role, "workers", options.workers);
   read(role, "min_workers", options.min_workers);
+  read(role, "replicas", options.replicas);
+  if (options.replicas > 2) throw input_error("replicas is {}, but must be 1 or 2", options.replicas);
   read(role, "shards", options.shards);
   read(role, "job", options.job);
   read(role, "address", options.address);

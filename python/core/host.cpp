@@ -7,6 +7,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/use_future.hpp>
 
+#include "runtime/client/worker_role.hpp"
 #include "runtime/control/coordinator.hpp"
 #include "runtime/server/shard.hpp"
 
@@ -25,16 +26,18 @@ constexpr std::chrono::seconds halt_time{2};
 struct Host::Journal {
   std::mutex mutex;
   std::vector<std::pair<Severity, std::string>> lines;
+  std::string new_coordinator;
 };
 
 // Loop's thread only.
 struct Host::Servers : std::enable_shared_from_this<Servers> {
   explicit Servers(asio::io_context& context) : loop(context), changed(context) {}
 
+  // A spare shard's failure does not count, since it may have come too late for the job.
   void spawn(awaitable<void> role, bool counts) {
-    running += counts ? 1 : 0;
+    ++running;
     asio::co_spawn(loop, std::move(role), [self = shared_from_this(), counts](const std::exception_ptr& error) {
-      self->running -= counts ? 1 : 0;
+      --self->running;
       self->note(error, counts);
     });
   }
@@ -56,8 +59,16 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
     co_await run_coordinator_in_folder(environment, options, hooks, &coordinator);
   }
 
+  awaitable<Environment> environment_for(Options options) {
+    Environment environment = co_await host_environment(options);
+    environment.on_leading = [weak = weak_from_this()](const std::weak_ptr<Role>& successor) {
+      if (const auto self = weak.lock()) self->others.push_back(successor);
+    };
+    co_return environment;
+  }
+
   awaitable<void> serve(Options options, OnListening on_listening) {
-    const Environment environment = co_await host_environment(options);
+    const Environment environment = co_await environment_for(options);
     co_await run_shard(environment, options, on_listening, &others.emplace_back());
   }
 
@@ -76,22 +87,30 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
 
   awaitable<void> end() {
     while (running > 0) co_await changed.wait();
-    drop_others(running_error("the job has ended"));  // A replacement may have come too late to hear of that.
     if (failure) throw Error(*failure);
   }
 
-  void drop_others(const Error& error) {
-    for (const auto& other : others) {
-      if (const auto role = other.lock()) role->drop_out(error);
-    }
+  awaitable<Worker> join(Options options, OnListening on_new_coordinator) {
+    Environment environment = co_await environment_for(options);
+    environment.on_new_coordinator = std::move(on_new_coordinator);
+    options.start_shard = [weak = weak_from_this()](const Options& spare) {
+      if (const auto self = weak.lock()) self->spawn(self->serve(spare, {}), false);
+    };
+    Worker worker = co_await WorkerRole::join(environment, options);
+    WorkerRole::of(worker)->call_cut_at_evictions();
+    others.push_back(WorkerRole::of(worker));
+    co_return worker;
   }
 
   awaitable<void> halt(Error cause) {
-    if (const auto role = coordinator.lock()) {
+    if (const auto role = coordinator.lock(); role && !has_started) {
       role->abort(cause);
       co_await outlast(role);
     }
-    drop_others(cause);
+    others.push_back(coordinator);
+    for (const auto& other : others) {
+      if (const auto role = other.lock()) role->drop_out(cause);
+    }
     for (const auto& other : others) co_await outlast(other.lock());
   }
 
@@ -106,6 +125,7 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
   Signal changed;
   std::weak_ptr<Role> coordinator;
   std::list<std::weak_ptr<Role>> others;
+  bool has_started = false;
   std::size_t running = 0;
   std::optional<Error> failure;
 };
@@ -129,26 +149,11 @@ Options Host::heard(Options options) const {
   return options;
 }
 
-std::string Host::start_coordinator(Options options, bool replaces_shards) {
+std::string Host::start_coordinator(Options options) {
   options = heard(std::move(options));
   const auto role = [&, servers = servers_.get()](const OnListening& on_listening) {
-    const auto shard = std::make_shared<Options>(options);
-    CoordinatorHooks hooks;
-    hooks.on_listening = [shard, on_listening](const std::string& address) {
-      Address own = Address::parse(address);
-      // It is reached as the coordinator is, which each worker knows best.
-      if (shard->address.empty()) shard->address = Address{own.host}.text();
-      if (own.is_wildcard()) own.host = "127.0.0.1";
-      shard->coordinator = own.text();
-      on_listening(address);
-    };
-    if (replaces_shards) {
-      hooks.replace_shard = [servers, shard](std::uint32_t rank) {
-        shard->rank = rank;
-        servers->spawn(servers->serve(*shard, {}), false);
-      };
-    }
-    return servers->coordinate(options, hooks);
+    return servers->coordinate(options,
+                               {on_listening, [servers](const Status& /*status*/) { servers->has_started = true; }});
   };
   return wait([&] { return servers_->start(role); });
 }
@@ -193,8 +198,18 @@ bool Host::wait_for_servers_at_exit() {
 #endif
 }
 
-void Host::adopt(std::weak_ptr<Role> worker) {
-  asio::post(context(), [servers = servers_, worker = std::move(worker)] { servers->others.push_back(worker); });
+Worker Host::join(Options options) {
+  options = heard(std::move(options));
+  const OnListening note = [journal = journal_](const std::string& address) {
+    const std::scoped_lock lock(journal->mutex);
+    journal->new_coordinator = address;
+  };
+  return wait([&] { return servers_->join(options, note); });
+}
+
+std::string Host::new_coordinator() const {
+  const std::scoped_lock lock(journal_->mutex);
+  return journal_->new_coordinator;
 }
 
 void Host::halt(const Error& cause) {

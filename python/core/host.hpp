@@ -7,6 +7,8 @@
 #include <future>
 #include <mutex>
 
+#include <paceline/worker.hpp>
+
 #include "python/core/interrupts.hpp"
 #include "runtime/client/blocking_loop.hpp"
 #include "runtime/control/rendezvous.hpp"
@@ -30,9 +32,14 @@ class Host {
   Host& operator=(const Host&) = delete;
   ~Host();
 
-  /// Returns where it listens. With `replaces_shards`, this process takes over the place of a shard that is lost.
-  std::string start_coordinator(Options options, bool replaces_shards);
+  /// Returns where it listens.
+  std::string start_coordinator(Options options);
   void start_shard(Options options);
+  /// This process may then come to have a further shard, or the coordinator.
+  Worker join(Options options);
+
+  /// Where the coordinator is, if it has moved. Any thread.
+  [[nodiscard]] std::string new_coordinator() const;
   /// Returns when the job has ended, and throws if it failed.
   void wait_for_servers();
   /// Whether that call would return at once, after a wait that no signal ends. For one thread at a time.
@@ -40,11 +47,9 @@ class Host {
   /// Has the process wait as it exits, unless with an error, which Python does not tell its own exit handlers.
   /// Returns false where that cannot be done.
   bool wait_for_servers_at_exit();
-  /// Ends the roles without leaving, as the death of this process would. A coordinator first tells the job `cause`.
+  /// Ends the roles without leaving, as the death of this process would. The coordinator of a job that has not
+  /// started first tells it `cause`.
   void halt(const Error& cause);
-  /// Has halt() end this role too.
-  void adopt(std::weak_ptr<Role> worker);
-
   /// With our log.
   [[nodiscard]] Options heard(Options options) const;
   [[nodiscard]] boost::asio::io_context& context() const { return loop_->context(); }

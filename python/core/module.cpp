@@ -40,10 +40,8 @@ void translate(const std::exception_ptr& failure, void* /*nothing*/) {
 void bind_host(nb::module_& module) {
   nb::class_<Host>(module, "Host")
       .def(nb::init<>())
-      .def("start_coordinator",
-           [](Host& host, nb::handle role, bool replaces_shards) {
-             return host.start_coordinator(options_of(role), replaces_shards);
-           })
+      .def("start_coordinator", [](Host& host, nb::handle role) { return host.start_coordinator(options_of(role)); })
+      .def("new_coordinator", &Host::new_coordinator)
       .def("start_shard", [](Host& host, nb::handle role) { host.start_shard(options_of(role)); })
       .def("post_notice", [](Host& host, const std::string& key,
                              const std::string& listening) { host.notice.emplace(key, Address::parse(listening)); })

@@ -27,8 +27,14 @@ std::vector<Value> copy_of(const Flat<const Value>& array) {
 
 nb::tuple exported(const RowsHandle& self) {
   const auto& name = self.rows().spec().name;
-  const auto pinned = self.host->wait([&] { return self.rows().role().pin({name}); });
-  SparseState state = std::move(self.host->wait([&] { return pinned->snapshot({}); }).sparse_tables.at(name));
+  SparseState state;
+  // Nobody pushes meanwhile, so after a failover another pin has the same rows.
+  for (bool is_whole = false; !is_whole;) try {
+      const auto pinned = self.host->wait([&] { return self.rows().role().pin({name}); });
+      state = std::move(self.host->wait([&] { return pinned->snapshot({}); }).sparse_tables.at(name));
+      is_whole = true;
+    } catch (const PeerLost&) {  // NOLINT(bugprone-empty-catch)
+    }
   const nb::dict slots;
   for (auto& [slot, values] : state.slots) slots[slot.c_str()] = array_of(std::move(values));
   const bool holds_integers = self.rows().format().shape.holds_integers;

@@ -317,8 +317,7 @@ void bind_checkpoints(nb::module_& module) {
 }  // namespace
 
 nb::object join_job(const std::shared_ptr<Host>& host, nb::handle role) {
-  Worker worker = host->wait([options = host->heard(options_of(role))] { return Worker::join(options); });
-  host->adopt(WorkerRole::of(worker));
+  Worker worker = host->join(options_of(role));
   return nb::cast(WorkerHandle{host, of_this_process<Worker>(std::move(worker))});
 }
 

@@ -14,7 +14,7 @@ from paceline._options import Role
 
 def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
     settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds", "out", "trace")
-    role = Role(**{name: getattr(arguments, name) for name in settings})
+    role = Role(**{name: getattr(arguments, name) for name in settings}, replicas=arguments.replicas)
     local_shards = role.shards if arguments.local_shards is None else arguments.local_shards
     if (arguments.shard is None) != (arguments.coordinator is None):
         raise InputError("--shard and --coordinator need each other")
@@ -26,7 +26,7 @@ def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
         role = replace(role, coordinator=arguments.coordinator, address=arguments.address)
         host.start_shard(replace(role, rank=arguments.shard))
     else:
-        listening = host.start_coordinator(replace(role, coordinator=arguments.address), False)
+        listening = host.start_coordinator(replace(role, coordinator=arguments.address))
         print(f"the coordinator listens on {listening}", flush=True)
         role = replace(role, coordinator=listening, address=_core.split_address(listening)[0])
         for rank in range(local_shards):
@@ -56,6 +56,12 @@ def parser() -> argparse.ArgumentParser:
     add("--min-workers", type=int, default=1, help="fail when an eviction leaves fewer")
     add("--shards", type=int, default=1, help="how many shards the job has")
     add("--local-shards", type=int, help="how many of them, from 0, run here; by default all")
+    add(
+        "--replicas",
+        type=int,
+        default=0,
+        help="copies of each partition; by default 2 if several processes have shards",
+    )
     add("--address", default="", metavar="HOST[:PORT]", help="where to listen; by default a free port of loopback")
     add("--job", default="", metavar="NAME", help="the name that every shard must give")
     add("--transport", default="auto", choices=_core.transports)

@@ -1,4 +1,4 @@
-"""The cuts that a job of the table API needs, for sync(), to let a late worker in or to have a lost shard replaced."""
+"""The cuts that a job of the table API needs, for sync(), or to let a worker or a shard come or go."""
 
 import contextlib
 import json

@@ -78,7 +78,7 @@ class Lifetime:
             raise
 
     def halt(self, error: BaseException) -> None:
-        """Drops out as a dying process would. The others go on, unless the coordinator is here."""
+        """Drops out as a dying process would. The others go on, once the job has started."""
         self._forget()
         cause = f"rank 0 ended with {type(error).__name__}: {error}".removesuffix(": ")
         self.host.halt(cause, isinstance(error, InputError))

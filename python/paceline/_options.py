@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     address: str
     interface: str
     shards: int
+    replicas: int
     min_workers: int
     join_seconds: float
     silence_seconds: float
@@ -32,6 +33,7 @@ class Role:
     workers: int = 1
     min_workers: int = 1
     shards: int = 1
+    replicas: int = 0
     job: str = ""
     transport: str = "auto"
     address: str = ""

@@ -79,11 +79,18 @@ class Session:
             else:
                 role = self._colocate(role, find_place(role.join_seconds), options.get("shards"), interface != "")
             self.worker = self._host.join(role)
-        self.coordinator = role.coordinator
         self.silence_seconds = role.silence_seconds
         self.is_late = role.rank == LATE
-        self._client = replace(_as_client(role), join_seconds=0)
+        self._first_client = replace(_as_client(role), join_seconds=0)
         self.lifetime.begin(self.worker)
+
+    @property
+    def coordinator(self) -> str:
+        return self._host.new_coordinator() or self._first_client.coordinator
+
+    @property
+    def _client(self) -> Role:
+        return replace(self._first_client, coordinator=self.coordinator)
 
     def _connect(self, role: Role, rank: int | None) -> Role:
         try:
@@ -120,7 +127,7 @@ class Session:
         notice = ""
         if place.rank == 0:
             wanted = _core.listening_address(named, on_one_host)
-            listening = self._host.start_coordinator(replace(role, coordinator=wanted), True)
+            listening = self._host.start_coordinator(replace(role, coordinator=wanted))
             notice = _core.notice_text(listening)
             if not place.gather and not has_port:
                 self._host.post_notice(role.job, listening)

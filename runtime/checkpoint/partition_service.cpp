@@ -36,10 +36,11 @@ struct PartitionService::Pinned {
   std::unique_ptr<CheckpointWriter> part;
 };
 
-std::shared_ptr<Partition> PartitionService::partition(std::uint32_t table, bool is_retired) const {
-  auto found = !is_retired ? find_(table) : retired.contains(table) ? retired.at(table) : nullptr;
-  if (!found) throw running_error("it has no such partition");
-  return found;
+std::shared_ptr<Partition> PartitionService::partition(std::uint32_t table, bool is_retired, bool is_backup) const {
+  if (is_retired && retired.contains({table, is_backup})) return retired.at({table, is_backup});
+  const Copies copies = is_retired ? Copies() : find_(table);
+  if (copies.empty()) throw running_error("it has no such partition");
+  return copies.front();
 }
 
 // A part that is being written keeps its Pinned alive, but must hold no push back.
@@ -55,9 +56,11 @@ void PartitionService::serve(const Caller& caller, const Request& request) try {
   Reply reply;
   if (const auto* pin = std::get_if<PinRequest>(&request)) {
     const auto pinned = std::make_shared<Pinned>();
-    for (const auto table : pin->tables) pinned->exports.emplace_back(partition(table, pin->retired));
+    for (const auto table : pin->tables) pinned->exports.emplace_back(partition(table, pin->retired, false));
+    for (const auto table : pin->backups) pinned->exports.emplace_back(partition(table, true, true));
     pins_[{caller.rank, pin->pin}] = pinned;
   } else if (const auto* wanted = std::get_if<ExportRequest>(&request)) {
+    if (!pins_.contains({caller.rank, wanted->pin})) return caller.reply({.is_lost = true});
     const auto pinned = pins_.at({caller.rank, wanted->pin});
     if (std::exchange(pinned->is_writing, !wanted->draft.empty())) throw out_of_turn();
     reply = pinned->take(wanted->bytes);
@@ -67,21 +70,35 @@ void PartitionService::serve(const Caller& caller, const Request& request) try {
     }
   } else if (const auto* gone = std::get_if<Unpin>(&request)) {
     unpin(caller.rank, gone->pin);
-  } else if (const auto* restart = std::get_if<Restart>(&request); restart != nullptr && restart->resets) {
-    if (const auto found = find_(restart->table)) found->reset();
-  } else if (const auto* install = std::get_if<Install>(&request)) {
-    reply.number = partition(install->table, false)->install(install->block);
+  } else {
+    reply = change(request);
   }
   caller.reply(std::move(reply));
 } catch (const std::exception& error) {
   caller.reply({.error = error.what()});
 }
 
+Reply PartitionService::change(const Request& request) try {
+  Reply reply;
+  if (const auto* restart = std::get_if<Restart>(&request); restart != nullptr && restart->resets) {
+    for (const auto& copy : find_(restart->table)) copy->reset();
+  } else if (const auto* install = std::get_if<Install>(&request)) {
+    const Copies copies = find_(install->table);
+    if (copies.empty()) throw running_error("it has no such partition");
+    for (const auto& copy : copies) reply.number += copy->install(install->block);
+  }
+  return reply;
+} catch (const std::exception& error) {
+  return {.error = error.what()};
+}
+
 awaitable<void> PartitionService::write_part(std::shared_ptr<Role> role, std::shared_ptr<Pinned> pinned,
                                              std::string draft, Reply reply, Caller caller) {
+  const auto link = caller.peer.lock();
+  const auto owner = caller.is_relayed ? fmt::format("worker-{}", role->options().rank)
+                                       : fmt::format("shard-{}", link ? link->partition : 0);
   try {
     co_await role->offload([&] {
-      const auto owner = fmt::format("{}-{}", caller.is_relayed ? "worker" : "shard", role->options().rank);
       if (!pinned->path) pinned->path = CheckpointDraft::part_beside(draft, owner);
       if (pinned->path->empty()) return;
       if (!pinned->part) pinned->part = std::make_unique<CheckpointWriter>(*pinned->path, Snapshot(), true);

@@ -29,7 +29,8 @@ PinnedTables::~PinnedTables() {
 awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired) {
   for (const PlacedTable& table : tables) {
     const TableSpec& spec = table.spec;
-    for (const Identity& owner : table.sources(!retired)) owners_[owner].push_back(table.index);
+    for (const Identity& owner : table.sources(!retired)) owners_[owner].tables.push_back(table.index);
+    for (const Identity& backup : table.backups) owners_[backup].backups.push_back(table.index);
     if (spec.rows) {
       const RowFormat format(spec);
       SparseState& rows = outline.sparse_tables[spec.name] = {
@@ -42,8 +43,8 @@ awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired)
   }
   std::vector<Router::Ticket> tickets;
   tickets.reserve(owners_.size());
-  for (const auto& [owner, indices] : owners_)
-    tickets.push_back(router_.start(owner, PinRequest{id_, indices, retired}));
+  for (const auto& [owner, wanted] : owners_)
+    tickets.push_back(router_.start(owner, PinRequest{id_, wanted.tables, retired, wanted.backups}));
   for (const auto& ticket : tickets) co_await router_.finish(ticket);
 }
 
@@ -104,8 +105,18 @@ awaitable<void> PinnedTables::save(std::filesystem::path path, bool is_sharded) 
 }
 
 Installer::Installer(Router& router, std::vector<PlacedTable> tables) : router_(router), tables_(std::move(tables)) {
-  for (const PlacedTable& table : tables_)
-    layouts_.try_emplace(table.index, table.spec, table.is_replicated() ? 1 : table.owners.size());
+  for (const PlacedTable& table : tables_) {
+    const auto& owners = table.owners;
+    auto& holders = holders_[table.index];
+    const bool is_replicated = table.is_replicated();
+    const bool has_backups = has_ring_backups(table.spec, owners.size());
+    if (is_replicated) holders = {owners};
+    for (std::size_t place = 0; !is_replicated && place < owners.size(); ++place) {
+      holders.push_back({owners[place]});
+      if (has_backups) holders.back().push_back(owners[(place + 1) % owners.size()]);
+    }
+    layouts_.try_emplace(table.index, table.spec, holders.size());
+  }
 }
 
 void Installer::send(const PlacedTable& table, const std::vector<Identity>& owners, Request request) {
@@ -115,7 +126,7 @@ void Installer::send(const PlacedTable& table, const std::vector<Identity>& owne
 awaitable<void> Installer::restart(Reset reset) {
   for (const PlacedTable& table : tables_) {
     const bool on_ring = table.spec.plan.consistency.on_ring;
-    const Restart for_owners{table.index, table.samples, reset != Reset::nothing};
+    const Restart for_owners{table.index, table.samples, true};
     for (std::size_t shard = 0; !on_ring && shard < table.owners.size(); ++shard)
       send(table, {table.owners[shard]}, for_owners);
     if (table.spec.rows) continue;
@@ -151,8 +162,7 @@ void Installer::add_dense(const PlacedTable& table, const DenseBlock& block) {
     DenseBlock piece{block.table, block.tensor,
                      block.slot,  block.offset + place.in_block,
                      block.steps, {values, values + place.count}};
-    send(table, table.is_replicated() ? table.owners : std::vector{table.owners[layout.chunks[place.chunk].owner]},
-         Install{table.index, std::move(piece)});
+    send(table, holders_.at(table.index)[layout.chunks[place.chunk].owner], Install{table.index, std::move(piece)});
   }
 }
 
@@ -179,7 +189,7 @@ awaitable<void> Installer::finish(std::size_t unanswered) {
   }
   if (unanswered > 0 || left_out_.empty()) co_return;
   const auto [shard, rows] = left_out_.begin()->second;
-  throw no_room_error(left_out_.begin()->first->spec, router_.shards()[shard]->name(), rows);
+  throw no_room_error(left_out_.begin()->first->spec, router_.name_of(shard), rows);
 }
 
 awaitable<void> install(Router& router, std::vector<PlacedTable> tables, const SavedState& saved) {

@@ -20,6 +20,7 @@ struct PlacedTable {
   std::vector<Identity> members;
   Clock clock;
   std::uint64_t samples = 0;
+  std::vector<Identity> backups;  ///< Of a closed ring: they stand in for owners that are gone.
 };
 
 /// Some tables as they were at one moment, while training goes on. It can be read once. The owners let go when this is
@@ -46,14 +47,14 @@ class PinnedTables {
   std::shared_ptr<Role> role_;
   Router& router_;
   std::uint64_t id_;
-  std::map<Identity, std::vector<std::uint32_t>> owners_;  // With their tables.
+  std::map<Identity, PinRequest> owners_;
   std::deque<Router::Ticket> exporting_;
   bool has_begun_ = false;
 };
 
 class Installer {
  public:
-  enum class Reset : std::uint8_t { nothing, owners, residuals_too };
+  enum class Reset : std::uint8_t { owners, residuals_too };
 
   Installer(Router& router, std::vector<PlacedTable> tables);
 
@@ -72,6 +73,7 @@ class Installer {
   Router& router_;
   std::vector<PlacedTable> tables_;
   std::map<std::uint32_t, Layout> layouts_;
+  std::map<std::uint32_t, std::vector<std::vector<Identity>>> holders_;  // By table and Chunk::owner.
   std::deque<std::pair<const PlacedTable*, Router::Ticket>> sent_;
   std::map<const PlacedTable*, std::pair<std::uint32_t, std::uint64_t>> left_out_;  // A full shard, and how many rows.
 };

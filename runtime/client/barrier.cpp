@@ -59,7 +59,7 @@ awaitable<bool> WorkerRole::repair_ring(const WorkerTable& stepping) {
 awaitable<void> WorkerRole::barrier(Purpose& purpose) {
   at_cut_ = true;
   progress_.note_progress();
-  send_to_all(shards(), Rest{view().epoch});  // Others may be waiting there for us.
+  rest();  // Others may be waiting there for us.
   copy_ = {};
   for (const WorkerTable* table : dense_) table->add_to(copy_);
   co_await arrive(purpose.arrival, purpose, true);
@@ -77,7 +77,7 @@ awaitable<void> WorkerRole::barrier(Purpose& purpose) {
     if (task == Task::resume) break;
     Arrival arrival;
     try {
-      if (task == Task::close) co_await close_routes();
+      if (task == Task::close) co_await close_routes(purpose);
       if (task == Task::open) co_await open_routes();
       if (task == Task::restore || task == Task::load) co_await fill_tables(purpose);
       if (task == Task::read) co_await read(purpose);
@@ -96,8 +96,7 @@ awaitable<void> WorkerRole::arrive(Arrival arrival, const Purpose& purpose, bool
   arrival.address = address_;
   arrival.wants_states = options().gathers_states;
   arrival.loads = purpose.load != nullptr;
-  const auto has_weights = [](const auto& entry) { return entry.second.weights.has_value(); };
-  if (!moving_.empty() && std::ranges::all_of(moving_, has_weights)) arrival.copy = copy_;
+  if (std::ranges::all_of(moving_, [](const auto& entry) { return entry.second.is_known; })) arrival.copy = copy_;
   for (const auto& table : tables_)
     arrival.clocks.push_back(table->clock() + (is_first && table.get() == purpose.stepping ? 1 : 0));
   if (purpose.load != nullptr) {
@@ -115,50 +114,25 @@ awaitable<void> WorkerRole::arrive(Arrival arrival, const Purpose& purpose, bool
   for (std::size_t index = 0; index < tables_.size(); ++index) tables_[index]->set_clock(view().clocks[index]);
 }
 
-// What the remaining shards have is newer than our copy, which stands in for the rest. The first copy of a barrier is
-// kept, since a restore that fails may spoil the table's memory.
-awaitable<void> WorkerRole::close_routes() {
-  co_await neighbours_.close();
-  for (WorkerTable* table : dense_) {
-    const bool on_ring = table->on_ring();
-    if (!on_ring && !view().rebuilding && view().replanned != table->index()) continue;
-    const auto [entry, is_new] = moving_.try_emplace(table->index());
-    Moving& moving = entry->second;
-    if (is_new && (on_ring ? has_ring_weights_ : !late_)) {
-      if (!on_ring && table->is_open()) co_await table->fetch();
-      moving.samples = table->samples();
-      co_await offload([&] { moving.weights.emplace(table->all_weights().begin(), table->all_weights().end()); });
-      if (table->is_open() && (on_ring ? view().ring_is_whole : !view().rebuilding)) moving.retired = placed(*table);
-      if (moving.retired && on_ring) {
-        moving.retired->owners = table->ring();
-        service_.retired[moving.retired->index] = table->dense_partition();
-      }
-    }
-    co_await table->close();
-    if (moving.weights) co_await offload([&] { std::ranges::copy(*moving.weights, table->all_weights().begin()); });
-  }
-  take_up_plans();
-  for (const auto& [table, partition] : service_.retired) partition->retire(tables_[table]->spec().plan);
-}
-
 // A plan is new in a view that closes, or else to a late worker. Either way the table is not open.
 void WorkerRole::take_up_plans() {
   for (const Replan& replan : view().replans) {
     const auto table = std::ranges::find(dense_, std::size_t{replan.table}, &WorkerTable::index);
     if (table == dense_.end()) throw running_error("the coordinator announced a plan for no dense table");
-    if (replan.plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(router_.coordinator());
+    if (replan.plan.consistency.on_ring && address_.empty()) address_ = router_.coordinator().listen_for_peers();
     (*table)->take_plan(replan);
   }
 }
 
 awaitable<void> WorkerRole::open_routes() {
   take_up_plans();
-  co_await router_.reach_shards(view());
+  co_await router_.reach_shards(view().partitions);
   for (WorkerRows* table : sparse_) table->open();
   for (const bool on_ring : {false, true}) {  // Those on shards first, since a ring may break.
     for (WorkerTable* table : dense_) {
       if (table->on_ring() == on_ring && !table->is_open()) co_await table->open();
     }
+    if (!on_ring) co_await flush_shards();
   }
 }
 
@@ -168,8 +142,8 @@ awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
   const bool is_loader = view().loader == Rank{options().rank};
   bool is_done = true;
   try {
-    for (WorkerTable* table : dense_) {
-      if (is_loader && restores && moving_.contains(table->index())) co_await restore(*table, moving_[table->index()]);
+    for (const auto& [index, moving] : moving_) {
+      if (is_loader && restores) co_await restore(*tables_[index], moving);
     }
     if (is_loader && !restores && purpose.load != nullptr) co_await install(router_, placed({}), *purpose.load);
   } catch (const PeerLost&) {
@@ -179,40 +153,6 @@ awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
     if (table->on_ring() && (restores || !purpose.arrival.new_table || table == dense_.back())) co_await table->fetch();
   }
   if (!is_done) throw PeerLost("an owner is lost");
-}
-
-// Where only a shard is new, the others still have the rule's state for their chunks.
-awaitable<void> WorkerRole::restore(WorkerTable& table, Moving& moving) {
-  std::vector target{placed(table)};
-  target[0].samples = moving.samples;
-  Installer installer(router_, target);
-  const bool is_new = table.on_ring() || view().replanned == table.index();
-  co_await installer.restart(is_new ? Installer::Reset::owners : Installer::Reset::nothing);
-  const auto add = [&, stores = !std::holds_alternative<Mean>(table.spec().plan.rule)](Block block) {
-    auto* dense = std::get_if<DenseBlock>(&block);  // An old mean need not be finite.
-    if (dense != nullptr && stores)
-      std::ranges::replace_if(dense->values, [](float value) { return !std::isfinite(value); }, 0);
-    return installer.add(std::move(block));
-  };
-  if (moving.retired) {
-    PinnedTables pinned(router_);
-    try {
-      co_await pinned.pin(std::vector(1, *moving.retired), true);
-    } catch (const Error& error) {  // An old owner is lost or replaced, so the next try does without the rule's state.
-      moving.retired.reset();
-      throw PeerLost(error.what());
-    }
-    for (auto reply = co_await pinned.next(); reply; reply = co_await pinned.next()) {
-      for (Block& block : reply->blocks) co_await add(std::move(block));
-    }
-  } else if (moving.weights) {
-    BlockList list;
-    for (const auto& [name, span] : table.layout().tensor_spans) {
-      list.add({table.spec().name, name}, std::span(*moving.weights).subspan(span.first, span.second), span.second);
-    }
-    for (auto block = list(); block; block = list()) co_await add(std::move(*block));
-  }
-  co_await installer.finish();
 }
 
 awaitable<void> WorkerRole::read(Purpose& purpose) {

@@ -22,8 +22,8 @@ class DeclaredTable {
   [[nodiscard]] Clock clock() const { return clock_; }
   [[nodiscard]] std::uint64_t samples() const { return samples_; }
   void set_samples(std::uint64_t samples) { samples_ = samples; }
-  /// What this worker owns of it, or null.
-  [[nodiscard]] virtual std::shared_ptr<Partition> partition() const { return nullptr; }
+  /// What this worker owns of it, if anything, and then its backup of a neighbour's.
+  [[nodiscard]] virtual std::vector<std::shared_ptr<Partition>> partitions() const { return {}; }
 
   /// True once for each plan that it has had.
   bool take_news_of_plan() { return std::exchange(plan_is_new_, false); }
@@ -37,6 +37,10 @@ class DeclaredTable {
   virtual void set_clock(Clock clock) = 0;
   /// Throws Error if the message cannot be right.
   virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;
+  /// See Router::Hooks.
+  virtual void on_shard_lost(std::uint32_t owner, bool may_still_write) = 0;
+  virtual void on_shard_linked(std::uint32_t owner) = 0;
+
   [[nodiscard]] virtual Activity activity() const = 0;
 
  protected:

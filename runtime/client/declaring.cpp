@@ -51,7 +51,7 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
     return list;
   };
   Purpose purpose{.load = &initial, .places = places_in(spec, tensors), .gpu = access};
-  if (plan.consistency.on_ring && address_.empty()) address_ = listen_for_workers(router_.coordinator());
+  if (plan.consistency.on_ring && address_.empty()) address_ = router_.coordinator().listen_for_peers();
   if (!plan.consistency.on_ring) purpose.arrival.link_speed = link_speed_;
   co_await register_table(spec, purpose);
   co_return Table({shared_from_this(), dense_.back()});

@@ -43,11 +43,16 @@ GpuCopy::GpuCopy(WorkerTable& table, GpuAccess gpu, std::shared_ptr<Arena> weigh
       outward_(table.role()),
       inward_(table.role()) {}
 
-awaitable<void> GpuCopy::run(std::function<void()> task) {
+awaitable<void> GpuCopy::await_idle() {
   WorkerRole& role = table_.role();
-  inward_.start(std::move(task), [] {});
   return role.until([this] { return is_idle(); }, role.backstop(),
                     [&role] { return fmt::format("the GPU of {} hangs; look at it with nvidia-smi", role.name()); });
+}
+
+awaitable<void> GpuCopy::run(std::function<void()> task) {
+  co_await await_idle();
+  inward_.start(std::move(task), [this] { take_arrivals(); });
+  co_await await_idle();
 }
 
 awaitable<void> GpuCopy::allocate() {
@@ -106,7 +111,7 @@ void GpuCopy::open_to_rdma(Twins& twins) {
   why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
 }
 
-Arena& GpuCopy::reach(Peer& shard) {
+Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
   Reach worst{DevicePath::dma_buf};
   for (Arena* arena : {weights_.gpu.get(), gradients_.gpu.get()}) {
     const Reach reach = why_no_rdma_.empty() ? shard.link().reach(*arena) : Reach{DevicePath::staging, why_no_rdma_};
@@ -119,9 +124,34 @@ Arena& GpuCopy::reach(Peer& shard) {
   if (worst.path == DevicePath::staging) return *weights_.host;
   // A small payload travels within a message, which the host writes and reads.
   for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-    if (chunks_[chunk].owner == shard.rank()) direct_[chunk] = chunks_[chunk].bytes() > small_payload_bytes;
+    if (chunks_[chunk].owner == owner) direct_[chunk] = chunks_[chunk].bytes() > small_payload_bytes;
   }
   return *weights_.gpu;
+}
+
+awaitable<void> GpuCopy::stage(std::uint32_t owner) {
+  co_await await_idle();
+  std::vector<std::size_t> released;
+  for (std::size_t chunk = 0; chunk < direct_.size(); ++chunk) {
+    if (chunks_[chunk].owner != owner || !direct_[chunk]) continue;
+    direct_[chunk] = false;
+    released.push_back(chunk);
+  }
+  const std::function<void()> download = [this, released, end = released_] {
+    for (const auto chunk : released) {
+      copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
+      if (chunk < end) copy_chunk(*inward_stream_, *gradients_.host, *gradients_.gpu, chunk);
+    }
+    finish_inward_copies();
+  };
+  co_await run(download);
+}
+
+awaitable<void> GpuCopy::upload(std::vector<std::uint32_t> chunks) {
+  return run([this, chunks = std::move(chunks)] {
+    for (const auto chunk : chunks) copy_chunk(*inward_stream_, *weights_.gpu, *weights_.host, chunk);
+    finish_inward_copies();
+  });
 }
 
 void GpuCopy::log_paths() {

@@ -20,8 +20,12 @@ class GpuCopy {
   awaitable<void> allocate();
   /// Before the table's route opens. Pins the host's arenas, and readies the GPU's for RDMA if a link has that.
   awaitable<void> open();
-  /// Makes the chunks of `shard` direct, if its link can reach the GPU. Returns the arena that it is to put into.
-  [[nodiscard]] Arena& reach(Peer& shard);
+  /// Makes the chunks of `owner` direct, if its link can reach the GPU. Returns the arena that it is to put into.
+  [[nodiscard]] Arena& reach(Peer& shard, std::uint32_t owner);
+
+  /// Has that owner's chunks go through the host from now on, even those that have been released.
+  awaitable<void> stage(std::uint32_t owner);
+  awaitable<void> upload(std::vector<std::uint32_t> chunks);
   /// Once the route is open.
   void log_paths();
   /// Before the host's arena of weights is renewed.
@@ -54,6 +58,7 @@ class GpuCopy {
     std::shared_ptr<void> pin;
   };
 
+  awaitable<void> await_idle();
   awaitable<void> run(std::function<void()> task);
   void take_arrivals();
 

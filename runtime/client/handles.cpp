@@ -205,6 +205,7 @@ Worker::~Worker() {
 std::uint32_t Worker::rank() const { return role_->options().rank; }
 std::uint32_t Worker::workers() const { return role_->view().workers; }
 std::uint32_t Worker::lost() const { return role_->group().lost(); }
+Failovers Worker::failovers() const { return role_->failovers(); }
 std::vector<std::string> Worker::states() const { return role_->states(); }
 bool Worker::asked_to_stop() const { return role_->asked_to_stop(); }
 void Worker::call_cut() { role_->call_cut(); }

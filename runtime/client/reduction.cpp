@@ -21,10 +21,10 @@ Partial partial_of(const RingMessage& message, const Lease& lease) {
           message.cut_due != 0};
 }
 
-Reduction::Reduction(WorkerTable& table, std::uint32_t owner) : table_(table), chunks_(table.layout().chunks) {
-  for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-    if (chunks_[chunk].owner == owner) own_ids_.push_back(chunk);
-  }
+Reduction::Reduction(WorkerTable& table, std::uint32_t owner)
+    : table_(table), chunks_(table.layout().chunks), owner_(owner) {
+  std::map<std::uint32_t, std::uint32_t> counts;
+  for (const Chunk& chunk : chunks_) places_.push_back(counts[chunk.owner]++);
 }
 
 void Reduction::begin() {
@@ -49,9 +49,17 @@ Partial Reduction::combine(std::uint32_t chunk, const Partial& first, const Part
   return result;
 }
 
+Partial Reduction::sum(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const {
+  const std::array parts{Contribution{{}, floats_of(first.values), first.used, first.samples},
+                         Contribution{{}, floats_of(second.values), second.used, second.samples}};
+  const Contribution all = updater().sum(places_[chunk], parts, floats_of(to));
+  return {to, all.used, all.samples, first.counted + second.counted, first.cut_due || second.cut_due};
+}
+
 bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
   const ChunkRequest& request = table_.request();
-  const auto own = static_cast<std::size_t>(std::ranges::lower_bound(own_ids_, chunk) - own_ids_.begin());
+  const bool is_ours = chunks_[chunk].owner == owner_;
+  DensePartition& partition = is_ours ? *table_.dense_partition() : *table_.backup();
   if (!pushes(request.operation)) return true;
   std::array<Contribution, 2> contributions;
   bool finite = true;
@@ -61,9 +69,10 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
     finite = finite && std::isfinite(peak);
     contributions.at(i) = {{}, values, parts[i].used, parts[i].samples, request.position, peak};
   }
-  table_.dense_partition()->preserve(own);
-  if (finite && updater().apply(own, std::span(contributions).first(parts.size()), {})) return true;
-  report_refusal(chunk, false);
+  partition.preserve(places_[chunk]);
+  if (finite && partition.updater().apply(places_[chunk], std::span(contributions).first(parts.size()), {}))
+    return true;
+  if (is_ours) report_refusal(chunk, false);
   return false;
 }
 
@@ -99,12 +108,12 @@ RingMessage Reduction::message(std::uint32_t chunk, const Partial& partial) cons
 
 RingMessage Reduction::checked(const Header& header, const Lease& lease) const {
   const auto message = header.as<RingMessage>();
-  if (message.chunk.value >= chunks_.size() || message.phase > RingMessage::Phase::result ||
+  if (message.chunk.value >= chunks_.size() || message.phase > RingMessage::Phase::receipt ||
       (message.operation != operation_ + 1 && (!is_current(message) || message.epoch != table_.request().epoch))) {
     throw out_of_turn();
   }
-  const bool is_sum = message.phase == RingMessage::Phase::sum;
-  const bool has_payload = !is_sum || message.used != 0;
+  const bool is_sum = message.phase <= RingMessage::Phase::update;
+  const bool has_payload = is_sum ? message.used != 0 : message.phase == RingMessage::Phase::result;
   if (lease.bytes().size() != (has_payload ? chunks_[message.chunk.value].bytes() : 0) ||
       reinterpret_cast<std::uintptr_t>(lease.bytes().data()) % alignof(float) != 0 ||
       (is_sum && message.used != 0 && message.samples == 0) || message.samples > max_push_samples * max_workers) {

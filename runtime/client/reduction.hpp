@@ -17,7 +17,7 @@ struct Partial {
 /// which nobody contributes, so that all get each owner's weights.
 class Reduction {
  public:
-  /// This worker owns the chunks whose owner is `owner`.
+  /// This worker owns the chunks whose owner is `owner`, and keeps a backup of any others that it concludes.
   Reduction(WorkerTable& table, std::uint32_t owner);
 
   void begin();
@@ -28,7 +28,10 @@ class Reduction {
   [[nodiscard]] Partial own_part(std::uint32_t chunk, std::uint64_t used, bool& refused);
   /// `to` may be the memory of either.
   [[nodiscard]] Partial combine(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const;
-  /// Ends the operation for a chunk that we own, and leaves the result in the weights. Returns false if refused.
+  /// The same for a chunk that we own, and conclude() makes the same bits from it as from both.
+  [[nodiscard]] Partial sum(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const;
+
+  /// Ends the operation for a chunk, and leaves the result in the weights. Returns false if refused.
   [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts);
   /// Tells the table, given the samples that all workers counted.
   void chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due);
@@ -44,7 +47,8 @@ class Reduction {
 
   WorkerTable& table_;
   const std::vector<Chunk>& chunks_;
-  std::vector<std::uint32_t> own_ids_;
+  std::uint32_t owner_;
+  std::vector<std::uint32_t> places_;  // Of each chunk, among its owner's.
   std::uint64_t operation_ = 0;
   std::uint64_t last_warned_ = 0;
 };

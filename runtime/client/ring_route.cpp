@@ -11,7 +11,8 @@ namespace {
 constexpr std::size_t started_window = 4;
 
 // A chunk starts at the member after its owner. Each member adds its gradient and lends the sum on; the owner runs the
-// rule; and the result is put from weights to weights, round the ring again.
+// rule; and the result is put from weights to weights, round the ring again. Where there is a backup, the first hop
+// carries the whole sum instead, and the next member runs the rule too.
 //
 // A sum waits only for its receiver's own gradient, never for a credit further on, so the ring cannot deadlock. And a
 // result exists only once every member was ready for the chunk, so no put lands under a running pass.
@@ -31,7 +32,7 @@ class RingRoute final : public Route {
     const auto previous = members_[(place_ + members_.size() - 1) % members_.size()];
     previous_ = co_await role.link_to(previous);
     next_ = co_await role.link_to(members_[after(place_)]);
-    table_.expose_weights(*previous_);
+    table_.expose(*previous_, table_.host_landing());
     table_.prepare_to_send(*next_);
     Link& link = previous_->link();
     link.open_inbox(lane_of_table(table_.index()), inbox_window(table_.spec(), link.info().transport, chunks_, 1));
@@ -59,11 +60,20 @@ class RingRoute final : public Route {
     const RingMessage message = reduction_.checked(header, lease);
     const auto chunk = message.chunk.value;
     State& state = states_[chunk];
-    if (&peer != previous_) throw out_of_turn();
-    if (message.phase == RingMessage::Phase::result) {
-      if (!reduction_.is_current(message) || !std::exchange(state.awaits_result, false)) throw out_of_turn();
+    if (&peer != (message.phase == Phase::receipt ? next_ : previous_)) throw out_of_turn();
+    if (message.phase == Phase::receipt) {
+      if (!reduction_.is_current(message) || !std::exchange(state.awaits_receipt, false)) throw out_of_turn();
+      return finish(chunk, message);
+    }
+    if (message.phase != Phase::sum) {
+      const bool is_update = message.phase == Phase::update;
+      if (!reduction_.is_current(message) || is_update != (starts(chunk) && keeps_backups()) ||
+          !std::exchange(state.awaits_result, false)) {
+        throw out_of_turn();
+      }
       if (starts(chunk)) --started_;
-      spread(chunk, message);
+      is_update ? follow(chunk, partial_of(message, lease)) : spread(chunk, message);
+      lease.drop();
       return start_due();
     }
     if (starts(chunk) || state.arrived || state.awaits_result || message.operation == state.incoming.operation) {
@@ -89,21 +99,27 @@ class RingRoute final : public Route {
   }
 
  private:
+  using Phase = RingMessage::Phase;
+
   struct State {
     std::uint64_t used = 0;
     bool refused = false;
     bool arrived = false;
     bool awaits_result = false;
+    bool awaits_receipt = false;
     RingMessage incoming;
     Lease lease;
     WorkerTable::Transfer sum;
     WorkerTable::Transfer result;
+    WorkerTable::Transfer receipt;
   };
 
   [[nodiscard]] std::uint32_t after(std::uint32_t place) const {
     return (place + 1) % static_cast<std::uint32_t>(members_.size());
   }
   [[nodiscard]] bool starts(std::uint32_t chunk) const { return after(chunks_[chunk].owner) == place_; }
+
+  [[nodiscard]] bool keeps_backups() const { return table_.backup() && pushes(table_.request().operation); }
 
   void start_due() {
     for (; next_to_start_ < ready_ && started_ < started_window; ++next_to_start_) {
@@ -112,7 +128,7 @@ class RingRoute final : public Route {
       State& state = states_[chunk];
       const Partial own = reduction_.own_part(chunk, state.used, state.refused);
       if (next_ == nullptr) {
-        conclude(chunk, std::array{own});
+        spread(chunk, conclude(chunk, std::array{own}));
       } else {
         ++started_;
         pass_on(chunk, own);
@@ -125,7 +141,13 @@ class RingRoute final : public Route {
     state.arrived = false;
     const Partial earlier = partial_of(state.incoming, state.lease);
     const Partial own = reduction_.own_part(chunk, state.used, state.refused);
-    if (chunks_[chunk].owner == place_) return conclude(chunk, std::array{earlier, own});
+    if (chunks_[chunk].owner == place_ && keeps_backups())
+      return lead(chunk, reduction_.sum(chunk, earlier, own, own.values));
+    if (chunks_[chunk].owner == place_) {
+      const RingMessage result = conclude(chunk, std::array{earlier, own});
+      state.lease.drop();
+      return spread(chunk, result);
+    }
     const Partial sum = reduction_.combine(chunk, earlier, own, own.values);
     state.lease.drop();
     pass_on(chunk, sum);
@@ -136,16 +158,34 @@ class RingRoute final : public Route {
     table_.lend(*next_, reduction_.message(chunk, sum), payload_of(sum), states_[chunk].sum);
   }
 
-  void conclude(std::uint32_t chunk, std::span<const Partial> parts) {
+  // The owner's step ends only when the backup has the update.
+  void lead(std::uint32_t chunk, const Partial& sum) {
+    State& state = states_[chunk];
+    state.lease.drop();
+    state.awaits_receipt = true;
+    RingMessage update = reduction_.message(chunk, sum);
+    update.phase = Phase::update;
+    table_.lend(*next_, update, payload_of(sum), state.sum);
+    (void)conclude(chunk, std::array{sum});
+  }
+
+  void follow(std::uint32_t chunk, const Partial& sum) {
+    const RingMessage result = conclude(chunk, std::array{sum});
+    RingMessage receipt = result;
+    receipt.phase = Phase::receipt;
+    table_.put(*previous_, receipt, {}, {}, states_[chunk].receipt);
+    spread(chunk, result);
+  }
+
+  [[nodiscard]] RingMessage conclude(std::uint32_t chunk, std::span<const Partial> parts) {
     RingMessage result = reduction_.message(chunk, {});
-    result.phase = RingMessage::Phase::result;
+    result.phase = Phase::result;
     result.refused = reduction_.conclude(chunk, parts) ? 0 : 1;
     for (const Partial& part : parts) {
       result.counted += part.counted;
       if (part.cut_due) result.cut_due = 1;
     }
-    states_[chunk].lease.drop();
-    spread(chunk, result);
+    return result;
   }
 
   void spread(std::uint32_t chunk, const RingMessage& result) {
@@ -155,8 +195,12 @@ class RingRoute final : public Route {
       table_.put(*next_, result, payload, next_weights_.subspan(chunks_[chunk].offset_bytes(), payload.bytes),
                  state.result);
     }
+    finish(chunk, result);
+  }
+
+  void finish(std::uint32_t chunk, const RingMessage& result) {
     table_.chunk_changed(chunk);
-    reduction_.chunk_done(chunk, result.counted, state.refused || result.refused != 0, result.cut_due != 0);
+    reduction_.chunk_done(chunk, result.counted, states_[chunk].refused || result.refused != 0, result.cut_due != 0);
   }
 
   WorkerTable& table_;

@@ -24,8 +24,19 @@ class Route {
   virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;
   /// The ring is broken, and no further message will be passed on: gives back what it holds.
   virtual void abandon() {}
-  /// WorkerRole::shards has lost one.
-  virtual void on_shard_lost() {}
+  /// See Router::Hooks.
+  virtual void on_shard_lost(std::uint32_t /*owner*/, bool /*may_still_write*/) {}
+  virtual void on_shard_linked(std::uint32_t /*owner*/) {}
+
+  /// Chunks that a new primary has put elsewhere, since the last one may yet write to the weights.
+  struct Landed {
+    std::shared_ptr<Arena> arena;
+    std::vector<std::uint32_t> chunks;
+  };
+
+  /// Unless this is null, the table must be opened again when the operation is over, and given those chunks.
+  [[nodiscard]] virtual const std::vector<Landed>* must_reopen() const { return nullptr; }
+
   /// The worker that may be in the middle of a put into the weights.
   [[nodiscard]] virtual std::optional<Rank> writer() const { return std::nullopt; }
   /// Who it is that an unfinished operation waits for.

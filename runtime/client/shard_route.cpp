@@ -6,21 +6,23 @@
 namespace paceline {
 namespace {
 
-// One request for each chunk, lent to its shard, which answers with one put.
+// One request for each chunk, lent to its primary, which answers with one put. A request that a lost primary has not
+// answered is sent to the next.
 class ShardRoute final : public Route {
  public:
   explicit ShardRoute(WorkerTable& table)
       : table_(table),
         codec_(table.codec()),
-        shards_(table.role().shards()),
+        shards_(table.role().shards().size()),
         chunks_(table.layout().chunks),
         requests_(chunks_.size()) {}
 
   awaitable<void> open() override {
-    for (Peer* shard : shards_) {
-      if (shard == nullptr) continue;
-      table_.expose_weights(*shard);
-      table_.prepare_to_send(*shard);
+    for (std::uint32_t owner = 0; owner < shards_.size(); ++owner) {
+      shards_[owner] = table_.role().shards()[owner];
+      if (shards_[owner] == nullptr) continue;
+      table_.expose_weights(*shards_[owner], owner);
+      table_.prepare_to_send(*shards_[owner]);
     }
     co_return;
   }
@@ -28,14 +30,16 @@ class ShardRoute final : public Route {
   void begin() override {}
 
   void on_ready(std::uint32_t chunk, std::uint64_t used) override {
-    if (shards_[chunks_[chunk].owner] == nullptr) return do_without(chunk);
-    ChunkRequest request = table_.request();
-    request.chunk = ChunkId{chunk};
-    request.used = used;
-    const LocalSpan payload = payload_of(chunk, request);
-    requests_[chunk].unanswered = true;
-    requests_[chunk].is_coded = request.is_coded != 0;
-    table_.lend(*shards_[chunks_[chunk].owner], request, payload, requests_[chunk].transfer);
+    Request& request = requests_[chunk];
+    request.message = table_.request();
+    request.message.chunk = ChunkId{chunk};
+    request.message.used = used;
+    request.code = codec_ != nullptr && used != 0
+                       ? codec_->encode(chunks_[chunk], used, floats_in(table_.chunk_gradient(chunk)))
+                       : std::nullopt;
+    request.message.is_coded = request.code ? 1 : 0;
+    request.unanswered = true;
+    send(chunk);
   }
 
   void on_message(Peer& peer, const Header& header, Lease lease) override {
@@ -51,60 +55,80 @@ class ShardRoute final : public Route {
     if (codec_ != nullptr) {
       codec_->take(chunks_[chunk], table_.request(), reply, lease.bytes(), floats_in(table_.chunk_weights(chunk)));
       // The rest of a refused push would have the next ones refused too.
-      if (reply.refused != 0 && requests_[chunk].is_coded) codec_->drop_residual(chunks_[chunk]);
+      if (reply.refused != 0 && requests_[chunk].code) codec_->drop_residual(chunks_[chunk]);
     }
     const bool has_read = bytes != 0 || is_coded;
-    if (has_read || fetches()) table_.chunk_changed(chunk);
-    table_.chunk_done(
-        chunk, {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
-                has_read && !fetches() ? std::optional(reply.version) : std::nullopt, false, reply.looks_ahead != 0});
+    if (codec_ == nullptr && bytes != 0 && landings_.contains(chunks_[chunk].owner)) {
+      landed_[landings_[chunks_[chunk].owner]].chunks.push_back(chunk);
+    } else if (has_read || fetches()) {
+      table_.chunk_changed(chunk);
+    }
+    table_.chunk_done(chunk,
+                      {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
+                       has_read && !fetches() ? std::optional(reply.version) : std::nullopt, reply.looks_ahead != 0});
   }
 
-  void on_shard_lost() override {
+  // It puts only to answer a request.
+  void on_shard_lost(std::uint32_t owner, bool may_still_write) override {
+    shards_[owner] = nullptr;
+    for (std::uint32_t chunk = 0; may_still_write && chunk < chunks_.size(); ++chunk)
+      is_unsafe_ |= chunks_[chunk].owner == owner && requests_[chunk].unanswered;
+  }
+
+  void on_shard_linked(std::uint32_t owner) override {
+    Peer* shard = table_.role().shards()[owner];
+    if (shard == nullptr || std::exchange(shards_[owner], shard) == shard) return;
+    must_reopen_ |= is_unsafe_ || table_.is_on_gpu();
+    if (is_unsafe_) {
+      landings_[owner] = landed_.size();
+      landed_.push_back({Arena::allocate(table_.layout().bytes, Sharing::write)});
+    }
+    table_.expose(*shard, is_unsafe_ ? *landed_.back().arena : table_.host_landing());
+    table_.prepare_to_send(*shard);
     for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-      if (shards_[chunks_[chunk].owner] == nullptr && std::exchange(requests_[chunk].unanswered, false))
-        do_without(chunk);
+      if (chunks_[chunk].owner == owner && requests_[chunk].unanswered) send(chunk);
     }
   }
+
+  [[nodiscard]] const std::vector<Landed>* must_reopen() const override { return must_reopen_ ? &landed_ : nullptr; }
 
   [[nodiscard]] std::string awaited() const override {
     const auto open = [](const Request& request) { return request.unanswered || request.transfer.notes.busy; };
     const auto first = static_cast<std::size_t>(std::ranges::find_if(requests_, open) - requests_.begin());
-    const Peer* shard = shards_[chunks_[first % chunks_.size()].owner];
-    return shard != nullptr ? shard->name() : "a shard that is lost";
+    return table_.role().name_of_owner(chunks_[first % chunks_.size()].owner);
   }
 
  private:
   struct Request {
     WorkerTable::Transfer transfer;
     bool unanswered = false;
-    bool is_coded = false;
+    ChunkRequest message;
+    std::optional<LocalSpan> code;
   };
 
   static float* floats_in(LocalSpan span) { return reinterpret_cast<float*>(span.data); }
 
-  LocalSpan payload_of(std::uint32_t chunk, ChunkRequest& request) {
-    if (request.used == 0) return {};
-    const LocalSpan gradient = table_.chunk_gradient(chunk);
-    const auto code =
-        codec_ != nullptr ? codec_->encode(chunks_[chunk], request.used, floats_in(gradient)) : std::nullopt;
-    request.is_coded = code ? 1 : 0;
-    return code.value_or(gradient);
+  void send(std::uint32_t chunk) {
+    Peer* shard = shards_[chunks_[chunk].owner];
+    if (shard == nullptr) return;
+    Request& request = requests_[chunk];
+    const LocalSpan gradient = request.message.used != 0 ? table_.chunk_gradient(chunk) : LocalSpan{};
+    table_.lend(*shard, request.message, request.code.value_or(gradient), request.transfer);
+    request.message.is_resent = 1;
   }
 
   // Where a fetch brings nothing, our own copy is its answer.
   [[nodiscard]] bool fetches() const { return table_.request().operation == Operation::fetch; }
 
-  void do_without(std::uint32_t chunk) {
-    if (fetches()) table_.chunk_changed(chunk);
-    table_.chunk_done(chunk, {.cut_due = true, .missed = true});
-  }
-
   WorkerTable& table_;
   WorkerCodec* codec_;
-  const std::vector<Peer*>& shards_;
+  std::vector<Peer*> shards_;  // Null until the primary has been told where to put.
   const std::vector<Chunk>& chunks_;
   std::vector<Request> requests_;
+  bool is_unsafe_ = false;  // A lost primary may yet write to the weights.
+  bool must_reopen_ = false;
+  std::map<std::uint32_t, std::size_t> landings_;  // By owner, its place in the next.
+  std::vector<Landed> landed_;
 };
 
 }  // namespace

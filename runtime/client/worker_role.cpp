@@ -13,9 +13,15 @@ constexpr std::size_t max_state_bytes = std::size_t{1} << 20;
 
 WorkerRole::WorkerRole(Environment environment, const Options& options)
     : Role(std::move(environment), options, {RoleKind::worker, options.rank}),
+      router_(*this, {[this](std::uint32_t owner, bool may_still_write) {
+                        for (const auto& table : tables_) table->on_shard_lost(owner, may_still_write);
+                      },
+                      [this](std::uint32_t owner) { on_shard_linked(owner); }, [this] { on_rejoin(); }}),
       neighbours_(router_, group_, [this] { std::ranges::for_each(dense_, &WorkerTable::on_ring_broken); }),
       service_(*this,
-               [this](std::uint32_t table) { return table < tables_.size() ? tables_[table]->partition() : nullptr; }),
+               [this](std::uint32_t table) {
+                 return table < tables_.size() ? tables_[table]->partitions() : PartitionService::Copies();
+               }),
       late_(options.rank == Options::next_rank) {}
 
 awaitable<Worker> WorkerRole::join(Environment environment, Options options) {
@@ -25,7 +31,8 @@ awaitable<Worker> WorkerRole::join(Environment environment, Options options) {
 }
 
 awaitable<void> WorkerRole::connect() {
-  co_await router_.reach_coordinator();
+  const Hello greeting = co_await router_.coordinator().connect();
+  router_.coordinator().send(greeting);
   const auto limit = options().timeouts.join + options().timeouts.silence;
   const auto complaint = [this] {
     return fmt::format("{} did not start the job in time; see that every worker and shard runs",
@@ -35,7 +42,7 @@ awaitable<void> WorkerRole::connect() {
       late_ ? until([this] { return welcome_.has_value(); }, limit, complaint) : group_.barrier({}, limit, complaint);
   co_await std::move(starting);
   if (welcome_) co_return take_rank(welcome_->rank.value);
-  co_await router_.reach_shards(view());
+  co_await router_.reach_shards(view().partitions);
   if (options().rank == 0) link_speed_ = co_await router_.time_a_link();
 }
 
@@ -67,9 +74,10 @@ void WorkerRole::require_route(const std::string& table, const Plan& plan) const
 PlacedTable WorkerRole::placed(const DeclaredTable& table) const {
   PlacedTable result{static_cast<std::uint32_t>(table.index()), table.spec(), {}, {}, table.clock(), table.samples()};
   for (const Rank rank : view().members) result.members.push_back({RoleKind::worker, rank.value});
-  for (std::uint32_t rank = 0; rank < shards().size(); ++rank)
-    result.owners.push_back({RoleKind::shard, rank, view().shard_threads});
-  if (table.spec().plan.consistency.on_ring) result.owners = result.members;
+  for (std::uint32_t owner = 0; owner < shards().size(); ++owner)
+    result.owners.push_back({RoleKind::shard, router_.partitions().first + owner});
+  // A view lacks a member of the ring that was lost just before it was sent.
+  if (table.spec().plan.consistency.on_ring) result.owners = dynamic_cast<const WorkerTable&>(table).ring();
   return result;
 }
 
@@ -116,7 +124,11 @@ awaitable<void> WorkerRole::install_rows(const SavedState& saved) {
     tables.push_back(placed(*table));
     table->set_clock(table->clock());  // That empties its cache.
   }
-  co_await install(router_, std::move(tables), saved);
+  // It begins with a reset, so it can be made again after a failover.
+  while (true) try {
+      co_return co_await install(router_, tables, saved);
+    } catch (const PeerLost&) {  // NOLINT(bugprone-empty-catch)
+    }
 }
 
 awaitable<void> WorkerRole::cut(std::string state, Purpose& purpose) {
@@ -148,11 +160,54 @@ awaitable<void> WorkerRole::leave() {
   require_between_steps();
   service_.unpin(Rank{options().rank});
   co_await wait_for([this] { return !service_.has_pins(); }, "a worker that saves its partitions");
+  if (!late_) co_await ask_to_leave();
   close_event_log();
-  send_to_all(shards(), Leave());
-  neighbours_.halt(true);
-  if (!late_) router_.coordinator().send(Leave());
+  router_.tell_shards(Leave());
   co_await finish();
+  if (!has_spare_) co_await router_.coordinator().await_own_coordinator();  // Or it runs until the job ends.
+}
+
+// One that has the last copy of a ring's partition must first hand that on. But the others may be waiting for this
+// very call to return, so it waits for them only so long.
+awaitable<void> WorkerRole::ask_to_leave() {
+  while (!has_left_) {
+    rest();
+    neighbours_.halt(true);
+    events().flush();
+    router_.coordinator().send(leave_.emplace());
+    at_cut_ = true;
+    co_await until([this, asked_at = uptime()] { return !leave_ || uptime() - asked_at > options().timeouts.silence; });
+    if (leave_) router_.coordinator().send(leave_.emplace(Leave{.insists = true}));
+    co_await wait_for([this] { return !leave_; }, "the coordinator");
+    Purpose handover{.arrival = {.repairs = true, .is_leaving = true}};
+    if (!has_left_) co_await or_abort(barrier(handover));
+  }
+}
+
+void WorkerRole::rest() {
+  rested_in_ = view().epoch;
+  router_.tell_shards(Rest{rested_in_});
+}
+
+void WorkerRole::on_shard_linked(std::uint32_t owner) {
+  for (const auto& table : tables_) table->on_shard_linked(owner);
+  if (rested_in_ == view().epoch) shards()[owner]->send(Rest{rested_in_});
+}
+
+void WorkerRole::on_rejoin() {
+  neighbours_.report_again();
+  group_.on_rejoin();
+  if (leave_) router_.coordinator().send(*leave_);
+}
+
+void WorkerRole::start_spare_shard() {
+  Options spare = options();
+  spare.rank = Options::next_rank;
+  spare.coordinator = router_.coordinator().address();
+  if (!spare.address.empty()) spare.address = Address{Address::parse(spare.address).host}.text();
+  spare.timeouts.join = {};  // The job may be ending.
+  has_spare_ = true;
+  if (spare.start_shard) spare.start_shard(spare);
 }
 
 void WorkerRole::on_message(Peer& peer, Control message) {
@@ -167,8 +222,8 @@ void WorkerRole::on_message(Peer& peer, Control message) {
   } else if (auto* call = std::get_if<Call>(&message); call != nullptr && !call->workers.empty()) {
     const Caller caller(peer, *call);
     on_call(caller, std::move(*call));
-  } else if (&peer == &router_.coordinator()) {
-    on_coordinator_message(std::move(message));
+  } else if (&peer == router_.coordinator().peer()) {
+    if (!router_.coordinator().take(message) && !has_left_) on_coordinator_message(std::move(message));
   } else {
     throw out_of_turn();
   }
@@ -188,25 +243,36 @@ void WorkerRole::on_call(const Caller& caller, Call call) {
 
 void WorkerRole::on_coordinator_message(Control message) {
   if (auto* next = std::get_if<View>(&message)) {
+    if (next->epoch <= view().epoch) return;  // A new coordinator cannot know what has arrived.
     if (next->clocks.size() != tables_.size() + (next->new_table ? 1 : 0)) throw out_of_turn();
     for (const Rank rank : router_.workers()) {
       if (service_.has_pins() && !std::ranges::binary_search(next->members, rank)) service_.unpin(rank);
     }
     group_.on_view(std::move(*next));
-    check_time(router_.coordinator());
+    check_time(*router_.coordinator().peer());
     neighbours_.slots().resize(view().workers);
     if (view().task == Task::resume && !view().repairs) calls_cut_ = false;
   } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
     if (eviction->rank.value == options().rank) return drop_out(running_error("evicted: {}", eviction->cause));
+    if (!group_.on_eviction(eviction->rank)) return;
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
-    group_.on_eviction(eviction->rank);
+    if (cuts_at_evictions_) call_cut();
     neighbours_.fence(eviction->rank);
     service_.unpin(eviction->rank);
   } else if (const auto* departure = std::get_if<Departure>(&message)) {
     group_.on_departure(departure->ranks);
     for (const Rank rank : departure->ranks) service_.unpin(rank);
-  } else if (const auto* lost = std::get_if<ShardLost>(&message)) {
-    if (router_.on_shard_lost(lost->shard)) std::ranges::for_each(dense_, &WorkerTable::on_shard_lost);
+    if (std::ranges::count(departure->ranks, Rank{options().rank}) == 0) return;
+    if (!leave_) return drop_out(running_error("the coordinator was lost as {} joined; join again", name()));
+    leave_.reset();
+    has_left_ = true;
+    router_.coordinator().peer()->expect_end();
+  } else if (std::holds_alternative<Stay>(message)) {
+    if (leave_ && !leave_->insists) leave_.reset();
+  } else if (auto* placement = std::get_if<Placement>(&message)) {
+    router_.on_placement(std::move(*placement));
+  } else if (std::holds_alternative<SpareWanted>(message)) {
+    start_spare_shard();
   } else if (std::holds_alternative<RingLost>(message)) {
     neighbours_.break_ring();
   } else if (std::holds_alternative<CutRequest>(message)) {
@@ -222,21 +288,13 @@ void WorkerRole::on_coordinator_message(Control message) {
 
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
   const auto table = table_of_lane(header.lane);
-  if (&peer == &router_.coordinator() || table >= tables_.size()) throw out_of_turn();
+  if (&peer == router_.coordinator().peer() || table >= tables_.size()) throw out_of_turn();
   tables_[table]->on_message(peer, header, std::move(lease));
 }
 
 // A worker cannot tell a peer's death from its own eviction or a cut link, so it never fails the job for one.
 void WorkerRole::on_peer_lost(Peer& peer, const Error& error) {
-  if (peer.kind() == RoleKind::worker) {
-    router_.coordinator().send(Eviction{Rank{peer.rank()}, error.what(), view().epoch});
-  } else if (&peer != &router_.coordinator()) {
-    router_.on_link_lost(error);
-  } else if (const auto pause = recent_pause(); pause > options().timeouts.silence / 2) {
-    drop_out(running_error("evicted: {} was stopped for {:.0f} s, and the job did not wait", name(), seconds(pause)));
-  } else {
-    drop_out(running_error("{}; look at that process and its host", error.what()));
-  }
+  peer.kind() == RoleKind::worker ? neighbours_.report(Rank{peer.rank()}, error) : router_.on_link_lost(peer, error);
 }
 
 void WorkerRole::on_tick(Duration elapsed) {
@@ -248,8 +306,9 @@ void WorkerRole::on_tick(Duration elapsed) {
   // Even at a cut, so that the coordinator knows whose GPU hangs.
   if (std::ranges::any_of(dense_, &WorkerTable::waits_for_gpu)) activity = Activity::computing;
   auto report = progress_.on_tick(elapsed, activity);
-  if (ending() || view().members.empty() || !router_.coordinator().is_flushed()) return;
-  check_time(router_.coordinator());
+  Peer* coordinator = router_.coordinator().peer();
+  if (ending() || view().members.empty() || coordinator == nullptr || !coordinator->is_flushed()) return;
+  check_time(*coordinator);
   if (!report) return;
   if (!tables_.empty()) {
     report->clock = tables_.front()->clock();

@@ -12,8 +12,9 @@ namespace paceline {
 
 class WorkerRows;
 
-/// What stands behind Worker: its Router, its Group and its tables. barrier.cpp has what it does at a barrier, and
-/// declaring.cpp how it gets its tables. Callers of its coroutines keep it alive.
+/// What stands behind Worker: its Router, its Group and its tables. barrier.cpp has what it does at a barrier,
+/// moving.cpp how tables get other owners, and declaring.cpp how it gets its tables. Callers of its coroutines keep it
+/// alive.
 class WorkerRole final : public Role {
  public:
   /// What a worker comes to a barrier for, and what it takes away.
@@ -35,6 +36,13 @@ class WorkerRole final : public Role {
   WorkerRole(Environment environment, const Options& options);
 
   [[nodiscard]] const std::vector<Peer*>& shards() const { return router_.shards(); }
+  [[nodiscard]] std::string name_of_owner(std::size_t owner) const {
+    return router_.name_of(router_.partitions().first + static_cast<std::uint32_t>(owner));
+  }
+  awaitable<void> flush_shards() { return router_.flush_shards(); }
+  [[nodiscard]] Failovers failovers() const {
+    return {view().shards_lost, view().coordinators_lost, seconds(router_.longest_stall())};
+  }
   [[nodiscard]] Group& group() { return group_; }
   [[nodiscard]] const View& view() const { return group_.view(); }
   [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
@@ -49,6 +57,8 @@ class WorkerRole final : public Role {
   [[nodiscard]] Group& collectives() { return require_usable(), group_; }
 
   void call_cut() { calls_cut_ = true; }
+  /// For a program that deals its data again only at a cut.
+  void call_cut_at_evictions() { cuts_at_evictions_ = true; }
   [[nodiscard]] bool calls_cut() const { return calls_cut_; }
   /// Whether the program waits for other ranks outside this job, which the job's status then shows.
   void set_blocked(bool is_blocked) { is_blocked_ = is_blocked; }
@@ -72,9 +82,10 @@ class WorkerRole final : public Role {
  private:
   /// A table that is on its way to other owners.
   struct Moving {
-    std::optional<std::vector<float>> weights;  // This worker's copy, if it has one.
+    bool is_known = false;  // A late worker knows none of this.
+    std::shared_ptr<Arena> weights;
     std::uint64_t samples = 0;
-    std::optional<PlacedTable> retired;  // Where the rule's state lies, if that carries over.
+    std::optional<PlacedTable> source;  // Where its state lies, unless it has none yet.
   };
 
   awaitable<void> connect();
@@ -91,22 +102,29 @@ class WorkerRole final : public Role {
   void record_plan(const DeclaredTable& table);
   awaitable<void> barrier(Purpose& purpose);
   awaitable<void> arrive(Arrival arrival, const Purpose& purpose, bool is_first);
-  awaitable<void> close_routes();
+  void rest();
+  awaitable<void> ask_to_leave();
+  awaitable<void> close_routes(const Purpose& purpose);
+  awaitable<void> begin_move(WorkerTable& table, Moving& moving, bool is_new);
   void take_up_plans();
   awaitable<void> open_routes();
   awaitable<void> fill_tables(const Purpose& purpose);
-  awaitable<void> restore(WorkerTable& table, Moving& moving);
+  [[nodiscard]] std::optional<PlacedTable> copies_left_of(PlacedTable ring) const;
+  awaitable<void> restore(const DeclaredTable& table, const Moving& moving);
   awaitable<void> read(Purpose& purpose);
 
   void on_message(Peer& peer, Control message) override;
   void on_coordinator_message(Control message);
+  void on_shard_linked(std::uint32_t owner);
+  void on_rejoin();
+  void start_spare_shard();
   void on_call(const Caller& caller, Call call);
   void on_table_message(Peer& peer, const Header& header, Lease lease) override;
   void on_peer_lost(Peer& peer, const Error& error) override;
   void on_tick(Duration elapsed) override;
   [[nodiscard]] bool is_in_job() const override { return !late_; }
 
-  Router router_{*this};
+  Router router_;
   Group group_{router_};
   Neighbours neighbours_;
   ProgressMeter progress_;
@@ -120,6 +138,7 @@ class WorkerRole final : public Role {
   std::vector<std::string> states_;
   bool at_cut_ = false;
   bool calls_cut_ = false;
+  bool cuts_at_evictions_ = false;
   bool asked_to_stop_ = false;
   bool is_blocked_ = false;
   bool late_;  // Until its first cut is over.
@@ -127,6 +146,10 @@ class WorkerRole final : public Role {
   std::optional<Welcome> welcome_;
   std::map<std::size_t, Moving> moving_;  // By table, from `close` until they are restored.
   CopyStatus copy_;
+  Epoch rested_in_;
+  std::optional<Leave> leave_;  // Until it is answered.
+  bool has_left_ = false;
+  bool has_spare_ = false;
 };
 
 }  // namespace paceline

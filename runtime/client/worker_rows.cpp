@@ -21,13 +21,31 @@ WorkerRows::WorkerRows(WorkerRole& role, std::size_t index, TableSpec spec, std:
 
 void WorkerRows::open() {
   legs_.resize(role_.shards().size());
-  for (std::size_t shard = 0; shard < legs_.size(); ++shard) {
-    if (legs_[shard].channel) continue;
-    Peer& peer = *role_.shards()[shard];
-    const auto source = [this, shard](float* buffer) { return write_piece(legs_[shard], buffer); };
-    legs_[shard].channel = std::make_unique<RowChannel>(peer, lane_of_table(index_), format_.window, source);
-    peer.send(Attach{static_cast<std::uint32_t>(index_)});
-  }
+  for (std::uint32_t owner = 0; owner < legs_.size(); ++owner) on_shard_linked(owner);
+}
+
+void WorkerRows::close() {
+  for (std::uint32_t owner = 0; owner < legs_.size(); ++owner) on_shard_lost(owner, false);
+  legs_.clear();
+}
+
+// A read goes on where its answers ended, and a push is sent again whole.
+void WorkerRows::on_shard_lost(std::uint32_t owner, bool /*may_still_write*/) {
+  if (owner >= legs_.size() || !legs_[owner].channel) return;
+  Leg& leg = legs_[owner];
+  std::erase_if(closed_, [](const auto& channel) { return channel->is_idle(); });
+  closed_.emplace_back(std::move(leg.channel))->close();
+  leg.sent = leg.answered;
+  leg.is_sending = leg.is_resent = leg.is_open;
+}
+
+void WorkerRows::on_shard_linked(std::uint32_t owner) {
+  if (owner >= legs_.size() || legs_[owner].channel || role_.shards()[owner] == nullptr) return;
+  Peer& peer = *role_.shards()[owner];
+  const auto source = [this, owner](float* buffer) { return write_piece(legs_[owner], buffer); };
+  legs_[owner].channel = std::make_unique<RowChannel>(peer, lane_of_table(index_), format_.window, source);
+  peer.send(Attach{static_cast<std::uint32_t>(index_)});
+  legs_[owner].channel->pump();
 }
 
 void WorkerRows::set_clock(Clock clock) {
@@ -163,15 +181,15 @@ awaitable<void> WorkerRows::exchange(bool to_all) {
   const auto start = role_.age();
   for (Leg& leg : legs_) {
     leg.sent = leg.answered = 0;
+    leg.is_resent = false;
     leg.is_sending = leg.is_open = to_all || !leg.places.empty();
     if (!leg.is_open) continue;
     ++open_legs_;
     result_.messages += role_.is_at_cut() ? 0 : 1;
-    leg.channel->pump();
+    if (leg.channel) leg.channel->pump();
   }
   const auto complaint = [this] {
-    const Peer& shard = *role_.shards()[std::ranges::find_if(legs_, &Leg::is_open) - legs_.begin()];
-    return role_.overdue(shard.name());
+    return role_.overdue(role_.name_of_owner(std::ranges::find_if(legs_, &Leg::is_open) - legs_.begin()));
   };
   while (open_legs_ > 0) {
     progressed_ = false;
@@ -197,6 +215,7 @@ std::optional<RowChannel::Piece> WorkerRows::write_piece(Leg& leg, float* buffer
   }
   leg.is_sending = end < leg.places.size();
   request_.is_last = leg.is_sending ? 0 : 1;
+  request_.is_resent = leg.is_resent ? 1 : 0;
   progressed_ = true;
   role_.progress().note_progress();
   return RowChannel::Piece{request_, static_cast<std::size_t>(record - buffer) * sizeof(float)};

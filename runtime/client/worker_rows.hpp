@@ -14,8 +14,9 @@ class WorkerRows final : public DeclaredTable {
   WorkerRows(WorkerRole& role, std::size_t index, TableSpec spec, std::uint64_t cache_bytes);
 
   [[nodiscard]] const RowFormat& format() const { return format_; }
-  /// Makes its lanes, if it has none yet.
+  /// Makes the lanes that it lacks.
   void open();
+  void close();
 
   awaitable<void> read(std::span<const RowKey> keys, std::span<std::byte> rows, std::optional<std::uint32_t> staleness);
   void inc(RowKey key, std::size_t element, const void* value);
@@ -30,6 +31,8 @@ class WorkerRows final : public DeclaredTable {
 
   void set_clock(Clock clock) override;
   void on_message(Peer& peer, const Header& header, Lease lease) override;
+  void on_shard_lost(std::uint32_t owner, bool may_still_write) override;
+  void on_shard_linked(std::uint32_t owner) override;
   [[nodiscard]] Activity activity() const override { return busy_ ? Activity::waiting : Activity::between_steps; }
 
  private:
@@ -37,13 +40,14 @@ class WorkerRows final : public DeclaredTable {
 
   /// One shard's part of the operation.
   struct Leg {
-    std::unique_ptr<RowChannel> channel;
-    std::vector<std::size_t> places;  // In the batch, or in the push.
+    std::unique_ptr<RowChannel> channel;  // Null during a failover.
+    std::vector<std::size_t> places;      // In the batch, or in the push.
     std::size_t sent = 0;
     std::size_t answered = 0;
     std::uint32_t rows_stored = 0;
     bool is_sending = false;
     bool is_open = false;
+    bool is_resent = false;
   };
 
   void require_batch(std::size_t keys, std::size_t bytes) const;
@@ -61,6 +65,7 @@ class WorkerRows final : public DeclaredTable {
   RowCache cache_;  // Without the push of this clock.
   Records push_;
   std::vector<Leg> legs_;
+  std::vector<std::unique_ptr<RowChannel>> closed_;  // Until they are idle.
 
   RowMessage request_;
   std::span<const RowKey> keys_;

@@ -28,13 +28,24 @@ WorkerTable::WorkerTable(WorkerRole& role, std::size_t index, TableSpec spec, st
       codec_(is_compressed(spec_.plan) ? std::make_unique<WorkerCodec>(spec_, layout_.bytes) : nullptr),
       marks_(spec_.tensors.size()),
       gpu_(gpu.device ? std::make_unique<GpuCopy>(*this, std::move(gpu), weights_, gradients_) : nullptr) {
-  if (codec_) own(codec_->residual(), 0, fmt::format("{}{}", residual_slot, role.options().rank));
+  if (codec_) partition_ = own(codec_->residual(), 0, fmt::format("{}{}", residual_slot, role.options().rank));
 }
 
-void WorkerTable::own(const std::shared_ptr<Arena>& arena, std::uint32_t owner, const std::string& slot) {
+std::shared_ptr<DensePartition> WorkerTable::own(const std::shared_ptr<Arena>& arena, std::uint32_t owner,
+                                                 const std::string& slot) {
   const Layout part = layout_.part_of(owner);
-  partition_ =
-      std::make_shared<DensePartition>(spec_, part, std::make_shared<WeightsInPlace>(arena, part.chunks), slot);
+  const auto store = std::make_shared<WeightsInPlace>(arena, part.chunks);
+  const auto partition = std::make_shared<DensePartition>(spec_, part, store, slot);
+  if (!slot.empty()) return partition;
+  ring_stores_.push_back(store);
+  partition->set_members(role_.view().workers, role_.view().members);
+  return partition;
+}
+
+std::vector<std::shared_ptr<Partition>> WorkerTable::partitions() const {
+  std::vector<std::shared_ptr<Partition>> copies{partition_, backup_};
+  std::erase(copies, nullptr);
+  return copies;
 }
 
 WorkerTable::~WorkerTable() = default;
@@ -52,8 +63,10 @@ awaitable<void> WorkerTable::open() {
   if (on_ring()) {
     ring_.clear();
     for (const Rank rank : role_.view().members) ring_.push_back({RoleKind::worker, rank.value});
-    own(weights_, suits_butterfly(spec_) ? 0 : role_.group().place(), "");
-    partition_->set_members(role_.view().workers, role_.view().members);
+    const auto place = role_.group().place();
+    const auto members = static_cast<std::uint32_t>(ring_.size());
+    partition_ = own(weights_, suits_butterfly(spec_) ? 0 : place, "");
+    if (has_ring_backups(spec_, members)) backup_ = own(weights_, (place + members - 1) % members, "");
     route_ = suits_butterfly(spec_) ? make_butterfly_route(*this) : make_ring_route(*this);
   } else {
     route_ = make_shard_route(*this);
@@ -62,13 +75,39 @@ awaitable<void> WorkerTable::open() {
   if (gpu_) gpu_->log_paths();
 }
 
+awaitable<std::shared_ptr<Arena>> WorkerTable::copy_weights() {
+  const auto copy = Arena::allocate(layout_.bytes, Sharing::none);
+  co_await role_.offload([&] { std::ranges::copy(all_weights(), copy->floats()); });
+  co_return copy;
+}
+
 // A lost peer that was only frozen may yet write to the memory that it mapped.
-awaitable<void> WorkerTable::close() {
+awaitable<void> WorkerTable::close(std::shared_ptr<Arena> weights) {
   route_.reset();
+  backup_.reset();
   if (partition_ && !codec_) std::exchange(partition_, nullptr)->preserve_all();
+  for (const auto& store : std::exchange(ring_stores_, {})) store->move_to(weights);
   if (gpu_) co_await gpu_->close();
   weights_->renew();
   if (codec_) codec_->landing().renew();
+  if (weights)
+    co_await role_.offload([&] { std::copy_n(weights->floats(), all_weights().size(), weights_->floats()); });
+}
+
+// At the end of an operation, when neither the program nor a link uses the weights.
+awaitable<void> WorkerTable::reopen() {
+  const auto landed = *route_->must_reopen();
+  const auto weights = co_await copy_weights();
+  std::vector<std::uint32_t> chunks;
+  for (const auto& [arena, own] : landed) {
+    for (const auto chunk : own) std::ranges::copy(chunk_of(*arena, chunk).view(), chunk_of(*weights, chunk).data);
+    chunks.insert(chunks.end(), own.begin(), own.end());
+    arena->renew();  // The link keeps it, but not its pages.
+  }
+  co_await close(weights);
+  co_await open();
+  if (gpu_) co_await gpu_->upload(chunks);
+  co_await role_.flush_shards();
 }
 
 void WorkerTable::take_plan(const Replan& replan) {
@@ -104,8 +143,18 @@ void WorkerTable::on_ring_broken() {
   if (route_) route_->abandon();
 }
 
-void WorkerTable::on_shard_lost() {
-  if (route_) route_->on_shard_lost();
+void WorkerTable::on_shard_lost(std::uint32_t owner, bool may_still_write) {
+  if (route_) route_->on_shard_lost(owner, may_still_write);
+}
+
+void WorkerTable::on_shard_linked(std::uint32_t owner) {
+  if (!route_ || on_ring()) return;
+  gpu_ ? role_.spawn(link_through_host(owner)) : route_->on_shard_linked(owner);
+}
+
+awaitable<void> WorkerTable::link_through_host(std::uint32_t owner) {
+  co_await gpu_->stage(owner);
+  if (route_ && !role_.ending() && owner < role_.shards().size()) route_->on_shard_linked(owner);
 }
 
 bool WorkerTable::is_cut_short() const {
@@ -143,8 +192,13 @@ LocalSpan WorkerTable::chunk_gradient(std::size_t chunk) const {
   return chunk_of(gpu_ && gpu_->is_direct(chunk) ? gpu_->gradients() : *gradients_, chunk);
 }
 
-void WorkerTable::expose_weights(Peer& peer) {
-  Arena& arena = codec_ ? codec_->landing() : gpu_ && !on_ring() ? gpu_->reach(peer) : *weights_;
+Arena& WorkerTable::host_landing() const { return codec_ ? codec_->landing() : *weights_; }
+
+void WorkerTable::expose_weights(Peer& shard, std::uint32_t owner) {
+  expose(shard, gpu_ && !codec_ ? gpu_->reach(shard, owner) : host_landing());
+}
+
+void WorkerTable::expose(Peer& peer, Arena& arena) {
   peer.send(Attach{static_cast<std::uint32_t>(index_), peer.link().expose(arena.span().subspan(0, layout_.bytes))});
 }
 
@@ -233,7 +287,6 @@ void WorkerTable::chunk_done(std::uint32_t chunk, const Outcome& outcome) {
   result_.chunks_refused += outcome.refused ? 1 : 0;
   result_.chunks_dropped += outcome.dropped ? 1 : 0;
   result_.cut_due |= outcome.cut_due;
-  result_.incomplete |= outcome.missed;
   result_.looked_ahead |= outcome.looks_ahead;
   if (const auto version = outcome.version) {
     lowest_read_ = std::exchange(has_read_, true) ? std::min(lowest_read_, *version) : *version;
@@ -277,6 +330,7 @@ awaitable<void> WorkerTable::fetch() {
   do {
     co_await await_progress();
   } while (!is_over());
+  if (route_->must_reopen() != nullptr) co_await reopen();
   if (!conclude()) throw PeerLost("the ring is broken");
 }
 
@@ -287,6 +341,7 @@ awaitable<StepResult> WorkerTable::finish() {
   while (true) {
     co_await await_progress();
     if (!is_over()) continue;
+    if (route_->must_reopen() != nullptr) co_await reopen();
     if (conclude()) break;
     const bool is_whole = co_await role_.repair_ring(*this);
     if (clock_ > step.clock) {
@@ -294,6 +349,7 @@ awaitable<StepResult> WorkerTable::finish() {
       break;
     }
     begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.
+    result_.chunks_dropped = step.samples > 0 ? layout_.chunks.size() : 0;
   }
   computed = std::max(computed, gpu_ended_);  // The program had only given the GPU its work.
   const auto wait = role_.age() - computed;

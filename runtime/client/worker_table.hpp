@@ -45,7 +45,9 @@ class WorkerTable final : public DeclaredTable {
   [[nodiscard]] std::string gpu_path() const;
   /// Its share of a ring's chunks, or a compressed table's residual.
   [[nodiscard]] const std::shared_ptr<DensePartition>& dense_partition() const { return partition_; }
-  [[nodiscard]] std::shared_ptr<Partition> partition() const override { return partition_; }
+  /// Of the share of the member before it, or null.
+  [[nodiscard]] const std::shared_ptr<DensePartition>& backup() const { return backup_; }
+  [[nodiscard]] std::vector<std::shared_ptr<Partition>> partitions() const override;
   /// The members that the open ring was made for.
   [[nodiscard]] const std::vector<Identity>& ring() const { return ring_; }
 
@@ -54,15 +56,20 @@ class WorkerTable final : public DeclaredTable {
   /// Does that, and makes its route, for the members of the view.
   awaitable<void> open();
   [[nodiscard]] bool is_open() const { return route_ != nullptr; }
-  /// Drops its route, and with it the weights. A ring's links must have ended.
-  awaitable<void> close();
+  /// Once no link writes to them.
+  awaitable<std::shared_ptr<Arena>> copy_weights();
+
+  /// Drops its route, and has `weights`, if there are any, in memory that no peer has seen. A ring's links must have
+  /// ended, and its partitions go on with that copy.
+  awaitable<void> close(std::shared_ptr<Arena> weights);
   /// At the end of a cut, brings the weights to where the program reads them.
   awaitable<void> show_weights();
   /// If it is new to it. It must then be closed.
   void take_plan(const Replan& replan);
   void on_message(Peer& peer, const Header& header, Lease lease) override;
   void on_ring_broken();
-  void on_shard_lost();
+  void on_shard_lost(std::uint32_t owner, bool may_still_write) override;
+  void on_shard_linked(std::uint32_t owner) override;
 
   [[nodiscard]] Activity activity() const override;
   [[nodiscard]] bool waits_for_gpu() const;
@@ -100,8 +107,12 @@ class WorkerTable final : public DeclaredTable {
   [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }
   [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }
   [[nodiscard]] LocalSpan chunk_gradient(std::size_t chunk) const;
-  /// Lets `peer` put into the weights, and tells it where.
-  void expose_weights(Peer& peer);
+  [[nodiscard]] bool is_on_gpu() const { return gpu_ != nullptr; }
+  [[nodiscard]] Arena& host_landing() const;
+
+  /// These two let a peer put, and tell it where. A shard puts straight into a GPU if it can.
+  void expose(Peer& peer, Arena& arena);
+  void expose_weights(Peer& shard, std::uint32_t owner);
   void prepare_to_send(Peer& peer);
 
   void lend(Peer& peer, const auto& message, LocalSpan payload, Transfer& transfer) {
@@ -117,7 +128,6 @@ class WorkerTable final : public DeclaredTable {
     bool cut_due = false;
     bool dropped = false;
     std::optional<std::uint32_t> version;  ///< That was read.
-    bool missed = false;                   ///< Its shard is lost.
     bool looks_ahead = false;
   };
   /// The chunk's weights have been overwritten, by a put or by this worker.
@@ -127,7 +137,10 @@ class WorkerTable final : public DeclaredTable {
  private:
   friend class GpuCopy;
 
-  void own(const std::shared_ptr<Arena>& arena, std::uint32_t owner, const std::string& slot);
+  [[nodiscard]] std::shared_ptr<DensePartition> own(const std::shared_ptr<Arena>& arena, std::uint32_t owner,
+                                                    const std::string& slot);
+  awaitable<void> link_through_host(std::uint32_t owner);
+  awaitable<void> reopen();
   [[nodiscard]] bool is_marked(std::uint32_t place) const { return marks_[place].load() != Mark::none; }
   [[nodiscard]] std::span<float> part(Arena& arena, std::uint32_t place) const;
   [[nodiscard]] LocalSpan chunk_of(Arena& arena, std::size_t chunk) const;
@@ -147,6 +160,8 @@ class WorkerTable final : public DeclaredTable {
   std::shared_ptr<Arena> gradients_;
   std::unique_ptr<WorkerCodec> codec_;
   std::shared_ptr<DensePartition> partition_;
+  std::shared_ptr<DensePartition> backup_;
+  std::vector<std::shared_ptr<WeightsInPlace>> ring_stores_;
   std::vector<Identity> ring_;
   std::unique_ptr<Route> route_;
   Epoch planned_in_;

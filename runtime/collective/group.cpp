@@ -23,8 +23,13 @@ awaitable<void> Group::barrier(std::optional<Arrival> arrival, Duration limit, s
   pieces_sent_.clear();
   pieces_taken_.clear();
   untaken_.clear();
-  if (arrival) router_.coordinator().send(std::move(*arrival));
+  arrival_ = std::move(arrival);
+  on_rejoin();
   return role_.until([this] { return !awaits_view_; }, limit, std::move(complaint));
+}
+
+void Group::on_rejoin() {
+  if (arrival_) router_.coordinator().send(*arrival_);
 }
 
 void Group::on_view(View view) {
@@ -32,6 +37,7 @@ void Group::on_view(View view) {
       !std::ranges::binary_search(view.members, Rank{role_.options().rank})) {
     throw out_of_turn();
   }
+  arrival_.reset();
   view_ = std::move(view);
   survivors_ = view_.members;
   live_workers_ = survivors_.size();
@@ -39,10 +45,11 @@ void Group::on_view(View view) {
   router_.on_view(view_);
 }
 
-void Group::on_eviction(Rank rank) {
-  std::erase(survivors_, rank);
+bool Group::on_eviction(Rank rank) {
+  if (std::erase(survivors_, rank) == 0) return false;
   ++lost_;
   on_departure({rank});
+  return true;
 }
 
 void Group::on_departure(const std::vector<Rank>& ranks) {
@@ -71,25 +78,32 @@ awaitable<void> Group::send(std::set<std::uint32_t> ranks, std::string_view byte
   is_in_collective_ = false;
 }
 
+// It may come twice, if a link that relayed it is lost.
 void Group::on_piece(const Caller& caller, Epoch epoch, Piece piece) {
-  if (epoch < view_.epoch || (epoch == view_.epoch && awaits_view_)) return caller.reply();
-  mailbox_.try_emplace({epoch, caller.rank, piece.number}, caller, std::move(piece));
+  if (epoch < view_.epoch || (epoch == view_.epoch && (awaits_view_ || piece.number < pieces_taken_[caller.rank])))
+    return caller.reply();
+  const std::tuple key{epoch, caller.rank, piece.number};
+  mailbox_.insert_or_assign(key, std::pair(caller, std::move(piece)));
 }
 
-// A lost shard may have taken a piece with it.
+// A worker that has left cannot send a lost piece again.
 awaitable<std::optional<std::string>> Group::receive(Rank sender) {
   begin_collective();
-  const auto is_cut_off = [&] { return router_.has_lost_a_shard() || !std::ranges::binary_search(survivors_, sender); };
+  const auto is_evicted = [&] { return !std::ranges::binary_search(survivors_, sender); };
+  const auto is_cut_off = [&] {
+    return is_evicted() || (router_.has_lost_a_relay() && !std::ranges::binary_search(router_.workers(), sender));
+  };
   const auto awaited = fmt::format("a message from worker {}", sender.value);
   std::optional<std::string> whole = "";
   for (bool is_last = false; !is_last;) {
-    const std::tuple key{view_.epoch, sender, pieces_taken_[sender]++};
+    const std::tuple key{view_.epoch, sender, pieces_taken_[sender]};
     co_await role_.wait_for([&] { return is_cut_off() || mailbox_.contains(key); }, awaited);
-    if (is_cut_off()) {
+    if (is_evicted() || !mailbox_.contains(key)) {
       whole.reset();
       break;
     }
     const auto [caller, piece] = std::move(mailbox_.extract(key).mapped());
+    ++pieces_taken_[sender];
     caller.reply();
     *whole += piece.bytes;
     is_last = piece.is_last;

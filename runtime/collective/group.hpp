@@ -35,7 +35,10 @@ class Group {
   void give_reduction(std::string result) { router_.start(Identity{RoleKind::coordinator}, Reduce{std::move(result)}); }
 
   void on_view(View view);
-  void on_eviction(Rank rank);
+  /// A new coordinator lacks the arrival.
+  void on_rejoin();
+  /// Returns whether that is news.
+  bool on_eviction(Rank rank);
   void on_departure(const std::vector<Rank>& ranks);
   void on_piece(const Caller& caller, Epoch epoch, Piece piece);
 
@@ -49,6 +52,7 @@ class Group {
   std::atomic<std::size_t> live_workers_ = 0;
   std::uint32_t lost_ = 0;
   bool awaits_view_ = false;
+  std::optional<Arrival> arrival_;
   bool is_in_collective_ = false;
 
   std::map<std::uint32_t, std::uint64_t> pieces_sent_;  // By rank, in this epoch.

@@ -17,7 +17,7 @@ awaitable<Peer*> Neighbours::link_to(Rank rank, bool is_late) {
   if (slots_[rank.value] == nullptr && rank.value < options.rank) {
     const Reply found = co_await router_.finish(router_.start(Identity{RoleKind::coordinator}, Lookup{rank}));
     try {
-      Peer* peer = co_await role_.reach(identity, router_.dialable(found.texts.at(0)), options.transport,
+      Peer* peer = co_await role_.reach(identity, router_.coordinator().dialable(found.texts.at(0)), options.transport,
                                         options.timeouts.silence, [this] { return is_broken_; });
       Hello greeting = role_.hello();
       greeting.epoch = group_.view().epoch;
@@ -28,7 +28,7 @@ awaitable<Peer*> Neighbours::link_to(Rank rank, bool is_late) {
       if (error.kind() == Error::Kind::input || role_.failure() || is_late) throw;
       // The second time, the fault is more likely here than at two others.
       if (std::exchange(failed_to_dial_, true)) role_.drop_out(error);
-      if (!role_.ending()) router_.coordinator().send(Eviction{rank, error.what(), group_.view().epoch});
+      if (!role_.ending()) report(rank, error);
     }
   }
   co_await until(
@@ -74,6 +74,14 @@ void Neighbours::halt(bool for_good) {
   }
 }
 
+void Neighbours::report(Rank rank, const Error& error) {
+  router_.coordinator().send(reports_.emplace_back(rank, error.what(), group_.view().epoch));
+}
+
+void Neighbours::report_again() {
+  for (const Eviction& report : reports_) router_.coordinator().send(report);
+}
+
 void Neighbours::fence(Rank rank) {
   if (rank.value >= slots_.size() || slots_[rank.value] == nullptr) return;
   slots_[rank.value]->expect_end();
@@ -91,6 +99,7 @@ awaitable<void> Neighbours::close() {
   }
   weights_.clear();
   halts_.clear();
+  reports_.clear();
   operations_.clear();
   is_broken_ = false;
 }

@@ -34,6 +34,10 @@ class Neighbours {
   std::uint64_t begin_operation(std::size_t table);
   /// Tells all neighbours that this worker goes to a cut, or leaves.
   void halt(bool for_good);
+  /// Tells the coordinator that a link is lost, and report_again() tells the next one.
+  void report(Rank rank, const Error& error);
+  void report_again();
+
   /// Cuts the link to a worker that is evicted.
   void fence(Rank rank);
   /// Ends all links, and forgets them. What survivors have put lands whole.
@@ -54,6 +58,7 @@ class Neighbours {
   std::map<std::pair<std::uint32_t, std::size_t>, RemoteSpan> weights_;  // By rank and table.
   std::map<std::uint32_t, Halt> halts_;                                  // The latest, by rank.
   std::vector<std::uint64_t> operations_;                                // By table.
+  std::vector<Eviction> reports_;
   Epoch closed_in_;
 };
 

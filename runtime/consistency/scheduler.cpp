@@ -63,9 +63,41 @@ void Scheduler::raise(Floor& floor, std::size_t risen) {
   find(floor);
 }
 
+void Scheduler::withdraw(Rank worker) {
+  if (takes_part(worker) && std::exchange(workers_[worker.value].pushed, false)) std::erase(waiting_, worker);
+}
+
+Scheduler::Position Scheduler::position(Rank worker) const {
+  const Worker& state = workers_[worker.value];
+  return {state.clock, state.gathered_at ? *state.gathered_at + 1 : 0};
+}
+
+void Scheduler::follow(Counts counts) {
+  version_ = counts.version;
+  gathered_ = counts.gathered;
+  gatherers_ = counts.gatherers;
+}
+
+void Scheduler::follow(Rank worker, Position position) {
+  if (!takes_part(worker)) return;
+  workers_[worker.value].clock = position.clock;
+  workers_[worker.value].gathered_at =
+      position.gathered_at > 0 ? std::optional(position.gathered_at - 1) : std::nullopt;
+  highest_clock_ = std::max(highest_clock_, position.clock);
+}
+
+void Scheduler::take_over() {
+  for (Worker& state : workers_) {
+    state.next_read = state.clock;
+    state.read = version_;
+  }
+  find(lowest_clock_);
+  find(lowest_next_read_);
+}
+
 void Scheduler::on_rest(Rank worker) {
   if (!takes_part(worker)) return;
-  if (std::exchange(workers_[worker.value].pushed, false)) std::erase(waiting_, worker);
+  withdraw(worker);
   workers_[worker.value].takes_part = false;
   --taking_part_;
   raise(lowest_clock_, worker.value);

@@ -77,6 +77,28 @@ class Scheduler {
   /// The chunk was sent. Returns how many clocks the slowest worker was behind the reader.
   std::uint64_t on_read(Rank worker);
 
+  /// Forgets a push that waits, as if it had not come.
+  void withdraw(Rank worker);
+
+  // A backup's scheduler rules on nothing. It is told where its primary's stands, and may take over from there.
+  struct Counts {
+    Version version = 0;
+    std::uint32_t gathered = 0;
+    std::uint32_t gatherers = 0;
+  };
+  struct Position {
+    Clock clock;
+    std::uint32_t gathered_at = 0;  ///< One more than the version that its last push was gathered at, or 0.
+  };
+  [[nodiscard]] Counts counts() const { return {version_, gathered_, gatherers_}; }
+  [[nodiscard]] Position position(Rank worker) const;
+  void follow(Counts counts);
+  void follow(Rank worker, Position position);
+  /// Reads are not followed, so each worker counts as yet to read at its clock.
+  void take_over();
+  /// A push has come again that was dealt with before the takeover.
+  void on_repeat(Rank worker, Version lowest_read) { workers_[worker.value].lowest_read = lowest_read; }
+
  private:
   struct Worker {
     bool takes_part = false;

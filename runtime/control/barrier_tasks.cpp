@@ -3,7 +3,7 @@
 #include <ranges>
 #include <tuple>
 
-#include "runtime/control/job_state.hpp"
+#include "runtime/control/placement.hpp"
 #include "runtime/wire/layout.hpp"
 
 namespace paceline {
@@ -17,17 +17,15 @@ bool any(const Arrivals& arrivals, bool Arrival::* flag) {
   return std::ranges::any_of(arrivals | std::views::values, flag);
 }
 
-const Consistency& consistency_of(const JobState& job, std::uint32_t table) {
-  const auto replan = std::ranges::find(job.view.replans, table, &Replan::table);
-  return (replan != job.view.replans.end() ? replan->plan : job.tables[table].plan).consistency;
-}
-
 // On a broken ring, those who are a step ahead take that step again, so that all keep making the same calls.
 void level_clocks(JobState& job, const Arrivals& arrivals) {
+  const bool all_leave = std::ranges::all_of(arrivals | std::views::values, &Arrival::is_leaving);
+  const auto counts = [all_leave](const auto& entry) { return all_leave || !entry.second.is_leaving; };
   for (std::uint32_t table = 0; table < job.tables.size(); ++table) {
     const auto clock_of = [table](const auto& entry) { return entry.second.clocks[table]; };
-    const auto [least, most] = std::ranges::minmax(arrivals | std::views::transform(clock_of));
-    const Consistency& consistency = consistency_of(job, table);
+    const auto [least, most] =
+        std::ranges::minmax(arrivals | std::views::filter(counts) | std::views::transform(clock_of));
+    const Consistency& consistency = job.plan_of(table).consistency;
     job.view.clocks[table] = job.view.repairs && consistency.on_ring ? least : most;
     // A survivor that had finished the ring's step may have pushed on shards since, where nobody waited for the others.
     if (!job.view.repairs || consistency.on_ring || !consistency.in_rounds || least == most) continue;
@@ -52,7 +50,7 @@ void add_table(JobState& job, const Arrivals& arrivals) {
   }
   if (!table) return;
   // The busiest link carries a flow for each worker, or for each shard.
-  if (speed) fit_to_link(*table, *speed, std::max(job.view.members.size(), job.view.shards.size()));
+  if (speed) fit_to_link(*table, *speed, std::max<std::size_t>(job.view.members.size(), job.view.partitions.count));
   job.view.new_table = table;
   job.view.clocks.emplace_back();
   job.tables.push_back(std::move(*table));
@@ -74,6 +72,9 @@ Barrier begin_barrier(JobState& job, Arrivals& arrivals) {
   add_table(job, arrivals);
   if (view.new_table) barrier.tasks.insert(Task::open);
   if (any(arrivals, &Arrival::loads)) barrier.tasks.insert(Task::load);
+  // Only at a cut that does nothing else to the tables, and when the new partitions can have their backups.
+  if (barrier.tasks.size() == 1 && !barrier.replan && !job.asked_for_spare)
+    barrier.repartitions = std::exchange(job.is_repartition_due, false) && has_a_shard_that_stays(job);
   return barrier;
 }
 
@@ -81,16 +82,19 @@ void finish_task(JobState& job, Barrier& barrier) {
   View& view = job.view;
   if (view.loader && !job.is_member(*view.loader)) return;
   barrier.tasks.erase(view.task);
-  barrier.has_loaded |= view.task == Task::load;
   if (view.task != Task::restore) return;
-  view.rebuilding = false;
+  if (const auto old = std::exchange(view.old_partitions, std::nullopt)) drop_partitions(job, *old);
   view.replanned.reset();
 }
 
 void begin_close(JobState& job, Barrier& barrier) {
   View& view = job.view;
-  view.ring_is_whole = std::exchange(job.ring, Ring::none) == Ring::whole;
+  job.ring = Ring::none;
   barrier.tasks.insert({Task::open, Task::restore});
+  if (std::exchange(barrier.repartitions, false)) {
+    view.old_partitions = view.partitions;
+    add_partitions(job);
+  }
   if (auto replan = std::exchange(barrier.replan, std::nullopt)) {
     replan->since = view.epoch;
     view.replanned = replan->table;
@@ -101,8 +105,9 @@ void begin_close(JobState& job, Barrier& barrier) {
 
 void begin_open(JobState& job) {
   for (std::uint32_t table = 0; table < job.tables.size(); ++table) {
-    if (!consistency_of(job, table).on_ring) continue;
-    if (std::exchange(job.ring, Ring::whole) == Ring::none) job.ring_opened = job.view.epoch;
+    if (!job.plan_of(table).consistency.on_ring || std::exchange(job.ring, Ring::whole) != Ring::none) continue;
+    job.ring_opened = job.view.epoch;
+    job.ring_members = job.view.members;
   }
 }
 
@@ -131,9 +136,9 @@ void choose_loader(View& view, const Arrivals& arrivals) {
 
 }  // namespace
 
-void advance_barrier(JobState& job, Arrivals arrivals, bool has_new_shard, bool has_new_member) {
+void advance_barrier(JobState& job, Arrivals arrivals, bool has_new_member) {
   View& view = job.view;
-  const bool is_disturbed = has_new_shard || job.ring > Ring::whole;
+  const bool is_disturbed = job.ring > Ring::whole;
   view.epoch = view.epoch + 1;
   view.new_table.reset();
   if (auto* under_way = std::get_if<Barrier>(&job.operation)) {
@@ -142,10 +147,9 @@ void advance_barrier(JobState& job, Arrivals arrivals, bool has_new_shard, bool 
     job.operation = begin_barrier(job, arrivals);
   }
   auto& barrier = std::get<Barrier>(job.operation);
-  if (is_disturbed || barrier.replan || (has_new_member && job.ring == Ring::whole)) barrier.tasks.insert(Task::close);
+  if (is_disturbed || barrier.replan || barrier.repartitions || (has_new_member && job.ring == Ring::whole))
+    barrier.tasks.insert(Task::close);
   if (has_new_member) barrier.tasks.insert(Task::open);
-  if (has_new_shard && barrier.has_loaded) barrier.tasks.insert(Task::load);  // No worker need have a copy of that yet.
-  view.rebuilding |= has_new_shard;
   view.loader.reset();
   view.task = barrier.tasks.empty() ? Task::resume : *barrier.tasks.begin();
   if (view.task <= Task::open) barrier.tasks.erase(view.task);  // A loss in these has them both set again.

@@ -32,7 +32,7 @@ class ProcessList {
   /// A worker that left stays listed, and one that was evicted does not.
   void on_leave(Rank rank) { workers_.at(rank).process.has_left = true; }
   void on_eviction(Rank rank) { workers_.erase(rank); }
-  void on_shard_lost(std::uint32_t rank) {
+  void on_shard_gone(std::uint32_t rank) {
     std::erase_if(servers_,
                   [rank](const auto& server) { return server.kind == RoleKind::shard && server.rank == rank; });
   }

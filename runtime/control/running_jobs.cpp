@@ -48,6 +48,22 @@ class CoordinatorFile {
   fs::path file_;
 };
 
+void list_processes(const fs::path& file, const Status& status) {
+  Json list = Json::array();
+  const Status::Process& coordinator = status.processes.front();
+  // Nobody can dial "every address", but a role in the same process may have one that others reach.
+  auto listening = Address::parse(coordinator.address);
+  for (const auto& [kind, rank, host, pid, address, progress, has_left] : status.processes) {
+    list.push_back({{"role", to_string(kind)}, {"rank", rank}, {"host", host}, {"pid", pid}, {"address", address}});
+    if (listening.is_wildcard() && host == coordinator.host && pid == coordinator.pid)
+      listening.host = Address::parse(address).host;
+  }
+  list.front().update({{"address", listening.text()}, {"job", status.job}});
+  replace_file(
+      file, [&](std::ostream& text) { text << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
+      Sync::none);
+}
+
 bool has(const fs::path& run, const char* name) {
   std::error_code counts_as_absent;
   return fs::exists(run / name, counts_as_absent);
@@ -128,20 +144,29 @@ awaitable<std::vector<std::string>> status_in(fs::path run) {
 
 awaitable<void> run_coordinator_in_folder(Environment environment, Options options, CoordinatorHooks hooks,
                                           std::weak_ptr<Role>* role) {
+  const bool reports = !options.run_folder.empty() && options.process_list.empty();
   std::optional<CoordinatorFile> file;
+  hooks.on_change = [&, tell = std::move(hooks.on_change)](const Status& status) {
+    try {
+      if (!options.process_list.empty()) list_processes(options.process_list, status);
+    } catch (const Error& error) {
+      if (options.log) options.log(Severity::warning, error.what());
+    }
+    if (tell) tell(status);
+  };
   hooks.on_listening = [&, tell = std::move(hooks.on_listening)](const std::string& address) {
-    if (!options.run_folder.empty()) file.emplace(options, address);
+    if (reports) file.emplace(options, address);
     if (tell) tell(address);
   };
   std::exception_ptr failure;
   try {
     co_await run_coordinator(environment, options, hooks, role);
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::input) throw;
+    if (error.kind() == Error::Kind::input || is_eviction(error)) throw;
     failure = std::current_exception();
   }
   file.reset();
-  if (!options.run_folder.empty()) report_on_run(options.run_folder, options.trace, options.log);
+  if (reports) report_on_run(options.run_folder, options.trace, options.log);
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -153,6 +178,12 @@ awaitable<void> run_coordinator(Options options, OnListening on_listening) {
 
 Options aimed_at_training(const fs::path& run, Options options) {
   return aimed_by(process_list(run), std::move(options));
+}
+
+bool is_coordinator_in(const fs::path& list) {
+  const Json all = Json::parse(std::ifstream(list), nullptr, false);
+  return all.is_array() && !all.empty() && all[0].contains("pid") && all[0]["pid"] == ::getpid() &&
+         all[0].value("host", "") == host_name();
 }
 
 awaitable<std::vector<std::string>> status_table(std::string place) {

@@ -83,6 +83,10 @@ std::vector<std::string> lines_of(const Status& status) {
   }
   if (!status.absent.empty()) lines.push_back(fmt::format("the job waits for {}", fmt::join(status.absent, ", ")));
   if (status.lost > 0) lines.push_back(fmt::format("workers lost: {}", status.lost));
+  if (status.shards_lost > 0) lines.push_back(fmt::format("shards lost: {}", status.shards_lost));
+  if (status.coordinators_lost > 0) lines.push_back(fmt::format("coordinators lost: {}", status.coordinators_lost));
+  if (status.absent.empty() && status.without_backup > 0)
+    lines.push_back(fmt::format("partitions without a backup: {}", status.without_backup));
   return lines;
 }
 

@@ -16,6 +16,8 @@ awaitable<void> ask_to_stop(Options options);
 
 /// `options`, for a visit to the coordinator of `paceline train` in `run`. Throws Error if the run is not under way.
 [[nodiscard]] Options aimed_at_training(const std::filesystem::path& run, Options options);
+/// Whether an Options::process_list has this process as the coordinator.
+[[nodiscard]] bool is_coordinator_in(const std::filesystem::path& list);
 /// lines_of() the job at HOST:PORT, or of each that runs in a folder. Throws Error if there is none.
 awaitable<std::vector<std::string>> status_table(std::string place);
 

@@ -25,10 +25,10 @@ class DensePartition final : public Partition {
 
   void reset() override;
   std::uint64_t install(const Block& block) override;
+  void copy(std::size_t chunk, std::deque<Block>& to) const override;
 
  private:
   [[nodiscard]] std::size_t units() const override { return layout_.chunks.size(); }
-  void copy(std::size_t chunk, std::deque<Block>& to) const override;
   [[nodiscard]] float* weights_to_change(std::size_t chunk);
   void install(const DenseBlock& block, const Layout::Overlap& place);
 

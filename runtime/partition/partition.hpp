@@ -73,10 +73,11 @@ class Partition {
   [[nodiscard]] bool is_pinned() const { return !exports_.empty(); }
   [[nodiscard]] bool has_backlog() const { return std::ranges::any_of(exports_, &Export::has_backlog); }
 
+  /// The unit as it is now. It may add to the last block.
+  virtual void copy(std::size_t unit, std::deque<Block>& to) const = 0;
+
  private:
   [[nodiscard]] virtual std::size_t units() const = 0;
-  /// It may add to the last block.
-  virtual void copy(std::size_t unit, std::deque<Block>& to) const = 0;
 
   std::vector<Export*> exports_;
 };

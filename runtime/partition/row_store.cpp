@@ -88,7 +88,22 @@ RowStore::Fate RowStore::update(const float* increment, float* record) {
   float* row = &draft_[key_floats];
   if (!format_.takes_gradients) format_.add(increment + key_floats, row, format_.shape.width);
   const bool is_sound = format_.takes_gradients ? step_draft(increment + key_floats) : format_.is_sound(row);
-  return is_sound ? keep_draft(key_of(increment), record) : Fate::refused;
+  const Fate fate = is_sound ? keep_draft(key_of(increment), record) : Fate::refused;
+  if (fate == Fate::applied && changes != nullptr) {
+    std::memcpy(draft_.data(), increment, sizeof(RowKey));
+    changes->insert(changes->end(), draft_.begin(), draft_.end());
+  }
+  return fate;
+}
+
+void RowStore::put(std::span<const float> records) {
+  if (records.size() % draft_.size() != 0) throw running_error("it sent a malformed batch of rows");
+  records_.find_each(
+      records.size() / draft_.size(), [&](std::size_t at) { return key_of(&records[at * draft_.size()]); },
+      [&](std::size_t at, float* record) {
+        std::memcpy(draft_.data(), &records[at * draft_.size()], records_.record_bytes());
+        (void)keep_draft(key_of(draft_.data()), record);
+      });
 }
 
 bool RowStore::step_draft(const float* gradient) {
@@ -114,6 +129,7 @@ bool RowStore::step_draft(const float* gradient) {
 
 bool RowStore::has_room() const {
   if (records_.size() >= std::numeric_limits<std::uint32_t>::max()) return false;
+  if (is_unlimited) return true;
   if (max_bytes_ > 0) return (records_.size() + 1) * row_bytes() <= max_bytes_;
   return budget_.used_bytes + row_bytes() <= budget_.limit_bytes;
 }
@@ -127,8 +143,9 @@ void RowStore::reset() {
 RowStore::Fate RowStore::keep_draft(RowKey key, float* record) {
   if (record == nullptr) {
     if (!has_room()) return Fate::no_room;
-    record = records_.add(key).first;
-    budget_.used_bytes += row_bytes();
+    const auto [added, is_new] = records_.add(key);
+    record = added;
+    budget_.used_bytes += is_new ? row_bytes() : 0;
   } else if (is_pinned()) {
     preserve(records_.place_of(key));
   }

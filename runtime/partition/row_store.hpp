@@ -29,22 +29,33 @@ class RowStore final : public Partition {
  public:
   /// Its rows count against `budget`, which it borrows. That is also their limit, unless `max_bytes` is above 0.
   RowStore(const TableSpec& spec, std::uint64_t max_bytes, RowBudget& budget);
+  ~RowStore() override { budget_.used_bytes -= records_.size() * row_bytes(); }
 
   [[nodiscard]] const RowFormat& format() const { return format_; }
   [[nodiscard]] const Records& records() const { return records_; }
+
+  [[nodiscard]] std::uint64_t bytes() const { return records_.size() * row_bytes(); }
 
   void read(std::span<const std::byte> keys, float* rows) const;
   /// One update, from one push or from a round's in rank order. `position` is the samples before it.
   void apply(std::span<RowPush* const> pushes, std::uint64_t position, std::size_t workers);
 
+  /// For a backup: stores records as its primary has them. Throws Error if they are malformed.
+  void put(std::span<const float> records);
+
+  /// A backup must take whatever its primary had room for.
+  bool is_unlimited = false;
+  /// If this is set, apply() adds each record to it as that is stored.
+  std::vector<float>* changes = nullptr;
+
   void reset() override;
   std::uint64_t install(const Block& block) override;
+  void copy(std::size_t place, std::deque<Block>& to) const override;
 
  private:
   enum class Fate : std::uint8_t { applied, refused, no_room };
 
   [[nodiscard]] std::size_t units() const override { return records_.size(); }
-  void copy(std::size_t place, std::deque<Block>& to) const override;
   static void note(Fate fate, RowPush& push);
   void apply_singly(RowPush& push);
   void apply_mean(std::span<RowPush* const> pushes, std::uint64_t samples);

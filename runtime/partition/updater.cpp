@@ -142,6 +142,31 @@ void Updater::gather(std::size_t chunk, const Contribution& part) {
   all = {part.worker, values, all.used | part.used, all.samples + part.samples, std::max(all.position, part.position)};
 }
 
+// Several parts are a round's, whose weight is 1.
+Contribution Updater::sum(std::size_t chunk, std::span<const Contribution> parts, float* to) {
+  Contribution all{parts.front().worker, to};
+  for (const auto& part : parts) {
+    all.used |= part.used;
+    all.samples += part.samples;
+    all.position = std::max(all.position, part.position);
+  }
+  const bool adds = std::holds_alternative<Add>(plan_.rule);
+  std::optional<FlushDenormals> flush;  // As the optimizers' kernels do.
+  if (!adds && stores()) flush.emplace();
+  const auto& segments = chunks_[chunk].segments;
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    const auto [tensor, at, count] = segments[i];
+    terms_.clear();
+    for (const auto& part : parts) {
+      const double share = adds ? 1 : static_cast<double>(part.samples) / static_cast<double>(all.samples);
+      if (has_bit(part.used, i)) terms_.push_back({part.gradient + at, static_cast<float>(share)});
+    }
+    if (terms_.empty()) continue;
+    all.peak = higher(all.peak, kernels::update(kernels::SumStep{}, {terms_, to + at, to + at, {}, count}));
+  }
+  return all;
+}
+
 bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) {
   Contribution all;
   if (states_[chunk].gathered.samples > 0) {

@@ -50,6 +50,9 @@ class Updater {
   [[nodiscard]] bool fits_alone(std::size_t chunk, const Contribution& part, Occasion occasion);
   /// Keeps a push for the next update. Only under a quorum or a plugin.
   void gather(std::size_t chunk, const Contribution& part);
+  [[nodiscard]] const Contribution& gathered(std::size_t chunk) const { return states_[chunk].gathered; }
+  /// One push, in `to`, from which apply() makes the same bits as from all `parts`.
+  [[nodiscard]] Contribution sum(std::size_t chunk, std::span<const Contribution> parts, float* to);
   /// Makes one update from `parts`, which are in rank order, and what was gathered. If that would store a number that
   /// is not finite, it changes no weight or state and returns false.
   [[nodiscard]] bool apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion);

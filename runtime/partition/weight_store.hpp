@@ -23,6 +23,8 @@ class WeightsInPlace final : public WeightStore {
     return arena_->floats() + chunks_[chunk].offset;
   }
   [[nodiscard]] float* next_version(std::size_t chunk) override { return arena_->floats() + chunks_[chunk].offset; }
+  /// From now on they lie in a copy of the arena.
+  void move_to(std::shared_ptr<Arena> copy) { arena_ = std::move(copy); }
 
  private:
   std::shared_ptr<Arena> arena_;

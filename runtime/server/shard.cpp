@@ -1,17 +1,13 @@
 #include "runtime/server/shard.hpp"
 
-#include <map>
-#include <set>
-
 #include "base/resources.hpp"
-#include "runtime/checkpoint/partition_service.hpp"
+#include "runtime/server/replica.hpp"
 #include "runtime/server/shard_rows.hpp"
-#include "runtime/server/shard_table.hpp"
 
 namespace paceline {
 namespace {
 
-// Owns chunks and rows, and applies the workers' updates to them.
+// Holds the copies of partitions that the coordinator places here, and hands each its messages.
 class Shard final : public Role {
  public:
   Shard(Environment environment, const Options& options)
@@ -19,185 +15,211 @@ class Shard final : public Role {
 
   awaitable<void> run(OnListening on_listening) { return start(serve(std::move(on_listening))); }
 
+  void leave() {
+    is_leaving_ = true;
+    if (options().rank != Options::next_rank) coordinator_.send(Leave());
+  }
+
  private:
   awaitable<void> serve(OnListening on_listening) {
-    const Identity coordinator{RoleKind::coordinator};
-    coordinator_ = co_await reach(coordinator, options().coordinator, Transport::tcp, options().timeouts.join);
-    Hello greeting = hello();
-    greeting.address = listen_for_workers(*coordinator_);
+    Hello greeting = co_await coordinator_.connect();
+    greeting.address = coordinator_.listen_for_peers();
     if (on_listening) on_listening(greeting.address);
-    coordinator_->send(greeting);
-    co_await until([this] { return dismissed_; });
+    coordinator_.send(greeting);
+    co_await until([this] { return is_dismissed_; });
     record_traffic();
     close_event_log();
     co_await finish();
+    co_await coordinator_.await_own_coordinator();
   }
 
   void on_message(Peer& peer, Control message) override {
-    if (dismissed_) return;
-    if (&peer != coordinator_) return relay(peer, message, workers_) ? void() : on_worker_message(peer, message);
-    if (const auto* view = std::get_if<View>(&message)) return on_view(*view);
-    if (const auto* eviction = std::get_if<Eviction>(&message)) return fence(eviction->rank);
-    if (auto* welcome = std::get_if<Welcome>(&message); welcome != nullptr && workers_.empty()) {
-      specs_ = std::move(welcome->tables);
-      return;
-    }
-    if (!std::holds_alternative<Leave>(message)) throw out_of_turn();
-    dismissed_ = true;
-    peer.expect_end();
+    if (is_dismissed_) return;
+    if (&peer == coordinator_.peer())
+      return coordinator_.take(message) ? void() : on_coordinator_message(peer, message);
+    if (const auto* greeting = std::get_if<Hello>(&message)) return on_hello(peer, *greeting);
+    replicas_.at(peer.partition)->on_message(peer, std::move(message));
   }
 
-  void on_view(const View& view) {
-    if (view.workers < workers_.size() ||
-        (options().rank >= view.shards.size() && (view.task <= Task::open || view.new_table || workers_.empty())) ||
-        view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0)) {
-      throw out_of_turn();
-    }
-    const bool is_first = workers_.empty();
-    workers_.resize(view.workers);
-    epoch_ = view.epoch;
-    own_fault([&] {
-      // A worker's Rest may come after this view.
-      for (auto& [index, table] : tables_) table->drain();
-      if (view.new_table) specs_.push_back(*view.new_table);
-      for (std::size_t index = 0; index < specs_.size(); ++index) {
-        if (is_first || (view.new_table && index + 1 == specs_.size())) take_up(index, view);
+  void on_coordinator_message(Peer& coordinator, Control& message) {
+    if (auto* view = std::get_if<View>(&message)) return on_view(std::move(*view));
+    if (auto* placement = std::get_if<Placement>(&message)) {
+      placement_ = std::move(*placement);
+      follow_placement();
+    } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
+      if (!context_.gone.insert(eviction->rank).second) return;
+      if (has_view()) events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
+      for (const auto& [partition, replica] : replicas_) replica->on_eviction(eviction->rank);
+    } else if (const auto* departure = std::get_if<Departure>(&message)) {
+      for (const Rank worker : departure->ranks) {
+        if (!context_.gone.insert(worker).second) continue;
+        for (const auto& [partition, replica] : replicas_) replica->on_departure(worker);
       }
-      for (const Replan& replan : view.replans) {
-        if (replan.since != view.epoch && !is_first) continue;
-        take_plan(replan, view, !is_first);
-      }
-      if (view.task > Task::restore) service_.retired.clear();
-      for (auto& [index, table] : tables_) table->on_view(view);
-      // The coordinator may not have heard yet of a worker that we lost. Until it has, all shards keep that one's
-      // state.
-      for (const Rank worker : view.members) {
-        if (fenced_.contains(worker)) remove(worker);
-      }
-    });
-    if (ending()) return;
-    check_time(*coordinator_);
-    coordinator_->send(ViewSeen{epoch_});
-  }
-
-  void take_up(std::size_t index, const View& view) {
-    const TableSpec& spec = specs_[index];
-    if (spec.plan.consistency.on_ring) return;
-    if (spec.rows) row_budget_.limit_bytes = share_of_host(usable_memory_bytes(), view.shards, options().rank);
-    tables_.emplace(index, spec.rows ? make_shard_rows(*this, index, spec, row_budget_)
-                                     : std::make_unique<ShardTable>(*this, index, spec, view.shards.size()));
-  }
-
-  // A table that moves to a ring stays here unused, since its lanes cannot be opened twice.
-  void take_plan(const Replan& replan, const View& view, bool has_state) {
-    specs_[replan.table].plan = replan.plan;
-    if (!tables_.contains(replan.table)) return take_up(replan.table, view);
-    const auto old = dynamic_cast<ShardTable&>(*tables_[replan.table]).take_plan(replan.plan);
-    old->set_members(view.workers, view.members);
-    old->retire(replan.plan);
-    if (has_state) service_.retired[replan.table] = old;
-  }
-
-  void on_call(const Caller& caller, const Call& call) {
-    const auto* restart = std::get_if<Restart>(&call.request);
-    if (restart != nullptr && tables_.contains(restart->table)) tables_[restart->table]->set_samples(restart->samples);
-    service_.serve(caller, call.request);
-    for (auto& [index, table] : tables_) table->on_export();
-  }
-
-  // From here on, nothing that the worker has sent or will send is read. Its peer, if it has one, goes when the link
-  // ends, and with it the worker's memory that was mapped here.
-  Peer* remove(Rank worker) {
-    fenced_.insert(worker);
-    service_.unpin(worker);
-    for (auto& [index, table] : tables_) table->on_departure(worker);
-    Peer* peer = worker.value < workers_.size() ? std::exchange(workers_[worker.value], nullptr) : nullptr;
-    if (peer != nullptr) peer->dismiss();
-    return peer;
-  }
-
-  void fence(Rank worker) {
-    if (Peer* peer = remove(worker)) peer->link().fail(running_error("it was evicted"));
-  }
-
-  // The coordinator then drops the worker or this shard, so there is no need to wait for it.
-  void on_peer_lost(Peer& peer, const Error& error) override {
-    if (&peer == coordinator_) return Role::on_peer_lost(peer, error);
-    const Rank worker{peer.rank()};
-    Eviction report{worker, error.what()};
-    for (const Peer* other : workers_) {
-      if (other != nullptr && other->is_silent(options().timeouts.silence))
-        report.also_silent.push_back(Rank{other->rank()});
-    }
-    coordinator_->send(report);
-    events().record(EventLog::Eviction{age(), worker, error.what()});
-    fence(worker);
-  }
-
-  void on_worker_message(Peer& peer, const Control& message) {
-    const Rank worker{peer.rank()};
-    if (const auto* greeting = std::get_if<Hello>(&message);
-        greeting != nullptr && greeting->kind == RoleKind::worker) {
-      if (fenced_.contains(Rank{greeting->rank})) throw out_of_turn();
-      admit(peer, *greeting, workers_);
-    } else if (const auto* attach = std::get_if<Attach>(&message);
-               attach != nullptr && tables_.contains(attach->table)) {
-      own_fault([&] { tables_.at(attach->table)->attach(peer, attach->weights); });
-    } else if (const auto* rest = std::get_if<Rest>(&message)) {
-      // The view that ends this cut may have come first, by the coordinator's link.
-      if (rest->epoch != epoch_) return;
-      for (auto& [index, table] : tables_) table->on_rest(worker);
-    } else if (const auto* call = std::get_if<Call>(&message)) {
-      is_outdated(*call, epoch_) ? Caller(peer, *call).reply() : on_call(Caller(peer, *call), *call);
+    } else if (auto* welcome = std::get_if<Welcome>(&message);
+               welcome != nullptr && options().rank == Options::next_rank) {
+      take_rank(welcome->rank.value, std::max(welcome->shard_threads, 1U));
+      context_.tables = std::move(welcome->tables);
+      if (is_leaving_) leave();
+    } else if (const auto* lost = std::get_if<ShardLost>(&message)) {
+      drop_out(running_error("evicted: {}", lost->cause));
     } else if (std::holds_alternative<Leave>(message)) {
-      remove(worker);
+      is_dismissed_ = true;
+      coordinator.expect_end();
     } else {
       throw out_of_turn();
     }
   }
 
-  void on_table_message(Peer& peer, const Header& header, Lease lease) override {
-    const auto table = tables_.find(table_of_lane(header.lane));
-    if (&peer == coordinator_ || table == tables_.end()) throw out_of_turn();
-    table->second->on_request(Rank{peer.rank()}, header, std::move(lease));
+  [[nodiscard]] bool has_view() const { return context_.view.epoch != Epoch(); }
+
+  // A new coordinator sends its view again.
+  void on_view(View view) {
+    const bool is_first = !has_view();
+    if (view.epoch > context_.view.epoch) {
+      auto& tables = context_.tables;
+      if (view.new_table && tables.size() + 1 == view.clocks.size()) tables.push_back(*view.new_table);
+      if (tables.size() != view.clocks.size()) throw out_of_turn();
+      for (const Replan& replan : view.replans) tables[replan.table].plan = replan.plan;
+      context_.view = std::move(view);
+    }
+    if (is_first) follow_placement();
+    report_row_usage();
+    check_time(*coordinator_.peer());
+    const auto unseen = std::make_shared<std::size_t>(1);
+    const auto on_seen = [this, unseen, epoch = context_.view.epoch] {
+      if (--*unseen == 0 && !ending()) coordinator_.send(ViewSeen{epoch});
+    };
+    for (const auto& [partition, replica] : replicas_) {
+      if (!replica->is_primary()) continue;
+      ++*unseen;
+      replica->on_view(on_seen);
+    }
+    on_seen();
   }
 
-  // For work that can run out of memory, which must not be blamed on the peer that asked for it.
-  void own_fault(const std::function<void()>& work) {
-    try {
-      work();
-    } catch (const std::exception& error) {
-      const auto* ours = dynamic_cast<const Error*>(&error);
-      abort(Error(fmt::format("{} cannot set up a table: {}", name(), error.what()),
-                  ours != nullptr ? ours->kind() : Error::Kind::running));
+  // A primary or a worker may have heard of a later placement, and come early.
+  void follow_placement() {
+    if (!has_view() || !placement_.shards.contains(options().rank)) return;
+    if (context_.row_budget.limit_bytes == 0) context_.row_budget.limit_bytes = own_share_of_host();
+    for (const auto& [partition, replica] : std::map(replicas_)) {
+      const auto placed = placement_.partitions.find(partition);
+      const bool is_placed = placed != placement_.partitions.end();
+      const bool is_early = !replica->is_primary() &&
+                            (replica->backup_since() > placement_.revision || (is_placed && replica->has_workers()));
+      if (is_early ||
+          (is_placed && (placed->second.primary == options().rank || placed->second.backup == options().rank)))
+        continue;
+      drop(partition);
+    }
+    for (const auto& [partition, copies] : placement_.partitions) {
+      if (copies.primary == options().rank) replica_of(partition).lead(placement_);
     }
   }
 
-  void on_tick(Duration /*elapsed*/) override {
-    if (!workers_.empty() && !dismissed_) check_time(*coordinator_);
+  [[nodiscard]] std::uint64_t own_share_of_host() const {
+    std::vector<std::string> addresses;
+    addresses.reserve(placement_.shards.size());
+    for (const auto& [rank, address] : placement_.shards) addresses.push_back(address);
+    const auto own = std::distance(placement_.shards.begin(), placement_.shards.find(options().rank));
+    return share_of_host(usable_memory_bytes(), addresses, static_cast<std::size_t>(own));
   }
 
-  void before_flush() override { record_traffic(); }
+  Replica& replica_of(std::uint32_t partition) {
+    auto& replica = replicas_[partition];
+    if (!replica) replica = std::make_shared<Replica>(context_, partition);
+    return *replica;
+  }
+
+  void drop(std::uint32_t partition) {
+    dropped_.push_back(std::move(replicas_.extract(partition).mapped()));
+    dropped_.back()->add_to(past_traffic_);
+    dropped_.back()->close();
+  }
+
+  void on_hello(Peer& peer, const Hello& hello) {
+    peer.partition = hello.partition;
+    if (hello.kind == RoleKind::shard && hello.job == options().job) return on_primary(peer, hello);
+    if (hello.kind != RoleKind::worker || context_.gone.contains(Rank{hello.rank}) ||
+        !placement_.partitions.contains(hello.partition)) {
+      throw out_of_turn();
+    }
+    Replica& replica = replica_of(hello.partition);
+    if (admit(peer, hello, replica.slots_for_workers())) replica.on_worker_linked(peer);
+  }
+
+  // One that has been replaced is refused.
+  void on_primary(Peer& peer, const Hello& hello) {
+    const auto placed = placement_.partitions.find(hello.partition);
+    const bool is_current =
+        hello.backup_since > placement_.revision ||
+        (placed != placement_.partitions.end() && placed->second.backup_since == hello.backup_since);
+    const auto last = replicas_.find(hello.partition);
+    if (!is_current || (last != replicas_.end() && (last->second->is_primary() || last->second->has_workers() ||
+                                                    last->second->backup_since() >= hello.backup_since))) {
+      throw out_of_turn();
+    }
+    if (last != replicas_.end()) drop(hello.partition);
+    peer.identify({RoleKind::shard, hello.rank, std::max(hello.threads, 1U)}, peer.link().info().remote_host);
+    replica_of(hello.partition).follow(peer, hello.backup_since);
+  }
+
+  void on_table_message(Peer& peer, const Header& header, Lease lease) override {
+    if (&peer == coordinator_.peer()) throw out_of_turn();
+    replicas_.at(peer.partition)->on_table_message(peer, header, std::move(lease));
+  }
+
+  void on_peer_lost(Peer& peer, const Error& error) override {
+    if (is_dismissed_) return;
+    if (&peer == coordinator_.peer()) return coordinator_.on_lost(error);
+    replicas_.at(peer.partition)->on_peer_lost(peer, error);
+  }
+
+  void on_rejoin() {
+    told_usage_ = {};
+    for (const auto& [partition, replica] : replicas_) {
+      if (replica->is_primary()) replica->report_again();
+    }
+    if (is_leaving_) leave();
+  }
+
+  [[nodiscard]] bool is_in_job() const override { return options().rank != Options::next_rank; }
+
+  void on_tick(Duration elapsed) override {
+    std::erase_if(dropped_, [](const auto& replica) { return replica->is_closed(); });
+    if (is_dismissed_) return;
+    coordinator_.on_tick(elapsed);
+    if (has_view() && coordinator_.peer() != nullptr) check_time(*coordinator_.peer());
+  }
+
+  void before_flush() override {
+    record_traffic();
+    report_row_usage();
+  }
+
+  void report_row_usage() {
+    RowUsage usage{0, context_.row_budget.used_bytes, context_.row_budget.limit_bytes};
+    for (const auto& [partition, replica] : replicas_)
+      usage.primary_bytes += replica->is_primary() ? replica->row_bytes() : 0;
+    if (!ending() && !is_dismissed_ && has_view() && std::exchange(told_usage_, usage) != usage)
+      coordinator_.send(usage);
+  }
 
   void record_traffic() {
-    EventLog::Traffic traffic{.at = age()};
-    for (auto& [index, table] : tables_) {
-      traffic.bytes_in += table->bytes_in();
-      traffic.bytes_out += table->bytes_out();
-    }
+    EventLog::Traffic traffic = past_traffic_;
+    traffic.at = age();
+    for (const auto& [partition, replica] : replicas_) replica->add_to(traffic);
     events().record(traffic);
   }
 
-  Peer* coordinator_ = nullptr;
-  std::vector<Peer*> workers_;
-  std::vector<TableSpec> specs_;
-  RowBudget row_budget_;
-  std::map<std::size_t, std::unique_ptr<ServedTable>> tables_;  // Those that have ever been on shards.
-  PartitionService service_{
-      *this, [this](std::uint32_t table) { return tables_.contains(table) ? tables_[table]->partition() : nullptr; }};
-  std::set<Rank> fenced_;
-  Epoch epoch_;
-  bool dismissed_ = false;
+  CoordinatorLink coordinator_{*this, RoleKind::shard, [this] { on_rejoin(); }};
+  ShardContext context_{*this, coordinator_};
+  Placement placement_;
+  std::map<std::uint32_t, std::shared_ptr<Replica>> replicas_;  // By partition.
+  std::vector<std::shared_ptr<Replica>> dropped_;               // Until their links have ended.
+  EventLog::Traffic past_traffic_{};
+  RowUsage told_usage_;
+  bool is_leaving_ = false;
+  bool is_dismissed_ = false;
 };
 
 }  // namespace
@@ -208,5 +230,7 @@ awaitable<void> run_shard(Environment environment, Options options, OnListening 
   if (role != nullptr) *role = shard;
   co_await shard->run(std::move(on_listening));
 }
+
+void ask_to_leave(Role& shard) { dynamic_cast<Shard&>(shard).leave(); }
 
 }  // namespace paceline

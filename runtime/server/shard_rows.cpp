@@ -12,6 +12,8 @@
 namespace paceline {
 namespace {
 
+constexpr std::size_t record_piece_bytes = std::size_t{1} << 20;
+
 std::uint64_t bytes_for_thread(const TableSpec& spec, std::uint32_t threads) {
   const auto wanted = spec.rows.value_or(RowShape()).shard_bytes;
   return wanted == 0 ? 0 : std::max<std::uint64_t>(wanted / threads, 1);
@@ -21,20 +23,23 @@ std::uint64_t bytes_for_thread(const TableSpec& spec, std::uint32_t threads) {
 // that it reads no more at that clock.
 class ShardRows final : public ServedTable {
  public:
-  ShardRows(Role& role, std::size_t index, const TableSpec& spec, RowBudget& budget)
+  ShardRows(Role& role, BackupWriter& backup, std::size_t index, const TableSpec& spec, RowBudget& budget)
       : role_(role),
+        backup_(backup),
         index_(index),
         name_(spec.name),
         store_(std::make_shared<RowStore>(spec, bytes_for_thread(spec, role.options().shard_threads), budget)),
-        scheduler_(spec.plan.consistency, 0) {}
+        scheduler_(spec.plan.consistency, 0) {
+    store_->is_unlimited = true;
+  }
 
-  void drain() override {
+  void drain(const View& /*next*/) override {
     for (const auto& [rank, client] : clients_) require_idle(client);
   }
 
   [[nodiscard]] std::shared_ptr<Partition> partition() const override { return store_; }
   void set_samples(std::uint64_t samples) override { samples_ = samples; }
-  void on_export() override { settle(); }
+  void on_progress() override { settle(); }
 
   void on_view(const View& view) override {
     epoch_ = view.epoch;
@@ -42,6 +47,46 @@ class ShardRows final : public ServedTable {
     scheduler_.restart(view.members, view.clocks[index_], false);
     cut_due_ = false;
     std::erase_if(clients_, [](const auto& entry) { return entry.second.is_gone && entry.second.channel->is_idle(); });
+  }
+
+  void follow(const Record::Body& record) override {
+    const auto& rows = std::get<Record::Rows>(record);
+    if (!rows.is_last || !changes_.empty()) changes_.insert(changes_.end(), rows.records.begin(), rows.records.end());
+    if (!rows.is_last) return;
+    store_->put(changes_.empty() ? rows.records : changes_);
+    forget_changes();
+    samples_ = rows.samples;
+    cut_due_ = rows.cut_due;
+    for (const auto& push : rows.pushes) {
+      scheduler_.follow(push.worker, {push.next_clock});
+      last_pushes_[push.worker] = push;
+    }
+  }
+  void follow(std::span<const std::byte> /*update*/) override { throw out_of_turn(); }
+
+  void take_over() override {
+    changes_.clear();
+    store_->is_unlimited = false;
+    scheduler_.take_over();
+  }
+
+  // A row that changes meanwhile is sent as it does, and so is a new one.
+  void begin_copy() override {
+    copied_rows_ = 0;
+    rows_to_copy_ = store_->records().size();
+    changes_.clear();
+    send_changes(members_);
+  }
+
+  bool copy_more() override {
+    const Records& records = store_->records();
+    changes_.clear();
+    const auto end = std::min(rows_to_copy_, records.size());
+    for (; copied_rows_ < end && changes_.size() * sizeof(float) < block_bytes; ++copied_rows_)
+      changes_.insert(changes_.end(), records[copied_rows_], records[copied_rows_] + format().stored_floats());
+    if (changes_.empty()) return false;
+    backup_.append(Record::Rows{static_cast<std::uint32_t>(index_), changes_, true, {}, samples_, cut_due_, true});
+    return true;
   }
 
   void attach(Peer& worker, RemoteSpan /*weights*/) override {
@@ -56,8 +101,9 @@ class ShardRows final : public ServedTable {
   void on_request(Rank worker, const Header& header, Lease payload) override {
     const auto request = header.as<RowMessage>();
     const auto found = clients_.find(worker);
-    if (found == clients_.end() || request.epoch != epoch_ || !scheduler_.takes_part(worker) ||
-        request.clock != scheduler_.clock(worker) || found->second.stage > Stage::receiving ||
+    if (found == clients_.end() || found->second.is_gone || request.epoch != epoch_ || !scheduler_.takes_part(worker) ||
+        (request.clock != scheduler_.clock(worker) && !is_repeat(worker, request)) ||
+        found->second.stage > Stage::receiving ||
         (request.kind != found->second.request.kind && !is_idle(found->second))) {
       throw out_of_turn();
     }
@@ -83,12 +129,18 @@ class ShardRows final : public ServedTable {
     settle();
   }
 
-  void on_departure(Rank worker) override {
-    std::erase(members_, worker);
+  void on_link_lost(Rank worker) override {
+    scheduler_.withdraw(worker);
     if (const auto found = clients_.find(worker); found != clients_.end()) {
       found->second.channel->close();
       found->second = {.channel = std::move(found->second.channel), .is_gone = true};
     }
+  }
+
+  void on_departure(Rank worker) override {
+    std::erase(members_, worker);
+    last_pushes_.erase(worker);
+    on_link_lost(worker);
     on_rest(worker);
   }
 
@@ -114,6 +166,10 @@ class ShardRows final : public ServedTable {
     if (!is_idle(client)) throw out_of_turn();
   }
 
+  [[nodiscard]] bool is_repeat(Rank worker, const RowMessage& request) const {
+    return request.kind == Kind::push && request.is_resent != 0 && request.clock + 1 == scheduler_.clock(worker);
+  }
+
   static void require_records(const Lease& payload, std::size_t record_bytes, std::size_t most) {
     if (payload.bytes().size() % record_bytes != 0 || payload.bytes().size() / record_bytes > most) {
       throw running_error("it sent a malformed batch of rows");
@@ -135,6 +191,12 @@ class ShardRows final : public ServedTable {
     records.resize(before + payload.bytes().size() / sizeof(float));
     std::ranges::copy(payload.bytes(), reinterpret_cast<std::byte*>(records.data() + before));
     if (client.request.is_last == 0) return;
+    if (is_repeat(worker, client.request)) {
+      client.push.rows_refused = last_pushes_[worker].rows_refused;
+      client.push.rows_without_room = last_pushes_[worker].rows_without_room;
+      client.stage = Stage::due;
+      return;
+    }
     client.push.samples = client.request.samples;
     client.push.rate = std::bit_cast<float>(client.request.rate_bits);
     if (!std::isfinite(client.push.rate) || client.push.rate < 0) throw out_of_turn();
@@ -146,6 +208,7 @@ class ShardRows final : public ServedTable {
 
   // Pushes wait for a save that they have outrun, which bounds its memory.
   void settle() {
+    if (role_.ending()) return;
     try {
       for (std::optional<Ruling> ruling; !store_->has_backlog() && (ruling = scheduler_.take_ruling());)
         carry_out(ruling->pushes);
@@ -161,6 +224,8 @@ class ShardRows final : public ServedTable {
     pushes_.clear();
     for (const Rank worker : workers) pushes_.push_back(&clients_.at(worker).push);
     const auto began = role_.span_start();
+    changes_.clear();
+    store_->changes = backup_.peer() != nullptr ? &changes_ : nullptr;
     store_->apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1));
     role_.record_span(began, index_, ChunkId{});
     for (const Rank worker : workers) {
@@ -168,6 +233,7 @@ class ShardRows final : public ServedTable {
       client.stage = Stage::due;
       samples_ += client.push.samples;
       cut_due_ |= client.request.cut != 0;
+      last_pushes_[worker] = {worker, {}, client.push.rows_refused, client.push.rows_without_room};
       if (client.push.rows_refused == 0) continue;
       role_.events().record(EventLog::Refusal{role_.age(), index_, ChunkId{}, worker, client.request.clock});
       role_.log(
@@ -176,9 +242,35 @@ class ShardRows final : public ServedTable {
                       "NaN or out of range",
                       role_.name(), client.push.rows_refused, name_, worker.value, client.request.clock.value));
     }
+    send_changes(workers);
   }
 
+  // The backup gets rows and not pushes, so that it needs neither the rule nor the same room.
+  void send_changes(std::span<const Rank> workers) {
+    if (backup_.peer() == nullptr) return;
+    const auto table = static_cast<std::uint32_t>(index_);
+    std::span<const float> rest = changes_;
+    for (constexpr auto most = record_piece_bytes / sizeof(float); rest.size() > most; rest = rest.subspan(most))
+      backup_.append(Record::Rows{table, {rest.begin(), rest.begin() + most}, false});
+    Record::Rows last{table, {rest.begin(), rest.end()}, true, {}, samples_, cut_due_};
+    for (const Rank worker : workers) {
+      auto& push = last.pushes.emplace_back(last_pushes_[worker]);
+      push.worker = worker;
+      push.next_clock = scheduler_.clock(worker);
+    }
+    record_ = backup_.append(std::move(last));
+    forget_changes();
+  }
+
+  // One large push must not keep its memory.
+  void forget_changes() {
+    changes_.clear();
+    if (changes_.capacity() * sizeof(float) > 16 * record_piece_bytes) changes_.shrink_to_fit();
+  }
+
+  // Whatever a worker has seen, the backup has. Each worker has one push at a time, so that is soon so.
   std::optional<RowChannel::Piece> answer(Client& client, float* buffer) {
+    if (!backup_.has(record_)) return std::nullopt;
     const RowMessage& request = client.request;
     RowChannel::Piece piece{{.kind = request.kind,
                              .cut = cut_due_ ? std::uint8_t{1} : std::uint8_t{0},
@@ -203,6 +295,7 @@ class ShardRows final : public ServedTable {
   }
 
   Role& role_;
+  BackupWriter& backup_;
   std::size_t index_;
   std::string name_;
   std::shared_ptr<RowStore> store_;
@@ -213,6 +306,12 @@ class ShardRows final : public ServedTable {
   Epoch epoch_;
   std::uint64_t samples_ = 0;
   bool cut_due_ = false;
+
+  std::map<Rank, Record::Rows::Push> last_pushes_;
+  std::vector<float> changes_;  // On their way to the backup, or from the primary.
+  std::uint64_t record_ = 0;    // The last.
+  std::size_t copied_rows_ = 0;
+  std::size_t rows_to_copy_ = 0;
 };
 
 }  // namespace
@@ -222,8 +321,9 @@ std::uint64_t share_of_host(std::uint64_t host_bytes, std::span<const std::strin
   return host_bytes / 4 * 3 / static_cast<std::uint64_t>(std::ranges::count(shards, host_of(shards[own]), host_of));
 }
 
-std::unique_ptr<ServedTable> make_shard_rows(Role& role, std::size_t index, const TableSpec& spec, RowBudget& budget) {
-  return std::make_unique<ShardRows>(role, index, spec, budget);
+std::unique_ptr<ServedTable> make_shard_rows(Role& role, BackupWriter& backup, std::size_t index, const TableSpec& spec,
+                                             RowBudget& budget) {
+  return std::make_unique<ShardRows>(role, backup, index, spec, budget);
 }
 
 }  // namespace paceline

@@ -11,7 +11,7 @@ namespace paceline {
                                           std::size_t own);
 
 /// A shard's part of a sparse table. One scheduler rules all its rows.
-[[nodiscard]] std::unique_ptr<ServedTable> make_shard_rows(Role& role, std::size_t index, const TableSpec& spec,
-                                                           RowBudget& budget);
+[[nodiscard]] std::unique_ptr<ServedTable> make_shard_rows(Role& role, BackupWriter& backup, std::size_t index,
+                                                           const TableSpec& spec, RowBudget& budget);
 
 }  // namespace paceline

@@ -10,20 +10,27 @@ constexpr std::uint32_t not_ours = ~std::uint32_t{0};
 // Enough to keep a link busy while completions come back.
 constexpr std::size_t reply_window = 4;
 
+bool is_repeat(const ChunkRequest& request, Clock next) {
+  return request.is_resent != 0 && pushes(request.operation) && request.clock + 1 == next;
+}
+
 const float* floats_of(const Lease& lease) { return reinterpret_cast<const float*>(lease.bytes().data()); }
 
 }  // namespace
 
-ShardTable::ShardTable(Role& role, std::size_t index, const TableSpec& spec, std::uint32_t shards)
-    : role_(role), index_(index), spec_(spec), layout_(spec, shards) {
+ShardTable::ShardTable(Role& role, BackupWriter& backup, std::size_t index, const TableSpec& spec, std::uint32_t owner,
+                       std::uint32_t owners)
+    : role_(role), backup_(backup), index_(index), spec_(spec), layout_(spec, owners) {
   for (std::uint32_t id = 0; id < chunks_.size(); ++id) {
-    const bool is_ours = chunks_[id].owner == role.options().rank;
+    const bool is_ours = chunks_[id].owner == owner;
     own_index_.push_back(is_ours ? static_cast<std::uint32_t>(states_.size()) : not_ours);
     if (is_ours) states_.push_back({ChunkId{id}, Scheduler({}, 0)});
   }
-  layout_ = layout_.part_of(role.options().rank);
+  layout_ = layout_.part_of(owner);
   store_ = std::make_shared<ChunkStore>(chunks_.size(), largest_bytes(chunks_), 0);
   unsettled_.reserve(chunks_.size());
+  blocked_.set_capacity(chunks_.size());
+  copied_chunks_ = static_cast<std::uint32_t>(chunks_.size());
   take_plan(spec.plan);
 }
 
@@ -39,6 +46,7 @@ std::shared_ptr<DensePartition> ShardTable::take_plan(const Plan& plan) {
   codec_ = is_compressed(plan) ? std::make_unique<ShardCodec>(spec_, chunks_, *store_) : nullptr;
   const double ahead = look_ahead_of(plan);
   look_ahead_ = ahead > 0 ? std::make_unique<LookAhead>(ahead, chunks_) : nullptr;
+  unpacked_.resize(codec_ ? largest_bytes(chunks_) / sizeof(float) : 0);
   prediction_.resize(codec_ && look_ahead_ ? largest_bytes(chunks_) / sizeof(float) : 0);
   for (ChunkState& state : states_) {
     state.scheduler = Scheduler(plan.consistency, 0, make_policy(plan.consistency, role_.options().plugins));
@@ -46,13 +54,18 @@ std::shared_ptr<DensePartition> ShardTable::take_plan(const Plan& plan) {
   return std::exchange(partition_, std::make_shared<DensePartition>(spec_, layout_, store_));
 }
 
-void ShardTable::drain() {
+void ShardTable::drain(const View& next) {
   if (std::ranges::any_of(readers_, [](const Reader& reader) { return reader.unanswered > 0; })) throw out_of_turn();
   for (std::uint32_t chunk = 0; chunk < states_.size(); ++chunk) {
     for (const Rank worker : members_) states_[chunk].scheduler.on_rest(worker);
     unsettle(chunk);
   }
+  // A backup does not hear who has gone meanwhile, so both go by the next view.
+  const auto members = std::exchange(members_, next.members);
+  is_draining_ = true;
   settle();
+  is_draining_ = false;
+  members_ = members;
 }
 
 void ShardTable::grow(const View& view) {
@@ -85,16 +98,21 @@ void ShardTable::on_view(const View& view) {
   epoch_ = view.epoch;
   members_ = view.members;
   partition_->set_members(view.workers, view.members);
-  corrector_->restart(view.workers, view.members);
+  view_clock_ = view.clocks[index_];
   if (codec_) codec_->restart(view.members);
-  if (look_ahead_) look_ahead_->restart();
   for (ChunkState& state : states_) {
-    state.scheduler.restart(view.members, view.clocks[index_]);
+    state.scheduler.restart(view.members, view_clock_);
     state.cut_due = false;
   }
-  // The workers have these weights, whichever view they read them in.
-  for (std::size_t chunk = 0; view.task == Task::resume && chunk < chunks_.size(); ++chunk) {
-    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_->weights(chunk), view.clocks[index_]);
+  // To resume, the workers have these weights, whichever view they read them in.
+  if (is_primary_) restart_reads(view.task == Task::resume);
+}
+
+void ShardTable::restart_reads(bool have_read) {
+  corrector_->restart(static_cast<std::uint32_t>(readers_.size()), members_);
+  if (look_ahead_) look_ahead_->restart();
+  for (std::size_t chunk = 0; have_read && chunk < chunks_.size(); ++chunk) {
+    for (const Rank worker : members_) corrector_->on_read(chunk, worker, store_->weights(chunk), view_clock_);
   }
 }
 
@@ -115,8 +133,10 @@ std::uint32_t ShardTable::checked_chunk(Rank worker, const ChunkRequest& request
     throw running_error("it asked for a chunk that this shard does not have");
   }
   const ChunkState& state = states_[chunk];
-  if (request.epoch != epoch_ || readers_[worker.value].peer == nullptr || !state.scheduler.takes_part(worker) ||
-      request.clock != state.scheduler.clock(worker) || state.requests[worker.value].stage != Request::Stage::none) {
+  if (request.epoch != epoch_ || worker.value >= readers_.size() || readers_[worker.value].peer == nullptr ||
+      !state.scheduler.takes_part(worker) ||
+      (request.clock != state.scheduler.clock(worker) && !is_repeat(request, state.scheduler.clock(worker))) ||
+      state.requests[worker.value].stage != Request::Stage::none) {
     throw out_of_turn();
   }
   const bool is_sized = request.is_coded != 0
@@ -136,12 +156,20 @@ void ShardTable::on_request(Rank worker, const Header& header, Lease payload) {
   if (request.is_coded != 0 && codec_->gradient(worker, chunk, request, payload.bytes()) == nullptr) {
     throw running_error("it sent a compressed chunk that is malformed");
   }
-  states_[chunk].requests[worker.value] = {.stage = Request::Stage::waiting,
-                                           .message = request,
-                                           .payload = std::move(payload),
-                                           .applied = !pushes(request.operation)};
+  Scheduler& scheduler = states_[chunk].scheduler;
+  Request& slot = states_[chunk].requests[worker.value];
+  const bool repeats = is_repeat(request, scheduler.clock(worker));
+  slot = {.stage = Request::Stage::waiting,
+          .message = request,
+          .payload = std::move(payload),
+          .applied = repeats || !pushes(request.operation),
+          .refused = repeats && slot.was_refused != 0,
+          .dropped = repeats && slot.was_dropped != 0,
+          .was_refused = slot.was_refused,
+          .was_dropped = slot.was_dropped};
   ++readers_[worker.value].unanswered;
-  if (pushes(request.operation)) take_push(chunk, worker);
+  if (repeats) scheduler.on_repeat(worker, request.lowest_read);
+  if (!slot.applied) take_push(chunk, worker);
   unsettle(chunk);
   settle();
 }
@@ -177,15 +205,36 @@ void ShardTable::on_rest(Rank worker) {
   release(worker);
 }
 
-void ShardTable::on_departure(Rank worker) {
-  std::erase(members_, worker);
+void ShardTable::on_link_lost(Rank worker) {
   if (worker.value >= readers_.size()) return;
   Reader& reader = readers_[worker.value];
   reader.peer = nullptr;
   reader.due.clear();
   reader.unanswered = 0;
-  for (ChunkState& state : states_) state.requests[worker.value] = {};
+  for (ChunkState& state : states_) {
+    state.scheduler.withdraw(worker);
+    state.requests[worker.value].stage = Request::Stage::none;
+    state.requests[worker.value].payload.drop();
+  }
+}
+
+void ShardTable::on_departure(Rank worker) {
+  std::erase(members_, worker);
+  on_link_lost(worker);
   release(worker);
+}
+
+void ShardTable::on_progress() {
+  if (role_.ending()) return;
+  while (!blocked_.empty() && (backup_.peer() == nullptr || free_record() != nullptr)) {
+    const auto chunk = blocked_.front();
+    blocked_.pop_front();
+    states_[chunk].is_blocked = false;
+    unsettle(chunk);
+    settle();
+  }
+  for (const Rank worker : members_) send_due(worker);
+  settle();
 }
 
 // Nobody waits for the worker any more.
@@ -217,7 +266,16 @@ void ShardTable::settle() {
 void ShardTable::settle(std::uint32_t chunk) {
   ChunkState& state = states_[chunk];
   state.unsettled = false;
-  while (const auto ruling = state.scheduler.take_ruling()) carry_out(chunk, *ruling);
+  while (true) {
+    Outgoing* record = is_logged(chunk) ? free_record() : nullptr;
+    if (is_logged(chunk) && record == nullptr) {
+      if (!std::exchange(state.is_blocked, true)) blocked_.push_back(chunk);
+      break;
+    }
+    const auto ruling = state.scheduler.take_ruling();
+    if (!ruling) break;
+    carry_out(chunk, *ruling, record);
+  }
   for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
     Request& request = state.requests[rank];
     if (request.stage != Request::Stage::waiting || !request.applied) continue;
@@ -233,7 +291,7 @@ void ShardTable::settle(std::uint32_t chunk) {
   }
 }
 
-void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
+void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* record) {
   ChunkState& state = states_[chunk];
   Occasion occasion{std::max<std::size_t>(members_.size(), 1), ruling.count, ruling.weight};
   parts_.clear();
@@ -256,34 +314,46 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling) {
       parts_.push_back(part);
     }
   }
-  if (ruling.action == Ruling::Action::gather && !parts_.empty()) partition_->updater().gather(chunk, parts_.front());
-  if (ruling.action == Ruling::Action::apply) apply(chunk, occasion);
+  std::span<const Contribution> decided = parts_;
+  Contribution staged;
+  if (record != nullptr && !parts_.empty()) decided = {&(staged = stage(chunk, *record)), 1};
+  if (!execute(chunk, ruling.action, decided, occasion)) {
+    for (const auto& part : parts_) refuse(chunk, part.worker, "its result would overflow");
+  }
+  for (const Rank worker : ruling.pushes) {
+    Request& request = state.requests[worker.value];
+    request.was_refused = request.refused ? 1 : 0;
+    request.was_dropped = request.dropped ? 1 : 0;
+  }
+  if (record != nullptr) send_record(chunk, ruling, decided, occasion, *record);
 }
 
 bool ShardTable::looks_ahead(std::uint32_t chunk, Rank worker) const {
   return look_ahead_ && states_[chunk].requests[worker.value].message.skips_look_ahead == 0;
 }
 
-void ShardTable::apply(std::uint32_t chunk, Occasion occasion) {
+bool ShardTable::execute(std::uint32_t chunk, Ruling::Action action, std::span<const Contribution> parts,
+                         Occasion occasion) {
+  if (action == Ruling::Action::gather && !parts.empty()) partition_->updater().gather(chunk, parts.front());
+  if (action != Ruling::Action::apply) return true;
   const auto began = role_.span_start();
   partition_->preserve(chunk);
   if (codec_) codec_->before_round(chunk);
-  if (parts_.empty() ? look_ahead_ != nullptr : looks_ahead(chunk, parts_.front().worker))
+  if (is_primary_ && (parts.empty() ? look_ahead_ != nullptr : looks_ahead(chunk, parts.front().worker)))
     occasion.trend = look_ahead_->trend(chunk, occasion.members, std::max<std::size_t>(occasion.pushes, 1));
-  const bool is_applied = partition_->updater().apply(chunk, parts_, occasion);
+  const bool is_applied = partition_->updater().apply(chunk, parts, occasion);
   std::uint64_t used = 0;
-  for (const auto& part : parts_) {
-    used |= part.used;
-    if (!is_applied) refuse(chunk, part.worker, "its result would overflow");
-  }
+  for (const auto& part : parts) used |= part.used;
   if (codec_ && is_applied) codec_->after_round(chunk, used, partition_->pull_residual(chunk));
-  role_.record_span(began, index_, states_[chunk].id);
+  if (is_primary_) role_.record_span(began, index_, states_[chunk].id);
+  return is_applied;
 }
 
 void ShardTable::send_due(Rank worker) {
   Reader& reader = readers_[worker.value];
   for (Reply& reply : reader.replies) {
-    if (reader.due.empty()) return;
+    // Whatever a worker has seen, the backup has.
+    if (reader.due.empty() || !backup_.has(states_[reader.due.front()].record)) return;
     if (reply.notes.busy) continue;
     answer(reader.due.front(), reply);
     reader.due.pop_front();
@@ -330,7 +400,8 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
     reply.pinned = store_->pin(chunk);
     bytes = chunks_[chunk].bytes();
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&
-             !state.scheduler.is_too_new_for(reply.worker)) {
+             // The last primary may have left the worker's copy old, or torn.
+             (request.message.is_resent != 0 || !state.scheduler.is_too_new_for(reply.worker))) {
     message.staleness = state.scheduler.on_read(reply.worker);
     bytes = read_weights(chunk, reply, message);
     unsettle(chunk);

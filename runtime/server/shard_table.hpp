@@ -16,23 +16,32 @@
 
 namespace paceline {
 
-/// A shard's part of a dense table. It takes requests, does what each chunk's scheduler decides, and sends the replies.
-/// It allocates only at a view.
+/// A partition of a dense table. It takes requests, does what each chunk's scheduler decides, and sends the replies
+/// once its backup has every update of the chunk. It allocates only at a view, and to make a new backup.
 class ShardTable final : public ServedTable {
  public:
-  ShardTable(Role& role, std::size_t index, const TableSpec& spec, std::uint32_t shards);
+  ShardTable(Role& role, BackupWriter& backup, std::size_t index, const TableSpec& spec, std::uint32_t owner,
+             std::uint32_t owners);
 
   /// Between drain() and on_view(). It starts with no state of the rule, and returns the partition that it had.
   std::shared_ptr<DensePartition> take_plan(const Plan& plan);
 
   [[nodiscard]] std::shared_ptr<Partition> partition() const override { return partition_; }
   void set_samples(std::uint64_t samples) override;
-  void drain() override;
+  void drain(const View& next) override;
   void on_view(const View& view) override;
+  void expect_records(Peer& primary) override;
+  void follow(const Record::Body& record) override;
+  void follow(std::span<const std::byte> payload) override;
+  void take_over() override;
   void attach(Peer& worker, RemoteSpan weights) override;
   void on_request(Rank worker, const Header& header, Lease payload) override;
   void on_rest(Rank worker) override;
+  void on_link_lost(Rank worker) override;
   void on_departure(Rank worker) override;
+  void on_progress() override;
+  void begin_copy() override;
+  bool copy_more() override;
 
  private:
   /// A worker has at most one for each chunk.
@@ -46,6 +55,9 @@ class ShardTable final : public ServedTable {
     bool applied = false;
     bool refused = false;
     bool dropped = false;
+    // Of the last push that was ruled on, in case that comes again.
+    std::uint8_t was_refused = 0;
+    std::uint8_t was_dropped = 0;
   };
   struct ChunkState {
     ChunkId id;
@@ -54,6 +66,15 @@ class ShardTable final : public ServedTable {
     std::uint64_t samples = 0;
     bool cut_due = false;
     bool unsettled = false;
+    bool is_blocked = false;   // For want of a free record.
+    std::uint64_t record = 0;  // Its last.
+  };
+  struct Outgoing final : Done {
+    void on_done(bool sent) override;
+
+    ShardTable* table = nullptr;
+    LocalSpan memory;
+    bool is_abandoned = false;
   };
   struct Reply final : Done {
     void on_done(bool sent) override;
@@ -73,6 +94,7 @@ class ShardTable final : public ServedTable {
   };
 
   void grow(const View& view);
+  void restart_reads(bool have_read);
   void release(Rank worker);
   [[nodiscard]] std::uint32_t checked_chunk(Rank worker, const ChunkRequest& request, const Lease& payload) const;
   [[nodiscard]] const float* gradient_of(std::uint32_t chunk, Rank worker);
@@ -81,14 +103,29 @@ class ShardTable final : public ServedTable {
   void unsettle(std::uint32_t chunk);
   void settle();
   void settle(std::uint32_t chunk);
-  void carry_out(std::uint32_t chunk, const Ruling& ruling);
+  void carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* record);
   void send_due(Rank worker);
   [[nodiscard]] bool looks_ahead(std::uint32_t chunk, Rank worker) const;
-  void apply(std::uint32_t chunk, Occasion occasion);
+  /// Returns false if the update would overflow.
+  [[nodiscard]] bool execute(std::uint32_t chunk, Ruling::Action action, std::span<const Contribution> parts,
+                             Occasion occasion);
   [[nodiscard]] std::size_t read_weights(std::uint32_t chunk, Reply& reply, ChunkReply& message);
   void answer(std::uint32_t chunk, Reply& reply);
 
+  [[nodiscard]] std::size_t record_bytes() const;
+  [[nodiscard]] bool is_logged(std::uint32_t chunk) const;
+  void make_records();
+  [[nodiscard]] Outgoing* free_record();
+  [[nodiscard]] Contribution stage(std::uint32_t chunk, Outgoing& record);
+  [[nodiscard]] ChunkProgress progress_of(std::uint32_t chunk) const;
+  [[nodiscard]] LastPush last_push(std::uint32_t chunk, Rank worker) const;
+  void send_record(std::uint32_t chunk, const Ruling& ruling, std::span<const Contribution> push,
+                   const Occasion& occasion, Outgoing& record);
+  void follow(std::uint32_t chunk, const ChunkProgress& progress);
+  void follow(std::uint32_t chunk, const LastPush& last);
+
   Role& role_;
+  BackupWriter& backup_;
   std::size_t index_;
   TableSpec spec_;
   std::vector<std::uint32_t> own_index_;  // By ChunkId.
@@ -100,13 +137,23 @@ class ShardTable final : public ServedTable {
   std::unique_ptr<ShardCodec> codec_;      // Null unless the table is compressed.
   std::unique_ptr<LookAhead> look_ahead_;  // Null where reads are of the stored weights.
   std::vector<float> prediction_;          // Of one chunk, on its way into the codec.
+  std::vector<float> unpacked_;            // With a codec: the gradient of one record.
 
   std::vector<ChunkState> states_;
   std::deque<Reader> readers_;  // By rank. A reply must stay where it is.
   std::vector<std::uint32_t> unsettled_;
   std::vector<Contribution> parts_;
   Epoch epoch_;
+  Clock view_clock_;
   std::vector<Rank> members_;
+
+  bool is_primary_ = false;
+  bool is_draining_ = false;  // The backup does the same by itself.
+  std::uint32_t copied_chunks_ = 0;
+  std::shared_ptr<Arena> records_;
+  std::shared_ptr<Arena> last_records_;  // The last backup's link may not have given them back yet.
+  std::vector<Outgoing> outgoing_;
+  boost::circular_buffer<std::uint32_t> blocked_;
 };
 
 }  // namespace paceline

@@ -18,8 +18,8 @@ namespace asio = boost::asio;
 struct Outcome {
   explicit Outcome(asio::io_context& loop) : changed(loop) {}
 
-  // A thread that fails before it has joined can tell nobody, so the first speaks for it.
-  void on_end(const std::exception_ptr& error) {
+  // A thread that fails before it has joined can tell nobody, so the first speaks for it. Later, all go with it.
+  void on_end(const std::exception_ptr& error, bool has_joined) {
     --running;
     changed.notify();
     if (!error) return;
@@ -27,7 +27,8 @@ struct Outcome {
     try {
       std::rethrow_exception(error);
     } catch (const std::exception& cause) {
-      if (const auto role = first.lock()) role->abort(Error(cause.what()));
+      if (const auto role = first.lock())
+        has_joined ? role->drop_out(Error(cause.what())) : role->abort(Error(cause.what()));
     }
   }
 
@@ -40,13 +41,17 @@ struct Outcome {
 // As in run_on(), this thread keeps no share in the exception.
 awaitable<void> run_here(Options options, asio::io_context& first_loop, std::shared_ptr<Outcome> outcome) {
   std::exception_ptr failure;
+  bool has_joined = false;
+  const OnListening note = [&](const std::string& /*address*/) { has_joined = true; };
   try {
     const Environment environment = co_await host_environment(options);
-    co_await run_shard(environment, options, {});
+    co_await run_shard(environment, options, note);
   } catch (...) {
     failure = std::current_exception();
   }
-  asio::post(first_loop, [outcome = std::move(outcome), failure = std::move(failure)] { outcome->on_end(failure); });
+  asio::post(first_loop, [outcome = std::move(outcome), failure = std::move(failure), has_joined] {
+    outcome->on_end(failure, has_joined);
+  });
 }
 
 class FurtherThread {
@@ -79,6 +84,10 @@ class FurtherThread {
 
 awaitable<void> run_shard(Options options, OnListening on_listening) {
   const Environment environment = co_await host_environment(options);
+  if (options.rank == Options::next_rank) {
+    options.shard_threads = 1;
+    co_return co_await run_shard(environment, options, on_listening);
+  }
   if (options.rank >= max_shards) throw input_error("a shard's rank is below {}", max_shards);
   options.rank *= options.shard_threads;
   const auto outcome = std::make_shared<Outcome>(environment.loop);

@@ -73,7 +73,7 @@ class EventLog {
     Clock clock;
   };
   struct Traffic {
-    Microseconds at;
+    Microseconds at{};
     std::uint64_t bytes_in = 0;
     std::uint64_t bytes_out = 0;
   };

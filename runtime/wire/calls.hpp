@@ -55,6 +55,7 @@ struct PinRequest {
   std::uint64_t pin = 0;
   std::vector<std::uint32_t> tables;
   bool retired = false;
+  std::vector<std::uint32_t> backups;  ///< Tables of which a ring member's retired backup is wanted.
 };
 /// For a pin's next blocks. An owner that sees the file `draft` writes them to a part beside that instead, and at last
 /// answers with the part's name and checksum.
@@ -98,6 +99,7 @@ struct Reply {
   std::uint64_t id = 0;
   std::optional<Rank> worker;
   std::string error;
+  bool is_lost = false;  ///< The pin went with the last primary.
   bool is_final = false;
   std::uint64_t number = 0;
   std::vector<std::string> texts;

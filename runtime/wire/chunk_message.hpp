@@ -28,7 +28,8 @@ constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
 
 struct ChunkRequest {
   Operation operation = Operation::pull;
-  std::uint8_t calls_cut = 0;
+  std::uint8_t calls_cut : 4 = 0;
+  std::uint8_t is_resent : 4 = 0;  ///< The last primary was lost before it answered.
   std::uint8_t is_coded = 0;
   std::uint8_t skips_look_ahead = 0;
   Epoch epoch;
@@ -60,9 +61,14 @@ struct ChunkReply {
   std::uint64_t used = 0;
 };
 
-/// Between workers, for a table on a ring. A partial sum is lent, and a result is put.
+/// Between workers, for a table on a ring.
 struct RingMessage {
-  enum class Phase : std::uint32_t { sum, result };
+  enum class Phase : std::uint32_t {
+    sum,      ///< A partial one is lent.
+    update,   ///< The owner lends the whole sum to its backup.
+    result,   ///< The new weights are put.
+    receipt,  ///< The backup has applied the update.
+  };
 
   Phase phase = Phase::sum;
   Epoch epoch;

@@ -8,16 +8,17 @@
 namespace paceline {
 namespace {
 
+constexpr std::size_t max_partitions = std::size_t{max_shards} * max_shard_threads;
+
 void validate(const View& view) {
   const auto is_a_rank = [&](Rank rank) { return rank.value < view.workers; };
   if (view.workers > max_workers || view.task > Task::resume || !std::ranges::all_of(view.members, is_a_rank) ||
-      view.shard_threads == 0 || view.shards.size() > std::size_t{max_shards} * max_shard_threads ||
-      view.clocks.size() > max_tables) {
+      view.partitions.count > max_partitions || view.clocks.size() > max_tables) {
     throw running_error("it sent an impossible view");
   }
   const auto require_possible = [&](const Plan& plan, std::size_t table) {
     validate(plan);
-    if (table >= view.clocks.size() || (view.shards.empty() && !plan.consistency.on_ring)) {
+    if (table >= view.clocks.size() || (view.partitions.count == 0 && !plan.consistency.on_ring)) {
       throw running_error("it sent an impossible view");
     }
   };
@@ -25,6 +26,25 @@ void validate(const View& view) {
   if (!view.new_table) return;
   validate(*view.new_table);
   require_possible(view.new_table->plan, 0);
+}
+
+void validate(const Placement& placement) {
+  const auto is_possible = [&](const auto& entry) {
+    const Placement::Copies& copies = entry.second;
+    return copies.range.contains(entry.first) && copies.range.count <= max_partitions &&
+           placement.shards.contains(copies.primary) &&
+           placement.shards.contains(copies.backup.value_or(copies.primary));
+  };
+  if (placement.shard_threads == 0 || !std::ranges::all_of(placement.partitions, is_possible))
+    throw running_error("it sent an impossible placement");
+}
+
+void validate(const Record& record) {
+  if (const auto* view = std::get_if<View>(&record.body)) validate(*view);
+  const auto* begin = std::get_if<Record::Begin>(&record.body);
+  if (begin == nullptr) return;
+  validate(begin->view);
+  for (const TableSpec& table : begin->tables) validate(table);
 }
 
 }  // namespace
@@ -41,6 +61,8 @@ std::string encode(const TableSpec& spec) { return wire::bytes_of(spec); }
 Control decode_control(std::string_view bytes) {
   auto message = wire::value_in<Control>(bytes);
   if (const auto* view = std::get_if<View>(&message)) validate(*view);
+  if (const auto* placement = std::get_if<Placement>(&message)) validate(*placement);
+  if (const auto* record = std::get_if<Record>(&message)) validate(*record);
   const auto* arrival = std::get_if<Arrival>(&message);
   if (arrival != nullptr && arrival->new_table) validate(*arrival->new_table);
   if (arrival != nullptr && arrival->replan) {

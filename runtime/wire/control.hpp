@@ -1,15 +1,10 @@
 #pragma once
 
-#include "runtime/wire/calls.hpp"
-#include "runtime/wire/table_spec.hpp"
+#include "runtime/wire/backup_log.hpp"
+#include "runtime/wire/council.hpp"
 #include "transport/frame.hpp"
 
 namespace paceline {
-
-/// A client only asks the coordinator something, and is no part of the job.
-enum class RoleKind : std::uint8_t { worker, shard, coordinator, client };
-
-[[nodiscard]] std::string_view to_string(RoleKind kind);
 
 struct Heartbeat {};
 
@@ -23,53 +18,30 @@ struct Hello {
   Epoch epoch;                ///< Between workers: that of the view which called for this link.
   std::string host;
   std::int64_t pid = 0;
-};
+  std::string process;  ///< The same for all roles that die together.
 
-/// What a view asks of the workers at a barrier, in this order. After each but the last, they arrive again.
-enum class Task : std::uint8_t {
-  close,    ///< Keep a copy of the tables that must move, close their routes, and take up a new plan.
-  open,     ///< Make the links and lanes that are lacking.
-  restore,  ///< The loader moves those tables to their new owners.
-  load,     ///< The loader installs its snapshot or checkpoint, or a new table's first values.
-  read,     ///< Read the weights, and pin the tables if that is wanted.
-  resume,
-};
+  // To the coordinator.
+  std::string ballots;           ///< Where it takes those.
+  bool can_start_shard = false;  ///< A worker's process can.
+  bool rejoins = false;          ///< It is a member, and has lost the last coordinator.
+  std::uint64_t promised = 0;    ///< See Vote.
 
-/// A table's plan in place of the one that it was declared with.
-struct Replan {
-  std::uint32_t table = 0;
-  Plan plan;
-  Epoch since;
-};
-
-/// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
-/// have arrived: first to the shards, and to the workers when every shard has seen it.
-struct View {
-  Epoch epoch;
-  std::uint32_t workers = 0;  ///< Ranks, including those that are gone.
-  std::vector<Rank> members;
-  std::vector<std::string> shards;     ///< An address for each thread. Sent only at the start, to close and to open.
-  std::vector<Clock> clocks;           ///< By table.
-  std::optional<TableSpec> new_table;  ///< The last of `clocks`, if it is new in this view.
-  std::optional<Rank> loader;
-  std::vector<std::string> states;  ///< By rank, in the first view of a cut, for the workers that want them.
-  std::uint32_t shard_threads = 1;
-  Task task = Task::resume;
-  std::uint32_t lost = 0;  ///< Workers evicted so far.
-
-  bool repairs = false;  ///< The workers came in mid-step to form a ring again, and this is no cut.
-  bool cut_due = false;  ///< Some of them came for a cut, and wait for the rest.
-  Clock furthest;        ///< The clock of the survivor that the ring was restored from.
-
-  std::vector<Replan> replans;             ///< The latest of each table that has had one. Sent as `shards` is.
-  std::optional<std::uint32_t> replanned;  ///< The table whose plan changes, until it is restored.
-  bool rebuilding = false;                 ///< A shard has been replaced, until the tables are restored.
-  bool ring_is_whole = false;              ///< As it is closed, so that its rule's state can move.
+  // To a shard.
+  std::uint32_t partition = 0;
+  std::uint32_t backup_since = 0;  ///< From a primary: see Placement.
 };
 
 /// Shard to coordinator.
 struct ViewSeen {
   Epoch epoch;
+};
+
+/// Shard to coordinator, when it changes: the memory of its sparse tables, but for those with a limit of their own.
+struct RowUsage {
+  std::uint64_t primary_bytes = 0;
+  std::uint64_t used_bytes = 0;
+  std::uint64_t limit_bytes = 0;
+  friend bool operator==(const RowUsage&, const RowUsage&) = default;
 };
 
 struct LinkSpeed {
@@ -95,6 +67,7 @@ struct Arrival {
   std::optional<LinkSpeed> link_speed;  ///< To fit a new table to.
   std::string address;                  ///< Where it listens, if there is a ring.
   bool repairs = false;                 ///< It comes out of a step, on a broken ring.
+  bool is_leaving = false;              ///< It comes only to hand a ring's partition on.
   bool retries = false;                 ///< A lost process kept it from finishing the view's task.
   std::optional<CopyStatus> copy;       ///< If it can restore the tables.
   bool loads = false;
@@ -113,8 +86,13 @@ struct Attach {
   RemoteSpan weights;
 };
 
-/// From a worker that leaves, or from the coordinator to the shards when the last has.
-struct Leave {};
+/// From a worker or a shard that leaves; or from the coordinator to a shard that may go. A worker may go once it is
+/// named in a Departure.
+struct Leave {
+  bool insists = false;  ///< It has waited long enough for a ring to take its partition.
+};
+/// Coordinator to a worker that asked to leave: first help to form the ring again.
+struct Stay {};
 
 /// The job has failed, or the receiver is not let in. It carries the first cause, so that all roles report the same.
 struct Abort {
@@ -135,28 +113,34 @@ struct Eviction {
   std::string cause;
   Epoch epoch;
   std::vector<Rank> also_silent;  ///< From a shard: other workers that it has not heard lately.
+  std::uint32_t partition = 0;    ///< Whose link it was.
 };
 
-/// Coordinator to workers: these have left.
+/// From the coordinator: these workers have left.
 struct Departure {
   std::vector<Rank> ranks;
 };
 /// Coordinator to workers: stop using the ring, and come to form it again.
 struct RingLost {};
-/// Coordinator to workers: do without this shard's chunks, and come to a cut, at which another takes its place.
+/// Coordinator to a shard: it is out.
 struct ShardLost {
   std::uint32_t shard = 0;
+  std::string cause;
 };
-/// Coordinator to workers: a late worker waits for a cut.
+/// Coordinator to a worker: too few shards are left for backups, so start one in your process.
+struct SpareWanted {};
+/// Coordinator to workers: a late worker, or a shard that comes or goes, waits for a cut.
 struct CutRequest {};
 
 /// From a client, and from the coordinator to the workers: save and end.
 struct Stop {};
 
-/// Coordinator to a late worker, which arrives once it has declared these tables; or to a shard that replaces another.
+/// Coordinator to a late worker, which arrives once it has declared these tables; or to a late shard.
 struct Welcome {
   Rank rank;
   std::vector<TableSpec> tables;
+  std::string wildcard_host;  ///< The first coordinator's, if this one is elsewhere.
+  std::uint32_t shard_threads = 1;
 };
 
 /// A worker is `blocked` while its program waits for other ranks outside this job.
@@ -187,6 +171,9 @@ struct Status {
   std::vector<Process> processes;
   std::vector<std::string> absent;  ///< The roles that the job waits for before it starts.
   std::uint32_t lost = 0;
+  std::uint32_t shards_lost = 0;
+  std::uint32_t coordinators_lost = 0;
+  std::uint32_t without_backup = 0;  ///< Partitions.
 };
 
 /// From each task of a cluster's launcher, before they have their roles.
@@ -216,7 +203,8 @@ struct TimeCheck {
 
 using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply,
                              Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
-                             RendezvousResult, Stop, ShardLost, TimeCheck, Departure>;
+                             RendezvousResult, Stop, ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement,
+                             Record, BackupNews, Council, StateCopy, StateSeen, Ballot, Vote, RowUsage>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

@@ -96,6 +96,11 @@ bool suits_butterfly(const TableSpec& spec) {
   return whole.chunks.size() == 1 && whole.bytes <= max_butterfly_bytes;
 }
 
+bool has_ring_backups(const TableSpec& spec, std::size_t members) {
+  return spec.plan.consistency.on_ring && members > 1 && !std::holds_alternative<Mean>(spec.plan.rule) &&
+         !suits_butterfly(spec);
+}
+
 std::size_t largest_bytes(std::span<const Chunk> chunks) {
   return chunks.empty() ? 0 : std::ranges::max_element(chunks, {}, &Chunk::count)->bytes();
 }

@@ -60,6 +60,9 @@ struct Layout {
 /// Whether a ring's members all own the whole table, since it is one small chunk.
 [[nodiscard]] bool suits_butterfly(const TableSpec& spec);
 
+/// Whether each member of its ring also runs the rule for the chunks of the member before it.
+[[nodiscard]] bool has_ring_backups(const TableSpec& spec, std::size_t members);
+
 [[nodiscard]] std::size_t largest_bytes(std::span<const Chunk> chunks);
 
 /// Two chunks in flight keep a link busy, and eight leave room for jitter.

@@ -25,7 +25,7 @@ constexpr int heartbeats_per_patience = 10;
 
 std::string Identity::name() const {
   if (kind == RoleKind::client) return "a client";
-  if (rank == Options::next_rank) return "a late worker";
+  if (rank == Options::next_rank) return fmt::format("a late {}", to_string(kind));
   return kind == RoleKind::coordinator ? "the coordinator" : fmt::format("{} {}", to_string(kind), rank / threads);
 }
 

@@ -48,6 +48,13 @@ class Peer final : private Receiver, private Done {
   /// Makes it a stranger again: nothing that it sends counts any more, and this object goes once the link has ended.
   void dismiss();
 
+  [[nodiscard]] bool is_dismissed() const { return end_expected_ && !identity_; }
+  /// Dismisses it, and ends the link at once.
+  void cut(const Error& error) {
+    dismiss();
+    link_->fail(error);
+  }
+
   [[nodiscard]] Link& link() const { return *link_; }
   [[nodiscard]] bool ended() const { return ended_; }
 
@@ -60,6 +67,7 @@ class Peer final : private Receiver, private Done {
   [[nodiscard]] bool is_flushed() const { return outbox_.empty(); }
   /// Whether it has missed two heartbeats, long before `patience` runs out.
   [[nodiscard]] bool is_silent(Duration patience) const { return silent_for_ > patience / 4; }
+  [[nodiscard]] Duration silent_for() const { return silent_for_; }
   /// Sends a heartbeat when one is due by the time that has really `elapsed`. Fails the link once the peer has been
   /// silent for `patience`, of the time that this process has `listened`.
   void tick(Duration elapsed, Duration listened, Duration patience);
@@ -70,6 +78,9 @@ class Peer final : private Receiver, private Done {
   awaitable<void> flush(bool until_end_is_expected);
   /// Link::close, which see.
   awaitable<void> close();
+
+  /// Between a shard and another role, each partition has a link of its own.
+  std::uint32_t partition = 0;
 
  private:
   void on_message(const Header& header, Lease lease) override;

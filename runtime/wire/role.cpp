@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <map>
+#include <random>
 
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/this_coro.hpp>
@@ -45,6 +46,7 @@ Options validated(Options options) {
   if (options.shard_threads < 1 || options.shard_threads > max_shard_threads) {
     throw input_error("shard_threads is {}, but must be from 1 to {}", options.shard_threads, max_shard_threads);
   }
+  if (options.replicas > 2) throw input_error("replicas is {}, but must be 1 or 2", options.replicas);
   // Ten years stand for any longer time, which could overflow in nanoseconds.
   for (auto* timeout : {&options.timeouts.join, &options.timeouts.silence, &options.timeouts.wait}) {
     *timeout = std::min<std::chrono::milliseconds>(*timeout, std::chrono::years(10));
@@ -62,7 +64,10 @@ awaitable<Environment> host_environment(Options options) {
   }
   auto& loop = executor.target<asio::io_context::executor_type>()->context();
   const Secret secret = options.secret.empty() ? Secret::of_user() : Secret(options.secret, "Options::secret");
-  co_return Environment{loop, real_time(loop), host_network(loop, secret, std::move(options.log))};
+  // Containers may share a host's name and a pid.
+  static const auto token = std::random_device()();
+  co_return Environment{loop, real_time(loop), host_network(loop, secret, std::move(options.log)), true,
+                        fmt::format("{} {} {}", host_name(), ::getpid(), token)};
 }
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }
@@ -74,18 +79,13 @@ void send_to_all(std::span<Peer* const> peers, const Control& message) {
   }
 }
 
-bool relay(const Peer& from, Control& message, std::span<Peer* const> workers) {
-  std::vector<Rank> ranks;
+std::vector<Rank> relayed_to(const Peer& from, Control& message) {
   const Rank sender{from.rank()};
   if (auto* call = std::get_if<Call>(&message); call && !call->workers.empty())
-    ranks = std::exchange(call->workers, {sender});
+    return std::exchange(call->workers, {sender});
   if (auto* reply = std::get_if<Reply>(&message); reply && reply->worker)
-    ranks = {std::exchange(*reply->worker, sender)};
-  std::vector<Peer*> peers(ranks.size());
-  std::ranges::transform(ranks, peers.begin(),
-                         [&](Rank to) { return to.value < workers.size() ? workers[to.value] : nullptr; });
-  if (!peers.empty()) send_to_all(peers, message);
-  return !peers.empty();
+    return {std::exchange(*reply->worker, sender)};
+  return {};
 }
 
 Role::Role(Environment environment, Options options, Identity identity)
@@ -117,15 +117,17 @@ void Role::close_event_log() {
   log(Severity::warning, fmt::format("could not write all of {}", events_.path().string()));
 }
 
-void Role::take_rank(std::uint32_t rank) {
+void Role::take_rank(std::uint32_t rank, std::uint32_t threads) {
+  identity_.threads = threads;
   options_.rank = identity_.rank = rank;
   open_event_log();
 }
 
 void Role::check_time(Peer& coordinator) {
   const auto interval = uptime_ < time_check_interval * 10 ? Duration() : time_check_interval;
-  if (!events_.is_open() || awaits_time_ || uptime_ - time_checked_at_ < interval) return;
-  awaits_time_ = true;
+  if (!events_.is_open() || asked_the_time_.lock().get() == &coordinator || uptime_ - time_checked_at_ < interval)
+    return;
+  asked_the_time_ = coordinator.weak();
   time_checked_at_ = uptime_;
   coordinator.send(TimeCheck{(born_unix_ + age()).count()});
 }
@@ -134,7 +136,8 @@ void Role::on_time_check(Peer& peer, const TimeCheck& check) {
   const auto now = born_unix_ + age();
   if (identity_.kind == RoleKind::coordinator) return peer.send(TimeCheck{check.asked_us, now.count()});
   const auto is_a_time = [](std::int64_t us) { return us >= 0 && us < max_unix_us; };
-  if (!std::exchange(awaits_time_, false) || !is_a_time(check.asked_us) || !is_a_time(check.answer_us))
+  if (std::exchange(asked_the_time_, {}).lock().get() != &peer || !is_a_time(check.asked_us) ||
+      !is_a_time(check.answer_us))
     throw out_of_turn();
   if (clock_offset_.learn(microseconds(check.asked_us), microseconds(check.answer_us), now)) {
     events_.record(EventLog::Offset{age(), clock_offset_.value()});
@@ -224,7 +227,7 @@ std::string Role::overdue(const std::string& awaited) const {
 awaitable<void> Role::close_when_ending(std::shared_ptr<Role> role) {
   while (!role->ending_) co_await role->ending_signal_.wait();
   role->close_event_log();
-  role->listener_.reset();
+  role->listeners_.clear();
   for (Peer& peer : role->peers_) {
     // A peer answers our Abort with its own. Until then, cutting the link could lose ours, and with it the cause.
     if (role->told_peers_ || !role->failure_) co_await peer.flush(role->told_peers_ && peer.identity());
@@ -283,25 +286,58 @@ void Role::tick() {
   set_tick();
 }
 
-Duration Role::recent_pause() const {
+std::optional<Error> Role::missed_its_job() const {
   const auto just_ended = uptime_ - paused_at_ < abort_time ? last_pause_ : Duration();
-  return std::max(just_ended, environment_.time->now() - last_tick_);
+  const auto pause = std::max(just_ended, environment_.time->now() - last_tick_);
+  if (pause <= options_.timeouts.silence / 2) return std::nullopt;
+  return running_error("evicted: {} was stopped for {:.0f} s, and the job did not wait", name(), seconds(pause));
 }
 
-std::string Role::listen(const Address& address, Transport transport) {
-  listener_ = environment_.network->listen(address, transport, [this](std::shared_ptr<Link> link) {
-    if (!ending_) peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
+void Role::spawn(awaitable<void> work) {
+  asio::co_spawn(loop(), std::move(work), [role = shared_from_this()](const std::exception_ptr& failure) {
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      role->drop_out(error);
+    } catch (const std::exception& error) {
+      role->drop_out(Error(error.what()));
+    }
+    role->notify();
   });
-  return listener_->address().text();
 }
 
-std::string Role::listen_for_workers(const Peer& coordinator) {
-  const auto& route = coordinator.link().info().local_host;
-  const auto wanted = options_.address.empty() ? Address{route} : Address::parse(options_.address);
-  auto address = Address::parse(listen(wanted, options_.transport));
-  // Nobody can dial "every address". On the coordinator's host, each worker puts in the address that it knows.
-  if (address.is_wildcard() && route != coordinator.link().info().remote_host) address.host = route;
-  return address.text();
+std::string Role::listen(const Address& address, Transport transport) { return listen(address, transport, *this); }
+
+std::string Role::listen(const Address& address, Peer::Handler& handler) {
+  return listen(address, Transport::tcp, handler);
+}
+
+std::string Role::listen(const Address& address, Transport transport, Peer::Handler& handler) {
+  listeners_.push_back(environment_.network->listen(address, transport, [this, &handler](std::shared_ptr<Link> link) {
+    if (!ending_) peers_.emplace_back(loop(), std::move(link), handler);
+  }));
+  return listeners_.back()->address().text();
+}
+
+awaitable<Peer*> Role::dial(std::string address, Peer::Handler& handler) {
+  auto link = co_await environment_.network->connect(Address::parse(address), Transport::tcp);
+  if (!ending_) co_return &peers_.emplace_back(loop(), std::move(link), handler);
+  co_await link->close();
+  co_return nullptr;
+}
+
+awaitable<bool> Role::is_refused(std::string address) {
+  for (const auto start = uptime_; !ending_ && uptime_ - start < options_.timeouts.silence / 4;) {
+    try {
+      const auto link = co_await environment_.network->connect(Address::parse(address), Transport::tcp);
+      co_await link->close();
+    } catch (const Refused&) {
+      co_return true;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): that shows nothing.
+    }
+    co_await until([this, tried_at = uptime_] { return ending_ || uptime_ > tried_at; });
+  }
+  co_return false;
 }
 
 awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience,
@@ -311,17 +347,22 @@ awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport trans
   const auto start = uptime_;
   std::shared_ptr<Link> link;
   while (!link) {
-    if (is_moot && is_moot()) co_return nullptr;
+    if (is_moot && (ending_ || is_moot())) co_return nullptr;
     try {
       link = co_await environment_.network->connect(parsed, transport);
     } catch (const Error& error) {
+      if (is_moot && is_moot()) co_return nullptr;
       if (error.kind() == Error::Kind::input || uptime_ - start >= patience) {
         const auto* remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
         throw Error(fmt::format("{} cannot reach {} ({}): {}{}", name(), whom.name(), address, error.what(), remedy),
                     error.kind());
       }
     }
-    co_await until([this, &link, tried_at = uptime_] { return link || uptime_ > tried_at; });
+    co_await until([this, &link, tried_at = uptime_] { return link || ended_ || uptime_ > tried_at; });
+  }
+  if (is_moot && (ending_ || is_moot())) {
+    co_await link->close();
+    co_return nullptr;
   }
   Peer& peer = peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
   peer.identify(whom, address);
@@ -334,7 +375,8 @@ Hello Role::hello() const {
           .job = options_.job,
           .threads = identity_.threads,
           .host = host_name(),
-          .pid = ::getpid()};
+          .pid = ::getpid(),
+          .process = environment_.process};
 }
 
 bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& slots) {
@@ -370,8 +412,8 @@ void Role::on_control(Peer& peer, Control message) {
     if (is_outsider(peer)) throw out_of_turn();
     peer.expect_end();
   }
-  // One who has just been dismissed may have asked before it heard of that.
-  if (ending_ || (!peer.identity() && std::holds_alternative<TimeCheck>(message))) return;
+  // One who has just been dismissed must still hear why.
+  if (ending_ || peer.is_dismissed()) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
   if (const auto* abort_message = std::get_if<Abort>(&message)) {

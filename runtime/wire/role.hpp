@@ -12,12 +12,19 @@
 
 namespace paceline {
 
+class Role;
+
 /// All that a role knows of the world. A test hands it virtual time and simulated links.
 struct Environment {
   boost::asio::io_context& loop;
   std::shared_ptr<TimeSource> time;
   std::shared_ptr<Network> network;
   bool has_threads = true;
+  std::string process;  ///< See Hello.
+  /// Told the address of each coordinator that follows the first.
+  OnListening on_new_coordinator;
+  /// Told of one that starts on this loop.
+  std::function<void(const std::weak_ptr<Role>&)> on_leading;
 };
 
 /// The real world, on the calling coroutine's io_context.
@@ -39,10 +46,13 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   void drop_out(const Error& error);
 
   [[nodiscard]] boost::asio::io_context& loop() const { return environment_.loop; }
+  [[nodiscard]] const Environment& environment() const { return environment_; }
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] std::string name() const { return identity_.name(); }
   void log(Severity severity, std::string_view line) const;
   [[nodiscard]] EventLog& events() { return events_; }
+  /// Time as counted by ticks, in which a pause of this whole process (a sleeping laptop) takes almost none.
+  [[nodiscard]] Duration uptime() const { return uptime_; }
   /// Since the role was made.
   [[nodiscard]] std::chrono::microseconds age() const;
   /// Unless the job is traced, these two do not even read the time.
@@ -74,6 +84,20 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// Connects, trying again until `patience` is over. Returns null if `is_moot` comes to hold first.
   awaitable<Peer*> reach(Identity whom, std::string address, Transport transport, Duration patience,
                          std::function<bool()> is_moot = {});
+  /// Listens until the role ends, and returns the address.
+  std::string listen(const Address& address, Transport transport);
+  /// For links that are no part of the job, and go to another handler. These two are over TCP.
+  std::string listen(const Address& address, Peer::Handler& handler);
+  /// Tries once, and throws Error. Returns null if the role has begun to end.
+  awaitable<Peer*> dial(std::string address, Peer::Handler& handler);
+  /// Whether the host says that nothing listens there. A process that is ending takes a moment to get that far.
+  awaitable<bool> is_refused(std::string address);
+  /// Runs `work` beside the role's own, and keeps the role alive for that. If it throws, the role drops out.
+  void spawn(awaitable<void> work);
+  /// Whether this process was just now stopped for so long that the job may have gone on without it.
+  [[nodiscard]] std::optional<Error> missed_its_job() const;
+  /// Keeps the event log's times aligned with the coordinator's. Call it in each tick, once this role is in the job.
+  void check_time(Peer& coordinator);
   [[nodiscard]] Hello hello() const;
   [[nodiscard]] bool ending() const { return ending_; }
   [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
@@ -89,18 +113,10 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// Closes every link in good order.
   awaitable<void> finish();
 
-  /// Listens until the role ends, and returns the address.
-  std::string listen(const Address& address, Transport transport);
-  /// The same, at Options::address or else on the route to the coordinator. Returns the address for others to dial.
-  std::string listen_for_workers(const Peer& coordinator);
-  /// For a late worker, which is told its rank.
-  void take_rank(std::uint32_t rank);
-  /// Keeps the event log's times aligned with the coordinator's. Call it in each tick, once this role is in the job.
-  void check_time(Peer& coordinator);
+  /// For a late worker or shard, which is told its rank.
+  void take_rank(std::uint32_t rank, std::uint32_t threads = 1);
   /// Before the message that lets the coordinator end, since it then reads the logs.
   void close_event_log();
-  /// How long this process was last stopped for, if that was just now.
-  [[nodiscard]] Duration recent_pause() const;
   /// Gives a stranger the place `slots[hello.rank]`, or turns it away with the reason. Returns whether it is in.
   bool admit(Peer& peer, const Hello& hello, std::vector<Peer*>& slots);
   void turn_away(Peer& peer, Identity claimed, std::string_view why);
@@ -125,6 +141,7 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   void on_lost(Peer& peer, const Error& error) final;
 
   static awaitable<void> close_when_ending(std::shared_ptr<Role> role);
+  std::string listen(const Address& address, Transport transport, Peer::Handler& handler);
   void open_event_log();
   void on_time_check(Peer& peer, const TimeCheck& check);
   void set_tick();
@@ -139,10 +156,9 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   ClockOffset clock_offset_;
   Signal changed_;
   Signal ending_signal_;
-  std::unique_ptr<Listener> listener_;
+  std::vector<std::unique_ptr<Listener>> listeners_;
   std::list<Peer> peers_;
 
-  // Time as counted by ticks, in which a pause of this whole process (a sleeping laptop) takes almost none.
   Duration uptime_{};
   Instant last_tick_;
   std::unique_ptr<Alarm> tick_alarm_;
@@ -150,7 +166,7 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   Duration paused_at_{};
   Duration flushed_at_{};
   Duration time_checked_at_{};
-  bool awaits_time_ = false;
+  std::weak_ptr<Peer> asked_the_time_;
 
   std::optional<Error> failure_;
   Duration failed_at_{};
@@ -161,9 +177,20 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
 
 /// Encodes it once. A peer may be null.
 void send_to_all(std::span<Peer* const> peers, const Control& message);
-/// Passes on a Call or Reply that is for other `workers`, and returns whether it was one. The coordinator tells the
-/// sender of those that are gone.
-bool relay(const Peer& from, Control& message, std::span<Peer* const> workers);
+/// If this is a Call or Reply for other workers, readies it to be passed on, and returns those. The coordinator tells
+/// the sender of any that are gone.
+[[nodiscard]] std::vector<Rank> relayed_to(const Peer& from, Control& message);
+
+/// Whether it says that the job goes on without the role that ended with it.
+[[nodiscard]] inline bool is_eviction(const Error& error) {
+  return std::string_view(error.what()).starts_with("evicted");
+}
+/// Ends the cause of a failure after which the job could go on from a checkpoint.
+constexpr std::string_view resume_advice = "; resume from a checkpoint";
+[[nodiscard]] inline std::string without_advice(const Error& error) {
+  const std::string_view cause = error.what();
+  return std::string(cause.substr(0, cause.size() - (cause.ends_with(resume_advice) ? resume_advice.size() : 0)));
+}
 
 /// For a message that the receiver has no use for at this point.
 [[nodiscard]] Error out_of_turn();

@@ -13,9 +13,9 @@ struct RowMessage {
   };
 
   Kind kind = Kind::read;
-  std::uint8_t is_last = 0;  ///< Of a push.
-  std::uint8_t cut = 0;      ///< A push calls for a cut, or its answer says that one is due.
-  std::uint8_t padding = 0;
+  std::uint8_t is_last = 0;    ///< Of a push.
+  std::uint8_t cut = 0;        ///< A push calls for a cut, or its answer says that one is due.
+  std::uint8_t is_resent = 0;  ///< The last primary was lost before it answered.
   Epoch epoch;
   Clock clock;                  ///< The worker's. In an answer, the lowest: the rows hold all that is stamped earlier.
   std::uint64_t samples = 0;    ///< Of a push; or else of the whole table.

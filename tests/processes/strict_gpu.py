@@ -1,10 +1,11 @@
 """Runs jobs on the strict GPU of tests/gpu/strict_gpu.hpp."""
 
 import os
+import signal
 
 import pytest
 from rig import BUILD
-from training import TrainingTest, model_of, summary_of
+from training import TrainingTest, model_of, pids_of, summary_of
 
 MODULES = f"{BUILD}/tests/strict:{BUILD}/lib/paceline"
 RDMA_WAIT = "the writes of an RDMA card"
@@ -36,6 +37,15 @@ class StrictGpuTest(TrainingTest):
 
     def waits(self):
         return {line.removeprefix("waits for ") for line in self.log.read_text().splitlines() if "waits for" in line}
+
+    def assert_outlives_a_shard(self, *settings, **variables):
+        job = ("train.epochs=3", "cluster.shards=2", "model.hidden=[64, 32]", "cluster.chunk_bytes=4096")
+        expected = self.train_on_gpu(*job, "cluster.transport=tcp")[1]
+        slowly = ("model.device=cuda", "straggler.base_ms=20")
+        launcher, out = self.start_under_way(*job, *slowly, *settings, env=self.strict(**variables))
+        os.kill(pids_of(out)["shard", 1], signal.SIGKILL)
+        self.finish(launcher)
+        assert (model_of(out), summary_of(out)["shards_lost"], summary_of(out)["samples_redone"]) == (expected, 1, 0)
 
 
 def result_of(summary, model, *_):

@@ -104,7 +104,8 @@ class TestCheckpoints(TrainingTest):
     def test_a_kill_during_a_save_leaves_the_last_whole_one(self):
         expected = self.train(*ADAM)[1]
         for _ in range(20):
-            launcher, out = self.start_under_way(*ADAM, "checkpoint.every_seconds=0.001", "checkpoint.keep=2")
+            launcher, out = self.start_under_way(*ADAM, "checkpoint.every_seconds=0.001", "checkpoint.keep=1")
+            self.wait_for(lambda out=out: checkpoints_of(out))
             leader = pids_of(out)["worker", 0]
             while not list(out.glob("checkpoints/*.part")) and launcher.poll() is None:
                 pass

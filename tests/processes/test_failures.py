@@ -56,8 +56,8 @@ class TestOnEveryTransport(FailureTest):
             epochs = [line["epoch"] for line in metrics_of(out)]
             assert epochs == list(range(1, len(epochs) + 1))
 
-    def test_a_killed_or_frozen_shard_is_replaced_and_the_bits_are_the_same(self):
-        job = ("train.epochs=6", "cluster.shards=2", "optimizer.name=adam", "optimizer.lr=0.001")
+    def test_without_a_backup_a_lost_shard_has_the_job_go_back_to_a_checkpoint(self):
+        job = ("train.epochs=6", "cluster.shards=2", "cluster.replicas=1", "optimizer.name=adam", "optimizer.lr=0.001")
         expected = self.train(*job, "cluster.transport=tcp")[1]
         for number, how in ((signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "stopped by a signal")):
             jobs = []
@@ -68,26 +68,14 @@ class TestOnEveryTransport(FailureTest):
                 jobs.append((launcher, out, pids_of(out)))
                 os.kill(jobs[-1][2]["shard", 1], number)
             for launcher, out, pids in jobs:
-                assert re.search(
-                    rf"shard 1 \(pid \d+\) was {how}.*again from the checkpoint at \d+ samples, so about \d+ samples",
+                told = re.search(
+                    rf"(?s)shard 1 \(pid \d+\) was {how}.*again from the checkpoint at \d+ samples, so about (\d+) sa",
                     self.finish(launcher)[1],
                 )
+                assert (summary_of(out)["shards_lost"], summary_of(out)["samples_redone"]) == (1, int(told[1]))
                 assert model_of(out) == expected
                 assert [line["epoch"] for line in metrics_of(out)] == [1, 2, 3, 4, 5, 6]
                 self.assert_gone(pids.values())
-
-    def test_a_killed_or_frozen_coordinator_ends_the_job_with_the_command_that_resumes(self):
-        for number in (signal.SIGKILL, signal.SIGSTOP):
-            jobs = self.start_jobs() + self.start_jobs("consistency.mode=allreduce")
-            jobs = [(launcher, out, pids_of(out)) for launcher, out in jobs]
-            for _, _, pids in jobs:
-                os.kill(pids["coordinator", 0], number)
-            deadline = time.monotonic() + PROMISED_S
-            for launcher, out, pids in jobs:
-                launcher.wait(max(0, deadline - time.monotonic()))
-                assert re.search("error: the coordinator .* was .* --resume$", self.error_line(launcher, 1))
-                self.assert_gone(pids.values())
-                assert not (out / "summary.json").exists()
 
 
 class TestFailures(FailureTest):
@@ -130,7 +118,7 @@ class TestFailures(FailureTest):
                 victims.add(victim)
                 os.kill(victim, signal.SIGKILL)
             time.sleep(0.02)
-        assert re.search("error: shard 0 .* after 5 restarts .* --resume", self.finish(launcher, 1)[1])
+        assert re.search("error: (lost )?shard 0 .* after 5 restarts .* --resume", self.finish(launcher, 1)[1])
         assert len(victims) == 6
 
     def test_a_stuck_worker_is_named_and_then_evicted_but_a_slow_one_is_not(self):

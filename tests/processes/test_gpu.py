@@ -37,6 +37,10 @@ class TestOnTheStrictGpu(StrictGpuTest):
         for wait in waits:
             self.assert_spoilt_without(wait, expected, *CNN)
 
+    def test_a_lost_shard_changes_no_bit(self):
+        for transport in TRANSPORTS:
+            self.assert_outlives_a_shard(f"cluster.transport={transport}")
+
     def test_a_local_optimizer_is_saved_and_resumed_and_needs_its_waits_for_that(self):
         job = ("consistency.mode=local-sgd", "consistency.local_steps=5", "optimizer.schedule=constant")
         job += ("optimizer.name=adam", "optimizer.lr=0.001")

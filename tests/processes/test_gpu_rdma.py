@@ -28,6 +28,10 @@ class TestGpuDirect(StrictGpuTest):
         for wait in (RDMA_WAIT, "a layer's backward pass"):
             self.assert_spoilt_without(wait, expected, *job, STRICT_CARD_HAS="dma-buf", **CARD)
 
+    def test_a_lost_shard_changes_no_bit(self):
+        job = ("cluster.transport=rdma", f"cluster.address={os.environ['RDMA_ADDR']}")
+        self.assert_outlives_a_shard(*job, STRICT_CARD_HAS="dma-buf", **CARD)
+
     def test_a_table_takes_the_next_path_when_the_gpu_refuses_one(self):
         for refused, path in (("", "dma-buf"), ("export", "nvidia-peermem"), ("rdma", "staging")):
             environment = self.strict(STRICT_GPU_REFUSES=refused, STRICT_CARD_HAS="dma-buf peermem", **CARD)

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 from pytorch import SCRIPT, assert_trained_alike
-from rig import PACELINE, SOURCE, is_alive
-from training import JOB, TrainingTest, model_of, pids_of, summary_of
+from rig import PACELINE, PATIENCE_S, SOURCE, is_alive
+from striking import EXACT, SLOWLY, StrikingTest
+from training import JOB, model_of, pids_of, summary_of
 
 SETTINGS = """
 ClusterName=test
@@ -36,7 +37,7 @@ ip address add 198.18.0.1/24 dev one && echo ready && exec sleep 3600
 """
 
 
-class TestSlurm(TrainingTest):
+class TestSlurm(StrikingTest):
     @pytest.fixture(autouse=True)
     def cluster(self, isolation):
         state = self.scratch / "slurm"
@@ -65,12 +66,25 @@ class TestSlurm(TrainingTest):
         assert "all 3 tasks work" in self.finish(self.start(*self.srun(3), PACELINE, "doctor"))[0]
 
     def test_a_pytorch_job_outlives_a_killed_rank(self):
-        output, log = self.start(*self.srun(3), *SCRIPT, "ssp", 1).communicate()
-        assert_trained_alike(output, [0, 2])
-        assert "its chunks are rebuilt from the workers' copies" in log
+        for victim in (0, 1):
+            output, log = self.start(*self.srun(3), *SCRIPT, "ssp", victim).communicate()
+            assert_trained_alike(output, sorted({0, 1, 2} - {victim}))
+            assert "its backup takes over, and no update is lost" in log
 
-    def test_a_dead_shard_ends_every_task_with_the_command_that_resumes(self):
-        launcher, out = self.start_under_way("cluster.shards=2", wrapper=self.srun(4))
+    def test_three_blows_in_a_row_change_no_bit(self):
+        expected = self.train(*EXACT)[1]
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            launcher, out = self.start_under_way(*EXACT, *SLOWLY, wrapper=self.srun(5))
+            self.strike(out, [(number, "coordinator", 0), (signal.SIGKILL, "shard", 2), (number, "shard", 1)])
+            launcher.communicate(timeout=PATIENCE_S)
+            assert model_of(out) == expected
+            summary = summary_of(out)
+            assert (summary["shards_lost"], summary["samples_redone"]) == (3, 0)
+            assert summary["coordinators_lost"] >= 1
+            assert (out / "report.html").exists()
+
+    def test_a_dead_shard_without_a_backup_ends_every_task_with_the_command_that_resumes(self):
+        launcher, out = self.start_under_way("cluster.shards=2", "cluster.replicas=1", wrapper=self.srun(4))
         os.kill(pids_of(out)["shard", 1], signal.SIGKILL)
         errors = launcher.communicate(timeout=15)[1].splitlines()
         assert len([line for line in errors if "lost shard 1" in line and line.endswith("--resume")]) == 3, errors

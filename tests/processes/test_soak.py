@@ -35,7 +35,7 @@ class TestSoak(TrainingTest):
             settings = (
                 f"consistency.mode={chance.choice(('bsp', 'ssp', 'asp', 'allreduce'))}",
                 f"cluster.transport={chance.choice(TRANSPORTS)}",
-                f"cluster.shards={chance.randint(1, 2)}",
+                f"cluster.shards={chance.randint(1, 3)}",
                 f"cluster.colocate={chance.choice(('false', 'false', 'true'))}",
                 "cluster.workers=4",
                 f"train.epochs={EPOCHS}",
@@ -57,6 +57,7 @@ class TestSoak(TrainingTest):
             victims.update(struck)
             endings[launcher.returncode] += 1
             if launcher.returncode != 0:
+                # Before the job has started, there is nobody to follow a coordinator.
                 assert (launcher.returncode, "coordinator" in struck) == (1, True), story
                 self.finish(self.start_training(*settings, out=out, resume=True)[0])
             assert [line["epoch"] for line in metrics_of(out)] == list(range(1, EPOCHS + 1)), story

@@ -115,12 +115,14 @@ class TestWorkloads(WorkloadTest):
                 )
 
     def test_a_killed_shard_changes_no_bit_under_bsp(self):
-        for workload in (LDA, MF):
+        for workload, replicas in ((LDA, 1), (MF, 1), (LDA, 2), (MF, 2)):
             job = (*workload, "train.epochs=12")
-            launcher, out = self.start_under_way(*job, "cluster.shards=2", "checkpoint.every_seconds=0.05")
+            launcher, out = self.start_under_way(
+                *job, "cluster.shards=2", f"cluster.replicas={replicas}", "checkpoint.every_seconds=0.05"
+            )
             self.wait_for(lambda out=out: list(out.glob("checkpoints/*.ckpt")))
             os.kill(pids_of(out)["shard", 1], signal.SIGKILL)
-            assert "again from the checkpoint" in self.finish(launcher)[1]
+            assert ("again from the checkpoint" in self.finish(launcher)[1]) == (replicas == 1)
             assert model_of(out) == self.train(*job)[1], workload
 
     def test_what_cannot_work_is_refused(self):

@@ -99,6 +99,16 @@ def die():
     os.kill(os.getpid(), 9)
 
 
+def wait_for_backups(job, shards_lost):
+    def are_whole():
+        status = subprocess.run(
+            [sys.executable, "-m", "paceline", "status", job.coordinator], capture_output=True
+        ).stdout
+        return b"shards lost: %d" % shards_lost in status and b"without a backup" not in status
+
+    wait_for(are_whole)
+
+
 @contextlib.contextmanager
 def servers(*arguments):
     """Yields the process of `python -m paceline serve`, and its address."""

@@ -141,16 +141,6 @@ def test_with_rows_on_rank_0_the_job_outlives_a_worker_and_takes_a_newcomer(cons
         assert_close(other, first[0])
 
 
-def test_a_lost_shard_is_named_and_not_replaced():
-    def run(rank):
-        model, optimizer = prepared(paceline.Sgd(0.1))
-        train(model, optimizer, rank, range(3))
-        die() if rank == 1 else train(model, optimizer, rank, range(3))
-
-    for error in outcomes(run, 3)[::2]:
-        assert isinstance(error, paceline.Error) and "lost shard 1" in str(error) and "resume from" in str(error)
-
-
 def test_embeddings_start_unalike_and_a_full_one_lets_the_step_end():
     def run():
         rule = paceline.Sgd(0.1)

@@ -94,7 +94,7 @@ print(table.push_pull().incomplete)
         with pytest.raises(subprocess.TimeoutExpired) if status == 0 else contextlib.nullcontext():
             second.wait(PATIENCE_S if status else 3)
         tell("go")
-        assert first.communicate(timeout=PATIENCE_S)[0] == f"{status != 0}\n"
+        assert first.communicate(timeout=PATIENCE_S)[0] == "False\n"
         assert (first.returncode, second.wait(PATIENCE_S)) == (0, status)
     finally:
         first.kill()

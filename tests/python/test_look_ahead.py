@@ -344,7 +344,7 @@ def test_steps_that_are_not_pushed_yet_stay_when_the_stored_weights_are_read():
 
 def test_a_script_can_still_save_when_its_job_has_failed(caplog):
     def run(rank):
-        model, optimizer = prepared(mlp(), adamw, "asp")
+        model, optimizer = prepared(mlp(), adamw, "asp", replicas=1)
         if rank == 0:
             hear("stepped")
             die()

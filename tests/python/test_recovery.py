@@ -24,7 +24,7 @@ from networks import (
     sgd,
     train,
 )
-from ranks import die, hear, outcomes, results, servers, started, take_device, tell, wait_for
+from ranks import die, hear, outcomes, results, servers, started, take_device, tell, wait_for, wait_for_backups
 
 import paceline
 import paceline.torch
@@ -47,6 +47,8 @@ def test_under_bsp_the_rest_go_on_as_if_the_dead_had_left():
         for step in range(12):
             if (rank, step) in ((1, 4), (3, 8)):
                 time.sleep(0.2)  # So that all have its last round.
+                if rank == 3:
+                    wait_for_backups(model.job, 1)
                 die()
             train(model, optimizer, [rank], [step])
         return model.state_dict(), model.job.workers, model.job.place, model.job.samples
@@ -65,9 +67,11 @@ def test_a_death_at_any_moment_leaves_the_rest_alike_and_learning(consistency, s
         transport = ("shm", "tcp")[seed % 2]
         model, optimizer, scheduler = scheduled(normalised(), consistency, switch_latest=320, transport=transport)
         for step in range(60):
-            if rank in (1, 2) and step == 8 + seed % 5:
+            if (rank, step) == (2, 30):
+                wait_for_backups(model.job, 1)
+            if (rank, step - seed % 5) in ((1, 8), (2, 30)):
                 threading.Timer(0.004 * (seed % 7) * rank, die).start()
-            if rank in (1, 2) and step == 40:
+            if (rank, step) in ((1, 24), (2, 50)):
                 die()
             train(model, optimizer, [rank], [step], scheduler)
         alike_unasked = {name: value.clone() for name, value in model.state_dict().items()}
@@ -100,7 +104,7 @@ def test_a_frozen_worker_is_left_behind_and_told_so():
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-def test_an_exception_ends_the_job_only_on_rank_0(failing):
+def test_the_job_outlives_an_exception_on_any_rank(failing):
     def run(rank):
         model, optimizer = prepared(mlp())
         train(model, optimizer, [rank], range(3))
@@ -109,21 +113,7 @@ def test_an_exception_ends_the_job_only_on_rank_0(failing):
         train(model, optimizer, [rank], range(3))
         return model.job.workers
 
-    other = outcomes(run, 2)[1 - failing]
-    assert other == 1 if failing else "rank 0 ended with KeyError: 'no such thing'" in str(other)
-
-
-@pytest.mark.parametrize("failure", [paceline.InputError("wrong habit"), KeyError("wrong habit")])
-def test_rank_0s_error_is_an_input_error_on_the_others_only_if_it_is_one(failure):
-    def run(rank):
-        model, optimizer = prepared(mlp())
-        if rank == 0:
-            raise failure
-        train(model, optimizer, [rank], range(3))
-
-    other = outcomes(run, 2)[1]
-    assert "wrong habit" in str(other)
-    assert type(other) is (paceline.InputError if isinstance(failure, paceline.InputError) else paceline.Error)
+    assert outcomes(run, 2)[1 - failing] == 1
 
 
 @pytest.mark.parametrize("in_thread", [False, True])

@@ -184,6 +184,8 @@ class Chaos {
       if (errors["the coordinator"].starts_with(verdict)) return;
     }
     EXPECT_LE(errors.size(), faults_) << testing::PrintToString(errors);
+    if (!cut_from_shard_.empty() && errors["shard 0"].starts_with("evicted: lost shard 0")) errors.erase("shard 0");
+    std::erase_if(errors, [](const auto& entry) { return entry.second.empty(); });
     EXPECT_THAT(errors, testing::Each(testing::Key(testing::StartsWith("worker"))));
     totals_.evictions += lost_;
   }
@@ -195,7 +197,7 @@ class Chaos {
         const auto push = pushes_.find({at / clocks, at % clocks});
         const bool was_pushed = push != pushes_.end() && push->second;
         ASSERT_TRUE(values[at] == 0 || (values[at] == 1 && was_pushed)) << values[at] << " at " << at;
-        ASSERT_TRUE(values[half + at] == values[at] || (consistency_.on_ring && values[half + at] == 1 - values[at]));
+        ASSERT_TRUE(values[half + at] == values[at]);
       }
     }
   }

@@ -9,7 +9,7 @@ namespace {
 
 View sample_view() {
   const TableSpec table{"t", {{"w", {3, 4}, 2}}, {AdamW{.lr = 0.5F}, asp(), {Schedule::Kind::step, 1, 2, 3}}, 4096, 5};
-  return {Epoch{7}, 3, {Rank{0}, Rank{2}}, {"node:1"}, {Clock{9}}, table, Rank{2}, {"a", "", "c"}};
+  return {Epoch{7}, 3, {Rank{0}, Rank{2}}, {0, 1}, {Clock{9}}, table, Rank{2}, {"a", "", "c"}};
 }
 
 TEST(Control, AViewSurvivesTheWire) {

@@ -74,7 +74,6 @@ TEST(Group, ALossAtAnyMomentGivesAWholeMessageOrNoneAndHoldsNobody) {
   for (std::uint64_t seed = 0; seed < (PACELINE_SANITIZED ? 6 : 30); ++seed) {
     SCOPED_TRACE(seed);
     Simulation world(seed);
-    world.replaces_shards = true;
     const std::string victim = std::array{"worker 0", "worker 1", "shard 1"}.at(seed % 3);
     const auto errors = world.run(job_of(4, 2), [&](Worker& worker) -> awaitable<void> {
       co_await worker.dense("t", toy_tensors, Add{}, bsp());

@@ -16,7 +16,9 @@ class ModelJob {
  public:
   explicit ModelJob(std::uint64_t seed) : random_(seed), ranks_(2 + draw(4)) {
     for (std::uint32_t rank = 0; rank < ranks_; ++rank) workers_[rank].is_awaiting = true;
-    give(event::Start{ranks_, {"a", "b"}});
+    event::Start start{.shards = {{0, {.process = "a"}}, {1, {.process = "b"}}, {2, {.process = "c"}}}};
+    for (std::uint32_t rank = 0; rank < ranks_; ++rank) start.workers[rank] = {};
+    give(start);
   }
 
   void run(std::map<std::string, int>& seen) {
@@ -26,11 +28,14 @@ class ModelJob {
     for (const Task task : tasks_seen_) ++seen[fmt::format("task {}", static_cast<int>(task))];
     if (const auto* ended = std::get_if<JobState::Ended>(&job_.operation)) {
       ++seen[ended->failure ? "failed" : "left"];
-      EXPECT_TRUE(ended->failure ? ended->failure->cause.ends_with("run the job again") : job_.view.members.empty());
+      EXPECT_TRUE(ended->failure ? (ended->failure->cause.ends_with("run the job again") ||
+                                    ended->failure->cause.ends_with("resume from a checkpoint"))
+                                 : job_.view.members.empty());
       return;
     }
     EXPECT_TRUE(std::holds_alternative<JobState::Training>(job_.operation));
-    EXPECT_TRUE(job_.is_published && job_.arrivals.empty() && job_.reduction.calls.empty() && job_.lost_shards.empty());
+    EXPECT_TRUE(job_.is_published && job_.arrivals.empty() && job_.reduction.calls.empty());
+    EXPECT_FALSE(job_.is_repartition_due);
     ++seen["trains"];
   }
 
@@ -51,16 +56,20 @@ class ModelJob {
   // A copy that went through the archive must do just the same, as a standby's will.
   void give(const JobEvent& event, bool is_out_of_turn = false) {
     const auto before = wire::bytes_of(job_);
+    const auto copied = parts_of(job_);
     Transition result = next(std::move(job_), event);
     ASSERT_TRUE(wire::bytes_of(next(wire::value_in<JobState>(before), event)) == wire::bytes_of(result));
     job_ = std::move(result.state);
     ASSERT_EQ(result.is_refused, is_out_of_turn);
+    ASSERT_TRUE(result.is_changed || parts_of(job_) == copied) << "a change that the next coordinator would lack";
+    std::erase_if(unseen_, [this](const auto& entry) { return !job_.shards.contains(entry.first); });
     EXPECT_TRUE(!is_out_of_turn || (wire::bytes_of(job_) == before && result.messages.empty()));
     for (const Rank rank : result.turned_away) workers_.erase(rank.value);
     for (const auto& [kind, to, message] : result.messages) {
       const auto* view = std::get_if<View>(&message);
       for (const Rank rank : to) {
-        if (kind == RoleKind::shard && view != nullptr) unseen_[rank.value] = view->epoch;
+        if (kind == RoleKind::shard && view != nullptr && !std::holds_alternative<event::LateShard>(event))
+          unseen_[rank.value] = view->epoch;
         if (kind == RoleKind::worker && workers_.contains(rank.value)) workers_[rank.value].inbox.push_back(message);
       }
       if (kind == RoleKind::worker && view != nullptr && view->epoch != last_.epoch) check(*view);
@@ -83,7 +92,7 @@ class ModelJob {
     }
     EXPECT_TRUE(owed_.empty() || view.task <= *owed_.begin()) << "a task was skipped";
     owed_.erase(view.task);
-    EXPECT_FALSE(view.task > Task::restore && (view.rebuilding || view.replanned));
+    EXPECT_FALSE(view.task > Task::restore && (view.old_partitions || view.replanned));
     tasks_seen_.insert(view.task);
     arrived_last_.clear();
     last_ = view;
@@ -91,41 +100,44 @@ class ModelJob {
 
   void strike() {
     const auto kind = draw(5);
-    if (const auto shard = draw(2); kind == 0 && !job_.tables.empty()) {
-      unseen_.erase(shard);
-      replacements_.insert(shard);
-      give(ShardLost{shard});
+    if (const auto shard = draw(job_.next_shard); kind == 0) {
+      const auto what = draw(3);
+      if (what == 0) unseen_.erase(shard), give(ShardLost{shard});
+      if (what == 1) give(event::LateShard{{.process = std::to_string(job_.next_shard)}});
+      if (what == 2 && job_.shards.contains(shard)) give(event::Message{RoleKind::shard, shard, Leave()});
     } else if (kind == 1) {
       workers_[ranks_].is_late = true;
       give(event::LateWorker{Rank{ranks_++}});
     } else if (kind == 2 && workers_.size() > 1) {
       give(Eviction{Rank{workers_.extract(any_worker()).key()}});
     } else if (kind == 3) {
-      give(event::Message{ranks_, Leave()}, true);
+      give(event::Message{RoleKind::worker, ranks_, Leave()}, true);
     } else if (const auto rank = any_worker()->first; job_.is_member(Rank{rank})) {
-      give(event::Message{rank, Arrival{.epoch = job_.view.epoch + 1}}, true);
+      give(event::Message{RoleKind::worker, rank, Arrival{.epoch = job_.view.epoch + 1}}, true);
     }
   }
 
   void act(bool may_begin) {
     if (!unseen_.empty() && draw(2) == 0) {
       const auto node = unseen_.extract(unseen_.begin());
-      return give(event::Message{node.key(), ViewSeen{node.mapped()}});
+      return give(event::Message{RoleKind::shard, node.key(), ViewSeen{node.mapped()}});
     }
-    if (!replacements_.empty() && draw(4) == 0) {
-      return give(event::ShardJoined{replacements_.extract(replacements_.begin()).value(), "new"});
+    for (const auto& [partition, copies] : job_.placement.partitions) {
+      if (!copies.backup || copies.is_whole || draw(2) == 0) continue;
+      return give(event::Message{RoleKind::shard, copies.primary, BackupNews{partition, copies.backup_since}});
     }
     if (workers_.empty()) return;
     auto& [rank, worker] = *any_worker();
     if (!worker.inbox.empty()) return take_message(rank, worker);
     if (worker.is_awaiting || worker.is_late || worker.is_asking) return;
     const auto choice = may_begin ? draw(40) : 40;
-    if (choice == 0) return give(event::Message{workers_.extract(rank).key(), Leave()});
+    if (choice == 0)
+      return give(event::Message{RoleKind::worker, workers_.extract(rank).key(), Leave{.insists = true}});
     if (choice < 8) {
       worker.is_asking = true;
-      return give(event::Message{rank, Call{.request = Reduce()}});
+      return give(event::Message{RoleKind::worker, rank, Call{.epoch = worker.view.epoch, .request = Reduce()}});
     }
-    if (!may_begin && job_.arrivals.empty() && job_.lost_shards.empty()) return;
+    if (!may_begin && job_.arrivals.empty() && !job_.is_repartition_due) return;
     arrive_at_cut(rank, worker, choice);
   }
 
@@ -135,7 +147,7 @@ class ModelJob {
     if (job_.tables.empty()) arrival.new_table = TableSpec{"t", {}, {Add(), ranks_ % 2 == 0 ? allreduce() : bsp()}};
     if (job_.tables.empty() && !job_.arrivals.empty()) arrival.new_table = job_.arrivals.begin()->second.new_table;
     if (!job_.tables.empty() && choice < 14) arrival.replan = Replan{0, plan};
-    worker.loads = choice > 36;
+    worker.loads = choice > 36 && choice < 40;
     arrive(rank, worker, arrival);
   }
 
@@ -158,7 +170,8 @@ class ModelJob {
       worker.is_asking = false;
       arrive_at_cut(rank, worker, 40);
     } else if (reply != nullptr) {
-      give(event::Message{rank, Call{.request = Reduce{std::to_string(rank)}}});
+      give(event::Message{RoleKind::worker, rank,
+                          Call{.epoch = worker.view.epoch, .request = Reduce{std::to_string(rank)}}});
     }
   }
 
@@ -168,7 +181,7 @@ class ModelJob {
     arrival.loads = worker.loads;
     worker.is_awaiting = true;
     arrived_last_.insert(Rank{rank});
-    give(event::Message{rank, arrival});
+    give(event::Message{RoleKind::worker, rank, arrival});
   }
 
   std::mt19937_64 random_;
@@ -176,7 +189,6 @@ class ModelJob {
   JobState job_;
   std::map<std::uint32_t, ModelWorker> workers_;
   std::map<std::uint32_t, Epoch> unseen_;  // By shard.
-  std::set<std::uint32_t> replacements_;
   View last_;
   std::set<Task> owed_;
   std::set<Task> tasks_seen_;

@@ -22,15 +22,16 @@ awaitable<void> train_briefly(Worker& worker) {
   co_await train_toy(table, worker.rank(), 3);
 }
 
-// `strike` hits each role in turn, in mid-run, in a job that needs all its workers.
+// `strike` hits each role in turn, in mid-run, in a job that needs all its workers and has no backups.
 void expect_all_name_the_victim(const std::function<void(Simulation&, const std::string&)>& strike, Duration within) {
-  for (const std::string victim : {"worker 1", "shard 1", "the coordinator"}) {
+  for (const std::string victim : {"worker 1", "shard 1"}) {
     for (std::uint64_t seed = 0; seed < 3; ++seed) {
       SCOPED_TRACE(testing::Message() << victim << ", seed " << seed);
       Simulation world(seed);
       world.schedule("", 1s, [&] { strike(world, victim); });
       Options options = job_of(3, 2);
       options.min_workers = 3;
+      options.replicas = 1;
       auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
         const Table table =
             co_await worker.dense("t", toy_tensors, Sgd{}, mode_preset(mode_names()[seed], {.staleness = 2}));

@@ -60,11 +60,12 @@ TEST(Eviction, AShardThatIsCutOffFromMostWorkersGoesInTheirPlace) {
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(seed);
     Simulation world(seed);
-    world.replaces_shards = seed % 2 == 0;
+    Options options = job_of(3, 2);
+    options.replicas = seed % 2 == 0 ? 2 : 1;
     world.schedule("", 1s + world.random_duration(1s), [&] {
       for (std::uint64_t rank = seed % 4 / 2; rank < 3; ++rank) world.cut(fmt::format("worker {}", rank), "shard 1");
     });
-    const auto errors = world.run(job_of(3, 2), [&](Worker& worker) -> awaitable<void> {
+    const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
       const Table table = co_await worker.dense("t", toy_tensors, Sgd{}, seed % 3 == 0 ? asp() : bsp());
       while (world.elapsed() < 20s) {
         const StepResult result = co_await table.push_pull(1);
@@ -75,9 +76,8 @@ TEST(Eviction, AShardThatIsCutOffFromMostWorkersGoesInTheirPlace) {
     });
     for (const char* role : {"worker 0", "worker 1", "worker 2", "the coordinator"}) {
       const auto error = errors.contains(role) ? errors.at(role) : "none";
-      EXPECT_THAT(error, testing::StartsWith(world.replaces_shards ? "none" : "lost shard 1")) << role;
+      EXPECT_THAT(error, testing::StartsWith(options.replicas == 2 ? "none" : "lost shard 1")) << role;
     }
-    EXPECT_EQ(world.replacements, world.replaces_shards ? 1 : 0);
   }
 }
 

@@ -9,6 +9,7 @@ namespace paceline::test {
 namespace {
 
 constexpr auto longest_job = 2h;
+constexpr auto connect_timeout = 5s;
 
 awaitable<void> run_worker(Environment environment, Options options, Simulation::Work work) {
   Worker worker = co_await WorkerRole::join(environment, options);
@@ -36,16 +37,26 @@ class Simulation::Host final : public TimeSource, public Network {
     return alarm;
   }
 
-  std::unique_ptr<Listener> listen(const Address& address, Transport /*transport*/, OnLink on_link) override {
-    auto listener = std::make_unique<OpenDoor>(world_, Address{address.host, 1});
-    world_.doors_[address.host] = {name_, std::move(on_link)};
-    return listener;
+  // Port 1 is for tables, so that the names in errors are the same in every run.
+  std::unique_ptr<Listener> listen(const Address& address, Transport wanted, OnLink on_link) override {
+    Address place{address.host, 1};
+    if (address.port == 0 && (wanted == Transport::tcp || world_.doors_.contains(place.text())))
+      place.port = ++world_.last_port_;
+    world_.doors_[place.text()] = {name_, std::move(on_link)};
+    return std::make_unique<OpenDoor>(world_, place);
   }
 
   awaitable<std::shared_ptr<Link>> connect(Address address, Transport /*transport*/) override {
-    co_await world_.sleep(world_.random_duration(1ms));
-    const auto door = world_.doors_.find(address.host);
-    if (door == world_.doors_.end()) throw Error("Connection refused");
+    const auto host = address.host == "head" ? world_.host_of("the coordinator") : address.host;
+    const auto is_out_of_reach = [&] {
+      return world_.is_cut(name_, host) || (world_.frozen_until_[host] > world_.now_ && !world_.killed_.contains(host));
+    };
+    co_await pause(world_.random_duration(1ms));
+    for (const auto start = world_.now_; is_out_of_reach() && world_.now_ - start < connect_timeout;)
+      co_await pause(100ms);
+    if (is_out_of_reach() || world_.killed_.contains(name_)) throw Error("Connection timed out");
+    const auto door = world_.doors_.find(address.text());
+    if (door == world_.doors_.end() || world_.killed_.contains(host)) throw Refused("Connection refused");
     const auto links = simulated_link(world_, {name_, door->second.host});
     world_.links_.emplace(name_, links[0]);
     world_.links_.emplace(door->second.host, links[1]);
@@ -54,11 +65,17 @@ class Simulation::Host final : public TimeSource, public Network {
   }
 
  private:
+  awaitable<void> pause(Duration duration) {
+    const auto woken = std::make_shared<Signal>(world_.loop);
+    world_.schedule(name_, duration, [woken] { woken->notify(); });
+    co_await woken->wait();
+  }
+
   struct OpenDoor final : Listener {
     OpenDoor(Simulation& simulation, Address where) : world(simulation), place(std::move(where)) {}
     OpenDoor(const OpenDoor&) = delete;
     OpenDoor& operator=(const OpenDoor&) = delete;
-    ~OpenDoor() override { world.doors_.erase(place.host); }
+    ~OpenDoor() override { world.doors_.erase(place.text()); }
     [[nodiscard]] Address address() const override { return place; }
 
     Simulation& world;
@@ -88,38 +105,54 @@ awaitable<void> Simulation::sleep(Duration duration) {
 
 void Simulation::kill(const std::string& host) {
   freeze(host, 1h);
+  killed_.insert(host);
   for (const auto& [owner, weak] : links_) {
     if (const auto link = weak.lock(); link && owner == host) link->fail(Error("killed"));
   }
 }
 
-void Simulation::start(const std::string& host, RoleKind kind, Options options, const Work& work, Duration delay) {
-  if (left_out_.contains(host)) return;
+void Simulation::add_shard(Options options, const std::string& host) {
+  options.rank = Options::next_rank;
+  start(host, RoleKind::shard, std::move(options), {}, {});
+}
+
+void Simulation::ask_to_leave(const std::string& shard) {
+  schedule(host_of(shard), {}, [this, shard] {
+    if (const auto role = shards_[shard].lock()) paceline::ask_to_leave(*role);
+  });
+}
+
+void Simulation::start(const std::string& name, RoleKind kind, Options options, const Work& work, Duration delay) {
+  if (left_out_.contains(name)) return;
   ++running_;
-  options.coordinator = "head:1";
-  options.log = [this](Severity severity, std::string_view line) {
-    if (severity == Severity::warning) warnings.emplace_back(line);
+  const auto host = host_of(name);
+  if (options.coordinator.empty()) options.coordinator = "head:1";
+  options.log = [this, host](Severity severity, std::string_view line) {
+    if (severity == Severity::warning && !killed_.contains(host)) warnings.emplace_back(line);
+    if (std::getenv("PACELINE_VERBOSE") != nullptr) fmt::print("{:9.4f} {}: {}\n", seconds(elapsed()), host, line);
   };
+  if (starts_spares) {
+    options.start_shard = [this, host](const Options& spare) {
+      const auto spare_name = fmt::format("spare {}", ++spares);
+      colocate(spare_name, host);
+      add_shard(spare, spare_name);
+    };
+  }
   schedule(host, delay, [=, this] {
     const auto place = std::make_shared<Host>(*this, host);
-    const Environment environment{loop, place, place, false};
-    CoordinatorHooks hooks;
-    if (replaces_shards) {
-      hooks.replace_shard = [this, options = options](std::uint32_t rank) mutable {
-        options.rank = rank;
-        start(fmt::format("replacement {}", ++replacements), RoleKind::shard, options, {}, random_duration(20ms));
-      };
-    }
+    const Environment environment{loop, place, place, false, host};
     auto role = kind == RoleKind::worker  ? run_worker(environment, options, work)
-                : kind == RoleKind::shard ? run_shard(environment, options, {})
-                                          : run_coordinator(environment, options, hooks);
-    boost::asio::co_spawn(loop, std::move(role), [this, host](const std::exception_ptr& failure) {
+                : kind == RoleKind::shard ? run_shard(environment, options, {}, &shards_[name])
+                                          : run_coordinator(environment, options, {});
+    boost::asio::co_spawn(loop, std::move(role), [this, name](const std::exception_ptr& failure) {
       --running_;
-      ended_at[host] = elapsed();
+      ended_at[name] = elapsed();
       try {
         if (failure) std::rethrow_exception(failure);
       } catch (const Error& error) {
-        errors_[host] = error.what();
+        errors_[name] = error.what();
+        if (std::getenv("PACELINE_VERBOSE") != nullptr)
+          fmt::print("{:9.4f} {} ends: {}\n", seconds(elapsed()), name, error.what());
       }
     });
   });

@@ -14,7 +14,7 @@ namespace paceline::test {
 using namespace std::chrono_literals;
 
 /// Runs whole jobs in this process, in virtual time, on the production roles and the production link protocol. Every
-/// delay comes from the seed. Each role has a host of its own, called as the role is: "worker 1", "shard 0".
+/// delay comes from the seed. By default each role has a host of its own, called as the role is: "worker 1", "shard 0".
 class Simulation {
  public:
   using Work = std::function<awaitable<void>(Worker&)>;
@@ -31,6 +31,17 @@ class Simulation {
   void add_guest(Options options, std::string host = "guest", Duration delay = 1s) {
     guests_.push_back({std::move(options), std::move(host), delay});
   }
+  /// Starts a late shard now.
+  void add_shard(Options options, const std::string& host);
+  /// Has that shard hand its partitions back.
+  void ask_to_leave(const std::string& shard);
+
+  /// In the next run, that role is a part of another's process.
+  void colocate(const std::string& role, const std::string& host) { hosts_[role] = host; }
+  [[nodiscard]] std::string host_of(const std::string& role) const {
+    return hosts_.contains(role) ? hosts_.at(role) : role;
+  }
+
   /// This role does not start in the next run.
   void leave_out(const std::string& host) { left_out_.insert(host); }
 
@@ -42,7 +53,7 @@ class Simulation {
   void freeze(const std::string& host, Duration duration) {
     frozen_until_[host] = std::max(frozen_until_[host], now_ + duration);
   }
-  /// Cuts the host's links, as the death of its process does.
+  /// Cuts the host's links and has it refuse connections, as the death of its process does.
   void kill(const std::string& host);
   /// Nothing passes between the two any more, and neither is told.
   void cut(const std::string& one, const std::string& other) { cuts_.insert(std::minmax(one, other)); }
@@ -57,9 +68,13 @@ class Simulation {
   std::mt19937_64 random;
   std::vector<std::string> warnings;
   std::map<std::string, Duration> ended_at;
-  /// Whether a lost shard is replaced, by one on the host "replacement 1" and so on.
-  bool replaces_shards = false;
-  int replacements = 0;
+  /// Whether workers start a shard when they are asked to. It is called "spare 1" and so on.
+  bool starts_spares = false;
+  int spares = 0;
+
+  /// What the links claim to be.
+  Transport transport = Transport::tcp;
+
   /// Of all frames and payloads so far.
   std::uint64_t bytes_carried = 0;
 
@@ -79,7 +94,7 @@ class Simulation {
     Duration delay;
   };
 
-  void start(const std::string& host, RoleKind kind, Options options, const Work& work, Duration delay);
+  void start(const std::string& name, RoleKind kind, Options options, const Work& work, Duration delay);
   void run_events();
 
   Instant now_;
@@ -87,6 +102,10 @@ class Simulation {
   std::map<std::string, Instant> frozen_until_;
   std::map<std::string, Door> doors_;
   std::multimap<std::string, std::weak_ptr<Link>> links_;
+  std::map<std::string, std::string> hosts_;
+  std::map<std::string, std::weak_ptr<Role>> shards_;
+  std::set<std::string> killed_;
+  std::uint16_t last_port_ = 1;
   std::set<std::string> left_out_;
   std::vector<Guest> guests_;
   std::set<std::pair<std::string, std::string>> cuts_;

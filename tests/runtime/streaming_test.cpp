@@ -154,7 +154,9 @@ TEST(Streaming, ALossAtAnyMomentLeavesTheOldCheckpointOrTheNew) {
 TEST(Streaming, AWorkerThatOneShardHasJustLostIsSavedWholeOrNotAtAll) {
   const Scratch scratch;
   Simulation world(0);
-  world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+  Options options = job_of(2, 2);
+  options.replicas = 1;
+  world.run(options, [&](Worker& worker) -> awaitable<void> {
     const Table table = co_await worker.dense("t", toy_tensors, Adam{}, asp());
     co_await train_toy(table, worker.rank(), 2);
     co_await worker.cut();

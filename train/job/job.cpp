@@ -125,6 +125,7 @@ Options options_of(const Job& job) {
   return {.workers = static_cast<std::uint32_t>(cluster.workers),
           .min_workers = static_cast<std::uint32_t>(cluster.min_workers),
           .shards = needs_shards ? static_cast<std::uint32_t>(cluster.shards) : 0,
+          .replicas = static_cast<std::uint32_t>(cluster.replicas),
           .shard_threads = static_cast<std::uint32_t>(cluster.shard_threads),
           .transport = transport_called(cluster.transport),
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),

@@ -18,6 +18,7 @@ struct Job {
     std::int64_t min_workers = 1;
     std::int64_t shards = 1;
     std::int64_t shard_threads = 0;
+    std::int64_t replicas = 0;
     std::string transport = "auto";
     std::string compression = "none";
     double top_k_share = Compression().share;

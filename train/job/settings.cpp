@@ -53,6 +53,7 @@ std::vector<Setting> settings_of(Job& job) {
       {"cluster.min_workers", &job.cluster.min_workers, {1, 256}},
       {"cluster.shards", &job.cluster.shards, {1, 256}},
       {"cluster.shard_threads", &job.cluster.shard_threads, {0, 16}},
+      {"cluster.replicas", &job.cluster.replicas, {0, 2}},
       {"cluster.transport", &job.cluster.transport, {}, all(transport_names())},
       {"cluster.compression", &job.cluster.compression, {}, all(codec_names())},
       {"cluster.top_k_share", &job.cluster.top_k_share, {0, 0.5, true}},

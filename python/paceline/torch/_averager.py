@@ -44,15 +44,12 @@ class Averager:
     A step averages whatever has not been averaged by then.
     """
 
-    def __init__(
-        self, worker: _core.Worker, replica: Replica, shared: Shared, header: RoundHeader, sync: Callable[[], None]
-    ) -> None:
-        self._worker, self._replica, self._shared, self._header, self._sync = worker, replica, shared, header, sync
+    def __init__(self, worker: _core.Worker, replica: Replica, shared: Shared, header: RoundHeader) -> None:
+        self._worker, self._replica, self._shared, self._header = worker, replica, shared, header
         # After a switch the table holds weights for good, so a mean that the script had kept could not be put back.
         self._views = GradientViews(shared, gives_views=replica.method.consistency != "switch")
         self.leads = False
         self.workers = 1
-        self.is_repairing = False
         self.is_armed = False
         self.is_always_armed = False  # The script trains without calling the wrapper.
         self.is_sync_due = False
@@ -127,16 +124,14 @@ class Averager:
 
     def before_sync(self) -> None:
         """A cut may overwrite the table."""
-        if not self.is_repairing:
-            self.recover()
-            self._views.protect(with_gradients=True)
-            self._was_evaluating = False
+        self.recover()
+        self._views.protect(with_gradients=True)
+        self._was_evaluating = False
         self.is_sync_due = False
 
     def after_sync(self) -> None:
-        if not self.is_repairing:
-            self._views.restore()
-            self._header.take_buffers_as_shared()
+        self._views.restore()
+        self._header.take_buffers_as_shared()
 
     @property
     def _is_end_queued(self) -> bool:
@@ -262,24 +257,17 @@ class Averager:
 
     def _exchange(self, own: Contribution, weight: int) -> Totals:
         shared = self._shared
-        while True:
-            self._open_round(weight)
-            self._sent = None
-            clock, samples = self._before
-            for at in own.unused:
-                shared.table.unused(at)
-            self._header.write(shared.outgoing_header, clock, own, self.leads)
-            result = shared.finish()
-            if not result.incomplete:
-                self.is_sync_due |= result._cut_due
-                self._last_round = clock
-                return self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
-            self.is_repairing = True  # A shard is lost. Our gradients are still in the table.
-            self._sync()
-            self.is_repairing = False
+        self._open_round(weight)
+        self._sent = None
+        clock, samples = self._before
+        for at in own.unused:
+            shared.table.unused(at)
+        self._header.write(shared.outgoing_header, clock, own, self.leads)
+        self.is_sync_due |= shared.finish()._cut_due
+        self._last_round = clock
+        return self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
 
     def forget_rounds(self) -> None:
         """It has been given the leader's state."""
-        if not self.is_repairing:
-            self._rounds = 0
-            self._has_backward = False
+        self._rounds = 0
+        self._has_backward = False

@@ -26,6 +26,7 @@ from paceline.torch._sync_plan import Action, Decision, Plan, Status
 _MOST_ACTIONS = 200
 # A script may make these calls while it evaluates other weights, such as an average, so they leave its edits alone.
 _EVALUATING_CALLS = ("average", "report")
+_LOST_AT_START = "rank 0 was lost before the others had its weights; start the job again"
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Member:
         self.shared = Shared(self._worker, replica, order, len(header) if header else 0)
         replica.embeddings.declare(self._worker, self.shared.waiting)
         self.engine: Averager | Pusher = (
-            Averager(self._worker, replica, self.shared, header, self.sync)
+            Averager(self._worker, replica, self.shared, header)
             if header
             else Pusher(self._worker, replica, self.shared)
         )
@@ -92,13 +93,17 @@ class Member:
         if not session.is_late:
             self._worker.cut(self._status())
         self._follow()
+        if replica.era == 0:
+            self._worker.refuse(_LOST_AT_START)
 
     def _agree_on_model(self) -> list[str]:
         """Returns the order of rank 0's parameters."""
         ours, rank = self.replica.description(), self._worker.rank
         state = zlib.compress(json.dumps([list(self.replica.trained), ours]).encode()) if rank == 0 else b""
         self._worker.cut(state)
-        order, theirs = json.loads(zlib.decompress(self._worker.reduce(lambda states: states[0])))
+        if not (state := self._worker.reduce(lambda states: states.get(0, b""))):
+            self._worker.refuse(_LOST_AT_START)
+        order, theirs = json.loads(zlib.decompress(state))
         if difference := first_difference(ours, rank, theirs, 0):
             self._worker.refuse(difference)
         return list(order)
@@ -228,7 +233,6 @@ class Member:
             optimizers_are_from_file=self.local_optimizers.are_from_file,
             optimizer_era=self.local_optimizers.era,
             wants_switch=averages and replica.wants_switch,
-            is_repairing=isinstance(engine, Averager) and engine.is_repairing,
             is_new=self._is_new,
             call=call.name,
             is_evaluating=self._is_evaluating or (self.has_passing_edits and self._call is None),
@@ -327,10 +331,14 @@ class Member:
                     return self._load(weights, self.shared.table.samples)
             case Action.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
                 engine.edits.on_stored(lead.edits, has_made_it=True)
-            case Action.STORE_ROWS if is_concerned:
+            case Action.STORE_ROWS:
                 if leads:
                     replica.embeddings.store_loaded_rows()
                 replica.embeddings.drop_loaded_rows()
+                worker.cut(self._status())
+                if decision.leader not in worker.members():
+                    worker.refuse(f"rank {decision.leader} was lost while it stored loaded rows; start the job again")
+                return None
             case Action.SEND_ALL if leads:
                 send_state(worker, receivers, self._export(lead))
             case Action.SEND_ALL if is_concerned and (state := self._receive(decision.leader)) is not None:

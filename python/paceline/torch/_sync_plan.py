@@ -36,7 +36,6 @@ class Status:
     optimizers_are_from_file: bool = False
     optimizer_era: int = 0  # In which it got its own from a file.
     wants_switch: bool = False
-    is_repairing: bool = False  # It came out of a round, which it must finish.
     is_new: bool = True  # It entered at this sync, so it can know of no call.
     call: str = ""  # The call of Job that brought it here.
     is_evaluating: bool = False  # The script may have other weights in place for now, which are to stay.
@@ -138,8 +137,7 @@ def decide(statuses: Mapping[int, Status]) -> Decision:
         return Decision(Action.SEND_ALL, leader, behind)
     if behind := frozenset(rank for rank, status in statuses.items() if status.wants_frozen):
         return Decision(Action.SEND_FROZEN, leader, behind)
-    is_repairing = any(status.is_repairing for status in statuses.values())
-    if lead.wants_switch and not is_repairing:
+    if lead.wants_switch:
         return Decision(Action.SWITCH, leader)
     if lead.has_new_weights:
         return Decision(Action.STORE_WEIGHTS, leader)

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,8 @@ struct Timeouts {
 
 /// How a role finds its job. One value can serve all roles; each reads what concerns it.
 struct Options {
-  /// The `rank` of a late worker: one that joins a running job, and is given the next rank that was never used.
+  /// The `rank` of a late worker or shard: one that joins a running job, and is given the next rank that was never
+  /// used.
   static constexpr std::uint32_t next_rank = ~std::uint32_t{0};
 
   /// "HOST:PORT" of the coordinator. The coordinator itself listens there: by default on a free port of loopback.
@@ -36,6 +38,8 @@ struct Options {
   /// The job fails when an eviction leaves fewer workers than this.
   std::uint32_t min_workers = 1;
   std::uint32_t shards = 1;  ///< May be 0 if every table is on a ring.
+  /// Copies of each partition: 1 or 2. With 0 it is 2 whenever at least two processes have shards.
+  std::uint32_t replicas = 0;
   /// The event loops of each shard, up to 16, each with a thread and its own share of the chunks.
   std::uint32_t shard_threads = 1;
   /// Roles with different names never join each other.
@@ -64,6 +68,11 @@ struct Options {
   std::filesystem::path run_folder;
   /// Whether the log has each chunk and update too, and the coordinator writes trace.json.
   bool trace = false;
+  /// A file in which the coordinator, wherever it comes to run, lists the job's processes. It then writes no report.
+  std::filesystem::path process_list;
+  /// If a worker has this, it may be asked to pass the options that it is given to run_shard(), when too few shards are
+  /// left for backups. That shard must run until the job ends.
+  std::function<void(const Options&)> start_shard;
   /// The libraries that a shard may load a Policy from.
   std::vector<std::filesystem::path> plugins;
 };

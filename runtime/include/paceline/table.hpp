@@ -44,11 +44,10 @@ struct StepResult {
   /// Some worker has called for a cut, or a late one waits for it: come to one before the next step. In rounds, all
   /// workers are told in the same step, so such a cut changes no result.
   bool cut_due = false;
-  /// Some chunks missed their update, since a shard that is being replaced has them, or the ring lost a worker in this
-  /// step. On a ring, all workers hold the same weights.
-  /// If no survivor was better placed, a chunk that the lost worker was writing may have only part of its update.
+  /// The ring lost a worker in this step, so some chunks missed their update. All workers hold the same weights.
   bool incomplete = false;
-  /// Chunks that the scheduler had no use for, as when they came too late for a quorum.
+  /// Chunks that the scheduler had no use for, as when they came too late for a quorum; or all of them, if this worker
+  /// was a step ahead of another when their ring broke.
   std::uint64_t chunks_dropped = 0;
   /// The weights that were read are a prediction; see Consistency::look_ahead. Take a gradient there, but save or
   /// evaluate only those that a cut or pull_stored() leaves.

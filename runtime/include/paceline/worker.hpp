@@ -40,6 +40,13 @@ class Pin {
   std::shared_ptr<PinnedTables> tables_;
 };
 
+/// What a job has outlived, as of its last cut.
+struct Failovers {
+  std::uint32_t shards_lost = 0;
+  std::uint32_t coordinators_lost = 0;
+  double longest_stall_seconds = 0;  ///< From a lost shard's last word to this worker until its backup answered.
+};
+
 /// One worker of a job. It lives on the io_context that it joined from, which one thread must run and nothing may
 /// block: hand long computations to run_on(). Once the job has failed or has evicted this worker, every call throws
 /// the Error that says why, and the weights are undefined.
@@ -61,6 +68,7 @@ class Worker {
   [[nodiscard]] std::vector<std::uint32_t> members() const;
   /// How many workers the job has evicted.
   [[nodiscard]] std::uint32_t lost() const;
+  [[nodiscard]] Failovers failovers() const;
   /// What each worker brought to the last cut, by rank. This is how a late worker learns where the others stand.
   [[nodiscard]] std::vector<std::string> states() const;
   /// Whether the coordinator has asked the workers to save and leave, as `paceline train` does on a signal. It then
@@ -74,8 +82,7 @@ class Worker {
   [[nodiscard]] boost::asio::awaitable<Table> dense(std::string name, std::vector<TensorSpec> tensors, Rule rule,
                                                     Consistency consistency, Schedule schedule = {},
                                                     std::optional<Gpu> gpu = {});
-  /// The same for a sparse table, whose consistency is bsp(), ssp() or asp(). No worker holds a copy of it, so from
-  /// then on the loss of a shard fails the job.
+  /// The same for a sparse table, whose consistency is bsp(), ssp() or asp().
   template <RowElement Element = float>
   [[nodiscard]] boost::asio::awaitable<SparseTable<Element>> sparse(std::string name, RowSpec rows, Rule rule,
                                                                     Consistency consistency, Schedule schedule = {}) {
@@ -106,7 +113,7 @@ class Worker {
   /// Sends bytes of any size to some workers, which may receive them until their next cut. It returns when all but the
   /// last 8 MiB are taken. A worker makes one of these three calls at a time.
   [[nodiscard]] boost::asio::awaitable<void> send(std::set<std::uint32_t> ranks, std::string bytes);
-  /// That worker's next message. It must send one. Empty if it or a shard is lost: then come to a cut, and try again.
+  /// That worker's next message. It must send one. Empty if it is lost: then come to a cut, and try again.
   [[nodiscard]] boost::asio::awaitable<std::optional<std::string>> receive(std::uint32_t rank);
   /// One worker runs `function` on the states of the last cut, by rank, and all that ask get its result.
   [[nodiscard]] boost::asio::awaitable<std::string> reduce(

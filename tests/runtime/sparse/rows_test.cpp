@@ -253,14 +253,14 @@ TEST(SparseRows, WhatCannotBeIsRefusedByName) {
 
 TEST(SparseRows, ALostShardIsNamedAndNeverReplacedByAnEmptyOne) {
   Simulation world(0);
-  world.replaces_shards = true;
-  const auto errors = world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+  Options options = job_of(2, 2);
+  options.replicas = 1;
+  const auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
     const auto table = co_await worker.sparse("t", drawn_rows, Add{}, ssp(1));
     co_await train_rows(table, worker.rank(), 3);
     if (worker.rank() == 0) world.kill("shard 1");
     co_await train_rows(table, worker.rank(), 3);
   });
-  EXPECT_EQ(world.replacements, 0);
   for (const auto* role : {"worker 0", "worker 1"}) {
     EXPECT_THAT(errors.at(role), AllOf(HasSubstr("lost shard 1"), HasSubstr("resume from a checkpoint")));
   }
