@@ -113,7 +113,7 @@ def test_eight_workers_push_30000_as_fp16_and_one_pushes_nan():
         torch.testing.assert_close(weights, (torch.full((3000,), -30_000.0), torch.full((3000,), -2.0)))
 
 
-def test_a_lost_ranks_chunks_are_rebuilt():
+def test_a_lost_ranks_chunks_are_kept():
     def run(rank):
         with paceline.Worker() as worker:
             table = worker.dense("t", {"w": np.full(9000, 100)}, paceline.Add())
