@@ -5,6 +5,7 @@
 //   probe TRANSPORT stamps ADDRESS RANK WORKERS BOUND STEPS  prints what each read holds
 //   probe TRANSPORT rows ADDRESS RANK WORKERS BOUND STEPS    the same for a sparse table, and then the cache's hits
 //   probe TRANSPORT traffic ADDRESS CHUNK_BYTES CHUNKS STEPS
+//   probe TRANSPORT bursts ADDRESS CHUNK_BYTES CHUNKS STEPS  the same, and again for each line of its input
 //   probe TRANSPORT abandon|blocked|fork ADDRESS             see each below
 //   probe TRANSPORT flood ADDRESS                            1,000 small pushes at once, for each line of its input
 //   probe TRANSPORT plugged ADDRESS NAME                     one push under that plugin; prints the weight
@@ -87,17 +88,20 @@ void push_stamps_to_rows(const Options& options, std::uint32_t bound, std::size_
   worker.leave();
 }
 
-void make_traffic(Options options, std::size_t chunk_bytes, std::size_t chunks, std::size_t steps) {
+void make_traffic(Options options, std::size_t chunk_bytes, std::size_t chunks, std::size_t steps, bool repeats) {
   options.chunk_bytes = std::max<std::size_t>(chunk_bytes, 4096);
   blocking::Worker worker(options);
   auto table = worker.dense("traffic", {{"a", {chunks * chunk_bytes / sizeof(float)}}}, Add{}, asp());
   table.gradient(0).back() = 1;
-  while (table.clock() < steps) {
-    auto step = table.begin(1);
-    step.ready(0);
-    step.finish();
-  }
-  fmt::print("{}\n", table.weights(0).back());
+  std::string line;
+  do {
+    for (const auto end = table.clock() + steps; table.clock() < end;) {
+      auto step = table.begin(1);
+      step.ready(0);
+      step.finish();
+    }
+    say(table.weights(0).back());
+  } while (repeats && std::getline(std::cin, line));
   worker.leave();
 }
 
@@ -210,7 +214,8 @@ int main(int count, char** values) try {
     words[1] == "rows" ? push_stamps_to_rows(options, number(5), number(6))
                        : push_stamps(options, number(5), number(6));
   }
-  if (words[1] == "traffic") make_traffic(options, number(3), number(4), number(5));
+  if (words[1] == "traffic" || words[1] == "bursts")
+    make_traffic(options, number(3), number(4), number(5), words[1] == "bursts");
   if (words[1] == "abandon") abandon(options);
   if (words[1] == "blocked") block_in_a_pull(options);
   if (words[1] == "fork") fork_in_each_step(options);

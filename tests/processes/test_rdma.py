@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import struct
+import subprocess
 
 import pytest
 from rig import BUILD, PACELINE, PROBE
@@ -10,6 +12,7 @@ from training import TrainingTest
 
 SHORT = ("train.epochs=0.5", "cluster.shards=2")
 RNR_COUNTERS = ("rcvd_rnr_err", "send_rnr_err", "retry_rnr_exceeded_err")
+VERBS_CALLS = struct.Struct("qq")  # Work requests and registrations.
 
 
 class TestRdma(TrainingTest):
@@ -45,23 +48,30 @@ class TestRdma(TrainingTest):
         self.assert_traffic_and_no_retries(before)
         assert self.train(*SHORT, "cluster.transport=tcp")[1] == models["bsp"]
 
-    def verbs_calls(self, chunk_bytes, chunks, steps):
-        """Returns (work requests, registrations) for the shard's process and for the worker's."""
-        counted = os.environ | {"LD_PRELOAD": str(BUILD / "tests/libverbs_counter.so"), "PROBE_SILENCE_S": "60"}
-        servers = self.start(PROBE, "rdma", "servers", 1, 1, env=counted)
-        address = servers.stdout.readline().strip()
-        worker = self.start(PROBE, "rdma", "traffic", address, chunk_bytes, chunks, steps, env=counted)
-        return [[int(count) for count in self.finish(process)[1].split()] for process in (servers, worker)]
+    def start_counted(self, counts, *arguments):
+        """Starts a probe that counts its verbs calls in the file `counts`, and is too patient to send a heartbeat."""
+        counts.write_bytes(bytes(VERBS_CALLS.size))
+        counter = {"LD_PRELOAD": str(BUILD / "tests/libverbs_counter.so"), "VERBS_COUNTS": str(counts)}
+        environment = os.environ | counter | {"PROBE_SILENCE_S": "36000"}
+        return self.start(PROBE, "rdma", *arguments, env=environment, stdin=subprocess.PIPE)
 
-    def test_a_chunk_takes_two_work_requests_a_small_message_one_and_nothing_is_registered(self):
-        for chunk_bytes, chunks, steps, expected in ((65536, 24, 20, 2), (256, 1, 480, 1)):
-            few, many = (self.verbs_calls(chunk_bytes, chunks, count) for count in (1, 1 + steps))
-            for role, before, after in zip(("shard", "worker"), few, many, strict=True):
-                requests = (after[0] - before[0]) / (chunks * steps)
-                print(f"{role}: {requests:.3f} work requests for each {chunk_bytes} bytes, {after[1]} registrations")
-                assert requests == pytest.approx(expected, abs=0.01)  # A heartbeat may fall within a run.
-                assert before[1] > 0
-                assert after[1] == before[1]
+    @pytest.mark.parametrize(("chunk_bytes", "chunks", "steps", "each"), [(65536, 24, 20, 2), (256, 1, 480, 1)])
+    def test_a_chunk_takes_two_work_requests_a_small_message_one_and_nothing_is_registered(
+        self, chunk_bytes, chunks, steps, each
+    ):
+        files = [self.scratch / role for role in ("shard", "worker")]
+        servers = self.start_counted(files[0], "servers", 1, 1)
+        worker = self.start_counted(files[1], "bursts", servers.stdout.readline().strip(), chunk_bytes, chunks, steps)
+        # The first burst is left out, since the credits of the start's messages merge in one run and not in the next.
+        assert worker.stdout.readline() == f"{steps}\n"
+        before = [VERBS_CALLS.unpack(file.read_bytes()) for file in files]
+        print(file=worker.stdin, flush=True)
+        assert worker.stdout.readline() == f"{2 * steps}\n"
+        for file, (requests, registrations) in zip(files, before, strict=True):
+            assert registrations > 0
+            assert VERBS_CALLS.unpack(file.read_bytes()) == (requests + each * chunks * steps, registrations), file.name
+        self.finish(worker)
+        self.finish(servers)
 
     def test_a_low_locked_memory_limit_is_explained(self):
         without_the_privilege = ("setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")

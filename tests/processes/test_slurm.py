@@ -75,7 +75,7 @@ class TestSlurm(StrikingTest):
         expected = self.train(*EXACT)[1]
         for number in (signal.SIGKILL, signal.SIGSTOP):
             launcher, out = self.start_under_way(*EXACT, *SLOWLY, wrapper=self.srun(5))
-            self.strike(out, [(number, "coordinator", 0), (signal.SIGKILL, "shard", 2), (number, "shard", 1)])
+            self.strike(out, [(number, "coordinator", 0), (number, "shard", 2), (number, "shard", 1)])
             launcher.communicate(timeout=PATIENCE_S)
             assert model_of(out) == expected
             summary = summary_of(out)

@@ -1,21 +1,32 @@
-// Preloaded into a process, it counts the calls that reach libibverbs, and at exit prints the work requests on send
-// queues and the registrations.
+// Preloaded into a process, it counts the work requests on send queues and the registrations that reach libibverbs.
+// The counts lie in the file VERBS_COUNTS, so that a test can read them at any time.
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 
 #include <atomic>
-#include <cstdio>
+#include <cstdint>
+#include <cstdlib>
 
 #include <rdma/rdma_cma.h>
 
 namespace {
 
 struct Counts {
-  ~Counts() { std::fprintf(stderr, "%ld %ld\n", requests.load(), registrations.load()); }
+  std::atomic<std::int64_t> requests;
+  std::atomic<std::int64_t> registrations;
+};
 
-  std::atomic<long> requests = 0;
-  std::atomic<long> registrations = 0;
-} counts;
+Counts& map_counts() noexcept {
+  const char* path = std::getenv("VERBS_COUNTS");
+  const int file = path != nullptr ? ::open(path, O_RDWR | O_CLOEXEC) : -1;
+  void* memory = ::mmap(nullptr, sizeof(Counts), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (memory == MAP_FAILED) std::abort();
+  return *static_cast<Counts*>(memory);
+}
+
+Counts& counts = map_counts();
 
 decltype(ibv_context_ops::post_send) real_post_send = nullptr;
 
