@@ -18,6 +18,7 @@ enum class ChildMessage : char {
   saving = 'v',    ///< The job is stopping, and its last checkpoint is being written.
   failure = 'f',
   bad_input = 'b',
+  resumable_failure = 'r',
 };
 
 /// Any thread.

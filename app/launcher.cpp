@@ -8,7 +8,7 @@
 #include <random>
 
 #include "app/commands.hpp"
-#include "runtime/wire/role.hpp"
+#include "base/errors.hpp"
 
 namespace paceline::app {
 namespace {
@@ -81,10 +81,7 @@ Launcher::Ending Launcher::run() {
     process.child.kill();
   }
   if (ending_.failure && death_) ending_.failure = death_;
-  if (ending_.failure && without_advice(*ending_.failure) != ending_.failure->what()) {
-    ending_.failure = Error(without_advice(*ending_.failure));
-    ending_.may_start_again = true;
-  }
+  ending_.may_start_again |= ending_.failure && ending_.failure->outcome() == Error::Outcome::resumable;
   ending_.signal = caught_signal;
   return ending_;
 }
@@ -166,7 +163,7 @@ void Launcher::on_death(const Process& process, const std::string& how) {
 // A worker's failure that is the job's reaches us through the others too, or else all end.
 void Launcher::on_failure(const Process& process, Error failure) {
   auto& first = started_ && process.role == "worker" ? workers_failure_ : ending_.failure;
-  if (!first && !is_eviction(failure)) first = std::move(failure);
+  if (!first) first = std::move(failure);
 }
 
 void Launcher::on_child_message(const Process& process, const std::string& line) {
@@ -179,6 +176,8 @@ void Launcher::on_child_message(const Process& process, const std::string& line)
   } else if (kind == ChildMessage::failure || kind == ChildMessage::bad_input) {
     return on_failure(process,
                       Error(text, kind == ChildMessage::bad_input ? Error::Kind::input : Error::Kind::running));
+  } else if (kind == ChildMessage::resumable_failure) {
+    return on_failure(process, Error(text, Error::Kind::running, Error::Outcome::resumable));
   } else if (kind == ChildMessage::progress) {
     if (!std::exchange(training_, true) && death_ && !ending_.failure) {
       console_.warning(death_->what());

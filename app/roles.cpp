@@ -140,6 +140,9 @@ void Roles::note(const std::exception_ptr& failure) {
   } catch (const std::exception& error) {
     failure_ = Error(error.what());
   }
+  if (failure_->outcome() == Error::Outcome::evicted) return;  // That is no failure of the job.
+  if (failure_->outcome() == Error::Outcome::resumable)
+    return sink_(ChildMessage::resumable_failure, without_advice(*failure_));
   sink_(failure_->kind() == Error::Kind::input ? ChildMessage::bad_input : ChildMessage::failure, failure_->what());
 }
 

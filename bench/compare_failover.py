@@ -61,7 +61,7 @@ def run(case: Case) -> tuple[float, float]:
             shared["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
         ranks = []
         for rank in range(RANKS):
-            command = [sys.executable, str(SCRIPT), system, str(victim), str(delay_s)]
+            command = [sys.executable, str(SCRIPT), system, str(victim), str(FATAL_STEP), str(delay_s)]
             variables = os.environ | shared | {"RANK": str(rank), "PACELINE_TRANSPORT": transport}
             ranks.append(
                 subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)

@@ -7,14 +7,15 @@ pkg_check_modules(paceline_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/row_channel.cpp wire/table_spec.cpp
+    wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp wire/row_channel.cpp
+    wire/table_spec.cpp
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
     control/barrier_tasks.cpp control/coordinator.cpp control/coordinator_link.cpp
     control/coordinator_members.cpp control/coordinator_takeover.cpp control/council.cpp
     control/election.cpp control/job_state.cpp control/launch.cpp control/placement.cpp control/rendezvous.cpp
-    control/router.cpp control/running_jobs.cpp control/state_parts.cpp control/state_replicator.cpp
-    control/status_client.cpp
+    control/router.cpp control/running_jobs.cpp control/shard_events.cpp control/state_parts.cpp
+    control/state_replicator.cpp control/status_client.cpp
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/neighbours.cpp

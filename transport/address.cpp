@@ -31,4 +31,10 @@ std::string Address::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
+std::string with_wildcard_as(std::string_view address, const std::string& host) {
+  Address parsed = Address::parse(address);
+  if (parsed.is_wildcard()) parsed.host = host;
+  return parsed.text();
+}
+
 }  // namespace paceline

@@ -20,4 +20,7 @@ struct Address {
   [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
 };
 
+/// `address`, with `host` in place of a wildcard.
+[[nodiscard]] std::string with_wildcard_as(std::string_view address, const std::string& host);
+
 }  // namespace paceline

@@ -46,7 +46,8 @@ class Task {
         console_.warning(fmt::format("stopped by signal {} ({}){}", signal_, ::strsignal(signal_), remedy));
       return status_signal_base + signal_;
     }
-    if (failure && (failure->kind() == Error::Kind::input || is_eviction(*failure))) throw Error(*failure);
+    if (failure && (failure->kind() == Error::Kind::input || failure->outcome() == Error::Outcome::evicted))
+      throw Error(*failure);
     if (failure) throw running_error("{}{}", without_advice(*failure), remedy);
     // A signal may have stopped the job through another task.
     if (reports && folder_ && !folder_->is_finished()) {

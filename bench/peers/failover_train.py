@@ -1,6 +1,6 @@
 """One rank of a job with a model of 100 MiB, under torchft or Paceline. It prints the time at which each step counted.
 
-Usage: failover_train.py torchft|bsp|ssp VICTIM DELAY, with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set.
+Usage: failover_train.py torchft|bsp|ssp VICTIM STEP DELAY, with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-STEPS, FATAL_STEP = 30, 12
+STEPS = 30
 
 
 def under_torchft(module: torch.nn.Module, optimizer: torch.optim.Optimizer, rank: int) -> tuple[Any, Any, Any]:
@@ -41,7 +41,7 @@ def under_paceline(module: torch.nn.Module, optimizer: torch.optim.Optimizer, mo
     return model, optimizer, lambda: int(model.job.stats()["steps"])
 
 
-def main(system: str, victim: int, delay_s: float) -> None:
+def main(system: str, victim: int, fatal_step: int, delay_s: float) -> None:
     rank = int(os.environ["RANK"])
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -51,7 +51,7 @@ def main(system: str, victim: int, delay_s: float) -> None:
         under_torchft(module, sgd, rank) if system == "torchft" else under_paceline(module, sgd, system)
     )
     while (before := steps()) < STEPS:
-        if rank == victim and before == FATAL_STEP:
+        if rank == victim and before == fatal_step:
             killer = threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGKILL))
             killer.start() if delay_s else killer.run()
         optimizer.zero_grad()
@@ -64,4 +64,4 @@ def main(system: str, victim: int, delay_s: float) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

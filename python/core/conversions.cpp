@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "base/errors.hpp"
+#include "runtime/wire/role.hpp"
 
 namespace paceline::python {
 namespace {
@@ -74,7 +75,6 @@ Options options_of(nb::handle role) {
   read(role, "workers", options.workers);
   read(role, "min_workers", options.min_workers);
   read(role, "replicas", options.replicas);
-  if (options.replicas > 2) throw input_error("replicas is {}, but must be 1 or 2", options.replicas);
   read(role, "shards", options.shards);
   read(role, "job", options.job);
   read(role, "address", options.address);
@@ -82,7 +82,7 @@ Options options_of(nb::handle role) {
   read(role, "trace", options.trace);
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
   options.transport = transport_called(field<std::string>(role, "transport"));
-  return options;
+  return validated(options);  // Before any rank waits for another.
 }
 
 RowSpec row_spec_of(nb::handle rows) {

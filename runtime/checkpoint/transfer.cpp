@@ -96,7 +96,8 @@ awaitable<void> PinnedTables::save(std::filesystem::path path, bool is_sharded) 
   try {
     co_await write(draft->file(), draft->beside());
   } catch (const Error& error) {
-    failure = running_error("cannot write the checkpoint {}: {}", path.string(), error.what());
+    failure = Error(fmt::format("cannot write the checkpoint {}: {}", path.string(), error.what()),
+                    Error::Kind::running, error.outcome());
   }
   co_await role_->offload([&] {  // Removing a large file takes its time too.
     const auto ending = std::move(draft);

@@ -54,8 +54,8 @@ std::optional<PlacedTable> WorkerRole::copies_left_of(PlacedTable ring) const {
     } else if (state_slots(ring.spec.plan, 1).empty()) {
       return std::nullopt;
     } else {
-      throw running_error("{} and {} are both gone, and with them a part of the rule's state for table '{}'{}",
-                          members[place].name(), backup.name(), ring.spec.name, resume_advice);
+      throw resumable_error("{} and {} are both gone, and with them a part of the rule's state for table '{}'",
+                            members[place].name(), backup.name(), ring.spec.name);
     }
   }
   return ring;

@@ -253,7 +253,7 @@ void WorkerRole::on_coordinator_message(Control message) {
     neighbours_.slots().resize(view().workers);
     if (view().task == Task::resume && !view().repairs) calls_cut_ = false;
   } else if (const auto* eviction = std::get_if<Eviction>(&message)) {
-    if (eviction->rank.value == options().rank) return drop_out(running_error("evicted: {}", eviction->cause));
+    if (eviction->rank.value == options().rank) return drop_out(eviction_error("{}", eviction->cause));
     if (!group_.on_eviction(eviction->rank)) return;
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
     if (cuts_at_evictions_) call_cut();

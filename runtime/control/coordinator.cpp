@@ -17,9 +17,9 @@ awaitable<void> Coordinator::serve() {
       [this] { return is_over_ || (absent_.empty() && replicator_.is_idle() && (job_.has_ended() || is_alone())); });
   if (!job_.has_ended()) {
     co_await finish();
-    throw running_error("evicted: the coordinator's process has left the job");
+    throw eviction_error("the coordinator's process has left the job");
   }
-  if (const auto& abort = std::get<JobState::Ended>(job_.operation).failure) throw Error(abort->cause, abort->kind);
+  if (const auto& abort = std::get<JobState::Ended>(job_.operation).failure) throw abort->error();
   for (const auto& [rank, late] : job_.late_workers) turn_late_worker_away(rank, "the job has ended");
   send_to_all(shards_, Leave());
   co_await finish();

@@ -57,15 +57,11 @@ std::string CoordinatorLink::listen_for_peers() {
 
 // Nobody can dial "every address". For the first coordinator's host, each role puts in the address that it knows.
 std::string CoordinatorLink::advertised(const std::string& listening) const {
-  Address address = Address::parse(listening);
-  if (address.is_wildcard() && !is_on_its_host_) address.host = route_;
-  return address.text();
+  return is_on_its_host_ ? listening : with_wildcard_as(listening, route_);
 }
 
 std::string CoordinatorLink::dialable(const std::string& address) const {
-  Address parsed = Address::parse(address);
-  if (parsed.is_wildcard()) parsed.host = wildcard_host_;
-  return parsed.text();
+  return with_wildcard_as(address, wildcard_host_);
 }
 
 bool CoordinatorLink::take(Control& message) {
@@ -92,7 +88,7 @@ void CoordinatorLink::on_lost(const Error& error) {
     return role_.drop_out(missed.value_or(running_error("{}; look at that process and its host", error.what())));
   }
   if (++fruitless_elections_ > most_fruitless_elections)
-    return role_.drop_out(running_error("{}; no new coordinator keeps a quorum{}", error.what(), resume_advice));
+    return role_.drop_out(resumable_error("{}; no new coordinator keeps a quorum", error.what()));
   if (std::exchange(is_confirmed_, false)) {
     last_heard_at_ = role_.uptime() - peer_->silent_for();
     pause_.reset();

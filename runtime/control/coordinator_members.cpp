@@ -21,9 +21,7 @@ std::string Coordinator::name_of(RoleKind kind, std::uint32_t rank) {
   return slots(kind)[rank] != nullptr ? slots(kind)[rank]->name() : identity_of(kind, rank).name();
 }
 
-bool Coordinator::is_member(const Peer& peer) const {
-  return (peer.kind() == RoleKind::shard ? job_.shards : job_.workers).contains(peer.rank());
-}
+bool Coordinator::is_member(const Peer& peer) const { return job_.members_of(peer.kind()).contains(peer.rank()); }
 
 std::vector<std::string> Coordinator::absent() const {
   std::vector<std::string> names = rendezvous_.absent();
@@ -66,7 +64,7 @@ void Coordinator::turn_late_worker_away(Rank rank, std::string_view why) {
 // `cause` names the member.
 void Coordinator::lose(RoleKind kind, std::uint32_t rank, const std::string& cause) {
   if (absent_.erase({kind, rank}) > 0) replicator_.on_lost(kind, rank);
-  if (ending() || !(kind == RoleKind::shard ? job_.shards : job_.workers).contains(rank)) return replicator_.advance();
+  if (ending() || !job_.members_of(kind).contains(rank)) return replicator_.advance();
   last_loss_ = cause;
   if (kind == RoleKind::shard) {
     link_reports_.on_shard_lost(rank);

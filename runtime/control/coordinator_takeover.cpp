@@ -20,17 +20,15 @@ void Coordinator::take_over(const Succession& succession, const std::string& add
   const bool is_loss = succession.copy.council.term == 1 || !is_alone();
   dispatch(event::Takeover{environment().process, succession.wildcard_host, is_loss});
   for (const auto kind : {RoleKind::worker, RoleKind::shard}) {
-    for (const auto& [rank, member] : kind == RoleKind::shard ? job_.shards : job_.workers) {
+    for (const auto& [rank, member] : job_.members_of(kind)) {
       list(kind, rank, member);
       const bool is_suspect = member.process == last_process && member.process != environment().process;
       absent_[{kind, rank}] = options().timeouts.silence / (is_suspect ? 10 : 1);
       if (is_suspect) spawn(look_for({kind, rank}));
     }
   }
-  for (const auto* voters : {&succession.copy.council.voters, &succession.copy.council.previous}) {
-    for (const Voter& voter : *voters) {
-      if (!absent_.contains({voter.kind, voter.rank})) replicator_.on_lost(voter.kind, voter.rank);
-    }
+  for (const Voter& voter : succession.copy.council.all_voters()) {
+    if (!absent_.contains({voter.kind, voter.rank})) replicator_.on_lost(voter.kind, voter.rank);
   }
   for (const Voter& voter : succession.dead) give_up_on({voter.kind, voter.rank}, "its process has ended");
   const auto news = fmt::format("the coordinator is now at {} (pid {} on {})", address, hello().pid, hello().host);
@@ -43,8 +41,7 @@ void Coordinator::take_over(const Succession& succession, const std::string& add
 
 awaitable<void> Coordinator::look_for(Key member) {
   if (!absent_.contains(member)) co_return;
-  const auto address =
-      job_.dialable((member.first == RoleKind::shard ? job_.shards : job_.workers).at(member.second).ballots);
+  const auto address = job_.dialable(job_.members_of(member.first).at(member.second).ballots);
   const bool has_ended = co_await is_refused(address);
   if (has_ended) give_up_on(member, "its process has ended");
 }
@@ -67,14 +64,13 @@ void Coordinator::on_stuck() {
     is_over_ = true;
     return;
   }
-  drop_out(pause_.value_or(running_error("{}; the coordinator has lost most of the job's processes, so it stops{}",
-                                         last_loss_, resume_advice)));
+  drop_out(pause_.value_or(
+      resumable_error("{}; the coordinator has lost most of the job's processes, so it stops", last_loss_)));
 }
 
 // One that has promised a later term can take no copy from us.
 void Coordinator::on_rejoin(Peer& peer, const Hello& hello) {
-  if (hello.promised > replicator_.term())
-    return drop_out(running_error("evicted: another coordinator is being elected"));
+  if (hello.promised > replicator_.term()) return drop_out(eviction_error("another coordinator is being elected"));
   const Rank rank{hello.rank};
   const auto cause = fmt::format("the job went on without {}", identity_of(hello.kind, hello.rank).name());
   if (absent_.erase({hello.kind, hello.rank}) == 0) {
@@ -85,8 +81,7 @@ void Coordinator::on_rejoin(Peer& peer, const Hello& hello) {
     return (void)outcasts_.insert(&peer);
   }
   slots(hello.kind)[hello.rank] = &peer;
-  peer.identify(identity_of(hello.kind, hello.rank),
-                (hello.kind == RoleKind::shard ? job_.shards : job_.workers).at(hello.rank).address);
+  peer.identify(identity_of(hello.kind, hello.rank), job_.members_of(hello.kind).at(hello.rank).address);
   replicator_.on_link(peer);
   dispatch(event::Rejoin{hello.kind, hello.rank});
 }

@@ -43,13 +43,6 @@ awaitable<void> Election::probe_leader(std::shared_ptr<Search> search) {
 
 bool Election::is_us(const Voter& voter) const { return voter.kind == kind_ && voter.rank == role_.options().rank; }
 
-std::vector<Voter> Election::all_voters() const {
-  auto voters = council_.voters;
-  std::ranges::copy_if(council_.previous, std::back_inserter(voters),
-                       [this](const Voter& voter) { return std::ranges::count(council_.voters, voter) == 0; });
-  return voters;
-}
-
 // A coordinator that lives may count a voter whose link has just closed as dead, so nobody votes at once against it.
 Stance Election::stance() const {
   if (!search_) return Stance::follows;
@@ -115,7 +108,7 @@ awaitable<void> Election::dial(std::shared_ptr<Search> search, std::string addre
 
 // The first coordinator takes no ballots, and probe_leader() speaks for it.
 void Election::ask_all() {
-  for (const Voter& voter : all_voters()) {
+  for (const Voter& voter : council_.all_voters()) {
     if (is_us(voter) || voter.kind == RoleKind::coordinator) continue;
     Contact& contact = search_->contacts[voter.address];
     const bool has_voted = search_->ballot > 0 && contact.vote && contact.vote->granted == search_->ballot;
@@ -150,7 +143,7 @@ bool Election::would_elect(const std::function<bool(const Contact&)>& agrees) co
 }
 
 bool Election::is_first_in_line() const {
-  for (const Voter& voter : all_voters()) {
+  for (const Voter& voter : council_.all_voters()) {
     if (is_us(voter)) return search_->waited >= search_->stands_at;
     if (voter.kind == RoleKind::coordinator) continue;
     const Contact& contact = search_->contacts[voter.address];
@@ -169,17 +162,18 @@ void Election::decide() {
       return hooks_.on_found(Leader{contact.vote->leader_term, contact.vote->leader});
     is_leader_followed = true;
   }
+  const char* cause = search_->loss.error.what();
   // The others notice a silence up to a heartbeat later.
   const bool was_silent = search_->loss.silent_for >= silence();
   if (is_leader_followed && !search_->is_leader_dead && search_->waited > (was_silent ? silence() / 2 : patience()))
-    return give_up("the job goes on without this process");
+    return give_up(eviction_error("{}; the job goes on without this process", cause));
   if (search_->is_leader_dead && search_->waited > patience() &&
       !would_elect([](const Contact& /*any*/) { return true; }))
-    return give_up("too few of the job's processes are left to elect another");
+    return give_up(resumable_error("{}; too few of the job's processes are left to elect another", cause));
   const bool is_isolated = was_silent && search_->waited > silence() / 3 &&
                            !would_elect([](const Contact& each) { return each.vote.has_value(); });
   if (is_isolated || (search_->loss.silent_for + search_->waited > 2 * silence() && search_->waited > silence()))
-    return give_up("too few of the job's processes can be reached to elect another");
+    return give_up(resumable_error("{}; too few of the job's processes can be reached to elect another", cause));
   if (stance() == Stance::is_willing && is_first_in_line()) stand();
 }
 
@@ -201,7 +195,7 @@ void Election::stand() {
   if (!would_elect(has_voted)) return;
   const StateCopy* newest = copy_ ? &*copy_ : nullptr;
   Succession succession{.term = search.ballot, .cause = search.loss.error.what()};
-  for (const Voter& voter : all_voters()) {
+  for (const Voter& voter : council_.all_voters()) {
     const Contact& contact = search.contacts[voter.address];
     if (contact.is_refused || (voter.kind == RoleKind::coordinator && search.is_leader_dead))
       succession.dead.push_back(voter);
@@ -210,7 +204,7 @@ void Election::stand() {
     const StateCopy* copy = &*vote->copy;
     if (newest == nullptr || copy->council.version() > newest->council.version()) newest = copy;
   }
-  if (newest == nullptr) return give_up("no other process has its state");
+  if (newest == nullptr) return give_up(resumable_error("{}; no other process has its state", succession.cause));
   succession.copy = *newest;
   succession.silent_for = search.loss.silent_for + search.waited;
   promised_ = search.ballot;
@@ -218,12 +212,6 @@ void Election::stand() {
   hooks_.on_won(std::move(succession));
 }
 
-void Election::give_up(std::string_view why) {
-  const Loss& loss = search_->loss;
-  const bool goes_on = why.starts_with("the job goes on");
-  role_.drop_out(loss.was_paused ? loss.error
-                                 : running_error("{}{}; {}{}", goes_on ? "evicted: " : "", loss.error.what(), why,
-                                                 goes_on ? "" : resume_advice));
-}
+void Election::give_up(const Error& error) { role_.drop_out(search_->loss.was_paused ? search_->loss.error : error); }
 
 }  // namespace paceline

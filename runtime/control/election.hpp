@@ -75,7 +75,6 @@ class Election final : Peer::Handler {
   /// For a voter that is alive to answer.
   [[nodiscard]] Duration patience() const { return silence() / 10; }
   [[nodiscard]] bool is_us(const Voter& voter) const;
-  [[nodiscard]] std::vector<Voter> all_voters() const;
   [[nodiscard]] Vote::Stance stance() const;
   [[nodiscard]] Vote vote_on(const Ballot& ballot);
   [[nodiscard]] bool would_elect(const std::function<bool(const Contact&)>& agrees) const;
@@ -86,7 +85,7 @@ class Election final : Peer::Handler {
   void ask_all();
   void decide();
   void stand();
-  void give_up(std::string_view why);
+  void give_up(const Error& error);
 
   Role& role_;
   RoleKind kind_;

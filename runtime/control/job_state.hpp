@@ -59,6 +59,9 @@ struct JobState {
   [[nodiscard]] bool is_member(Rank rank) const { return std::ranges::binary_search(view.members, rank); }
   [[nodiscard]] bool has_started() const { return !std::holds_alternative<Starting>(operation); }
   [[nodiscard]] bool has_ended() const { return std::holds_alternative<Ended>(operation); }
+  [[nodiscard]] const std::map<std::uint32_t, Member>& members_of(RoleKind kind) const {
+    return kind == RoleKind::shard ? shards : workers;
+  }
   /// A member's address, for the coordinator.
   [[nodiscard]] std::string dialable(const std::string& address) const;
   [[nodiscard]] const Plan& plan_of(std::uint32_t table) const;

@@ -22,6 +22,12 @@ using Json = nlohmann::ordered_json;
 constexpr int coordinator_file_version = 1;
 constexpr std::string_view file_prefix = "coordinator-";
 
+void write_json(const fs::path& file, const Json& value) {
+  replace_file(
+      file, [&](std::ostream& text) { text << value.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
+      Sync::none);
+}
+
 // Tells where a coordinator listens, for as long as this lives. Several jobs may share a folder.
 class CoordinatorFile {
  public:
@@ -33,9 +39,7 @@ class CoordinatorFile {
                      {"pid", ::getpid()},
                      {"address", listening},
                      {"job", options.job}};
-    replace_file(
-        file_, [&](std::ostream& text) { text << entry.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
-        Sync::none);
+    write_json(file_, entry);
   }
   CoordinatorFile(const CoordinatorFile&) = delete;
   CoordinatorFile& operator=(const CoordinatorFile&) = delete;
@@ -59,9 +63,7 @@ void list_processes(const fs::path& file, const Status& status) {
       listening.host = Address::parse(address).host;
   }
   list.front().update({{"address", listening.text()}, {"job", status.job}});
-  replace_file(
-      file, [&](std::ostream& text) { text << list.dump(2, ' ', false, Json::error_handler_t::replace) << '\n'; },
-      Sync::none);
+  write_json(file, list);
 }
 
 bool has(const fs::path& run, const char* name) {
@@ -162,7 +164,7 @@ awaitable<void> run_coordinator_in_folder(Environment environment, Options optio
   try {
     co_await run_coordinator(environment, options, hooks, role);
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::input || is_eviction(error)) throw;
+    if (error.kind() == Error::Kind::input || error.outcome() == Error::Outcome::evicted) throw;
     failure = std::current_exception();
   }
   file.reset();

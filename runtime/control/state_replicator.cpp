@@ -7,20 +7,18 @@ void StateReplicator::inherit(Council council, std::uint64_t term) {
   on_lost(RoleKind::coordinator, 0);
 }
 
-const Voter* StateReplicator::voter_for(Key key) const {
-  for (const auto* voters : {&council_.voters, &council_.previous}) {
-    for (const Voter& voter : *voters) {
-      if (Key(voter.kind, voter.rank) == key) return &voter;
-    }
+std::optional<Voter> StateReplicator::voter_for(Key key) const {
+  for (const Voter& voter : council_.all_voters()) {
+    if (Key(voter.kind, voter.rank) == key) return voter;
   }
-  return nullptr;
+  return std::nullopt;
 }
 
 void StateReplicator::on_link(Peer& peer) {
   const Key key{peer.kind(), peer.rank()};
   Follower& follower = followers_[key] = {peer.weak()};
   if (announced_.term > 0) peer.send(announced_);
-  if (council_.index > 0 && voter_for(key) != nullptr) send_copy(follower);
+  if (council_.index > 0 && voter_for(key)) send_copy(follower);
 }
 
 void StateReplicator::on_seen(const Peer& peer, StateSeen seen) {
@@ -32,8 +30,8 @@ void StateReplicator::on_lost(RoleKind kind, std::uint32_t rank, bool has_just_c
   Follower& follower = followers_[{kind, rank}];
   follower.is_lost = true;
   follower.parts.clear();
-  const Voter* voter = voter_for({kind, rank});
-  if (!has_just_closed || voter == nullptr) return;
+  const auto voter = voter_for({kind, rank});
+  if (!has_just_closed || !voter) return;
   follower.is_in_doubt = true;
   role_.spawn(probe({kind, rank}, job_.dialable(voter->address)));
 }
@@ -88,11 +86,7 @@ void StateReplicator::propose() {
     council_.previous = std::exchange(council_.voters, std::move(voters));
   }
   ++council_.index;
-  std::set<Key> keys;
-  for (const auto* voters : {&council_.voters, &council_.previous}) {
-    for (const Voter& voter : *voters) keys.emplace(voter.kind, voter.rank);
-  }
-  for (const Key& key : keys) send_copy(followers_[key]);
+  for (const Voter& voter : council_.all_voters()) send_copy(followers_[{voter.kind, voter.rank}]);
 }
 
 void StateReplicator::send_copy(Follower& follower) {

@@ -44,7 +44,7 @@ class StateReplicator {
     bool is_dead = false;
   };
 
-  [[nodiscard]] const Voter* voter_for(Key key) const;
+  [[nodiscard]] std::optional<Voter> voter_for(Key key) const;
   [[nodiscard]] Standing standing(const Voter& voter, bool is_hopeful);
   void propose();
   void send_copy(Follower& follower);

@@ -136,7 +136,7 @@ bool RowStore::has_room() const {
 
 void RowStore::reset() {
   preserve_all();
-  budget_.used_bytes -= records_.size() * row_bytes();
+  budget_.used_bytes -= bytes();
   records_.clear();
 }
 

@@ -29,7 +29,7 @@ class RowStore final : public Partition {
  public:
   /// Its rows count against `budget`, which it borrows. That is also their limit, unless `max_bytes` is above 0.
   RowStore(const TableSpec& spec, std::uint64_t max_bytes, RowBudget& budget);
-  ~RowStore() override { budget_.used_bytes -= records_.size() * row_bytes(); }
+  ~RowStore() override { budget_.used_bytes -= bytes(); }
 
   [[nodiscard]] const RowFormat& format() const { return format_; }
   [[nodiscard]] const Records& records() const { return records_; }

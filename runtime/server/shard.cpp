@@ -61,7 +61,7 @@ class Shard final : public Role {
       context_.tables = std::move(welcome->tables);
       if (is_leaving_) leave();
     } else if (const auto* lost = std::get_if<ShardLost>(&message)) {
-      drop_out(running_error("evicted: {}", lost->cause));
+      drop_out(eviction_error("{}", lost->cause));
     } else if (std::holds_alternative<Leave>(message)) {
       is_dismissed_ = true;
       coordinator.expect_end();

@@ -27,8 +27,9 @@ struct Outcome {
     try {
       std::rethrow_exception(error);
     } catch (const std::exception& cause) {
-      if (const auto role = first.lock())
-        has_joined ? role->drop_out(Error(cause.what())) : role->abort(Error(cause.what()));
+      const auto* ours = dynamic_cast<const Error*>(&cause);
+      const Error shared(cause.what(), Error::Kind::running, ours ? ours->outcome() : Error::Outcome::failed);
+      if (const auto role = first.lock()) has_joined ? role->drop_out(shared) : role->abort(shared);
     }
   }
 

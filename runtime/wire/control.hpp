@@ -96,8 +96,17 @@ struct Stay {};
 
 /// The job has failed, or the receiver is not let in. It carries the first cause, so that all roles report the same.
 struct Abort {
+  [[nodiscard]] static Abort of(const Error& error) {
+    return {error.what(), error.kind() == Error::Kind::input, error.outcome() == Error::Outcome::resumable};
+  }
+  [[nodiscard]] Error error() const {
+    return Error(cause, is_bad_input ? Error::Kind::input : Error::Kind::running,
+                 is_resumable ? Error::Outcome::resumable : Error::Outcome::failed);
+  }
+
   std::string cause;
-  Error::Kind kind = Error::Kind::running;
+  bool is_bad_input = false;
+  bool is_resumable = false;
 };
 
 /// Worker to worker: it takes part in no further operation on a ring; until the next view, or for good.

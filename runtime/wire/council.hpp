@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/wire/view.hpp"
 
 /// The messages that keep a coordinator's state on other processes, and that elect the next coordinator.
@@ -22,6 +24,13 @@ struct Council {
   std::vector<Voter> previous;  ///< While the voters change, a quorum of these is needed too.
 
   [[nodiscard]] std::pair<std::uint64_t, std::uint64_t> version() const { return {term, index}; }
+  /// With the previous ones, each once.
+  [[nodiscard]] std::vector<Voter> all_voters() const {
+    auto all = voters;
+    std::ranges::copy_if(previous, std::back_inserter(all),
+                         [this](const Voter& voter) { return std::ranges::count(voters, voter) == 0; });
+    return all;
+  }
 };
 
 /// Coordinator to a voter. A part is left out if the voter has it.

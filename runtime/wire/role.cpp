@@ -2,13 +2,11 @@
 
 #include <unistd.h>
 
-#include <map>
 #include <random>
 
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/this_coro.hpp>
 #include <boost/asio/thread_pool.hpp>
-#include <fmt/ranges.h>
 #include <paceline/run_on.hpp>
 
 #include "base/resources.hpp"
@@ -37,6 +35,8 @@ constexpr std::size_t max_job_name_bytes = 256;
 
 microseconds unix_time() { return duration_cast<microseconds>(std::chrono::system_clock::now().time_since_epoch()); }
 
+}  // namespace
+
 Options validated(Options options) {
   if (options.timeouts.silence < least_silence) {
     throw input_error("the silence timeout must be at least {} ms", least_silence.count());
@@ -53,8 +53,6 @@ Options validated(Options options) {
   }
   return options;
 }
-
-}  // namespace
 
 awaitable<Environment> host_environment(Options options) {
   const auto executor = co_await asio::this_coro::executor;
@@ -148,19 +146,6 @@ void Role::log(Severity severity, std::string_view line) const {
   if (options_.log) options_.log(severity, line);
 }
 
-void Role::log_transports(const std::vector<const Peer*>& peers) const {
-  std::map<std::string, std::vector<std::string>> routes;
-  for (const Peer* peer : peers) {
-    const LinkInfo& info = peer->link().info();
-    auto& names = routes[fmt::format("{}: {}", to_string(info.transport), info.reason)];
-    auto peer_name = peer->identity().value_or(Identity{}).name();
-    if (names.empty() || names.back() != peer_name) names.push_back(std::move(peer_name));
-  }
-  for (const auto& [route, names] : routes) {
-    log(Severity::info, fmt::format("{} reaches {} over {}", name(), fmt::join(names, ", "), route));
-  }
-}
-
 microseconds Role::age() const { return duration_cast<microseconds>(environment_.time->now() - born_); }
 
 awaitable<void> Role::start(awaitable<void> work) {
@@ -190,7 +175,7 @@ void Role::abort(const Error& error) {
   told_peers_ = is_in_job();
   if (told_peers_) events_.record(EventLog::Failure{age(), error.what()});
   for (Peer& peer : peers_) {
-    if (told_peers_) peer.send(Abort{error.what(), error.kind()});
+    if (told_peers_) peer.send(Abort::of(error));
   }
   drop_out(error);
 }
@@ -290,7 +275,7 @@ std::optional<Error> Role::missed_its_job() const {
   const auto just_ended = uptime_ - paused_at_ < abort_time ? last_pause_ : Duration();
   const auto pause = std::max(just_ended, environment_.time->now() - last_tick_);
   if (pause <= options_.timeouts.silence / 2) return std::nullopt;
-  return running_error("evicted: {} was stopped for {:.0f} s, and the job did not wait", name(), seconds(pause));
+  return eviction_error("{} was stopped for {:.0f} s, and the job did not wait", name(), seconds(pause));
 }
 
 void Role::spawn(awaitable<void> work) {
@@ -306,107 +291,6 @@ void Role::spawn(awaitable<void> work) {
   });
 }
 
-std::string Role::listen(const Address& address, Transport transport) { return listen(address, transport, *this); }
-
-std::string Role::listen(const Address& address, Peer::Handler& handler) {
-  return listen(address, Transport::tcp, handler);
-}
-
-std::string Role::listen(const Address& address, Transport transport, Peer::Handler& handler) {
-  listeners_.push_back(environment_.network->listen(address, transport, [this, &handler](std::shared_ptr<Link> link) {
-    if (!ending_) peers_.emplace_back(loop(), std::move(link), handler);
-  }));
-  return listeners_.back()->address().text();
-}
-
-awaitable<Peer*> Role::dial(std::string address, Peer::Handler& handler) {
-  auto link = co_await environment_.network->connect(Address::parse(address), Transport::tcp);
-  if (!ending_) co_return &peers_.emplace_back(loop(), std::move(link), handler);
-  co_await link->close();
-  co_return nullptr;
-}
-
-awaitable<bool> Role::is_refused(std::string address) {
-  for (const auto start = uptime_; !ending_ && uptime_ - start < options_.timeouts.silence / 4;) {
-    try {
-      const auto link = co_await environment_.network->connect(Address::parse(address), Transport::tcp);
-      co_await link->close();
-    } catch (const Refused&) {
-      co_return true;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): that shows nothing.
-    }
-    co_await until([this, tried_at = uptime_] { return ending_ || uptime_ > tried_at; });
-  }
-  co_return false;
-}
-
-awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport transport, Duration patience,
-                             std::function<bool()> is_moot) {
-  const Address parsed = Address::parse(address);
-  if (parsed.port == 0) throw input_error("the address of {} is '{}', which has no port", whom.name(), address);
-  const auto start = uptime_;
-  std::shared_ptr<Link> link;
-  while (!link) {
-    if (is_moot && (ending_ || is_moot())) co_return nullptr;
-    try {
-      link = co_await environment_.network->connect(parsed, transport);
-    } catch (const Error& error) {
-      if (is_moot && is_moot()) co_return nullptr;
-      if (error.kind() == Error::Kind::input || uptime_ - start >= patience) {
-        const auto* remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
-        throw Error(fmt::format("{} cannot reach {} ({}): {}{}", name(), whom.name(), address, error.what(), remedy),
-                    error.kind());
-      }
-    }
-    co_await until([this, &link, tried_at = uptime_] { return link || ended_ || uptime_ > tried_at; });
-  }
-  if (is_moot && (ending_ || is_moot())) {
-    co_await link->close();
-    co_return nullptr;
-  }
-  Peer& peer = peers_.emplace_back(loop(), std::move(link), static_cast<Peer::Handler&>(*this));
-  peer.identify(whom, address);
-  co_return &peer;
-}
-
-Hello Role::hello() const {
-  return {.kind = identity_.kind,
-          .rank = identity_.rank,
-          .job = options_.job,
-          .threads = identity_.threads,
-          .host = host_name(),
-          .pid = ::getpid(),
-          .process = environment_.process};
-}
-
-bool Role::admit(Peer& peer, const Hello& hello, std::vector<Peer*>& slots) {
-  const auto threads = hello.kind == RoleKind::shard ? options_.shard_threads : 1;
-  const Identity identity{hello.kind, hello.rank, std::max(hello.threads, 1U)};
-  std::string refusal;
-  if (hello.job != options_.job) {
-    refusal = "it belongs to another job";
-  } else if (hello.threads != threads) {
-    refusal = fmt::format("the job's shards have {} threads each", threads);
-  } else if (hello.rank >= slots.size()) {
-    refusal = fmt::format("the job has {} {}s, ranked from 0", slots.size() / threads, to_string(hello.kind));
-  } else if (slots[hello.rank] != nullptr) {
-    refusal = "another process has that rank";
-  } else {
-    slots[hello.rank] = &peer;
-    peer.identify(identity, hello.address.empty() ? peer.link().info().remote_host : hello.address);
-    return true;
-  }
-  turn_away(peer, identity, refusal);
-  return false;
-}
-
-void Role::turn_away(Peer& peer, Identity claimed, std::string_view why) {
-  const auto line = fmt::format("{} turned {} away: {}", name(), claimed.name(), why);
-  log(Severity::warning, line);
-  peer.send(Abort{line, Error::Kind::input});
-  peer.dismiss();
-}
-
 void Role::on_control(Peer& peer, Control message) {
   if (peer.identity() && std::holds_alternative<Abort>(message)) {
     if (is_outsider(peer)) throw out_of_turn();
@@ -416,10 +300,7 @@ void Role::on_control(Peer& peer, Control message) {
   if (ending_ || peer.is_dismissed()) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
-  if (const auto* abort_message = std::get_if<Abort>(&message)) {
-    const bool input = abort_message->kind == Error::Kind::input;
-    return abort(Error(abort_message->cause, input ? Error::Kind::input : Error::Kind::running));
-  }
+  if (const auto* failure = std::get_if<Abort>(&message)) return abort(failure->error());
   if (const auto* check = std::get_if<TimeCheck>(&message)) return on_time_check(peer, *check);
   on_message(peer, std::move(message));
   notify();

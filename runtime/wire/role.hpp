@@ -27,6 +27,9 @@ struct Environment {
   std::function<void(const std::weak_ptr<Role>&)> on_leading;
 };
 
+/// Throws Error if no role could run with them.
+[[nodiscard]] Options validated(Options options);
+
 /// The real world, on the calling coroutine's io_context.
 awaitable<Environment> host_environment(Options options);
 
@@ -180,17 +183,6 @@ void send_to_all(std::span<Peer* const> peers, const Control& message);
 /// If this is a Call or Reply for other workers, readies it to be passed on, and returns those. The coordinator tells
 /// the sender of any that are gone.
 [[nodiscard]] std::vector<Rank> relayed_to(const Peer& from, Control& message);
-
-/// Whether it says that the job goes on without the role that ended with it.
-[[nodiscard]] inline bool is_eviction(const Error& error) {
-  return std::string_view(error.what()).starts_with("evicted");
-}
-/// Ends the cause of a failure after which the job could go on from a checkpoint.
-constexpr std::string_view resume_advice = "; resume from a checkpoint";
-[[nodiscard]] inline std::string without_advice(const Error& error) {
-  const std::string_view cause = error.what();
-  return std::string(cause.substr(0, cause.size() - (cause.ends_with(resume_advice) ? resume_advice.size() : 0)));
-}
 
 /// For a message that the receiver has no use for at this point.
 [[nodiscard]] Error out_of_turn();

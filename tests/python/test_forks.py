@@ -52,8 +52,7 @@ def test_a_killed_rank_is_noticed_though_its_child_lives(transport):
             if rank == 1:
                 tell("kept", str(len(sockets_of(fork_a_sleeper()) - before)))
                 die()
-            while table.push_pull().incomplete:
-                pass
+            assert not table.push_pull().incomplete
             return worker.workers
 
     with orphan_killed():

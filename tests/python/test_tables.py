@@ -122,8 +122,7 @@ def test_a_lost_ranks_chunks_are_kept():
             worker.sync()
             if rank == 1:
                 die()
-            while table.push_pull().incomplete:
-                pass
+            assert not table.push_pull().incomplete
             return table.weights["w"].min(), worker.workers
 
     assert results(run, 3) == [(105, 2), None, (105, 2)]

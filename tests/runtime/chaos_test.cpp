@@ -1,13 +1,12 @@
 // Delays, stalls, deaths, cut links and joins, at seeded moments, with a checker for each guarantee that a simulation
 // can show. PACELINE_SEEDS="FIRST COUNT" picks the seeds.
 
-#include <cstdlib>
 #include <limits>
-#include <sstream>
 
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
 #include "tests/support/expect_error.hpp"
+#include "tests/support/seeds.hpp"
 
 namespace paceline::test {
 namespace {
@@ -259,14 +258,8 @@ class Chaos {
 };
 
 TEST(Chaos, EveryGuaranteeHolds) {
-  std::uint64_t first = 0;
-  std::uint64_t count = PACELINE_SANITIZED ? 90 : 900;
-  if (const char* seeds = std::getenv("PACELINE_SEEDS")) std::istringstream(seeds) >> first >> count;
   Chaos::Totals totals;
-  for (auto seed = first; seed < first + count && !HasFailure(); ++seed) {
-    SCOPED_TRACE(testing::Message() << "PACELINE_SEEDS='" << seed << " 1'");
-    Chaos(seed, totals).run();
-  }
+  const auto count = for_each_seed(PACELINE_SANITIZED ? 90 : 900, [&](auto seed) { Chaos(seed, totals).run(); });
   fmt::print("{} seeds: {} evictions, {} joins, {} incomplete steps\n", count, totals.evictions, totals.joins,
              totals.incomplete_steps);
   if (count < 40 || HasFailure()) return;

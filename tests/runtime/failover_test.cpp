@@ -126,6 +126,7 @@ TEST(Failover, AFrozenProcessThatWakesHarmsNobody) {
       EXPECT_EQ(worker.lost(), 0U);
     });
     EXPECT_THAT(errors, ElementsAre(Pair(victim, StartsWith("evicted: "))));
+    EXPECT_EQ(world.outcomes[victim], Error::Outcome::evicted);
   }
 }
 
@@ -163,6 +164,16 @@ TEST(Failover, WithOneReplicaALostShardEndsTheJobByName) {
   run.options.replicas = 1;
   const auto errors = run.run(world, bsp(), {{3, [&] { world.kill("shard 1"); }}});
   EXPECT_THAT(errors.at("worker 1"), AllOf(StartsWith("lost shard 1"), HasSubstr("resume from a checkpoint")));
+  EXPECT_EQ(world.outcomes["worker 1"], Error::Outcome::resumable);
+}
+
+TEST(Failover, AUsersOwnFailureIsNoEvictionWhateverItSays) {
+  Simulation world(0);
+  world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+    if (worker.rank() == 0) worker.abort("evicted: tenants.csv is unreadable; resume from a checkpoint");
+    co_await worker.cut();
+  });
+  EXPECT_THAT(world.outcomes, AllOf(testing::SizeIs(5), Each(Pair(testing::_, Error::Outcome::failed))));
 }
 
 TEST(Failover, AtAnyMomentOfALoadLosesNoneOfIt) {
@@ -278,6 +289,7 @@ TEST(Failover, ARingKeepsItsRulesStateThroughADeathAndThroughLeaves) {
 TEST(Failover, ARingThatLosesBothCopiesFailsByName) {
   Simulation world(0);
   EXPECT_THAT(lose_from_ring(world, {1, 2}, true).at("worker 0"), StartsWith("worker 1 and worker 2 are both gone"));
+  EXPECT_EQ(world.outcomes["worker 0"], Error::Outcome::resumable);
 }
 
 TEST(Failover, HalfOfTheProcessesGoOnOnlyIfTheRestAreDead) {

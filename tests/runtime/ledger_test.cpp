@@ -1,7 +1,6 @@
 // Any role is killed, frozen or cut off, or the network is split, also during a recovery, a save, a join and a switch.
 // A ledger of what was acknowledged is held against every cut. PACELINE_SEEDS="FIRST COUNT" picks the seeds.
 #include <numeric>
-#include <sstream>
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
@@ -9,6 +8,7 @@
 #include "runtime/consistency/plan.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
+#include "tests/support/seeds.hpp"
 
 namespace paceline::test {
 namespace {
@@ -238,14 +238,8 @@ class Ledger {
 };
 
 TEST(Chaos, EveryAcknowledgedUpdateIsAppliedOnce) {
-  std::uint64_t first = 0;
-  std::uint64_t count = PACELINE_SANITIZED ? 45 : 450;
-  if (const char* seeds = std::getenv("PACELINE_SEEDS")) std::istringstream(seeds) >> first >> count;
   std::map<std::string, int> totals;
-  for (auto seed = first; seed < first + count && !HasFailure(); ++seed) {
-    SCOPED_TRACE(testing::Message() << "PACELINE_SEEDS='" << seed << " 1'");
-    Ledger(seed, totals).run();
-  }
+  const auto count = for_each_seed(PACELINE_SANITIZED ? 45 : 450, [&](auto seed) { Ledger(seed, totals).run(); });
   fmt::print("{} seeds: {}\n", count, testing::PrintToString(totals));
   if (count < 40 || HasFailure()) return;
   EXPECT_EQ(totals.size(), 7U) << "some blow or ending never came about";

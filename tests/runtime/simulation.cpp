@@ -151,6 +151,7 @@ void Simulation::start(const std::string& name, RoleKind kind, Options options, 
         if (failure) std::rethrow_exception(failure);
       } catch (const Error& error) {
         errors_[name] = error.what();
+        outcomes[name] = error.outcome();
         if (std::getenv("PACELINE_VERBOSE") != nullptr)
           fmt::print("{:9.4f} {} ends: {}\n", seconds(elapsed()), name, error.what());
       }

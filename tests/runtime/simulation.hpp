@@ -68,6 +68,7 @@ class Simulation {
   std::mt19937_64 random;
   std::vector<std::string> warnings;
   std::map<std::string, Duration> ended_at;
+  std::map<std::string, Error::Outcome> outcomes;  ///< Of the roles that ended with an error.
   /// Whether workers start a shard when they are asked to. It is called "spare 1" and so on.
   bool starts_spares = false;
   int spares = 0;

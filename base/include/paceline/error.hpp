@@ -14,12 +14,21 @@ class Error : public std::runtime_error {
     running,  ///< Something failed while the job ran.
   };
 
-  explicit Error(const std::string& message, Kind kind = Kind::running) : std::runtime_error(message), kind_(kind) {}
+  enum class Outcome : std::uint8_t {
+    failed,
+    evicted,    ///< The job may go on, but without the role that threw this.
+    resumable,  ///< Too many processes were lost. The job has ended, and can start again from a checkpoint.
+  };
+
+  explicit Error(const std::string& message, Kind kind = Kind::running, Outcome outcome = Outcome::failed)
+      : std::runtime_error(message), kind_(kind), outcome_(outcome) {}
 
   [[nodiscard]] Kind kind() const noexcept { return kind_; }
+  [[nodiscard]] Outcome outcome() const noexcept { return outcome_; }
 
  private:
   Kind kind_;
+  Outcome outcome_;
 };
 
 }  // namespace paceline
