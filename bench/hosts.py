@@ -1,6 +1,7 @@
 """Hosts with slow links, as network namespaces of this machine. It needs root."""
 
 import contextlib
+import json
 import os
 import subprocess
 from collections.abc import Iterator
@@ -16,6 +17,11 @@ class Host:
 
     def command(self, *words: object) -> list[str]:
         return ["ip", "netns", "exec", self.namespace, *map(str, words)]
+
+    def link_bytes(self) -> tuple[int, int]:
+        """Sent and received so far."""
+        (link,) = json.loads(subprocess.check_output(self.command("ip", "-json", "-stats", "link", "show", "eth0")))
+        return link["stats64"]["tx"]["bytes"], link["stats64"]["rx"]["bytes"]
 
 
 def run(line: str) -> None:
