@@ -13,6 +13,13 @@ namespace paceline {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+// The file's name may be as long as a name can be.
+std::string draft_prefix(const fs::path& path) { return fmt::format("{:.48}.", path.filename().string()); }
+
+}  // namespace
+
 Error write_error(const fs::path& path) { return running_error("cannot write {}: {}", path.string(), errno_text()); }
 
 void Draft::remove_abandoned(const fs::path& folder, std::string_view prefix) {
@@ -29,8 +36,16 @@ void Draft::remove_abandoned(const fs::path& folder, std::string_view prefix) {
   }
 }
 
+void Draft::revoke_all(const fs::path& path) {
+  std::error_code stays;
+  for (const fs::path& file : fs::directory_iterator(fs::absolute(path).parent_path(), stays)) {
+    if (file.extension() == ".part" && file.stem().stem().string() + "." == "." + draft_prefix(path))
+      fs::remove(file, stays);
+  }
+}
+
 Draft::Draft(fs::path path) : path_(std::move(path)) {
-  const auto prefix = fmt::format("{:.48}.", path_.filename().string());  // The name may be as long as a name can be.
+  const auto prefix = draft_prefix(path_);
   remove_abandoned(fs::absolute(path_).parent_path(), prefix);
   std::random_device random;
   // Another writer may take it for abandoned before it is locked.

@@ -31,6 +31,8 @@ class Draft {
 
   /// For the files in `folder` whose names start with `prefix`.
   static void remove_abandoned(const std::filesystem::path& folder, std::string_view prefix);
+  /// Removes the drafts of `path` whose writers live too, so that none of those can commit.
+  static void revoke_all(const std::filesystem::path& path);
 
  private:
   std::filesystem::path path_;

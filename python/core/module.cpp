@@ -13,6 +13,7 @@
 #include "python/core/rows.hpp"
 #include "report/report.hpp"
 #include "runtime/control/launch.hpp"
+#include "runtime/control/router.hpp"
 #include "runtime/control/status_client.hpp"
 #include "transport/interfaces.hpp"
 
@@ -31,8 +32,9 @@ void translate(const std::exception_ptr& failure, void* /*nothing*/) {
   try {
     std::rethrow_exception(failure);
   } catch (const Error& error) {
-    const auto kind =
-        nb::module_::import_("paceline").attr(error.kind() == Error::Kind::input ? "InputError" : "Error");
+    const char* name = error.kind() == Error::Kind::input ? "InputError" : "Error";
+    if (dynamic_cast<const PeerLost*>(&error) != nullptr) name = "PeerLostError";
+    const auto kind = nb::module_::import_("paceline._errors").attr(name);
     PyErr_SetObject(kind.ptr(), nb::bytes(error.what()).attr("decode")("utf-8", "replace").ptr());
   }
 }

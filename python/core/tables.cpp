@@ -298,6 +298,7 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<CheckpointDraft>(module, "Draft")
       .def(nb::init<const Path&, bool>(), OthersRun())
       .def_prop_ro("file", &CheckpointDraft::file)
+      .def_static("revoke_all", &CheckpointDraft::revoke_all, OthersRun())
       .def("commit", &CheckpointDraft::commit, OthersRun())
       .def("discard", &CheckpointDraft::discard, OthersRun());
   nb::class_<SavedState>(module, "SavedState").def("table_names", [](const SavedState& self) {

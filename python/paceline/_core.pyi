@@ -96,6 +96,9 @@ class Draft:
     def file(self) -> Path: ...
     def commit(self) -> None: ...
     def discard(self) -> None: ...
+    @staticmethod
+    def revoke_all(path: Path | str, sharded: bool, /) -> None:
+        """Those of a lost writer, which may only be frozen, and must not replace a later checkpoint as it wakes."""
 
 class Pin:
     """Some tables as they were. One of these may be called, once."""

@@ -13,3 +13,7 @@ class InputError(Error, ValueError):
     """A setting or an argument is wrong, so trying again unchanged cannot help."""
 
     __module__ = "paceline"
+
+
+class PeerLostError(Error):
+    """A process that a call needed is lost, and the job goes on. The call can be made again."""

@@ -14,7 +14,7 @@ from paceline import _core
 from paceline._arrays import Array, Home, assign, host_floats, is_tensor
 from paceline._calls import Calls
 from paceline._cuts import Cuts
-from paceline._errors import Error, InputError, log
+from paceline._errors import Error, InputError, PeerLostError, log
 from paceline._lifetime import is_failure
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
@@ -24,6 +24,7 @@ from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
 _RING = "all_reduce "  # Starts the names of its tables.
 _RESUMED = "resumed"  # Before the names of the checkpoint's tables.
 _ABSENT = "absent"
+_ENDED, _AGAIN = b"ended", b"again"  # From the writer of a checkpoint to the rest.
 
 
 class Table:
@@ -228,16 +229,29 @@ class Worker:
         other workers train on meanwhile, and the save fails if one that holds a shard or a part of a table dies.
         """
         with self._calls.on():
-            pin, writer = self._cuts.sync(f"save({os.fspath(path)!r})", pins=True)
-            if not pin:
-                if wait and self._worker.receive(writer) is None:
-                    log.warning("a process was lost while %s was being written, so that may have failed", path)
-                return
-            try:
-                pin.save(os.fspath(path), sharded)
-            finally:
-                self._worker.send(set(self._worker.members()) - {writer}, memoryview(b"."))
-        self._session.mark(f"checkpoint {os.fspath(path)}")
+            while not self._try_to_save(os.fspath(path), sharded, wait):
+                pass
+
+    def _try_to_save(self, path: str, sharded: bool, wait: bool) -> bool:
+        """False on every worker if an owner was lost, whose backup has the same state."""
+        pin, writer = self._cuts.sync(f"save({path!r})", pins=True)
+        if not pin:
+            news = self._worker.receive(writer) if wait else _ENDED
+            if news is None:
+                _core.Draft.revoke_all(path, sharded)
+                log.warning("a process was lost while %s was being written, so that may have failed", path)
+            return news != _AGAIN
+        news = _ENDED
+        try:
+            pin.save(path, sharded)
+            self._session.mark(f"checkpoint {path}")
+        except PeerLostError:
+            if not wait:
+                raise
+            news = _AGAIN
+        finally:
+            self._worker.send(set(self._worker.members()) - {writer}, memoryview(news))
+        return news != _AGAIN
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Gives the declared tables what save() wrote, with any number of workers and shards. All make this call.

@@ -40,6 +40,10 @@ void CheckpointDraft::commit() {
   });
 }
 
+void CheckpointDraft::revoke_all(const fs::path& path, bool is_sharded) {
+  Draft::revoke_all(is_sharded ? path / manifest_name : path);
+}
+
 void CheckpointDraft::remove_parts(const std::function<bool(const std::string&)>& is_unused) const {
   std::error_code stays;
   for (const fs::path& part : fs::directory_iterator(folder_, stays)) {

@@ -51,6 +51,8 @@ class CheckpointDraft {
   /// Unless it is committed. Nothing else may be called after either.
   void discard() noexcept;
 
+  /// For when its writer is lost. If that was only frozen, it might otherwise replace a later checkpoint as it wakes.
+  static void revoke_all(const std::filesystem::path& path, bool is_sharded);
   /// Empty if this host does not see the draft.
   [[nodiscard]] static std::filesystem::path part_beside(const std::filesystem::path& draft, std::string_view owner);
 

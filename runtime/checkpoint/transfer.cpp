@@ -91,18 +91,21 @@ awaitable<void> PinnedTables::write(std::filesystem::path file, std::string draf
 
 awaitable<void> PinnedTables::save(std::filesystem::path path, bool is_sharded) {
   std::unique_ptr<CheckpointDraft> draft;
-  std::optional<Error> failure;
+  std::exception_ptr failure;
   co_await role_->offload([&] { draft = std::make_unique<CheckpointDraft>(path, is_sharded); });
   try {
     co_await write(draft->file(), draft->beside());
   } catch (const Error& error) {
-    failure = Error(fmt::format("cannot write the checkpoint {}: {}", path.string(), error.what()),
-                    Error::Kind::running, error.outcome());
+    const auto cause = fmt::format("cannot write the checkpoint {}: {}", path.string(), error.what());
+    failure = dynamic_cast<const PeerLost*>(&error) != nullptr
+                  ? std::make_exception_ptr(PeerLost(cause))
+                  : std::make_exception_ptr(Error(cause, Error::Kind::running, error.outcome()));
   }
   co_await role_->offload([&] {  // Removing a large file takes its time too.
     const auto ending = std::move(draft);
-    failure ? throw Error(*failure) : ending->commit();
+    if (!failure) ending->commit();
   });
+  if (failure) std::rethrow_exception(failure);
 }
 
 Installer::Installer(Router& router, std::vector<PlacedTable> tables) : router_(router), tables_(std::move(tables)) {

@@ -7,13 +7,14 @@ import pickle
 import shutil
 import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from paceline import _core
-from paceline._errors import Error, InputError
+from paceline._errors import Error, InputError, PeerLostError
 
 _FORMAT = "paceline-torch"
 _VERSION = 5
@@ -51,7 +52,13 @@ def find_rows(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def write_checkpoint(path: Path, state: dict[str, Any], sharded: bool = False, rows: _core.Pin | None = None) -> None:
+def write_checkpoint(
+    path: Path,
+    state: dict[str, Any],
+    sharded: bool = False,
+    rows: _core.Pin | None = None,
+    on_draft: Callable[[], None] = lambda: None,
+) -> None:
     """It appears whole or not at all."""
     plain = io.BytesIO()
     groups = [each["optimizer"]["param_groups"] for each in (state, *state["unnamed"].values()) if "optimizer" in each]
@@ -62,6 +69,7 @@ def write_checkpoint(path: Path, state: dict[str, Any], sharded: bool = False, r
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = _core.Draft(path, sharded)
         try:
+            on_draft()
             with draft.file.open("r+b") as file:
                 torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
             if rows:
@@ -69,6 +77,8 @@ def write_checkpoint(path: Path, state: dict[str, Any], sharded: bool = False, r
             draft.commit()
         finally:
             draft.discard()
+    except PeerLostError:
+        raise
     except (OSError, RuntimeError) as error:
         raise Error(f"cannot write {path}: {error.__context__ or error}") from None
 

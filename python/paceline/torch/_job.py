@@ -6,7 +6,7 @@ from typing import NoReturn, SupportsFloat
 import torch
 
 from paceline import _core
-from paceline._errors import Error, InputError, log
+from paceline._errors import Error, InputError, PeerLostError, log
 from paceline._options import Options
 from paceline._session import Session
 from paceline.torch._files import find_rows, read_checkpoint, write_checkpoint
@@ -15,6 +15,7 @@ from paceline.torch._method import NO_REPORT
 from paceline.torch._pusher import Pusher, require_own_memory
 from paceline.torch._replica import Replica
 from paceline.torch._steps import Steps
+from paceline.torch._sync_plan import AGAIN
 from paceline.torch._watchdog import watchdog
 
 _DONE = "done"
@@ -128,8 +129,10 @@ class Job:
         """
         file, replica = Path(path), self._replica
         replica.require_fit_for_a_file()
+        writers: set[int] = set()
 
         def write(_: float, writer: int) -> str:
+            writers.add(writer)
             if writer != self.rank:
                 return ""
             try:
@@ -140,14 +143,20 @@ class Job:
                     "other_workers": self._member.local_optimizers.for_file(),
                 }
                 state |= {key: value for key, value in rest.items() if value}
-                write_checkpoint(file, state, sharded, replica.embeddings.pin(self._session.worker))
+                if len(writers) > 1:
+                    _core.Draft.revoke_all(file, sharded)
+                # A frozen writer that had no draft to revoke learns that it is out once it has made one.
+                rows = replica.embeddings.pin(self._session.worker)
+                write_checkpoint(file, state, sharded, rows, on_draft=self._member.require_membership)
+            except PeerLostError:
+                return AGAIN
             except Error as error:
                 return str(error)
             self._session.mark(f"checkpoint {file}")
             return _DONE
 
-        if (outcome := self._steps.make_call(Call("save", run=write)).outcome) != _DONE:
-            self._raise_on_all(Error(outcome or f"the worker that was writing {file} is lost; save again"))
+        if (outcome := self._steps.make_call(Call("save", run=write, needs_runner=True)).outcome) != _DONE:
+            self._raise_on_all(Error(outcome))
 
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Goes on from what save() wrote, with any number of workers. Returns False if there is no such file.
@@ -157,12 +166,15 @@ class Job:
         file = Path(path)
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
+        readers: list[int] = []
 
         def read(_: float, reader: int) -> str:
+            readers.append(reader)
             if reader != self.rank:
                 return ""
             if not (found := _core.find_checkpoint(file)):
-                return _ABSENT
+                lost = f"rank {readers[0]} was lost while it read it, and rank {reader} finds no such file"
+                return _ABSENT if reader == readers[0] else f"cannot resume from {file}: {lost}"
             try:
                 self._replica.require_fit_for_a_file()
                 state = read_checkpoint(found)
@@ -174,8 +186,11 @@ class Job:
             self._member.restart_from(state, rows)
             return _DONE
 
-        if (outcome := self._steps.make_call(Call("resume", run=read)).outcome) not in (_DONE, _ABSENT):
-            self._raise_on_all(InputError(outcome) if outcome else Error(f"the worker that was reading {file} is lost"))
+        if (outcome := self._steps.make_call(Call("resume", run=read, needs_runner=True)).outcome) not in (
+            _DONE,
+            _ABSENT,
+        ):
+            self._raise_on_all(InputError(outcome))
         return outcome == _DONE
 
     def close(self) -> None:

@@ -37,6 +37,7 @@ class Call:
     value: float = 0
     weight: float = 0
     run: Callable[[float, int], str] | None = None
+    needs_runner: bool = False  # Until the sync ends. If that is lost, the next rank runs it again.
 
 
 class CallResult(NamedTuple):
@@ -73,6 +74,7 @@ class Member:
         self._new_residuals: dict[str, Any] = {}
         self.local_optimizers = LocalOptimizers(replica)
         self._call: Call | None = None
+        self._repeatable: tuple[Call, int] | None = None  # One that has been run in this sync, and by whom.
         self._is_evaluating = self._is_blocked = False
         self._outcome = ""
         self._on_arrival = (0, 0)  # At the call: the table's samples, and the workers that had been lost.
@@ -122,6 +124,10 @@ class Member:
                 if self.engine.has_prediction:
                     self.engine.show_stored()
             self.replica.embeddings.stop(keeps_rows=not at_exit)
+
+    def require_membership(self) -> None:
+        """While a call is run. It asks the coordinator, and raises if the job has gone on without this worker."""
+        self._worker.reduce(Plan.reduce)
 
     def warn_once(self, text: str) -> None:
         if text not in self._warnings:
@@ -239,6 +245,7 @@ class Member:
             value=call.value,
             weight=call.weight,
             outcome=self._outcome,
+            runner=self._repeatable[1] if self._repeatable else None,
         ).encode()
 
     def _follow(self) -> CallResult | None:
@@ -251,11 +258,13 @@ class Member:
             had_unequal_weights |= plan.has_unequal_weights
             if decision.action is Action.RESUME:
                 break
+            if decision.action is Action.REPEAT_CALL:
+                outcome, has_residuals = "", False
             if decision.action is not Action.RUN_CALL:
                 self._make(decision, plan.lead)
                 continue
-            callers, mean = len(decision.concerned), plan.mean
-            name = self._check_call(plan.calls, callers)
+            callers, mean = max(callers, len(decision.concerned)), plan.mean
+            name = self._check_call(plan.calls, len(decision.concerned))
             if name == "save" and self.replica.method.has_state_on_shards and not has_residuals:
                 has_residuals = True
                 self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._status())
@@ -285,6 +294,7 @@ class Member:
     def _run(self, call: Call | None, mean: float, leader: int) -> None:
         if isinstance(self.engine, Pusher):
             self.engine.show_weights()
+        self._repeatable = (call, leader) if call and call.needs_runner else None
         self._outcome = call.run(mean, leader) if call and call.run else ""
         if "gradients" in self._new_residuals and isinstance(self.engine, Averager):
             return self._load({}, self.shared.table.samples)
@@ -293,7 +303,7 @@ class Member:
     def _resume(self, members: list[int]) -> None:
         self.members = members
         self._is_new = False
-        self._outcome = ""
+        self._outcome, self._repeatable = "", None
         self._taken_buffers = None
         self.residuals, self._new_residuals = {}, {}
         self.local_optimizers.forget()
@@ -319,6 +329,8 @@ class Member:
         leads, is_concerned = worker.rank == decision.leader, worker.rank in decision.concerned
         receivers = set(decision.concerned) - {decision.leader}
         match decision.action:
+            case Action.REPEAT_CALL if self._repeatable:
+                self._call, self._outcome, self._repeatable = self._repeatable[0], "", None
             case Action.SWITCH:
                 return self._switch(leads)
             case Action.STORE_WEIGHTS if self._new_weights:
@@ -344,6 +356,8 @@ class Member:
             case Action.SEND_ALL if is_concerned and (state := self._receive(decision.leader)) is not None:
                 self._take(state, decision.leader, lead)
             case Action.SEND_FROZEN if leads:
+                if self._wants_frozen and lead.call != "resume":
+                    worker.refuse("every rank that had the frozen parameters is lost; start the job again")
                 self._wants_frozen = False
                 send_tensors(worker, receivers, replica.frozen_in_order())
             case Action.SEND_FROZEN if is_concerned:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 from paceline.torch._edits import Summary
 
+AGAIN = "again"  # The outcome of a call that a lost process has spoiled.
+
 
 @dataclass(frozen=True)
 class Status:
@@ -42,6 +44,7 @@ class Status:
     value: float = 0
     weight: float = 0
     outcome: str = ""  # Of the call, from the worker that ran it.
+    runner: int | None = None  # That worker, if the call must be run again should it be lost before the sync ends.
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.astuple(self)).encode()
@@ -64,6 +67,7 @@ class Action(enum.Enum):
     GATHER_OPTIMIZER = enum.auto()
     RESTORE_OPTIMIZER = enum.auto()
     RUN_CALL = enum.auto()
+    REPEAT_CALL = enum.auto()
     RESUME = enum.auto()
 
 
@@ -133,6 +137,10 @@ def decide(statuses: Mapping[int, Status]) -> Decision:
 
     leader = max(statuses, key=merit)
     lead = statuses[leader]
+    if any(
+        each.outcome == AGAIN or (each.runner is not None and each.runner not in statuses) for each in statuses.values()
+    ):
+        return Decision(Action.REPEAT_CALL, leader)
     if behind := frozenset(rank for rank, status in statuses.items() if version(status) != version(lead)):
         return Decision(Action.SEND_ALL, leader, behind)
     if behind := frozenset(rank for rank, status in statuses.items() if status.wants_frozen):
