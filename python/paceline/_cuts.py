@@ -26,6 +26,7 @@ class Cuts:
     def __init__(self, session: Session) -> None:
         self._session = session  # Each table holds this object, and so keeps the worker in its job.
         self._last = ""
+        self.has_pushed = False
         self.pushed_since_sync: set[str] = set()  # Or declared since.
         self._pushed_since_due: set[str] | None = None
 
@@ -39,6 +40,7 @@ class Cuts:
 
     def after(self, table: str, is_due: bool, has_pushed: bool = True) -> None:
         if has_pushed:
+            self.has_pushed = True
             self.pushed_since_sync.add(table)
         if self._pushed_since_due is None:
             if not is_due:

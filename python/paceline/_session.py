@@ -150,6 +150,14 @@ class Session:
             self._host.start_shard(role)
         return role
 
+    def has_lost_rank_0(self) -> bool:
+        return self.worker.lost() > 0 and 0 not in self.worker.members()
+
+    def doubt_about_missing(self, path: str | os.PathLike[str]) -> str:
+        """An error's text, if a checkpoint that this rank does not find may lie where only rank 0 could see it."""
+        cause = f"cannot resume from {os.fspath(path)}: rank 0 is lost, and rank {self.worker.rank} finds no such file"
+        return f"{cause}; start the job again" if self.has_lost_rank_0() else ""
+
     def record(self, name: str, value: SupportsFloat | str, samples: int) -> None:
         """With no report to come it does nothing, and so does not wait for a value on a GPU."""
         if not self._records or self.lifetime.has_left:

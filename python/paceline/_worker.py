@@ -158,13 +158,18 @@ class Worker:
     ) -> Table:
         """Declares a table. Every worker makes this call, and all start from rank 0's values.
 
+        If rank 0 is lost before the first push, that fails the job. Later, the lowest rank stands in for it.
         It lies where `tensors` do, and its views are PyTorch's if those are.
         """
         plan = Plan(
             rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share, look_ahead
         )
         with self._declaring(name):
-            return Table(self._worker, self._cuts, self._calls, name, tensors, plan)
+            table = Table(self._worker, self._cuts, self._calls, name, tensors, plan)
+        is_at_start = not (self._cuts.has_pushed or self._session.is_late)
+        if is_at_start and not isinstance(rule, Mean) and self._session.has_lost_rank_0():
+            self._worker.refuse(f"rank 0 was lost before table '{name}' had its values; start the job again")
+        return table
 
     def sparse(
         self,
@@ -274,7 +279,7 @@ class Worker:
 
     def _load(self, file: str) -> None:
         if not _core.find_checkpoint(file):
-            return self._worker.cut(_ABSENT.encode())
+            return self._worker.cut((self._session.doubt_about_missing(file) or _ABSENT).encode(errors="replace"))
         try:
             saved = self._worker.open(file)
         except Error as error:

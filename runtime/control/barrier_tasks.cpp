@@ -29,10 +29,8 @@ void level_clocks(JobState& job, const Arrivals& arrivals) {
     job.view.clocks[table] = job.view.repairs && consistency.on_ring ? least : most;
     // A survivor that had finished the ring's step may have pushed on shards since, where nobody waited for the others.
     if (!job.view.repairs || consistency.on_ring || !consistency.in_rounds || least == most) continue;
-    throw running_error(
-        "the ring lost a worker just as some had gone on to table '{}', so the rest are out of step; resume from a "
-        "checkpoint",
-        job.tables[table].name);
+    throw resumable_error("the ring lost a worker just as some had gone on to table '{}', so the rest are out of step",
+                          job.tables[table].name);
   }
 }
 

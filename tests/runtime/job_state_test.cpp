@@ -28,9 +28,9 @@ class ModelJob {
     for (const Task task : tasks_seen_) ++seen[fmt::format("task {}", static_cast<int>(task))];
     if (const auto* ended = std::get_if<JobState::Ended>(&job_.operation)) {
       ++seen[ended->failure ? "failed" : "left"];
-      EXPECT_TRUE(ended->failure ? (ended->failure->cause.ends_with("run the job again") ||
-                                    ended->failure->cause.ends_with("resume from a checkpoint"))
-                                 : job_.view.members.empty());
+      EXPECT_TRUE(ended->failure
+                      ? (ended->failure->cause.ends_with("run the job again") || ended->failure->is_resumable)
+                      : job_.view.members.empty());
       return;
     }
     EXPECT_TRUE(std::holds_alternative<JobState::Training>(job_.operation));
@@ -203,6 +203,19 @@ TEST(JobState, KeepsItsOrderAndEndsEveryBarrierUnderAnyEvents) {
     ModelJob(seed).run(seen);
   }
   EXPECT_EQ(seen.size(), 9U) << "some task or ending never came about: " << testing::PrintToString(seen);
+}
+
+TEST(JobState, SurvivorsOfARingThatAreOutOfStepOnShardsCanResume) {
+  JobState job{.operation = JobState::Training()};
+  job.tables = {{.name = "t", .plan = {.consistency = bsp()}}};
+  job.view.clocks.resize(1);
+  try {
+    advance_barrier(job, {{Rank{0}, {.clocks = {Clock{3}}, .repairs = true}}, {Rank{1}, {.clocks = {Clock{4}}}}},
+                    false);
+    FAIL() << "it went on";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.outcome(), Error::Outcome::resumable) << error.what();
+  }
 }
 
 }  // namespace

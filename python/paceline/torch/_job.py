@@ -166,15 +166,12 @@ class Job:
         file = Path(path)
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
-        readers: list[int] = []
 
         def read(_: float, reader: int) -> str:
-            readers.append(reader)
             if reader != self.rank:
                 return ""
             if not (found := _core.find_checkpoint(file)):
-                lost = f"rank {readers[0]} was lost while it read it, and rank {reader} finds no such file"
-                return _ABSENT if reader == readers[0] else f"cannot resume from {file}: {lost}"
+                return self._session.doubt_about_missing(file) or _ABSENT
             try:
                 self._replica.require_fit_for_a_file()
                 state = read_checkpoint(found)

@@ -66,6 +66,7 @@ class Member:
         self._new_weights: dict[str, NDArray[np.float32]] = {}
         self._edit_waits: int | None = None  # While the script's edits are to become the job's.
         self._wants_frozen = False
+        self._awaits_rows = False  # Those that rank 0 loaded before the start.
         self._taken_buffers: int | None = (
             None  # The leader's checksum, which a cache of another size would never reach.
         )
@@ -95,7 +96,7 @@ class Member:
         if not session.is_late:
             self._worker.cut(self._status())
         self._follow()
-        if replica.era == 0:
+        if replica.era == 0 or self._awaits_rows:
             self._worker.refuse(_LOST_AT_START)
 
     def _agree_on_model(self) -> list[str]:
@@ -251,7 +252,8 @@ class Member:
     def _follow(self) -> CallResult | None:
         """The plans, from that of the last cut until training resumes."""
         callers, mean, outcome = 0, 0.0, ""
-        had_unequal_weights = has_residuals = False
+        had_unequal_weights = False
+        residuals_holder: int | None = None
         for _ in range(_MOST_ACTIONS + self._worker.live_workers):
             plan = Plan.decode(self._worker.reduce(Plan.reduce))
             decision, outcome, self.others_call = plan.decision, outcome or plan.outcome, plan.others_call
@@ -259,14 +261,14 @@ class Member:
             if decision.action is Action.RESUME:
                 break
             if decision.action is Action.REPEAT_CALL:
-                outcome, has_residuals = "", False
+                outcome = ""
             if decision.action is not Action.RUN_CALL:
                 self._make(decision, plan.lead)
                 continue
             callers, mean = max(callers, len(decision.concerned)), plan.mean
             name = self._check_call(plan.calls, len(decision.concerned))
-            if name == "save" and self.replica.method.has_state_on_shards and not has_residuals:
-                has_residuals = True
+            if name == "save" and self.replica.method.has_state_on_shards and residuals_holder != decision.leader:
+                residuals_holder = decision.leader
                 self._fetch_residuals() if decision.leader == self._worker.rank else self._worker.cut(self._status())
                 continue
             call, self._call = self._call, None
@@ -339,8 +341,8 @@ class Member:
             case Action.STORE_EDITS if isinstance(engine, Pusher) and lead.edits:
                 weights = engine.edits.weights(decision.as_values) if leads else {}
                 engine.edits.on_stored(lead.edits, is_concerned, is_added=not decision.as_values)
-                if leads:
-                    return self._load(weights, self.shared.table.samples)
+                self._load(weights, self.shared.table.samples) if leads else worker.cut(self._status())
+                return self._require_stored_by(decision.leader)
             case Action.DROP_EDITS if is_concerned and isinstance(engine, Pusher) and lead.edits:
                 engine.edits.on_stored(lead.edits, has_made_it=True)
             case Action.STORE_ROWS:
@@ -348,9 +350,8 @@ class Member:
                     replica.embeddings.store_loaded_rows()
                 replica.embeddings.drop_loaded_rows()
                 worker.cut(self._status())
-                if decision.leader not in worker.members():
-                    worker.refuse(f"rank {decision.leader} was lost while it stored loaded rows; start the job again")
-                return None
+                self._awaits_rows = False
+                return self._require_stored_by(decision.leader)
             case Action.SEND_ALL if leads:
                 send_state(worker, receivers, self._export(lead))
             case Action.SEND_ALL if is_concerned and (state := self._receive(decision.leader)) is not None:
@@ -376,6 +377,11 @@ class Member:
                 replica.take_buffers(state)
                 self._taken_buffers = lead.buffers
         return worker.cut(self._status())
+
+    def _require_stored_by(self, rank: int) -> None:
+        """The others have let go of their own copies."""
+        if rank not in self._worker.members():
+            self._worker.refuse(f"rank {rank} was lost while it stored what the script had loaded; start the job again")
 
     def _receive(self, rank: int) -> dict[str, Any] | None:
         """State that cannot be read fails the job, or the leader would train on alone. A newcomer only stays out."""
@@ -425,6 +431,7 @@ class Member:
             state["buffers"] = {}
         if is_resumed:
             replica.embeddings.drop_loaded_rows()
+        self._awaits_rows |= self._is_new and not is_late and lead.has_new_rows
         replica.take(state)
         replica.era, replica.lineage = lead.era, lead.lineage
         self._wants_frozen = state["frozen"] != replica.frozen_checksum()

@@ -1,4 +1,4 @@
-"""A rank is lost in the middle of save() or resume()."""
+"""A rank is lost while it saves, resumes, or gives the others its state."""
 
 import os
 import signal
@@ -26,6 +26,10 @@ def before_first(owner, name, action, applies=lambda *_: True):
         return original(*arguments, **options)
 
     setattr(owner, name, replacement)
+
+
+def die_at(action):
+    before_first(Member, "_make", die, lambda _, decision, __: decision.action.name == action)
 
 
 def saved_weights(mode):
@@ -57,7 +61,7 @@ def test_the_next_rank_resumes_for_one_that_dies(mode, moment):
         if rank == 0 and moment == "read":
             before_first(_job, "read_checkpoint", die)
         elif rank == 0:
-            before_first(Member, "_make", die, lambda _, decision, __: decision.action.name == moment)
+            die_at(moment)
         assert model.job.resume("saved")
         assert model.job.steps == 5
         return model.state_dict()
@@ -69,16 +73,27 @@ def test_the_next_rank_resumes_for_one_that_dies(mode, moment):
 
 
 @pytest.mark.wrapper
-def test_a_file_that_only_the_dead_rank_could_see_is_not_taken_for_absent():
+@pytest.mark.parametrize("is_reading", [False, True])
+def test_a_file_that_only_the_dead_rank_could_see_is_not_taken_for_absent(is_reading):
     def run(rank):
         model, _ = prepared(mlp(1), adamw)
         if rank == 0:
-            before_first(_job, "read_checkpoint", die)
+            before_first(_job, "read_checkpoint", die) if is_reading else die()
         return model.job.resume("saved" if rank == 0 else "on another disk")
 
     saved_weights("bsp")
     for error in outcomes(run, 3)[1:]:
-        assert "rank 0 was lost while it read it, and rank 1 finds no such file" in str(error)
+        assert "rank 0 is lost, and rank 1 finds no such file" in str(error)
+
+
+def test_nor_is_a_file_of_tables():
+    def run(rank):
+        with paceline.Worker() as worker:
+            worker.dense("t", {"w": np.zeros(3)})
+            return die() if rank == 0 else worker.resume("on another disk")
+
+    for error in outcomes(run, 3)[1:]:
+        assert "rank 0 is lost, and rank 1 finds no such file" in str(error)
 
 
 @pytest.mark.wrapper
@@ -172,7 +187,7 @@ def test_frozen_parameters_that_only_a_dead_rank_had_are_read_again_or_missed_by
 
     def run(rank):
         if rank == 0:
-            before_first(Member, "_make", die, lambda _, decision, __: decision.action.name == "SEND_FROZEN")
+            die_at("SEND_FROZEN")
         model, _ = prepared(frozen(0 if resumes else rank), adamw)
         assert model.job.resume("saved")
         return model.state_dict()
@@ -198,3 +213,65 @@ def test_the_draft_of_a_lost_writer_of_tables_can_no_longer_be_committed(sharded
     unrelated.commit()
     with pytest.raises(paceline.Error, match="No such file"):
         lost.commit()
+
+
+@pytest.mark.wrapper
+@pytest.mark.parametrize("settings", [{"compression": "top-k"}, {"consistency": "diloco", "local_steps": 2}])
+def test_the_next_writer_fetches_the_shards_state_itself(settings):
+    def run(rank):
+        model, optimizer = prepared(mlp(), adamw, **settings)
+        train(model, optimizer, [rank], range(4))
+        model.job.save("undisturbed")
+        if rank == 0:
+            before_first(Member, "_fetch_residuals", die)
+        model.job.save("saved")
+
+    results(run, 3)
+    saved, expected = (_files.read_checkpoint(Path(name)) for name in ("saved", "undisturbed"))
+    (kind,) = expected["residuals"]
+    slots, expected_slots = (each["residuals"][kind]["0.weight"] for each in (saved, expected))
+    assert slots
+    torch.testing.assert_close(slots, {name: expected_slots[name] for name in slots}, rtol=0, atol=0)
+
+
+@pytest.mark.wrapper
+@pytest.mark.parametrize("mode", ["ssp", "asp"])
+def test_loaded_weights_that_die_with_their_rank_fail_the_job(mode):
+    def run(rank):
+        model, _ = prepared(mlp(), adamw, mode)
+        if rank == 0:
+            die_at("STORE_EDITS")
+        model.load_state_dict(mlp(1).state_dict())
+        model.job.sync()
+
+    for error in outcomes(run, 3)[1:]:
+        assert "rank 0 was lost while it stored what the script had loaded" in str(error)
+
+
+@pytest.mark.wrapper
+def test_so_do_rows_that_were_loaded_before_prepare():
+    def run(rank):
+        module = torch.nn.Sequential(paceline.torch.Embedding(30, 2, rule=paceline.Sgd(1)))
+        module.load_state_dict({"0.weight": torch.ones(30, 2)}, strict=False)
+        if rank == 0:  # Once the others have the rest of its state.
+            before_first(Member, "_status", lambda: (hear("1"), hear("2"), die()), lambda _: Path("sending").exists())
+            before_first(Member, "_export", lambda: tell("sending"))
+        before_first(Member, "_take", lambda: tell(str(rank)))
+        paceline.torch.prepare(module, torch.optim.SGD(module.parameters(), 1))
+
+    for error in outcomes(run, 3)[1:]:
+        assert "rank 0 was lost before the others had its weights" in str(error)
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_table_starts_from_rank_0s_values_unless_training_is_under_way(has_trained):
+    def run(rank):
+        with paceline.Worker() as worker:
+            first = worker.dense("first", {"w": np.zeros(3)})
+            first.push_pull({"w": np.ones(3)}) if has_trained else first.pull()
+            if rank == 0:
+                die()
+            return worker.dense("second", {"w": np.full(3, rank)}).weights["w"].tolist()
+
+    for outcome in outcomes(run, 3)[1:]:
+        assert outcome == [1, 1, 1] if has_trained else "rank 0 was lost before table 'second'" in str(outcome)
