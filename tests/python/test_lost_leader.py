@@ -51,7 +51,6 @@ def resumed_steps():
     return results(run, 1)[0]
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize(
     ("mode", "moment"), [("bsp", "read"), ("bsp", "SEND_ALL"), ("ssp", "SEND_ALL"), ("ssp", "STORE_WEIGHTS")]
 )
@@ -72,7 +71,6 @@ def test_the_next_rank_resumes_for_one_that_dies(mode, moment):
     assert_all_equal([expected, *survivors])
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("is_reading", [False, True])
 def test_a_file_that_only_the_dead_rank_could_see_is_not_taken_for_absent(is_reading):
     def run(rank):
@@ -96,7 +94,6 @@ def test_nor_is_a_file_of_tables():
         assert "rank 0 is lost, and rank 1 finds no such file" in str(error)
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("settings", [{}, {"consistency": "ssp"}, {"compression": "top-k"}, {"local_steps": 2}])
 def test_the_next_rank_saves_for_one_that_dies(settings):
     def run(rank):
@@ -112,7 +109,6 @@ def test_the_next_rank_saves_for_one_that_dies(settings):
     assert not list(Path().glob(".saved*"))
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("moment", ["write_checkpoint", "commit"])
 def test_a_frozen_writer_that_wakes_leaves_a_later_checkpoint_alone(moment):
     def run(rank):
@@ -135,7 +131,6 @@ def test_a_frozen_writer_that_wakes_leaves_a_later_checkpoint_alone(moment):
     assert resumed_steps() == 5
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("sharded", [False, True])
 def test_embeddings_are_saved_though_their_shard_dies_meanwhile(sharded):
     def run(rank):
@@ -172,7 +167,6 @@ def test_tables_are_saved_though_an_owner_dies_meanwhile(mode, sharded):
     assert results(run, 1) == [{-2.5}]
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("resumes", [False, True])
 def test_frozen_parameters_that_only_a_dead_rank_had_are_read_again_or_missed_by_name(resumes):
     def frozen(seed):
@@ -215,7 +209,6 @@ def test_the_draft_of_a_lost_writer_of_tables_can_no_longer_be_committed(sharded
         lost.commit()
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("settings", [{"compression": "top-k"}, {"consistency": "diloco", "local_steps": 2}])
 def test_the_next_writer_fetches_the_shards_state_itself(settings):
     def run(rank):
@@ -234,7 +227,6 @@ def test_the_next_writer_fetches_the_shards_state_itself(settings):
     torch.testing.assert_close(slots, {name: expected_slots[name] for name in slots}, rtol=0, atol=0)
 
 
-@pytest.mark.wrapper
 @pytest.mark.parametrize("mode", ["ssp", "asp"])
 def test_loaded_weights_that_die_with_their_rank_fail_the_job(mode):
     def run(rank):
@@ -248,7 +240,6 @@ def test_loaded_weights_that_die_with_their_rank_fail_the_job(mode):
         assert "rank 0 was lost while it stored what the script had loaded" in str(error)
 
 
-@pytest.mark.wrapper
 def test_so_do_rows_that_were_loaded_before_prepare():
     def run(rank):
         module = torch.nn.Sequential(paceline.torch.Embedding(30, 2, rule=paceline.Sgd(1)))

@@ -145,8 +145,8 @@ class Job:
                 state |= {key: value for key, value in rest.items() if value}
                 if len(writers) > 1:
                     _core.Draft.revoke_all(file, sharded)
-                # A frozen writer that had no draft to revoke learns that it is out once it has made one.
                 rows = replica.embeddings.pin(self._session.worker)
+                # A frozen writer that had no draft to revoke learns that it is out once it has made one.
                 write_checkpoint(file, state, sharded, rows, on_draft=self._member.require_membership)
             except PeerLostError:
                 return AGAIN
@@ -183,10 +183,8 @@ class Job:
             self._member.restart_from(state, rows)
             return _DONE
 
-        if (outcome := self._steps.make_call(Call("resume", run=read, needs_runner=True)).outcome) not in (
-            _DONE,
-            _ABSENT,
-        ):
+        outcome = self._steps.make_call(Call("resume", run=read, needs_runner=True)).outcome
+        if outcome not in (_DONE, _ABSENT):
             self._raise_on_all(InputError(outcome))
         return outcome == _DONE
 

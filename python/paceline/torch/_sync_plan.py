@@ -137,9 +137,8 @@ def decide(statuses: Mapping[int, Status]) -> Decision:
 
     leader = max(statuses, key=merit)
     lead = statuses[leader]
-    if any(
-        each.outcome == AGAIN or (each.runner is not None and each.runner not in statuses) for each in statuses.values()
-    ):
+    runners = {status.runner for status in statuses.values() if status.runner is not None}
+    if runners - statuses.keys() or any(status.outcome == AGAIN for status in statuses.values()):
         return Decision(Action.REPEAT_CALL, leader)
     if behind := frozenset(rank for rank, status in statuses.items() if version(status) != version(lead)):
         return Decision(Action.SEND_ALL, leader, behind)
