@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-/// Each returns the exit status, or throws Error.
 #include "train/run_folder.hpp"
 
+/// Each returns the exit status, or throws Error.
 namespace paceline::app {
 
 constexpr int status_done = 0;
