@@ -2,7 +2,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind REQUIRED CONFIG)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
-  core/conversions.cpp core/dealing.cpp core/host.cpp core/interrupts.cpp core/module.cpp core/rows.cpp core/tables.cpp)
+  core/communicator.cpp core/conversions.cpp core/dealing.cpp core/host.cpp core/interrupts.cpp core/module.cpp
+  core/rows.cpp core/tables.cpp)
 target_compile_options(nanobind-static PRIVATE -w)  # Our warnings are for our own code.
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE paceline::runtime paceline::data paceline::kernels fmt::fmt)

@@ -19,6 +19,8 @@ paceline_library(runtime
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/neighbours.cpp
+    communicator/channel.cpp communicator/collective_queue.cpp communicator/communicator.cpp
+    communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/transfers.cpp
     server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
     server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp

@@ -28,7 +28,8 @@ void prefer_huge_pages(std::span<std::byte> memory);
 /// Throws Error if arenas have no file, so that no other process can map them.
 void require_shareable_memory();
 
-/// Memory of this process. Only a payload of at most `small_payload_bytes` may lie outside an arena.
+/// Memory of this process. Only a payload of at most `small_payload_bytes` may lie outside an arena, or one that is
+/// lent over TCP.
 struct LocalSpan {
   std::byte* data = nullptr;
   std::size_t bytes = 0;

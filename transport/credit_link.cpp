@@ -44,7 +44,7 @@ Reach CreditLink::reach(Arena& /*on_device*/) {
 
 void CreditLink::lend(const Header& header, LocalSpan payload, Done& done) {
   check(!done.notes.busy, "a Done stands for one transfer at a time");
-  check(payload.bytes <= small_payload_bytes ||
+  check(payload.bytes <= small_payload_bytes || info_.transport == Transport::tcp ||
             (payload.arena != nullptr && (payload.arena->sharing() != Sharing::none || landing_ != Landing::in_place)),
         "lent memory lies in an arena that the link can read");
   done.notes = {.frame = {.type = FrameType::lend, .lane = header.lane, .bytes = payload.bytes, .header = header.bytes},
@@ -159,6 +159,10 @@ std::span<std::byte> CreditLink::landing_place(const Frame& frame) {
   if (frame.type == FrameType::lend) {
     const auto& inbox = lane_state(frame.lane).inbox;
     inbox.check_lend(frame);
+    if (landing_ == Landing::read_into_inbox) {
+      const auto place = receiver_->place_for({.lane = frame.lane, .bytes = frame.header}, frame.bytes);
+      if (!place.empty()) return place;
+    }
     return landing_ == Landing::in_place && !is_small(frame) ? std::span<std::byte>() : inbox.slot(frame);
   }
   if (frame.bytes == 0) return {};

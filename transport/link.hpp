@@ -43,6 +43,8 @@ class Receiver {
  public:
   /// An Error thrown from here fails the link.
   virtual void on_message(const Header& header, Lease lease) = 0;
+  /// May give the memory that a lend of this size is wanted in, which then is its Lease's. Only TCP asks.
+  virtual std::span<std::byte> place_for(const Header& /*header*/, std::size_t /*bytes*/) { return {}; }
   /// The link has ended other than by our own close(). Called once, after every Done.
   virtual void on_failure(const Error& error) = 0;
 

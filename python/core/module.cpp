@@ -135,4 +135,5 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   paceline::python::bind_rows(module);
   paceline::python::bind_functions(module);
   paceline::python::bind_dealing(module);
+  paceline::python::bind_communicator(module);
 }

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Any, Final
 
@@ -194,6 +195,48 @@ class Dealer:
         """The sizes of the parts."""
     def draws(self, batching: str, rank: int, drawn: int, /) -> Draws: ...
 
+class RequestKind(Enum):
+    """See Request::Kind for the memory that each takes."""
+
+    EXCHANGE = 0
+    BROADCAST = 1
+    ALL_REDUCE = 2
+    REDUCE = 3
+    REDUCE_SCATTER = 4
+    SEND = 5
+    RECEIVE = 6
+
+class Call:
+    """A request without its memory. The last two are places in `data_types` and `reduce_ops`."""
+
+    def __init__(
+        self, kind: RequestKind, text: str, signature: int, root: int, tag: int, data_type: int, op: int, /
+    ) -> None: ...
+
+class Request:
+    is_done: Final[bool]
+    source: Final[int]
+    """Of a receive that is done."""
+
+class Communicator:
+    @staticmethod
+    def open(role: Role, global_ranks: Sequence[int], /) -> Communicator: ...
+    address: Final[str]
+    def dial(self, notices: Sequence[str], /) -> None: ...
+    def accept(self) -> list[str]:
+        """Once all ranks have dialled. Returns lines for the log."""
+    def submit(self, call: Call, inputs: Sequence[tuple[int, int]], outputs: Sequence[tuple[int, int]], /) -> Request:
+        """Takes addresses and sizes, which must stay valid until it is done. It starts with any of the next three."""
+    def poll(self, request: Request, /) -> bool: ...
+    def wait(self, request: Request, seconds: float, /) -> bool: ...
+    def finish(self, request: Request, seconds: float, /) -> None:
+        """Raises the request's error. After so many seconds it fails the group."""
+    def abort(self, cause: str, /) -> None: ...
+    def close(self) -> None: ...
+
+any_rank: int
+data_types: list[str]
+reduce_ops: list[str]
 transports: list[str]
 shardings: list[str]
 batchings: list[str]

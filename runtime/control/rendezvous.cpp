@@ -46,18 +46,6 @@ std::string text_of(const fs::path& file) {
   return text.str();
 }
 
-// It holds the identity of task 0's network, and then its addresses.
-std::vector<std::string> candidates_in(const std::string& notice) {
-  std::istringstream text(notice);
-  std::string network;
-  text >> network;
-  std::vector<std::string> addresses{std::istream_iterator<std::string>(text), {}};
-  // An address that this host has too, such as a Docker bridge's, would lead back here.
-  const auto own = network == network_identity() ? std::vector<std::string>() : own_addresses();
-  std::erase_if(addresses, [&](const auto& one) { return std::ranges::count(own, Address::parse(one).host) > 0; });
-  return addresses;
-}
-
 struct Search {
   std::set<std::string> trying;
   std::string found;
@@ -128,6 +116,18 @@ std::string notice_text(const Address& listening) {
   auto text = network_identity() + '\n';
   for (const auto& host : hosts) text += Address{host, listening.port}.text() + '\n';
   return text;
+}
+
+// It holds the identity of task 0's network, and then its addresses.
+std::vector<std::string> candidates_in(const std::string& notice) {
+  std::istringstream text(notice);
+  std::string network;
+  text >> network;
+  std::vector<std::string> addresses{std::istream_iterator<std::string>(text), {}};
+  // An address that this host has too, such as a Docker bridge's, would lead back here.
+  const auto own = network == network_identity() ? std::vector<std::string>() : own_addresses();
+  std::erase_if(addresses, [&](const auto& one) { return std::ranges::count(own, Address::parse(one).host) > 0; });
+  return addresses;
 }
 
 Notice::Notice(const std::string& key, const Address& listening) : file_(file_for(key)) {

@@ -14,6 +14,9 @@ namespace paceline {
 /// What a notice says, for tasks that can pass it on themselves.
 [[nodiscard]] std::string notice_text(const Address& listening);
 
+/// The addresses in a notice that may lead to its writer from this host.
+[[nodiscard]] std::vector<std::string> candidates_in(const std::string& notice);
+
 /// The file, for as long as this lives.
 class Notice {
  public:

@@ -51,6 +51,7 @@ void validate(const Record& record) {
 
 std::string_view to_string(RoleKind kind) {
   if (kind == RoleKind::worker) return "worker";
+  if (kind == RoleKind::rank) return "rank";
   if (kind == RoleKind::client) return "client";
   return kind == RoleKind::shard ? "shard" : "coordinator";
 }

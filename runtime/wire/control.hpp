@@ -27,7 +27,7 @@ struct Hello {
   std::uint64_t promised = 0;    ///< See Vote.
 
   // To a shard.
-  std::uint32_t partition = 0;
+  std::uint32_t partition = 0;     ///< In a Communicator, the rank that it means to reach.
   std::uint32_t backup_since = 0;  ///< From a primary: see Placement.
 };
 
@@ -210,10 +210,16 @@ struct TimeCheck {
   std::int64_t answer_us = 0;
 };
 
+/// Between a Communicator's ranks: the sender's collective of this number differs from the receiver's.
+struct Mismatch {
+  std::uint64_t number = 0;
+  std::string call;
+};
+
 using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply,
                              Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
                              RendezvousResult, Stop, ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement,
-                             Record, BackupNews, Council, StateCopy, StateSeen, Ballot, Vote, RowUsage>;
+                             Record, BackupNews, Council, StateCopy, StateSeen, Ballot, Vote, RowUsage, Mismatch>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

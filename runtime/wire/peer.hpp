@@ -28,6 +28,10 @@ class Peer final : private Receiver, private Done {
     /// An Error thrown from these two fails the link.
     virtual void on_control(Peer& peer, Control message) = 0;
     virtual void on_chunk(Peer& peer, const Header& header, Lease lease) = 0;
+    /// See Receiver.
+    virtual std::span<std::byte> place_for(Peer& /*peer*/, const Header& /*header*/, std::size_t /*bytes*/) {
+      return {};
+    }
     /// The link has ended, and that was not expected. The error names the peer.
     virtual void on_lost(Peer& peer, const Error& error) = 0;
 
@@ -84,6 +88,9 @@ class Peer final : private Receiver, private Done {
 
  private:
   void on_message(const Header& header, Lease lease) override;
+  std::span<std::byte> place_for(const Header& header, std::size_t bytes) override {
+    return handler_.place_for(*this, header, bytes);
+  }
   void on_failure(const Error& error) override;
   void on_done(bool sent) override;
   void send_fragment();

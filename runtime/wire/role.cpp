@@ -300,7 +300,7 @@ void Role::on_control(Peer& peer, Control message) {
   if (ending_ || peer.is_dismissed()) return;
   // A stranger may say Hello and nothing else, so nothing that it says can end the job.
   if (std::holds_alternative<Hello>(message) == peer.identity().has_value()) throw out_of_turn();
-  if (const auto* failure = std::get_if<Abort>(&message)) return abort(failure->error());
+  if (const auto* failure = std::get_if<Abort>(&message)) return on_peer_abort(peer, failure->error());
   if (const auto* check = std::get_if<TimeCheck>(&message)) return on_time_check(peer, *check);
   on_message(peer, std::move(message));
   notify();

@@ -130,6 +130,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   virtual void on_table_message(Peer& peer, const Header& header, Lease lease);
   /// The link to a peer that is in has ended unexpectedly. By default that fails the job.
   virtual void on_peer_lost(Peer& peer, const Error& error);
+  /// A peer that is in has failed, and says why. By default so does this role.
+  virtual void on_peer_abort(Peer& /*peer*/, const Error& error) { abort(error); }
   /// Whether this role's failure is the job's.
   [[nodiscard]] virtual bool is_in_job() const { return true; }
   /// Whether a peer that is in has no say in the job.

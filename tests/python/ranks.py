@@ -32,14 +32,14 @@ def take_device():
         torch.backends.cudnn.enabled = False  # It rounds to TF32, and adds in any order.
 
 
-def _run(function, rank, size, folder):
+def _run(function, rank, size, folder, backend):
     # After a fork, the first thread to ask rebuilds PyTorch's thread pool, without a lock, and one that asks meanwhile
     # aborts. Autograd starts several at once, so this one asks first.
     torch.set_num_threads(1)
     take_device()
-    if rank < size:
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     try:
+        if rank < size:
+            dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
         torch.save(function(rank), folder / f"{rank}.result")
     except BaseException as error:
         is_pytests = isinstance(error, pytest.fail.Exception)  # Which cannot be pickled.
@@ -48,11 +48,12 @@ def _run(function, rank, size, folder):
 
 
 @contextlib.contextmanager
-def started(function, size, outsiders=0):
+def started(function, size, outsiders=0, backend="gloo"):
     """Outsiders have the next ranks, and are in no process group."""
     with tempfile.TemporaryDirectory() as name:
         fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=_run, args=(function, r, size, Path(name))) for r in range(size + outsiders)]
+        ranks = range(size + outsiders)
+        processes = [fork.Process(target=_run, args=(function, rank, size, Path(name), backend)) for rank in ranks]
         try:
             for process in processes:
                 process.start()
@@ -63,17 +64,17 @@ def started(function, size, outsiders=0):
                 process.join()
 
 
-def outcomes(function, size, outsiders=0):
+def outcomes(function, size, outsiders=0, backend="gloo"):
     """What each rank returned or raised; None for one that was killed."""
-    with started(function, size, outsiders) as (processes, folder):
+    with started(function, size, outsiders, backend) as (processes, folder):
         wait_for(lambda: not any(process.is_alive() for process in processes))
         assert {process.exitcode for process in processes} <= {0, 1, -9}
         files = [folder / f"{rank}.result" for rank in range(len(processes))]
         return [torch.load(file, "cpu", weights_only=False) if file.exists() else None for file in files]
 
 
-def results(function, size, outsiders=0):
-    values = outcomes(function, size, outsiders)
+def results(function, size, outsiders=0, backend="gloo"):
+    values = outcomes(function, size, outsiders, backend)
     for value in values:
         if isinstance(value, BaseException):
             raise value

@@ -7,6 +7,7 @@ import torch
 
 from paceline._errors import InputError
 from paceline._options import Options
+from paceline.torch import _backend
 from paceline.torch._copies import forget_copies_of
 from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
@@ -20,6 +21,8 @@ __all__ = ["Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
 _WRAPPERS = (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+_backend.register()
 
 
 def _require_unwrapped(model: object) -> None:

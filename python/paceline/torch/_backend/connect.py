@@ -1,0 +1,65 @@
+"""Links the ranks of a process group, through its store."""
+
+import functools
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from paceline import _core
+from paceline._errors import Error, InputError, log
+from paceline._options import Role
+from paceline._store import gather
+
+_OPTIONS = ("transport", "interface", "silence_seconds")
+_LEAST_JOIN_SECONDS = 5  # A timeout may be meant for collectives alone.
+
+
+def _role_of(options: object, rank: int, on_one_host: bool, token: str) -> Role:
+    if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
+        raise InputError(f"pg_options is {options!r}, but must be a dict with some of {', '.join(_OPTIONS)}")
+    given: dict[str, Any] = {"transport": os.environ.get("PACELINE_TRANSPORT") or "auto", **options}
+    interface = given.pop("interface", "")
+    address = _core.address_on(interface) if interface else _core.listening_address("", on_one_host)
+    return Role(rank=rank, job=token, address=address, **given)
+
+
+def _share(exchange: Any, global_ranks: list[int], text: str, error: Error | None) -> list[str]:
+    """Returns every rank's text, or raises the first error on all of them."""
+    entries = [json.loads(each) for each in exchange(json.dumps([text, error and str(error)]))]
+    if error:
+        raise error
+    for rank, (_, cause) in zip(global_ranks, entries, strict=True):
+        if cause:
+            raise Error(f"rank {rank} cannot join the process group: {cause}")
+    return [text for text, _ in entries]
+
+
+def connect(store: Any, rank: int, global_ranks: list[int], seconds: float, options: object) -> _core.Communicator:
+    if len(global_ranks) == 1:
+        return _core.Communicator.open(_role_of(options, rank, True, ""), global_ranks)
+    exchange = functools.partial(gather, store, rank, len(global_ranks), max(seconds, _LEAST_JOIN_SECONDS))
+    greetings = [json.loads(each) for each in exchange(json.dumps([_core.network_identity(), secrets.token_hex(16)]))]
+    on_one_host = len({network for network, _ in greetings}) == 1
+    communicator, notice, failure = None, "", None
+    try:
+        try:
+            communicator = _core.Communicator.open(_role_of(options, rank, on_one_host, greetings[0][1]), global_ranks)
+            notice = _core.notice_text(communicator.address)
+        except Error as error:
+            failure = error
+        notices = _share(exchange, global_ranks, notice, failure)
+        assert communicator is not None
+        try:
+            communicator.dial(notices)
+        except Error as error:
+            failure = error
+        _share(exchange, global_ranks, "", failure)
+        for line in communicator.accept():
+            log.info("%s", line)
+    except BaseException:
+        if communicator:
+            communicator.close()
+        raise
+    return communicator
