@@ -70,8 +70,11 @@ def rank_and_size() -> tuple[int, int]:
     return _torchruns_rank_and_size() or (_core.detect_launch() or (0, 1))[:2]
 
 
-def find_place(timeout_seconds: float) -> Place | None:
+def find_place(timeout_seconds: float, subgroup: Any = None) -> Place | None:
     """An initialised group comes first, then torchrun, which may itself run under srun or mpirun."""
+    if subgroup is not None:
+        store = sys.modules["torch.distributed"].distributed_c10d._get_process_group_store(subgroup)
+        return _place_in(store, subgroup.rank(), subgroup.size(), timeout_seconds)
     if group := _group():
         # Not a collective, which under NCCL would need the script to have chosen a GPU.
         return _place_in(group.distributed_c10d._get_default_store(), *rank_and_size(), timeout_seconds)

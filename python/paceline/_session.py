@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +48,8 @@ def _share_refusal(place: Place, refusal: str) -> None:
 class Session:
     """Once nothing refers to it, it leaves its job in the background, without calling `before_leaving`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, subgroup: Any = None) -> None:
+        """With a `subgroup` of torch.distributed, the job has only its ranks."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             raise InputError(f"there is no option '{unknown[0]}'; see docs/pytorch.md for those that there are")
         given: dict[str, Any] = {
@@ -61,6 +63,10 @@ class Session:
             given["out"] = str(Path(given["out"]).absolute())  # The script may change its folder.
         elif given["trace"] is True and not given["out"]:
             raise InputError("a trace needs a folder; give `out`, or set PACELINE_OUT")
+        if subgroup is not None and given["coordinator"]:
+            raise InputError("a job over a `group` starts its own coordinator; leave out `coordinator` and its variable")
+        if subgroup is not None and given["out"]:
+            given["out"] += f"/group-{sys.modules['torch.distributed'].get_global_rank(subgroup, 0)}"
         interface = given.pop("interface", "")
         role = Role(**given)
         _core.check_role(role)
@@ -77,7 +83,8 @@ class Session:
             elif "rank" in options:
                 raise InputError("a rank can be given only with a coordinator; otherwise the launcher gives it")
             else:
-                role = self._colocate(role, find_place(role.join_seconds), options.get("shards"), interface != "")
+                place = find_place(role.join_seconds, subgroup)
+                role = self._colocate(role, place, options.get("shards"), interface != "")
             self.worker = self._host.join(role)
         self.silence_seconds = role.silence_seconds
         self.is_late = role.rank == LATE

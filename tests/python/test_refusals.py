@@ -36,7 +36,7 @@ def sharing_memory():
     ("model", "settings", "complaint"),
     [
         (mlp().double(), {}, "'0.weight' is torch.float64"),
-        (mlp().to("meta"), {}, "'0.weight' is a sparse, quantized, meta or sharded tensor"),
+        (mlp().to("meta"), {}, "'0.weight' is a sparse, quantized or meta tensor"),
         (nn.Sequential(nn.LazyLinear(3)), {}, "'0.weight' belongs to a lazy module"),
         (nn.Sequential(nn.Embedding(3, 3, sparse=True)), {}, "'0' has sparse gradients"),
         (mlp().requires_grad_(False), {}, "no parameter that requires a gradient"),

@@ -1,7 +1,7 @@
 """Trains a PyTorch model on Paceline. See docs/pytorch.md."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import torch
 
@@ -40,6 +40,15 @@ def _input_device(device_ids: Sequence[int | str | torch.device] | None) -> torc
     return torch.device("cuda", device_ids[0]) if isinstance(device_ids[0], int) else torch.device(device_ids[0])
 
 
+def _subgroup(group: Any) -> torch.distributed.ProcessGroup | None:
+    """None for all ranks."""
+    if getattr(group, "ndim", None) == 1:
+        group = group.get_group()
+    if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+        raise InputError(f"group is {group!r}, but must be a process group with this rank, or a mesh of one dimension")
+    return None if group is None or group.size() == torch.distributed.get_world_size() else group
+
+
 def _end_earlier_jobs(model: torch.nn.Module) -> None:
     """Parameters belong to one job."""
     ids = set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()
@@ -66,6 +75,7 @@ def prepare(
     switch_window: int = 5,
     switch_earliest: int = 0,
     switch_latest: int | None = None,
+    group: object = None,
     state: Mapping[str, Stateful] | None = None,
     broadcast_buffers: bool = True,
     count_samples: Callable[..., int] = first_dimension,
@@ -83,12 +93,12 @@ def prepare(
     `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `look_ahead` is how far ahead stale workers take
     their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given to a newcomer besides
     optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the arguments of each training
-    pass. `compression` is none, bf16, fp16 or top-k. `device_ids` moves the inputs, as under DDP, whose flags from
+    pass. `compression` is none, bf16, fp16 or top-k. `group` has the ranks that hold the same part of a model which
+    spans several; DDP calls it `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from
     `output_device` on are taken and not needed.
     """
     _require_unwrapped(model)
-    if process_group is not None and process_group.size() != torch.distributed.get_world_size():  # type: ignore[attr-defined]
-        raise InputError("process_group has only some of the ranks, but a job has all; leave it out")
+    subgroup = _subgroup(process_group if group is None else group)
     input_device = _input_device(device_ids)
     switch = (switch_threshold, switch_window, switch_earliest, switch_latest)
     method = Method(
@@ -105,7 +115,7 @@ def prepare(
         compression,
         top_k_share,
     )
-    replica = Replica(model, optimizer, state or {}, method)
+    replica = Replica(model, optimizer, state or {}, method, subgroup)
     _end_earlier_jobs(model)
     forget_copies_of(model)
     replica.embeddings.require_rows()

@@ -14,6 +14,7 @@ from paceline.torch._gradient_views import GradientViews
 from paceline.torch._replica import Replica
 from paceline.torch._round_header import Contribution, RoundHeader, Totals
 from paceline.torch._samples import Pass
+from paceline.torch._sharded import local_gradient
 from paceline.torch._shared import Shared
 
 _FIRST_STEPS = 3  # By then a buffer that changes in every step has shown that.
@@ -47,7 +48,8 @@ class Averager:
     def __init__(self, worker: _core.Worker, replica: Replica, shared: Shared, header: RoundHeader) -> None:
         self._worker, self._replica, self._shared, self._header = worker, replica, shared, header
         # After a switch the table holds weights for good, so a mean that the script had kept could not be put back.
-        self._views = GradientViews(shared, gives_views=replica.method.consistency != "switch")
+        gives_views = replica.method.consistency != "switch" and not replica.sharding.is_sharded
+        self._views = GradientViews(shared, gives_views)
         self.leads = False
         self.workers = 1
         self.is_armed = False
@@ -151,10 +153,14 @@ class Averager:
 
     def _queue_end(self) -> None:
         if not self._is_end_queued:
-            callback = functools.partial(self._on_end)
-            self._end = weakref.ref(callback)
             self._has_new_gradients = self._has_grown = False
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            self._queue_callback(is_last=not self._replica.sharding.is_sharded)
+
+    def _queue_callback(self, is_last: bool) -> None:
+        """FSDP2 makes its last gradients in a callback of its own, so ours must come after all that are queued."""
+        callback = functools.partial(self._on_end) if is_last else functools.partial(self._queue_callback, True)
+        self._end = weakref.ref(callback)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _on_end(self) -> None:
         self._end = None
@@ -164,7 +170,8 @@ class Averager:
     def on_gradient(self, at: int, parameter: torch.Tensor) -> None:
         if not self._is_end_queued:
             self.recover()
-            if not (self.is_armed or self.is_always_armed):
+            # In a pipeline, FSDP2 makes the gradients after the backward passes.
+            if not ((self.is_armed or self.is_always_armed) and is_in_backward()):
                 self.has_own_gradients = True
                 self._last_own = None if parameter.grad is None else (parameter, weakref.ref(parameter.grad))
                 return
@@ -193,7 +200,7 @@ class Averager:
     def _stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
         if gradient.layout != torch.strided:
             raise InputError(f"'{self._shared.names[at]}' has a sparse gradient, which is not supported")
-        self._views.stage(at, gradient, is_from_autograd)
+        self._views.stage(at, local_gradient(self._shared.parameters[at]), is_from_autograd)
 
     def _stage_all(self, skipped: set[int]) -> list[int]:
         """Returns those that have no gradient."""

@@ -100,10 +100,10 @@ class Edits:
         # Also until then: checksums of the unedited weights that it brought to syncs, which it may have backed up.
         self._brought: set[int] = set()
         self._shown: dict[int, set[int]] = {}  # Likewise for each parameter, of what a read between steps replaced.
-        self.history = History(shared.parameters)
+        self.history = History(shared.weights)
 
     def find(self, before: Sequence[torch.Tensor]) -> list[int]:
-        parameters = self._shared.parameters
+        parameters = self._shared.weights
         for at, (own, jobs) in self._replaced.items():
             if not differing([parameters[at]], [own]):
                 parameters[at].data.copy_(jobs)
@@ -124,15 +124,15 @@ class Edits:
     def _renew(self, backups: list[int], before: Sequence[torch.Tensor]) -> list[int]:
         """Gives the job's unedited weights to parameters that hold an older copy of those. Returns what is edited."""
         for at in backups:
-            self._shared.parameters[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
-        return differing(self._shared.parameters, before)
+            self._shared.weights[at].data.copy_(self._replaced[at][1] if at in self._replaced else before[at])
+        return differing(self._shared.weights, before)
 
     def undo(self, before: Sequence[torch.Tensor]) -> None:
-        for at in differing(self._shared.parameters, before):
-            self._shared.parameters[at].data.copy_(before[at])
+        for at in differing(self._shared.weights, before):
+            self._shared.weights[at].data.copy_(before[at])
 
     def change(self, at: int, before: torch.Tensor) -> torch.Tensor:
-        parameter = self._shared.parameters[at].detach()
+        parameter = self._shared.weights[at].detach()
         return parameter.float() - before.to(parameter.dtype)
 
     def is_routine(self, at: int, step: int, change: torch.Tensor) -> bool:
@@ -146,11 +146,11 @@ class Edits:
         return is_habit or self.is_rounding(at, change)
 
     def is_rounding(self, at: int, change: torch.Tensor) -> bool:
-        return bool(change.norm() <= _ROUNDING * self._shared.parameters[at].detach().float().norm())
+        return bool(change.norm() <= _ROUNDING * self._shared.weights[at].detach().float().norm())
 
     def before_replacing(self, at: int, unedited: torch.Tensor) -> None:
         """The script may have backed the parameter up, and putting that back is no edit."""
-        backup = torch.empty_like(self._shared.parameters[at]).copy_(unedited)
+        backup = torch.empty_like(self._shared.weights[at]).copy_(unedited)
         self._shown.setdefault(at, set()).add(checksum_of([backup]))
 
     def after_step(self) -> None:
@@ -167,11 +167,11 @@ class Edits:
         if not self.held:
             self.summary = self._edited_at = None
             self.history.record(samples)
-            self._brought |= set() if self._replaced else {checksum_of(self._shared.parameters)}
+            self._brought |= set() if self._replaced else {checksum_of(self._shared.weights)}
             return
         self._edited_at = samples if self._edited_at is None else self._edited_at
         self.summary = self._summarise(self.held, self._edited_at)
-        if (fingerprint := self.history.fingerprint(self._shared.parameters)) != self.history.fingerprint(before):
+        if (fingerprint := self.history.fingerprint(self._shared.weights)) != self.history.fingerprint(before):
             self.summary = self.summary._replace(fingerprint=fingerprint, is_rollback=fingerprint in self.history)
 
     def release(self) -> None:
@@ -180,7 +180,7 @@ class Edits:
     def _summarise(self, before: dict[int, torch.Tensor], samples: int) -> Summary:
         values, sums = 0, np.zeros(3)
         for at, old in sorted(before.items()):
-            values = zlib.crc32(bytes_of([self._shared.parameters[at]]), values)
+            values = zlib.crc32(bytes_of([self._shared.weights[at]]), values)
             change = self.change(at, old)
             changed = old * (change != 0)
             sums += [float((one * other).sum()) for one, other in ((change, change), (change, old), (changed, changed))]
@@ -200,7 +200,7 @@ class Edits:
         for at, (name, weights) in enumerate(zip(shared.names, shared.incoming, strict=True)):
             strides = weights.stride()
             if at in self.held:
-                parameter, change = shared.parameters[at].detach().float(), self.change(at, self.held[at])
+                parameter, change = shared.weights[at].detach().float(), self.change(at, self.held[at])
                 edited = torch.where(parameter == 0, 0, weights + change) if adds else parameter
                 weights = parameter if is_rollback else torch.where(change != 0, edited, weights)
             result[name] = flat_copy(weights, strides)

@@ -2,6 +2,7 @@
 
 import torch
 
+from paceline.torch._sharded import from_local, local
 from paceline.torch._shared import Shared
 
 
@@ -41,7 +42,7 @@ class GradientViews:
             self._shared.incoming[at].data.copy_(values)
 
     def _is_mean(self, at: int, gradient: torch.Tensor) -> bool:
-        return bool(gradient.layout == torch.strided and gradient.data_ptr() == self._mean_addresses[at])
+        return bool(gradient.layout == torch.strided and local(gradient).data_ptr() == self._mean_addresses[at])
 
     def _takes_view(self, at: int, parameter: torch.Tensor) -> bool:
         return self._gives_views and bool(parameter.dtype == torch.float32 and parameter.stride() == self._strides[at])
@@ -59,11 +60,11 @@ class GradientViews:
 
     def give_mean(self, at: int) -> None:
         parameter, mean = self._shared.parameters[at], self._shared.incoming[at]
-        gradient = parameter.grad
+        gradient = None if parameter.grad is None else local(parameter.grad)
         if gradient is not None and gradient.data_ptr() != self._own_addresses[at]:
             gradient.data.copy_(mean)
         elif at in self._kept or not self._takes_view(at, parameter):
-            parameter.grad = torch.empty_like(parameter).copy_(mean)
+            parameter.grad = from_local(torch.empty_like(local(parameter)).copy_(mean), parameter)
         else:
             parameter.grad = mean.data
 
@@ -72,5 +73,5 @@ class GradientViews:
         for at, parameter in enumerate(self._shared.parameters):
             gradient = parameter.grad
             is_dense = gradient is not None and gradient.layout == torch.strided
-            if is_dense and gradient.data_ptr() in (self._mean_addresses[at], self._own_addresses[at]):
+            if is_dense and self._gives_views and gradient.data_ptr() in (self._mean_addresses[at], self._own_addresses[at]):
                 parameter.grad = gradient.clone()

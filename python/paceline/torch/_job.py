@@ -38,10 +38,12 @@ class Job:
         if replica.method.consistency == "switch" or not replica.method.averages_first:
             require_own_memory(replica)
         self._replica = replica
-        self._session = Session(options)
+        self._session = Session(options, replica.subgroup)
         with self._session.lifetime.halting_on_error(), torch.inference_mode(False):
             self._member = Member(replica, self._session)
         self._steps = Steps(self._member)
+        if replica.method.is_inexact:
+            replica.sharding.find_replicated()
         self._steps_on_entry = replica.steps
         self._workers_lost = 0
         watchdog.start()
@@ -164,6 +166,7 @@ class Job:
         The lowest rank reads it. A newcomer has just been given the job's state, so for it this does nothing.
         """
         file = Path(path)
+        self._replica.require_all_ranks()
         if self._session.is_late and self.steps == self._steps_on_entry:
             return True
 

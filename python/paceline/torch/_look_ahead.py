@@ -14,6 +14,7 @@ from paceline._errors import Error, log
 from paceline.torch._edits import differing
 from paceline.torch._member import Member
 from paceline.torch._pusher import Pusher
+from paceline.torch._sharded import local
 
 _METHODS = ("train", "state_dict", "__reduce_ex__", "__deepcopy__")
 _FOR_TORCHSCRIPT = "__prepare_scriptable__"
@@ -97,7 +98,7 @@ def _leave_stored(
 ) -> None:
     """In the parameters that outlive the wrapper and the optimizer, unless the script has changed them."""
     pairs = zip((reference() for reference in references), as_read, strict=True)
-    unedited = [(each, read) for each, read in pairs if each is not None and not differing([each], [read])]
+    unedited = [(local(each), read) for each, read in pairs if each is not None and not differing([local(each)], [read])]
     if unedited:
         with contextlib.suppress(Error):
             table.pull_stored()

@@ -59,6 +59,11 @@ class Method:
         return self.consistency == "switch" or (self.consistency == "bsp" and self.steps_per_push == 1)
 
     @property
+    def is_inexact(self) -> bool:
+        """Whether two jobs that are given the same gradients may come to differ."""
+        return self.consistency != "bsp" or self.steps_per_push > 1 or self.compression != "none"
+
+    @property
     def has_state_on_shards(self) -> bool:
         """Beyond the weights: a codec's residuals, or DiLoCo's outer momentum."""
         return self.compression != "none" or self.consistency == "diloco"

@@ -156,7 +156,7 @@ class Model(torch.nn.Module, Joinable):
 
     @property
     def join_process_group(self) -> Any:
-        return dist.group.WORLD
+        return (self.job._replica.subgroup if "job" in self.__dict__ else None) or dist.group.WORLD
 
     def register_comm_hook(self, state: object, hook: object) -> None:
         if state not in (None, self.join_process_group) or hook is not allreduce_hook:  # That one only averages.

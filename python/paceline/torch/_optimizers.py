@@ -1,5 +1,8 @@
 """What kind an optimizer is, and its state by parameters' names, for a worker that lists them in another order."""
 
+import itertools
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +10,12 @@ import numpy as np
 import torch
 
 from paceline._errors import InputError
+from paceline.torch._sharded import from_local, is_dtensor, local
 
 Names = Mapping[int, str]  # By the id() of a parameter. The state of one that has no name is this worker's own.
 
+_LOCAL_PART = "local part"  # The key of a dict that stands for a DTensor, whose mesh is another on each worker.
+_FRAMES_TO_A_CALLER = 10  # From our hook, through the wrappers round step().
 _MOST_RATES = 20  # Adam moves a number by about its rate, and momentum with no dampening by ten times that.
 
 
@@ -37,6 +43,12 @@ def is_pytorchs(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.")
 
 
+def is_only_making_state() -> bool:
+    """Within an optimizer's step: torch.distributed.checkpoint takes one at a rate of 0, to have a state to load into."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_A_CALLER)
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -54,6 +66,19 @@ def order_of(optimizer: torch.optim.Optimizer, names: Names) -> list[str]:
     return [names[id(parameter)] for parameter in parameters_of(optimizer) if id(parameter) in names]
 
 
+def _to_local_parts(slots: Any) -> Any:
+    if not (isinstance(slots, dict) and any(map(is_dtensor, slots.values()))):
+        return slots
+    return {key: {_LOCAL_PART: local(value)} if is_dtensor(value) else value for key, value in slots.items()}
+
+
+def _from_local_parts(slots: Any, parameter: torch.Tensor) -> Any:
+    if not is_dtensor(parameter):
+        return slots
+    parts = {key: value[_LOCAL_PART] for key, value in slots.items() if isinstance(value, dict) and _LOCAL_PART in value}
+    return slots | {key: from_local(part, parameter) for key, part in parts.items()}
+
+
 def export_state(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Any]:
     """Its state_dict(), less the parameters that have no name, and the names of those that it numbers."""
     whole = optimizer.state_dict()
@@ -61,7 +86,9 @@ def export_state(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, An
     named = [old for old, each in zip(old_numbers, parameters_of(optimizer), strict=True) if id(each) in names]
     numbers = {old: new for new, old in enumerate(named)}
     unnamed = set(old_numbers) - numbers.keys()
-    state = {numbers.get(key, key): slots for key, slots in whole.get("state", {}).items() if key not in unnamed}
+    state = {
+        numbers.get(key, key): _to_local_parts(slots) for key, slots in whole.get("state", {}).items() if key not in unnamed
+    }
     groups = [
         settings_of(group) | {"params": [numbers[old] for old in group["params"] if old in numbers]}
         for group in whole["param_groups"]
@@ -122,7 +149,7 @@ def load_state(optimizer: torch.optim.Optimizer, names: Names, exported: Mapping
         name = names.get(id(parameter))
         slots = ours.get("state", {}).get(number) if name is None else theirs["state"].get(their_numbers[name])
         if slots is not None:
-            state[number] = slots
+            state[number] = _from_local_parts(slots, parameter)
     pairs = zip(ours["param_groups"], theirs["param_groups"], strict=True)
     groups = [own | settings_of(other) for own, other in pairs]
     _load_in_place(optimizer, theirs | {"state": state, "param_groups": groups})
@@ -153,7 +180,7 @@ def projected(optimizer: torch.optim.Optimizer, before: Mapping[int, torch.Tenso
     for group in optimizer.param_groups:
         for parameter in group["params"] if group.get("lr") is not None else ():
             if id(parameter) in before:
-                weights = parameter.detach().float()
+                weights = local(parameter).detach().float()
                 size, usual = weights.norm(), weights.numel() ** 0.5
                 allowed = _MOST_RATES * float(group["lr"]) * size.clamp(min=usual)
                 allowed += size * torch.finfo(parameter.dtype).eps

@@ -13,6 +13,7 @@ from paceline.torch._edits import Edits
 from paceline.torch._optimizers import has_adaptive_momentum, is_proportional, is_sharded, may_project, projected
 from paceline.torch._replica import Replica
 from paceline.torch._samples import Pass
+from paceline.torch._sharded import local
 from paceline.torch._shared import Shared, flat_copy
 from paceline.torch._weight_copies import WeightCopies
 
@@ -20,7 +21,7 @@ from paceline.torch._weight_copies import WeightCopies
 def require_own_memory(replica: Replica) -> None:
     owners: dict[int, str] = {}
     for name, parameter in replica.trained.items():
-        if parameter.numel() > 0 and (first := owners.setdefault(parameter.data_ptr(), name)) != name:
+        if local(parameter).numel() > 0 and (first := owners.setdefault(local(parameter).data_ptr(), name)) != name:
             raise InputError(f"'{first}' and '{name}' share memory; tie them by assigning one Parameter to both")
 
 
@@ -61,15 +62,15 @@ class StoredWeights:
         as_read.copy_(new)
         self._is_stored[at] = self._is_stored[at] != mask
 
-    def change_to(self, stored: bool, last: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields parameters, and the values to give them. `last` has the weights as the last step left them.
+    def change_to(self, stored: bool, last: list[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields parameters' places, and the values to give them. `last` has the weights as the last step left them.
 
         Steps that are not pushed yet carry over. An edited number stays, and so does what it was read as.
         """
         shared, edits = self._shared, self._edits
         edited = {at for at in edits.find(last) if not edits.is_rounding(at, edits.change(at, last[at]))}
         has_changed = False
-        for at, (parameter, as_read) in enumerate(zip(shared.parameters, shared.incoming, strict=True)):
+        for at, (parameter, as_read) in enumerate(zip(shared.weights, shared.incoming, strict=True)):
             mask = (self._is_stored[at] != stored) & (parameter == last[at] if at in edited else True)
             if not mask.any():
                 continue
@@ -78,7 +79,7 @@ class StoredWeights:
             self._swap(at, mask)
             if steps is not None:
                 last[at].copy_(torch.where(mask, steps + as_read.to(parameter.dtype), last[at]))
-            yield parameter, torch.where(mask, last[at], parameter.detach())
+            yield at, torch.where(mask, last[at], parameter.detach())
             has_changed = True
         if has_changed and not edited:
             edits.history.record(shared.table.samples)
@@ -101,7 +102,7 @@ class Pusher:
         self._local_steps = 0
         self._has_backward = False  # Since the last step.
         self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
-        self._gains = [_Gain()] * len(shared.parameters)
+        self._gains = [_Gain()] * len(shared.weights)
         self.edits = Edits(shared)
         self._copies = WeightCopies(shared.parameters)
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
@@ -126,7 +127,8 @@ class Pusher:
         if not call.is_training or call.has_backward:
             return
         may_have_skipped = self._has_backward and self._replica.unnamed.scaler and method.steps_per_push == 1
-        if may_have_skipped and all(each.grad is None or not each.grad.any() for each in self._shared.parameters):
+        gradients = (each.grad for each in self._shared.parameters)
+        if may_have_skipped and not any(local(each).any() for each in gradients if each is not None):
             self.skip_step()
         self._has_backward = True
 
@@ -213,7 +215,7 @@ class Pusher:
         self._has_backward = False
         self._local_steps += ends_batch
         if self._local_steps >= self._replica.method.steps_per_push:
-            self._push([parameter.detach() for parameter in self._shared.parameters])
+            self._push([parameter.detach() for parameter in self._shared.weights])
         else:
             self._remember()
 
@@ -235,7 +237,7 @@ class Pusher:
         self._stop_look_ahead()
 
     def _remember(self) -> None:
-        for parameter, remembered in zip(self._shared.parameters, self._shared.outgoing, strict=True):
+        for parameter, remembered in zip(self._shared.weights, self._shared.outgoing, strict=True):
             remembered.copy_(parameter.detach())
         self.has_steps, self.stored = True, None
 
@@ -253,7 +255,7 @@ class Pusher:
         self._local_steps, self.has_steps, self.stored = 0, False, None
         workers = self._worker.live_workers
         for at in reversed(range(len(weights))):
-            as_read, precision = shared.incoming[at], shared.parameters[at].dtype
+            as_read, precision = shared.incoming[at], shared.weights[at].dtype
             as_read = as_read if precision == torch.float32 else as_read.to(precision).float()
             change = torch.sub(as_read, weights[at], out=shared.outgoing[at])
             if (gain := self._gains[at].at(workers, self._replica.steps)) != 1:
@@ -269,15 +271,16 @@ class Pusher:
     def show_weights(self, are_predicted: bool = False) -> None:
         """An edited parameter stays as it is, and so does the knowledge of what it was."""
         shared, held, has_copies = self._shared, self.edits.held, bool(self._copies)
-        for at, (parameter, as_read) in enumerate(zip(shared.parameters, shared.incoming, strict=True)):
+        for at, as_read in enumerate(shared.incoming):
             if at in held:
                 as_read.copy_(held[at])
             else:
-                self._show(parameter, as_read, has_copies)
+                self._show(at, as_read, has_copies)
         self._replica.samples, self.holds_prediction, self.stored = shared.table.samples, are_predicted, None
 
-    def _show(self, parameter: torch.Tensor, weights: torch.Tensor, has_copies: bool) -> None:
-        for copy in self._copies.of(parameter) if has_copies else ():
+    def _show(self, at: int, weights: torch.Tensor, has_copies: bool) -> None:
+        parameter = self._shared.weights[at]
+        for copy in self._copies.of(self._shared.parameters[at]) if has_copies else ():
             copy.add_((weights.to(parameter.dtype).float() - parameter.detach()).to(copy))
         parameter.data.copy_(weights)
 
@@ -296,8 +299,18 @@ class Pusher:
             self.stored, self.holds_prediction = None, True
 
     def _swap(self, stored: StoredWeights, to_stored: bool) -> None:
-        for parameter, weights in stored.change_to(to_stored, self._after_last_step):
-            self._show(parameter, weights, bool(self._copies))
+        for at, weights in stored.change_to(to_stored, self._after_last_step):
+            self._show(at, weights, bool(self._copies))
+        self._replica.sharding.reshard()
+
+    def take_as_read(self, at: int, weights: torch.Tensor) -> None:
+        """Moves a parameter, and what it was read as, so that the move is neither an edit nor a step."""
+        shared, last = self._shared, self._after_last_step[at]
+        moved = torch.where(shared.weights[at] != weights, weights, last)
+        if self.has_steps:
+            shared.incoming[at].add_(moved - last)
+        last.copy_(moved)
+        self._show(at, weights, bool(self._copies))
 
     def take_routine_edits(self) -> bool:
         """Makes them a part of the next push, at 1/P each. Returns False if an edit must reach the job whole."""
@@ -327,7 +340,7 @@ class Pusher:
         state = self._optimizer.state if self._optimizer else {}
         spoilt = []
         for name, parameter in self._replica.trained.items():
-            tensors = [value for value in state.get(parameter, {}).values() if isinstance(value, torch.Tensor)]
+            tensors = [local(value) for value in state.get(parameter, {}).values() if isinstance(value, torch.Tensor)]
             for tensor in tensors:
                 if not tensor.isfinite().all():
                     tensor.nan_to_num_(0, 0, 0)
@@ -337,5 +350,5 @@ class Pusher:
 
 
 def copies_of(shared: Shared) -> dict[str, NDArray[np.float32]]:
-    triples = zip(shared.names, shared.parameters, shared.incoming, strict=True)
+    triples = zip(shared.names, shared.weights, shared.incoming, strict=True)
     return {name: flat_copy(parameter, view.stride()) for name, parameter, view in triples}

@@ -15,6 +15,7 @@ from paceline.torch._checksums import checksum_of
 from paceline.torch._embeddings import Embeddings
 from paceline.torch._messages import pieces_of
 from paceline.torch._method import Method
+from paceline.torch._sharded import Sharding, describe_part, is_dtensor, local, reshard
 from paceline.torch._unnamed import Unnamed
 
 _PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
@@ -39,8 +40,10 @@ def is_ignored(tensor: torch.Tensor) -> bool:
 def _require_supported(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise InputError(f"'{name}' belongs to a lazy module; run one forward pass before prepare()")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or hasattr(tensor, "device_mesh"):
-        raise InputError(f"'{name}' is a sparse, quantized, meta or sharded tensor, which is not supported")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise InputError(f"'{name}' is a sparse, quantized or meta tensor, which is not supported")
+    if is_dtensor(tensor) and not isinstance(tensor, torch.nn.Parameter):
+        raise InputError(f"'{name}' is a sharded buffer, which is not supported")
     if tensor.requires_grad and tensor.is_leaf and tensor.dtype not in _PRECISIONS:
         raise InputError(f"'{name}' is {tensor.dtype}, but only float32, bfloat16 and float16 can be trained")
 
@@ -68,8 +71,11 @@ class Replica:
         optimizer: torch.optim.Optimizer | None,
         extras: Mapping[str, Stateful],
         method: Method,
+        subgroup: Any = None,
     ) -> None:
         _require_arguments(module, optimizer, extras)
+        reshard(module)
+        self.subgroup = subgroup
         self.module, self.optimizer, self.extras, self.method = module, optimizer, dict(extras), method
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         every = list(module.named_parameters(remove_duplicate=False))
@@ -85,6 +91,7 @@ class Replica:
         self.frozen = {name: parameter for parameter, name in names.items() if not parameter.requires_grad}
         self.buffers = Buffers(module, ignored, method.broadcast_buffers)
         self._require_trainable()
+        self.sharding = Sharding(module, self.trained | self.frozen, subgroup)
         self._forms = [(name, each, each.shape, each.device) for name, each in self.trained.items()]
         self.embeddings = Embeddings(module, optimizer, method)
         self._names = {id(each): name for each, name in names.items() if name not in self.embeddings.norm_names}
@@ -141,8 +148,17 @@ class Replica:
         for name, _ in self.new_parameters():
             raise InputError(f"'{name}' was added to the model or replaced since prepare(); {_PREPARE_AGAIN}")
 
+    def require_all_ranks(self) -> None:
+        """Each group's job would write or read the same path, and their files could be of different steps."""
+        if self.subgroup is not None or self.sharding.is_sharded:
+            raise InputError(
+                "job.save() and job.resume() need a whole model on every rank, and no `group`; call job.sync(), and use "
+                "torch.distributed.checkpoint"
+            )
+
     def require_fit_for_a_file(self) -> None:
         """A checkpoint is one worker's state."""
+        self.require_all_ranks()
         self.require_no_new_parameters()
         remedy = "write each rank's state with torch.save() instead"
         for name, parameter in self._own.items():
@@ -156,8 +172,8 @@ class Replica:
         result = {}
         for name, tensor in (self.trained | self.frozen).items():
             kind = "trained" if name in self.trained else "frozen"
-            strides = f" with strides {tensor.stride()}" if not tensor.is_contiguous() else ""
-            result[f"parameter '{name}'"] = f"{kind} {tensor.dtype} of shape {tuple(tensor.shape)}{strides}"
+            details = (f" with strides {tensor.stride()}" if not tensor.is_contiguous() else "") + describe_part(tensor)
+            result[f"parameter '{name}'"] = f"{kind} {tensor.dtype} of shape {tuple(tensor.shape)}{details}"
         for slot in self.buffers.slots():
             result[f"buffer '{slot.name}'"] = "present"
         if self.optimizer:
@@ -168,10 +184,10 @@ class Replica:
         return result | {f"the setting {name}": repr(value) for name, value in dataclasses.asdict(self.method).items()}
 
     def weights_checksum(self) -> int:
-        return checksum_of(self.trained[name] for name in sorted(self.trained))
+        return checksum_of(local(self.trained[name]) for name in sorted(self.trained))
 
     def frozen_in_order(self) -> list[torch.Tensor]:
-        return [self.frozen[name] for name in sorted(self.frozen)]
+        return [local(self.frozen[name]) for name in sorted(self.frozen)]
 
     def frozen_checksum(self) -> int:
         checksum = 0
@@ -190,7 +206,7 @@ class Replica:
 
     def export(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         return {
-            "parameters": {name: each.detach() for name, each in parameters.items() if id(each) in self._names},
+            "parameters": {name: local(each).detach() for name, each in parameters.items() if id(each) in self._names},
             "buffers": self.buffers.tensors(),
             **self.export_optimizer(),
             "state": {name: _optimizers.plain(extra.state_dict()) for name, extra in self.extras.items()},
@@ -226,7 +242,7 @@ class Replica:
     def take(self, exported: Mapping[str, Any]) -> None:
         ours = self.trained | self.frozen
         for name in ours.keys() & exported["parameters"].keys():
-            ours[name].data.copy_(exported["parameters"][name])
+            local(ours[name]).data.copy_(exported["parameters"][name])
         self.take_buffers(exported["buffers"])
         self.take_optimizers(exported)
         for name, value in exported["progress"].items():

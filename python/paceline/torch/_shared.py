@@ -12,6 +12,7 @@ from paceline import _core
 from paceline._errors import InputError
 from paceline.torch._replica import Replica, dense_strides
 from paceline.torch._samples import Samples
+from paceline.torch._sharded import LocalParts
 
 _HEADER = "(notes)"  # The round header's tensor.
 
@@ -89,14 +90,17 @@ class Shared:
 
     def __init__(self, worker: _core.Worker, replica: Replica, order: Sequence[str], header_floats: int) -> None:
         self.names = list(order)
+        self.places = {name: at for at, name in enumerate(order)}
         self.parameters = [replica.trained[name] for name in order]
+        # This rank's parts of those.
+        self.weights = LocalParts(self.parameters) if replica.sharding.is_sharded else self.parameters
         self.home = replica.home
         self.samples = Samples()
         self.stats = Stats()
         self.waiting = Waiting(self.stats)
         gives_values = worker.rank == 0 and not replica.method.averages_first
         declarations = []
-        for depth, (name, parameter) in enumerate(zip(order, self.parameters, strict=True)):
+        for depth, (name, parameter) in enumerate(zip(order, self.weights, strict=True)):
             values = flat_copy(parameter, dense_strides(parameter)) if gives_values else None
             is_norm = name in replica.embeddings.norm_names  # Known only when backward() ends.
             declarations.append((name, tuple(parameter.shape), values, -1 if is_norm else depth, is_norm))
@@ -115,7 +119,7 @@ class Shared:
         self.incoming_header = self.home.view(self.table.weights(len(order)), [header_floats])
 
     def _shaped(self, memory: object, at: int) -> torch.Tensor:
-        parameter = self.parameters[at]
+        parameter = self.weights[at]
         flat: torch.Tensor = self.home.view(memory, [parameter.numel()])
         return flat.as_strided(parameter.shape, dense_strides(parameter))
 

@@ -16,7 +16,7 @@ from paceline.torch._averager import Averager, is_in_backward
 from paceline.torch._collectives import Collectives
 from paceline.torch._look_ahead import LookAhead
 from paceline.torch._member import Call, CallResult, Member, lone_call_error
-from paceline.torch._optimizers import parameters_of
+from paceline.torch._optimizers import is_only_making_state, parameters_of
 from paceline.torch._pusher import Pusher
 from paceline.torch._replica import is_ignored, outside_error
 from paceline.torch._samples import Pass
@@ -33,16 +33,21 @@ def open_jobs() -> list["Steps"]:
     return [steps for reference in _open.valuerefs() if (steps := reference()) is not None]
 
 
+def _jobs_that_follow(optimizer: torch.optim.Optimizer) -> list["Steps"]:
+    has_no_rate = all(not torch.is_tensor(rate := group.get("lr")) and rate == 0 for group in optimizer.param_groups)
+    return [] if has_no_rate and is_only_making_state() else open_jobs()
+
+
 @torch.compiler.disable
 def _before_any_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-    for steps in open_jobs():
+    for steps in _jobs_that_follow(optimizer):
         args, kwargs = steps.before_step(optimizer, args, kwargs)
     return args, kwargs
 
 
 @torch.compiler.disable
 def _after_any_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for steps in open_jobs():
+    for steps in _jobs_that_follow(optimizer):
         steps.after_step(optimizer)
 
 
@@ -129,8 +134,18 @@ class Steps:
         self.follow_update_by_hand()
         result = self.member.make_call(call)
         self.look_ahead.follow()
+        self._align_within_replica()
+        self._replica.sharding.reshard()
         self._checksum, self._has_unseen_edit = None, not self._stepped
         return result
+
+    @torch.inference_mode(False)
+    def _align_within_replica(self) -> None:
+        engine, shared = self.member.engine, self._shared
+        for name, weights in self._replica.sharding.broadcast_replicated():
+            at = shared.places[name]
+            with shared.waiting.lock:
+                engine.take_as_read(at, weights) if isinstance(engine, Pusher) else shared.weights[at].data.copy_(weights)
 
     def _on_use_of_weights(self, evaluates: bool) -> None:
         """A pass without gradients between a forward and a backward pass is a part of the step, as a teacher's is."""
@@ -341,6 +356,8 @@ class Steps:
                 self._versions = self._sum_of_versions()
                 if ends_batch:
                     engine.after_step()
+        if self._replica.sharding.is_sharded:
+            self._align_within_replica()
         self._collectives.after_step()
         if failure:
             raise failure

@@ -17,6 +17,7 @@ import torch.distributed
 
 from paceline._errors import Error, log
 from paceline._session import AT_CUT, BLOCKED, WAITING, WorkerStatus
+from paceline.torch._backend import work
 from paceline.torch._member import lone_call_error
 from paceline.torch._pusher import Pusher
 from paceline.torch._steps import Steps, open_jobs
@@ -42,11 +43,16 @@ class _Wait:
 
 def _is_collective(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    if file.endswith(_COLLECTIVES) and f"{os.sep}distributed{os.sep}" in file:
+    if (file.endswith(_COLLECTIVES) and f"{os.sep}distributed{os.sep}" in file) or file == work.__file__:
         return True
     return ".wait()" in linecache.getline(file, frame.f_lineno or 0) and any(
         isinstance(value, torch.distributed.Work) for value in list(frame.f_locals.values())
     )
+
+
+def _has_all_ranks(steps: Steps) -> bool:
+    """Otherwise a collective may wait for ranks outside the job, of which nothing is known."""
+    return bool(torch.distributed.is_initialized() and torch.distributed.get_world_size() <= len(steps.member.members))
 
 
 def _is_stuck(status: WorkerStatus) -> bool:
@@ -97,9 +103,8 @@ class _Watchdog:
                 is_stuck = any(each.rank == rank and _is_stuck(each) for each in other.member.session.status())
                 return (since if is_stuck else None), other
         frame = sys._current_frames().get(steps.thread)
-        # A collective may also wait for ranks outside the job, of which nothing is known.
-        has_all = torch.distributed.is_initialized() and torch.distributed.get_world_size() <= len(steps.member.members)
-        if frame is None or not has_all or not _is_collective(frame):
+        is_watched = _has_all_ranks(steps) or steps.member.replica.subgroup is not None
+        if frame is None or not is_watched or not _is_collective(frame):
             return None, None
         return (id(frame), frame.f_lasti, steps.member.replica.steps, steps.passes), None
 
@@ -156,7 +161,7 @@ class _Watchdog:
             member.sync_while_blocked()
             wait.syncs += _MOST_SYNCS if member.others_call else 1
             wait.deadlocked_since = None
-        elif seconds >= _FAILURE_SECONDS:
+        elif seconds >= _FAILURE_SECONDS and (other or _has_all_ranks(steps)):
             cause = self._cause(steps, other, is_sync=not clocks)
             for each in filter(None, (steps, other)):
                 each.member.session.refuse(cause)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from paceline.torch._optimizers import is_pytorchs
+from paceline.torch._sharded import local
 
 _LOOKS = 3  # In its first steps, when such a copy is still near the weights.
 _NEAR = 0.1  # Of their norm.
@@ -30,14 +31,14 @@ class WeightCopies:
         stepped = [parameter for parameter in self._parameters if optimizer.state.get(parameter)]
         if not stepped:
             return
-        largest = max(stepped, key=lambda parameter: float(parameter.detach().float().norm()))
-        weights = largest.detach().float()
+        largest = max(stepped, key=lambda parameter: float(local(parameter).detach().float().norm()))
+        weights = local(largest).detach().float()
         for key, value in optimizer.state[largest].items():
-            is_alike = isinstance(value, torch.Tensor) and value.shape == weights.shape
-            if is_alike and (value.to(weights) - weights).norm() < _NEAR * weights.norm():
+            is_alike = isinstance(value, torch.Tensor) and local(value).shape == weights.shape
+            if is_alike and (local(value).to(weights) - weights).norm() < _NEAR * weights.norm():
                 self._keys.setdefault(optimizer, set()).add(key)
 
     def of(self, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
         for optimizer, keys in self._keys.items():
             state = optimizer.state.get(parameter, {})
-            yield from (state[key].data for key in keys if key in state)
+            yield from (local(state[key]).data for key in keys if key in state)

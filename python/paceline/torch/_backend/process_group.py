@@ -268,6 +268,9 @@ class ProcessGroup(BaseGroup):
                     f"send/recv from rank 0: {error}"
                 ) from None
             return
+        if seconds <= 0:
+            self._communicator.abort(cause := "Rank 0 timed out in monitoredBarrier, which was given no time")
+            raise Error(cause)
         deadline = time.monotonic() + seconds
         works = {rank: self.recv(nothing, rank, _MONITORED_BARRIER_TAG) for rank in range(1, self._size)}
         if absent := [str(rank) for rank, work in works.items() if not work.ends_within(deadline - time.monotonic())]:
