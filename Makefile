@@ -1,6 +1,8 @@
 PRESET ?= release
 BIN := build/$(PRESET)/bin
 TORCH := torch==2.16.0
+TRAINERS := transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 peft==0.22.0
+OLDER_TRAINERS := transformers==4.57.3 accelerate==1.12.0 lightning==2.6.0 peft==0.18.0
 # What the machine has that runs the GPU bundle.
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_TORCH ?= torch==2.11.0
@@ -24,7 +26,8 @@ export DATA
 	test-python test-rdma-slow test-package test-browser test-clang test-distribution package gpu-bundle \
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
-	study-tables study-checkpoints study-replication compare-failover check-models configure
+	study-tables study-checkpoints study-replication compare-failover check-models configure \
+	test-older-libraries compare-collectives compare-trainer
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -72,13 +75,21 @@ wheel:
 
 pytorch:
 	scripts/install-packages python
-	scripts/python-with pytorch $(TORCH) numpy pytest pytest-xdist pandas pillow pyarrow safetensors scikit-learn >/dev/null
+	scripts/python-with pytorch $(TORCH) numpy pytest pytest-xdist pandas pillow pyarrow safetensors scikit-learn \
+		$(TRAINERS) tensorboard expecttest >/dev/null
 
 python: wheel pytorch
 	build/pytorch/bin/pip install --quiet --disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
 
 test-python: build python
 	build/pytorch/bin/python -m pytest --quiet --numprocesses=2
+	build/pytorch/bin/python tests/python/pytorchs_suite.py 2>build/pytorchs-suite.log
+
+test-older-libraries: wheel
+	$$(scripts/python-with older $(BUNDLE_TORCH) $(OLDER_TRAINERS) numpy pytest tensorboard) -m pip install --quiet \
+		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
+	build/older/bin/python -m pytest --quiet $(foreach name,backend backend_failures model_parallel transformers \
+		accelerate lightning,tests/python/test_$(name).py)
 
 test-rdma-slow: build python
 	scripts/install-packages guest
@@ -146,6 +157,12 @@ compare: build pytorch
 compare-pytorch: python
 	scripts/install-packages peers
 	build/pytorch/bin/python -B bench/compare_pytorch.py
+
+compare-collectives: python
+	build/pytorch/bin/python -B bench/compare_collectives.py
+
+compare-trainer: python
+	build/pytorch/bin/python -B bench/compare_trainer.py
 
 compare-redis: python
 	scripts/install-packages redis

@@ -11,7 +11,10 @@ from paceline._sparse import Normal, SparseTable, Uniform
 from paceline._worker import Table, Worker
 
 if TYPE_CHECKING:
+    from paceline import accelerate as accelerate
+    from paceline import lightning as lightning
     from paceline import torch as torch
+    from paceline import transformers as transformers
 
 __all__ = [
     "AdaGrad",
@@ -33,6 +36,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "torch":
-        return importlib.import_module("paceline.torch")
+    if name in ("torch", "transformers", "accelerate", "lightning"):
+        return importlib.import_module(f"paceline.{name}")
     raise AttributeError(f"module 'paceline' has no attribute '{name}'")

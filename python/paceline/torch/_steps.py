@@ -122,8 +122,12 @@ class Steps:
             self.member.session.close_in_background()
         except Error as error:
             log.warning("the model's earlier job had failed: %s", error)
-            self.member.session.lifetime.halt(error)
-            self._stop(at_exit=True)
+            self.halt(error)
+
+    def halt(self, error: BaseException) -> None:
+        """Drops out as a dying process would, and the model is then a plain one."""
+        self.member.session.lifetime.halt(error)
+        self._stop(at_exit=True)
 
     @property
     def may_sync(self) -> bool:
