@@ -1,6 +1,6 @@
 """Trains on scikit-learn's digits with Hugging Face's Accelerate, under bounded staleness.
 
-    torchrun --nproc-per-node 2 accelerate_digits.py
+torchrun --nproc-per-node 2 accelerate_digits.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Trains on scikit-learn's digits with Lightning, under bounded staleness. Lightning starts the ranks itself.
 
-    python lightning_digits.py
+python lightning_digits.py
 """
 
 import lightning.pytorch as pl

@@ -1,6 +1,6 @@
 """Trains on scikit-learn's digits, on the CPU. Each replica is a pipeline of two stages, with `ssp` across replicas.
 
-    torchrun --nproc-per-node 4 pipeline_digits.py
+torchrun --nproc-per-node 4 pipeline_digits.py
 """
 
 import torch

@@ -84,7 +84,8 @@ void fold(const ReduceOperands& operands, auto combine, auto finish) {
       for (std::size_t at = 0; at < size; ++at) partial[at] = Format::load(first[at]);
     } else {
       const Stored* second = input(1) + start;
-      for (std::size_t at = 0; at < size; ++at) partial[at] = combine(Format::load(first[at]), Format::load(second[at]));
+      for (std::size_t at = 0; at < size; ++at)
+        partial[at] = combine(Format::load(first[at]), Format::load(second[at]));
     }
     for (std::size_t index = 2; index < operands.inputs.size(); ++index) {
       const Stored* next = input(index) + start;
@@ -116,7 +117,7 @@ void reduce_floats(ReduceOp op, const ReduceOperands& operands) {
 
 template <class Integer>
 void reduce_integers(ReduceOp op, const ReduceOperands& operands) {
-  __extension__ using Exact = std::conditional_t<sizeof(Integer) == 8, __int128, std::int64_t>;
+  __extension__ using Exact = std::conditional_t < sizeof(Integer) == 8, __int128, std::int64_t > ;
   using Bits = std::make_unsigned_t<Integer>;  // Whose overflow is defined.
   const auto count = static_cast<Exact>(operands.inputs.size());
   switch (op) {

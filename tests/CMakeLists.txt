@@ -39,7 +39,8 @@ paceline_unit_tests(transport_tests transports
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
 
 paceline_unit_tests(api_tests transports
-  SOURCES runtime/pinned_test.cpp runtime/public_api_test.cpp USES paceline::runtime)
+  SOURCES runtime/communicator_test.cpp runtime/pinned_test.cpp runtime/public_api_test.cpp
+  USES paceline::runtime paceline::kernels)
 
 paceline_unit_tests(data_tests data
   SOURCES data/batches_test.cpp data/sampler_test.cpp data/sharding_test.cpp USES paceline::data rapidcheck)

@@ -65,6 +65,7 @@ def main(args: argparse.Namespace, folder: str) -> None:
         disable_tqdm=True,
         seed=args.seed,
         ddp_find_unused_parameters=False,
+        average_tokens_across_devices=False,  # With it, stock Trainer multiplies this model's loss by the workers.
     )
     straggler = Straggler(args.delay_ms / 1000)
     data = {"train_dataset": samples[HELD_OUT:], "eval_dataset": samples[:HELD_OUT], "callbacks": [straggler]}
@@ -84,7 +85,7 @@ def main(args: argparse.Namespace, folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", help="stock, or a consistency of Paceline's")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--delay-ms", type=float, default=0)

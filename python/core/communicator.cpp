@@ -122,10 +122,12 @@ class CommunicatorHandle {
     return true;
   }
 
-  void finish(const TrackedRequest& request, double seconds) {
+  void finish(const TrackedRequest& request, double seconds, bool fails_group) {
     if (!wait(request, seconds)) {
       on_loop([&] {
-        if (!request.is_done) communicator_->time_out(request, seconds);
+        if (request.is_done) return;
+        if (!fails_group) throw communicator_->timeout_error(request, seconds);
+        communicator_->abort(communicator_->timeout_error(request, seconds));
       });
       wait_without_gil(request.is_done, without_limit);
     }
@@ -245,8 +247,9 @@ void bind_communicator(nb::module_& module) {
       .def("poll", [](Handle& handle, const RequestHandle& one) { return handle.poll(*one.request); })
       .def("wait",
            [](Handle& handle, const RequestHandle& one, double seconds) { return handle.wait(*one.request, seconds); })
-      .def("finish",
-           [](Handle& handle, const RequestHandle& one, double seconds) { handle.finish(*one.request, seconds); });
+      .def("finish", [](Handle& handle, const RequestHandle& one, double seconds, bool fails_group) {
+        handle.finish(*one.request, seconds, fails_group);
+      });
 }
 
 }  // namespace paceline::python

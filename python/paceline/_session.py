@@ -64,7 +64,9 @@ class Session:
         elif given["trace"] is True and not given["out"]:
             raise InputError("a trace needs a folder; give `out`, or set PACELINE_OUT")
         if subgroup is not None and given["coordinator"]:
-            raise InputError("a job over a `group` starts its own coordinator; leave out `coordinator` and its variable")
+            raise InputError(
+                "a job over a `group` starts its own coordinator; leave out `coordinator` and its variable"
+            )
         if subgroup is not None and given["out"]:
             given["out"] += f"/group-{sys.modules['torch.distributed'].get_global_rank(subgroup, 0)}"
         interface = given.pop("interface", "")

@@ -83,7 +83,9 @@ class Strategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """When stale, what a training step logs with `sync_dist` is this rank's own, until its epoch's total."""
         caller = sys._getframe(1)
-        is_logged = caller.f_code.co_name == "update" and caller.f_globals["__name__"].endswith("logger_connector.result")
+        is_logged = caller.f_code.co_name == "update" and caller.f_globals["__name__"].endswith(
+            "logger_connector.result"
+        )
         if self._is_stale and is_logged and self.lightning_module.trainer.training:
             return tensor * self.world_size if reduce_op == "sum" else tensor
         return super().reduce(tensor, group, reduce_op)

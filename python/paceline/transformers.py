@@ -84,7 +84,10 @@ class Trainer(transformers.Trainer):
 
     def _log_own_loss(self, total: torch.Tensor, grad_norm: Any, rate: float | None, start_time: float) -> None:
         """Trainer would gather every rank's."""
-        steps, self._globalstep_last_logged = self.state.global_step - self._globalstep_last_logged, self.state.global_step
+        steps, self._globalstep_last_logged = (
+            self.state.global_step - self._globalstep_last_logged,
+            self.state.global_step,
+        )
         self._total_loss_scalar += total.item()
         logs = {"loss": total.item() / steps} | ({} if grad_norm is None else {"grad_norm": float(grad_norm)})
         total.zero_()

@@ -32,7 +32,8 @@ void Channel::send_pieces(std::size_t ready_bytes) {
     if (outgoing_.bytes - unsent_.size() + bytes > ready_bytes) return;
     Slot& slot = *free_slots_.back();
     LocalSpan payload{unsent_.data(), bytes};
-    if (const Transport transport = link_.info().transport; bytes > small_payload_bytes && transport != Transport::tcp) {
+    if (const Transport transport = link_.info().transport;
+        bytes > small_payload_bytes && transport != Transport::tcp) {
       if (!buffers_) {
         buffers_ = Arena::allocate(window_.slots * window_.slot_bytes,
                                    transport == Transport::shm ? Sharing::read : Sharing::none);

@@ -6,6 +6,8 @@ namespace paceline::communication {
 namespace {
 
 constexpr std::size_t kept_scratch_bytes = std::size_t{64} << 20;
+// A copy of this size takes ten times as long as starting a thread for it, and would hold the links up.
+constexpr std::size_t least_copy_beside_bytes = std::size_t{4} << 20;
 constexpr std::array phases{Connection::first_phase, Connection::second_phase};
 
 }  // namespace
@@ -14,6 +16,7 @@ void CollectiveQueue::advance() {
   while (!queue_.empty()) {
     if (!std::exchange(has_begun_, true)) begin(*queue_.front());
     if (!step(*queue_.front())) return;
+    if (own_copy_.valid()) own_copy_.get();
     const RequestPointer request = std::move(queue_.front());
     queue_.pop_front();
     has_begun_ = false;
@@ -43,7 +46,9 @@ void CollectiveQueue::begin(const Request& request) {
   }
   const auto& own = transfers_.ranks[rank];
   if ((!transfers_.reduced || others_.empty()) && own.send.data() != own.receive.data()) {
-    std::ranges::copy(own.send, own.receive.data());
+    const auto copy = [own] { std::ranges::copy(own.send, own.receive.data()); };
+    if (own.send.size() < least_copy_beside_bytes) return copy();
+    own_copy_ = std::async(copy);
   }
 }
 
@@ -127,7 +132,8 @@ std::vector<std::uint32_t> CollectiveQueue::awaited_ranks() const {
   });
   if (ranks.empty()) {
     std::ranges::copy_if(others_, std::back_inserter(ranks), [&](auto other) {
-      return needs(other) || std::ranges::any_of(phases, [&](auto phase) { return channel(other, phase).is_sending(); });
+      return needs(other) ||
+             std::ranges::any_of(phases, [&](auto phase) { return channel(other, phase).is_sending(); });
     });
   }
   std::ranges::sort(ranks);

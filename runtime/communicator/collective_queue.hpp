@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "runtime/communicator/connection.hpp"
 #include "runtime/communicator/transfers.hpp"
 
@@ -24,7 +26,10 @@ class CollectiveQueue {
   [[nodiscard]] std::vector<std::uint32_t> awaited_ranks() const;
   [[nodiscard]] bool needs(std::uint32_t rank) const;
   /// Those that are not done, once the links are closed.
-  [[nodiscard]] std::deque<RequestPointer> take_all() { return std::exchange(queue_, {}); }
+  [[nodiscard]] std::deque<RequestPointer> take_all() {
+    own_copy_ = {};
+    return std::exchange(queue_, {});
+  }
 
  private:
   [[nodiscard]] Channel& channel(std::uint32_t rank, Connection::Use use) const {
@@ -43,6 +48,7 @@ class CollectiveQueue {
   bool has_begun_ = false;
   bool has_sent_mismatch_ = false;
   Transfers transfers_;
+  std::future<void> own_copy_;  // Its destructor waits.
   std::size_t reduced_bytes_ = 0;
   std::vector<const std::byte*> operands_;
 };

@@ -171,16 +171,17 @@ void Communicator::or_fail(const std::function<void()>& work) {
   if (reported_failure_ && collectives_.number() > reported_failure_->second) abort(reported_failure_->first);
 }
 
-void Communicator::time_out(const Request& request, double seconds) {
-  const Request* stuck = request.is_collective() ? collectives_.current() : &request;
-  if (ending() || stuck == nullptr) return;
+Error Communicator::timeout_error(const Request& request, double seconds) const {
+  if (const auto& cause = failure()) return *cause;
+  const Request* stuck =
+      request.is_collective() && collectives_.current() != nullptr ? collectives_.current() : &request;
   auto ranks = request.is_collective() ? collectives_.awaited_ranks() : std::vector{request.root};
   std::vector<std::string> names;
   for (const auto rank : ranks) {
     names.push_back(rank == Request::any_rank ? "any rank" : fmt::format("rank {}", members_.global_ranks[rank]));
   }
-  abort(running_error("the timeout of {:g} s has passed: {} waits in {} for {}; look there, or raise the timeout",
-                      seconds, name(), stuck->call, fmt::join(names, ", ")));
+  return running_error("the timeout of {:g} s has passed: {} waits in {} for {}; look there, or raise the timeout",
+                       seconds, name(), stuck->call, fmt::join(names, ", "));
 }
 
 awaitable<void> Communicator::close() {

@@ -23,8 +23,8 @@ class Communicator final : public Role {
 
   /// The request must have passed validate().
   void submit(RequestPointer request);
-  /// Fails the communicator, naming whom the request waits for.
-  void time_out(const Request& request, double seconds);
+  /// Names whom a request that is not done waits for.
+  [[nodiscard]] Error timeout_error(const Request& request, double seconds) const;
   /// Requests that are not done fail.
   awaitable<void> close();
 

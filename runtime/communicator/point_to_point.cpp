@@ -76,7 +76,9 @@ void PointToPoint::make_offers(WithRank& with, Channel& offers) {
 void PointToPoint::send_messages(WithRank& with, Connection& connection) {
   Channel& accepts = connection.channels[Connection::accepts];
   // An accept may pass the news that its offer has left.
-  const auto is_being_offered = [&](std::uint64_t number) { return with.is_offering && number + 1 == with.offers_made; };
+  const auto is_being_offered = [&](std::uint64_t number) {
+    return with.is_offering && number + 1 == with.offers_made;
+  };
   for (; accepts.next_envelope() != nullptr; accepts.take_piece()) {
     if (is_being_offered(accepts.next_envelope()->number)) break;
     const auto offer = with.offered.extract(accepts.next_envelope()->number);
@@ -158,7 +160,8 @@ void PointToPoint::require_no_need_of(std::uint32_t rank, const Error& loss) con
     const Request& request = *entry.second;
     if (request.root != rank && (request.root != Request::any_rank || !is_alone)) continue;
     if (loss.kind() == Error::Kind::input) throw Error(loss);
-    throw running_error("rank {} cannot finish {}: {}", members_.global_ranks[members_.rank], request.call, loss.what());
+    throw running_error("rank {} cannot finish {}: {}", members_.global_ranks[members_.rank], request.call,
+                        loss.what());
   }
 }
 

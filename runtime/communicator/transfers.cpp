@@ -97,8 +97,12 @@ void plan_reduce(ByteSpan data, std::uint32_t root, std::uint32_t rank, bool rel
 void validate(const Request& request, std::uint32_t rank, std::uint32_t size) {
   const Kind kind = request.kind;
   const bool has_all_inputs = kind == Kind::exchange || kind == Kind::reduce_scatter;
-  if (request.inputs.size() != (has_all_inputs ? size : kind == Kind::send ? 1 : 0) ||
-      request.outputs.size() != (kind == Kind::exchange ? size : kind == Kind::send ? 0 : 1)) {
+  if (request.inputs.size() != (has_all_inputs       ? size
+                                : kind == Kind::send ? 1
+                                                     : 0) ||
+      request.outputs.size() != (kind == Kind::exchange ? size
+                                 : kind == Kind::send   ? 0
+                                                        : 1)) {
     throw input_error("{} needs one tensor for each of the group's {} ranks", request.call, size);
   }
   if (request.root >= size && (kind != Kind::receive || request.root != Request::any_rank)) {

@@ -8,6 +8,7 @@ from rig import SOURCE
 
 PYTHON = Path(os.environ.get("PACELINE_PYTHON", SOURCE / "build/pytorch/bin/python"))
 SCRIPT = (PYTHON, SOURCE / "tests/python/job.py")
+BACKEND_SCRIPT = (PYTHON, SOURCE / "tests/python/backend_job.py")
 
 
 def assert_trained_alike(output, ranks):

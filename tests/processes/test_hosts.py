@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from pytorch import SCRIPT, assert_trained_alike
+from pytorch import BACKEND_SCRIPT, SCRIPT, assert_trained_alike
 from rig import PACELINE, SOURCE
 from test_mpirun import mpirun
 from training import TrainingTest, model_of, pids_of, processes_of, summary_of
@@ -126,3 +126,16 @@ class TestHosts(TrainingTest):
             for rank, place in enumerate((0, 0, 1))
         ]
         assert_trained_alike(self.finish(ranks[0])[0] + self.finish(ranks[2])[0], [0, 2])
+
+    def test_the_backend_spans_hosts_past_a_bridge_and_an_address_that_swallows_packets(self):
+        first = self.hosts[0].namespace
+        run(f"ip -n {first} link add unrouted index 800 up type bridge")
+        run(f"ip -n {first} address add 192.168.77.1/24 dev unrouted")
+        run(f"ip -n {self.hosts[1].namespace} route add 192.168.77.0/24 dev docker0")
+        ranks = [
+            self.start(*self.hosts[place].command(*BACKEND_SCRIPT, self.scratch / "store", rank, 3))
+            for rank, place in enumerate((0, 0, 1))
+        ]
+        outputs, logs = zip(*map(self.finish, ranks), strict=True)
+        assert "rank 1 reaches rank 0 over shm" in logs[1] and "rank 1 reaches rank 2 over tcp" in logs[1]
+        assert_trained_alike("".join(outputs), [0, 1, 2])

@@ -42,10 +42,17 @@ class TestPackage(ProcessTest):
         assert losses[0][-1] < losses[0][0] - 0.05
         assert losses[1] == losses[0][-1:]  # It resumed, and had nothing left to do.
 
+    def test_its_extra_runs_the_trainers_example(self):
+        self.install(f"{next(SOURCE.glob('build/wheel/*.whl'))}[transformers]", "peft")
+        output = self.torchrun("trainer_lora.py", "/usr/share/common-licenses/GPL-3", "--consistency=ssp", "--steps=20")
+        first, last = map(float, re.findall(r"'eval_loss': '?([\d.]+)", output))
+        assert last < first - 0.05
+
     def test_the_wheel_serves_an_older_pytorch(self):
         self.install(*SOURCE.glob("build/wheel/*.whl"), OLDER_PYTORCH, "pytest")
         self.assert_example_trains()
-        tests = [SOURCE / f"tests/python/test_{name}.py" for name in ("like_ddp", "stale", "recovery", "tables")]
+        names = ("like_ddp", "stale", "recovery", "tables", "backend", "backend_failures")
+        tests = [SOURCE / f"tests/python/test_{name}.py" for name in names]
         subprocess.run([self.folder / "bin/pytest", "--quiet", *tests], check=True)
 
     def test_pip_builds_it_from_git(self):

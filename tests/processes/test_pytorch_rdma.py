@@ -2,7 +2,7 @@
 
 import os
 
-from pytorch import SCRIPT, assert_trained_alike
+from pytorch import BACKEND_SCRIPT, SCRIPT, assert_trained_alike
 from rig import ProcessTest
 
 
@@ -14,3 +14,11 @@ class TestOverRdma(ProcessTest):
         assert [rank.returncode for rank in ranks] == [0, -9, 0], log
         assert "worker 0 reaches shard 0, shard 1, shard 2 over rdma" in log
         assert_trained_alike(first + last, [0, 2])
+
+    def test_ddp_trains_on_the_backend(self):
+        variables = os.environ | {"PACELINE_TRANSPORT": "rdma", "OMP_NUM_THREADS": "1"}
+        ranks = [self.start(*BACKEND_SCRIPT, self.scratch / "store", rank, 2, env=variables) for rank in range(2)]
+        (first, log), (second, other_log) = (rank.communicate() for rank in ranks)
+        assert [rank.returncode for rank in ranks] == [0, 0], log + other_log
+        assert "rank 0 reaches rank 1 over rdma" in log
+        assert_trained_alike(first + second, [0, 1])

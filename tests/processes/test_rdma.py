@@ -33,6 +33,12 @@ class TestRdma(TrainingTest):
         assert {test["result"] for test in tests} == {"COMPLETED"}, output
         self.assert_traffic_and_no_retries(before)
 
+    def test_a_communicators_collectives_pass(self):
+        before = self.counters()
+        output = self.finish(self.start(BUILD / "tests/api_tests", "--gtest_filter=Communicator.*"))[0]
+        assert "[  PASSED  ] 2 tests" in output
+        self.assert_traffic_and_no_retries(before)
+
     def test_every_mode_trains_and_bsp_equals_tcp_bit_for_bit(self):
         before = self.counters()
         models = {}

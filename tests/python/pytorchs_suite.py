@@ -35,7 +35,9 @@ def outcomes_on(backend, part_of_name):
         for name in ("barrier", "test_dir"):
             Path(folder, name).mkdir()
         os.chdir(folder)
-        os.environ.update(TEMP_DIR=folder, WORLD_SIZE="3", INIT_METHOD=f"file://{folder}/store", GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(
+            TEMP_DIR=folder, WORLD_SIZE="3", INIT_METHOD=f"file://{folder}/store", GLOO_SOCKET_IFNAME="lo"
+        )
         os.environ["BACKEND"] = "gloo"  # Which tests are skipped is decided on import, by the backend's name.
         suite = importlib.import_module("torch.testing._internal.distributed.distributed_test")
         suite.BACKEND = AlsoGloo(backend)

@@ -48,13 +48,15 @@ def train(accelerator, model, optimizer, scheduler, batches, after_batch=lambda:
     return seen
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
+@pytest.mark.parametrize("precision", ["no", "bf16", "a loss scaler"])
 def test_bsp_ends_as_stock_accelerate_does_also_when_resumed_within_an_epoch(precision):
     def run(options, resumes=False):
         def script(_):
             data = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
-            settings = {"gradient_accumulation_steps": 4, "mixed_precision": precision, "dataloader_config": data}
-            accelerator = accelerator_of(options, **settings)
+            settings = {"gradient_accumulation_steps": 4, "dataloader_config": data}
+            accelerator = accelerator_of(options, mixed_precision="no" if precision == "no" else "bf16", **settings)
+            if precision == "a loss scaler":  # Accelerate makes one only for a GPU.
+                accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
             *parts, loader = prepared(accelerator)
             batches, seen = iter(range(1, 99)), []
             if resumes:
@@ -62,7 +64,9 @@ def test_bsp_ends_as_stock_accelerate_does_also_when_resumed_within_an_epoch(pre
             for epoch in range(resumes, 3):
                 loader.set_epoch(epoch)
                 rest = accelerator.skip_first_batches(loader, 4) if resumes and epoch == 1 else loader
-                seen += train(accelerator, *parts, rest, lambda: resumes or next(batches) != 14 or accelerator.save_state("state"))
+                seen += train(
+                    accelerator, *parts, rest, lambda: resumes or next(batches) != 14 or accelerator.save_state("state")
+                )
             accelerator.wait_for_everyone()
             assert type(model := accelerator.unwrap_model(parts[0])) is nn.Sequential
             return dict(model.named_parameters()), seen[-16:]

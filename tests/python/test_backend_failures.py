@@ -31,7 +31,10 @@ MISTAKES = {
     "large": (lambda: dist.all_reduce(torch.ones(10**7)), "all_reduce(float32 of shape (10000000,), SUM)"),
     "type": (lambda: dist.all_reduce(torch.ones(1000).int()), "all_reduce(int32 of shape (1000,), SUM)"),
     "op": (lambda: dist.all_reduce(torch.ones(1000), dist.ReduceOp.MAX), "all_reduce(float32 of shape (1000,), MAX)"),
-    "root that only sends": (lambda: dist.broadcast(torch.ones(1000), 0), "broadcast(float32 of shape (1000,), root 0)"),
+    "root that only sends": (
+        lambda: dist.broadcast(torch.ones(1000), 0),
+        "broadcast(float32 of shape (1000,), root 0)",
+    ),
     "barrier": (dist.barrier, "barrier()"),
 }
 
@@ -121,7 +124,9 @@ def test_a_rank_that_is_gone_is_named(how, transport, monkeypatch):
             dist.all_reduce(torch.zeros(3_000_000))
 
     for error in outcomes(script, 3, backend="paceline")[::2]:
-        assert re.match(r"rank [02] cannot finish all_reduce\(float32 of shape \(3000000,\), SUM\): lost rank 1", str(error))
+        assert re.match(
+            r"rank [02] cannot finish all_reduce\(float32 of shape \(3000000,\), SUM\): lost rank 1", str(error)
+        )
 
 
 def test_a_rank_that_has_ended_fails_nobody_who_does_not_need_it():
@@ -170,6 +175,19 @@ def test_a_timeout_names_the_call_and_the_rank_that_is_absent():
 
     for error in run(script, 3):
         assert re.match(r"the timeout of 1 s has passed: rank [01] waits in all_reduce\(.*\) for rank 2;", error)
+
+
+def test_a_waits_own_timeout_leaves_the_call_running():
+    def script(rank):
+        if rank == 1:
+            hear("late")
+        work = dist.all_reduce(tensor := torch.ones(3), async_op=True)
+        if rank == 0:
+            assert "for rank 1" in error_of(lambda: work.wait(timedelta(seconds=0.1)))
+            tell("late")
+        return work.wait() and tensor.tolist()
+
+    assert run(script, 2) == [[2, 2, 2]] * 2
 
 
 def test_an_error_reaches_futures_polls_and_ddp():

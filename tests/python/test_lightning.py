@@ -11,6 +11,7 @@ import torch
 from launched import assert_all_close, launched, take_turns, weights_of
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -43,7 +44,9 @@ class Regression(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.02, eps=1e-4)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 40), "interval": "step"}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 40), "interval": "step"}
+        ]
 
 
 class ByHand(Regression):
@@ -65,18 +68,25 @@ class ByHand(Regression):
         return [torch.optim.SGD(each.parameters(), 0.05, momentum=0.5) for each in (self.body, self.head)]
 
 
-def fit(options, kind=Regression, checkpoint=None, **settings):
+def fit(options, kind=Regression, checkpoint=None, plugins=list, **settings):
     is_stock = options is STOCK
-    strategy = DDPStrategy(find_unused_parameters=kind is ByHand) if is_stock else paceline.lightning.Strategy(**options)
+    strategy = (
+        DDPStrategy(find_unused_parameters=kind is ByHand) if is_stock else paceline.lightning.Strategy(**options)
+    )
     defaults = {"max_epochs": 3, "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, **defaults | settings)
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, plugins=plugins(), **defaults | settings)
     trainer.fit(module := kind(), loader(80, shuffle=True), loader(24), ckpt_path=checkpoint)
     return trainer, module
+
+
+def with_scaler():
+    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**19))]
 
 
 CASES = {
     "accumulation and clipping": {"accumulate_grad_batches": 4, "gradient_clip_val": 0.5},
     "bf16": {"precision": "bf16-mixed"},
+    "a loss scaler that skips steps": {"plugins": with_scaler},
     "manual optimization": {"kind": ByHand},
 }
 
@@ -85,7 +95,9 @@ CASES = {
 def test_bsp_ends_as_lightnings_ddp_does_also_when_resumed(case):
     def run(options, **settings):
         def script(_):
-            trainer, module = fit(options, callbacks=[ModelCheckpoint("out", "{epoch}", save_top_k=-1)], **CASES[case], **settings)
+            trainer, module = fit(
+                options, callbacks=[ModelCheckpoint("out", "{epoch}", save_top_k=-1)], **CASES[case], **settings
+            )
             return weights_of(module) | {"val_loss": trainer.callback_metrics["val_loss"]}
 
         return launched(script, 2)
@@ -96,13 +108,17 @@ def test_bsp_ends_as_lightnings_ddp_does_also_when_resumed(case):
     assert_all_close(run({}, checkpoint="out/epoch=0.ckpt"), want)
 
 
-@pytest.mark.parametrize("kind", [Regression, ByHand])
-def test_stale_ranks_run_ahead_while_they_log_and_watch_the_clock_and_end_alike(kind):
+@pytest.mark.parametrize(("kind", "plugins"), [(Regression, list), (Regression, with_scaler), (ByHand, list)])
+def test_stale_ranks_run_ahead_while_they_log_and_watch_the_clock_and_end_alike(kind, plugins):
     def script(_):
         turns = LambdaCallback(on_train_batch_start=lambda trainer, *_: take_turns(trainer.fit_loop.total_batch_idx))
-        callbacks = [turns, ModelCheckpoint("out", "best", "val_loss"), ModelCheckpoint("timed", train_time_interval=timedelta(hours=1))]
+        callbacks = [
+            turns,
+            ModelCheckpoint("out", "best", "val_loss"),
+            ModelCheckpoint("timed", train_time_interval=timedelta(hours=1)),
+        ]
         settings = {"logger": CSVLogger("logs", version=0), "log_every_n_steps": 1, "max_time": {"hours": 1}}
-        trainer, module = fit({"consistency": "ssp"}, kind, callbacks=callbacks, **settings)
+        trainer, module = fit({"consistency": "ssp"}, kind, None, plugins, callbacks=callbacks, **settings)
         assert trainer.callback_metrics["paceline/samples"] > 200
         weights, best = weights_of(module), callbacks[1].best_model_score.item()
         again = trainer.validate(module, loader(24), "out/best.ckpt", verbose=False)[0]["val_loss"]
@@ -123,7 +139,9 @@ def test_stale_ranks_save_and_stop_by_the_clock_at_the_same_step():
 
     first, second = launched(script, 2)
     saved = sorted(int(each.stem.removeprefix("step=")) for each in Path("out").iterdir())
-    assert first == second and saved and all(later - earlier > 1 for earlier, later in zip(saved, saved[1:], strict=False))
+    assert (
+        first == second and saved and all(later - earlier > 1 for earlier, later in zip(saved, saved[1:], strict=False))
+    )
 
 
 def test_a_checkpoint_that_one_rank_alone_sees_fails_all():

@@ -160,7 +160,9 @@ def sharded_job(shard, consistency, make_optimizer=sgd, **options):
     """Returns the model, its optimizer, and this rank's share of the data."""
     mesh = grid()
     model = shard(network(), mesh["inside"])
-    model, optimizer = paceline.torch.prepare(model, make_optimizer(model), consistency, group=mesh["across"], **options)
+    model, optimizer = paceline.torch.prepare(
+        model, make_optimizer(model), consistency, group=mesh["across"], **options
+    )
     whole_batch = shard is with_tensor_parallelism
     return model, optimizer, (mesh["across"].get_local_rank(), 2) if whole_batch else (dist.get_rank(), 4)
 
@@ -199,7 +201,9 @@ def test_local_steps_across_split_replicas_equal_those_across_whole_ones(kind, c
     def script(_):
         if kind == "pipeline":
             model = stage_of(mesh := grid())
-            model, optimizer = paceline.torch.prepare(model, sgd(model), consistency, local_steps=3, group=mesh["across"])
+            model, optimizer = paceline.torch.prepare(
+                model, sgd(model), consistency, local_steps=3, group=mesh["across"]
+            )
             train_stage(model, optimizer, mesh, infers_shapes=False)  # That pass would count as samples.
         else:
             model, optimizer, share = sharded_job(kind, consistency, local_steps=3)

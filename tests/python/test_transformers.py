@@ -145,13 +145,17 @@ def test_stale_ranks_run_ahead_while_they_log_and_count_tokens_and_end_alike(bac
 
     (first, tokens), second = launched(script, 2, backend)
     assert_all_close([second[0]], first, atol=0)
-    assert tokens == second[1] == sum(int(row["attention_mask"].sum()) for row in (list(data) if data else texts(80) * 3))
+    assert (
+        tokens == second[1] == sum(int(row["attention_mask"].sum()) for row in (list(data) if data else texts(80) * 3))
+    )
     assert any(b"paceline/wait_fraction" in file.read_bytes() for file in Path().rglob("events.out.*"))
 
 
 @pytest.mark.parametrize("consistency", ["ssp", "asp", "local-sgd", "switch"])
 def test_a_stale_checkpoint_has_the_weights_that_were_evaluated_and_resumes(consistency):
-    options = {"consistency": consistency} | ({"switch_window": 1, "switch_threshold": 9} if consistency == "switch" else {})
+    options = {"consistency": consistency} | (
+        {"switch_window": 1, "switch_threshold": 9} if consistency == "switch" else {}
+    )
     settings = {"eval_strategy": "steps", "eval_steps": 7, "save_strategy": "steps", "save_steps": 7}
 
     def script(_):

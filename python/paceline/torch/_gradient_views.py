@@ -73,5 +73,9 @@ class GradientViews:
         for at, parameter in enumerate(self._shared.parameters):
             gradient = parameter.grad
             is_dense = gradient is not None and gradient.layout == torch.strided
-            if is_dense and self._gives_views and gradient.data_ptr() in (self._mean_addresses[at], self._own_addresses[at]):
+            if (
+                is_dense
+                and self._gives_views
+                and gradient.data_ptr() in (self._mean_addresses[at], self._own_addresses[at])
+            ):
                 parameter.grad = gradient.clone()

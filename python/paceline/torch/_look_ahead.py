@@ -98,7 +98,9 @@ def _leave_stored(
 ) -> None:
     """In the parameters that outlive the wrapper and the optimizer, unless the script has changed them."""
     pairs = zip((reference() for reference in references), as_read, strict=True)
-    unedited = [(local(each), read) for each, read in pairs if each is not None and not differing([local(each)], [read])]
+    unedited = [
+        (local(each), read) for each, read in pairs if each is not None and not differing([local(each)], [read])
+    ]
     if unedited:
         with contextlib.suppress(Error):
             table.pull_stored()

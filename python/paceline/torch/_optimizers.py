@@ -75,7 +75,9 @@ def _to_local_parts(slots: Any) -> Any:
 def _from_local_parts(slots: Any, parameter: torch.Tensor) -> Any:
     if not is_dtensor(parameter):
         return slots
-    parts = {key: value[_LOCAL_PART] for key, value in slots.items() if isinstance(value, dict) and _LOCAL_PART in value}
+    parts = {
+        key: value[_LOCAL_PART] for key, value in slots.items() if isinstance(value, dict) and _LOCAL_PART in value
+    }
     return slots | {key: from_local(part, parameter) for key, part in parts.items()}
 
 
@@ -87,7 +89,9 @@ def export_state(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, An
     numbers = {old: new for new, old in enumerate(named)}
     unnamed = set(old_numbers) - numbers.keys()
     state = {
-        numbers.get(key, key): _to_local_parts(slots) for key, slots in whole.get("state", {}).items() if key not in unnamed
+        numbers.get(key, key): _to_local_parts(slots)
+        for key, slots in whole.get("state", {}).items()
+        if key not in unnamed
     }
     groups = [
         settings_of(group) | {"params": [numbers[old] for old in group["params"] if old in numbers]}

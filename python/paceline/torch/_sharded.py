@@ -130,4 +130,6 @@ class Sharding:
             dist.broadcast(flat, dist.get_global_rank(group, 0), group)
             if group.rank() > 0:
                 pieces = flat.split([each.numel() for each in parts])
-                yield from ((name, each.view(part.shape)) for name, part, each in zip(names, parts, pieces, strict=True))
+                yield from (
+                    (name, each.view(part.shape)) for name, part, each in zip(names, parts, pieces, strict=True)
+                )

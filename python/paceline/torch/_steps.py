@@ -149,7 +149,9 @@ class Steps:
         for name, weights in self._replica.sharding.broadcast_replicated():
             at = shared.places[name]
             with shared.waiting.lock:
-                engine.take_as_read(at, weights) if isinstance(engine, Pusher) else shared.weights[at].data.copy_(weights)
+                engine.take_as_read(at, weights) if isinstance(engine, Pusher) else shared.weights[at].data.copy_(
+                    weights
+                )
 
     def _on_use_of_weights(self, evaluates: bool) -> None:
         """A pass without gradients between a forward and a backward pass is a part of the step, as a teacher's is."""

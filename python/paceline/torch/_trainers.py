@@ -10,7 +10,9 @@ from paceline._errors import InputError
 from paceline._options import Options
 from paceline.torch import Job, prepare
 
-_OPTIONS = (inspect.signature(prepare).parameters.keys() - {"model", "optimizer", "options"}) | Options.__optional_keys__
+_OPTIONS = (
+    inspect.signature(prepare).parameters.keys() - {"model", "optimizer", "options"}
+) | Options.__optional_keys__
 
 
 def take_options(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -233,7 +233,9 @@ class ProcessGroup(BaseGroup):
         memory = Memory()
         inputs = self._split_rows(input, memory.of(input), input_split_sizes)
         outputs = self._split_rows(output, memory.of(output, False, True), output_split_sizes)
-        return self._start([(collective(_EXCHANGE, "all_to_all", input.dtype), inputs, outputs)], memory, [output], opts)
+        return self._start(
+            [(collective(_EXCHANGE, "all_to_all", input.dtype), inputs, outputs)], memory, [output], opts
+        )
 
     # As earlier releases of PyTorch call them.
     _allgather_base = all_gather_single

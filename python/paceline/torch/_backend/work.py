@@ -79,9 +79,10 @@ class Work(dist.Work):
             unfinished -= {work for work in unfinished.copy() if work.requests[-1].is_done}
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """After a `timeout` of its own, the call goes on."""
         seconds = timeout.total_seconds() if timeout else self._seconds
         for request in self.requests:
-            self._communicator.finish(request, seconds)
+            self._communicator.finish(request, seconds, not timeout)
         if self._unfinished is not None:
             self._unfinished.discard(self)
         with self._lock:
@@ -89,7 +90,7 @@ class Work(dist.Work):
         return True
 
     def ends_within(self, seconds: float) -> bool:
-        """Unlike wait(), it leaves the group whole if not."""
+        """It raises no error."""
         return self._communicator.wait(self.requests[-1], seconds)
 
     def is_completed(self) -> bool:
