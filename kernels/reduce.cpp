@@ -110,8 +110,8 @@ void reduce_floats(ReduceOp op, const ReduceOperands& operands) {
   if (op == ReduceOp::mean) fold<Format>(operands, add, [count](Wide sum) { return sum / count; });
   if (op == ReduceOp::product) fold<Format>(operands, [](Wide a, Wide b) { return a * b; });
   // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself.
-  if (op == ReduceOp::min) fold<Format>(operands, [](Wide a, Wide b) { return (a <= b) | (a != a) ? a : b; });
-  if (op == ReduceOp::max) fold<Format>(operands, [](Wide a, Wide b) { return (a >= b) | (a != a) ? a : b; });
+  if (op == ReduceOp::min) fold<Format>(operands, [](Wide a, Wide b) { return ((a <= b) | (a != a)) ? a : b; });
+  if (op == ReduceOp::max) fold<Format>(operands, [](Wide a, Wide b) { return ((a >= b) | (a != a)) ? a : b; });
   // NOLINTEND(misc-redundant-expression)
 }
 

@@ -268,7 +268,7 @@ void CreditLink::end() {
   complete(unsent, false);
   complete(abandoned_, false);
   if (receiver_ != nullptr && (failed() || !closing_)) {
-    receiver_->on_failure(failure_.value_or(running_error("it closed the connection")));
+    receiver_->on_failure(failure_.value_or(running_error("{}", closed_by_peer)));
   }
   ended_signal_.notify();
 }

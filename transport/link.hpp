@@ -17,6 +17,9 @@ using boost::asio::awaitable;
 
 class Link;
 
+/// The error of a link that its peer has closed in good order.
+inline constexpr std::string_view closed_by_peer = "it closed the connection";
+
 /// Read-only access to a payload that arrived. Dropping it returns the credit. It may outlive its link's close.
 class Lease {
  public:

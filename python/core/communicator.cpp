@@ -67,6 +67,7 @@ class CommunicatorHandle {
 
   void dial(const std::vector<std::string>& notices) {
     std::vector<std::vector<std::string>> addresses;
+    addresses.reserve(rank_);
     for (std::uint32_t rank = 0; rank < rank_; ++rank) addresses.push_back(candidates_in(notices.at(rank)));
     run(communicator_->dial_lower_ranks(std::move(addresses)));
   }

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,17 @@ def _do_nothing() -> None:
     pass
 
 
+def _metrics_of_rank_0(callback: ModelCheckpoint, trainer: pl.Trainer) -> dict[str, torch.Tensor]:
+    """All ranks must name and rank a checkpoint alike, and a step's metrics are each rank's own."""
+    own = type(callback)._monitor_candidates(callback, trainer)
+    shared = trainer.strategy.broadcast({name: value.cpu() for name, value in own.items()})
+    return {name: value.to(own.get(name, value).device) for name, value in shared.items()}
+
+
 class Strategy(DDPStrategy):
     """It takes the options of paceline.torch.prepare() too, and wraps the module with that in place of DDP."""
+
+    model: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._options = take_options(kwargs)
@@ -43,13 +53,20 @@ class Strategy(DDPStrategy):
     def job(self) -> Job:
         if not isinstance(self.model, Model):
             raise InputError("there is a job only while fit() runs")
-        return self.model.job
+        job: Job = self.model.job
+        return job
 
     def setup(self, trainer: pl.Trainer) -> None:
         require_same_checkpoint(Path(trainer.ckpt_path).name if trainer.ckpt_path else "no checkpoint")
+        if self._is_stale and getattr(trainer, "_val_check_time_interval", None) is not None:
+            raise InputError("stale ranks would reach a val_check_interval of time at other steps; give it in batches")
         super().setup(trainer)
-        if self._is_stale:  # Each rank still stops on its own SIGTERM, which launchers send to all.
+        if self._is_stale:
+            # Each rank still stops on its own SIGTERM, which launchers send to all.
             trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _do_nothing
+            for callback in trainer.checkpoint_callbacks:
+                if isinstance(callback, ModelCheckpoint):
+                    callback._monitor_candidates = functools.partial(_metrics_of_rank_0, callback)
 
     def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
         return prepare(model, **{"device_ids": self.determine_ddp_device_ids()} | self._options)[0]

@@ -1,10 +1,14 @@
 """Hugging Face's Trainer on Paceline. See docs/trainers.md."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.data_loader import SeedableRandomSampler
 from transformers.trainer_utils import get_last_checkpoint
 
 from paceline._errors import InputError
@@ -20,25 +24,34 @@ _STATE_FILES = ("trainer_state.json", "optimizer.pt", "scheduler.pt")  # Trainer
 class Trainer(transformers.Trainer):
     """It takes the options of paceline.torch.prepare() too. To combine it with another subclass, name it first."""
 
+    model_wrapped: Any
+    _globalstep_last_logged: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._paceline_options = take_options(kwargs)
         self._is_stale = is_stale(self._paceline_options)
+        self._resumes = self._averages_tokens = False
+        self._last_job: Job | None = None
         self._uncounted_tokens = 0  # This rank's since the last sync, which so far stand for every rank's.
         super().__init__(*args, **kwargs)
         if self.args.n_gpu > 1:
             raise InputError(f"this one process would use {self.args.n_gpu} GPUs; start a rank for each, with torchrun")
-        if self._is_stale:
-            self.args.average_tokens_across_devices = False
+        if self.args.device.type == "cpu":  # Transformers 4 calls it cpu:0, to which it then cannot load a checkpoint.
+            self.args._setup_devices = torch.device("cpu")
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         Accelerator._adopt(self.accelerator, self._paceline_options)
+        if self._is_stale and self._counts_tokens:
+            self.accelerator.gather = self._gather_or_estimate
 
     @property
     def job(self) -> Job:
-        if not isinstance(self.model_wrapped, Model):
+        """Each train() has one, and closes it."""
+        job = self.model_wrapped.job if isinstance(self.model_wrapped, Model) else self._last_job
+        if not isinstance(job, Job):
             raise InputError("there is no job until train() has begun")
-        return self.model_wrapped.job
+        return job
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         folder = resume_from_checkpoint
@@ -46,9 +59,37 @@ class Trainer(transformers.Trainer):
             folder = Path(self.args.output_dir).is_dir() and get_last_checkpoint(self.args.output_dir)
         files = [name for name in _STATE_FILES if folder and Path(str(folder), name).is_file()]
         require_same_checkpoint(f"{Path(str(folder)).name} with {files}" if folder else "no checkpoint")
-        result = super().train(folder or resume_from_checkpoint, *args, **kwargs)
+        self._resumes = bool(folder)
+        self._averages_tokens = self.args.average_tokens_across_devices
+        with self._averaging_tokens(self._averages_tokens and not self._is_stale):
+            result = super().train(folder or resume_from_checkpoint, *args, **kwargs)
         self._sync()
+        self._last_job, self.model_wrapped = self.job, self.model
+        self._last_job.close()
         return result
+
+    def get_train_dataloader(self) -> Any:
+        with self.accelerator._for_training(lambda _: True):
+            loader = super().get_train_dataloader()
+        # Accelerate 1.12 goes back to the first epoch's order when it skips the batches that a checkpoint has seen.
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        if self._resumes and isinstance(sampler, SeedableRandomSampler):
+            sampler.set_epoch = lambda epoch: setattr(sampler, "epoch", epoch or sampler.epoch)
+        return loader
+
+    @contextlib.contextmanager
+    def _averaging_tokens(self, averages: bool) -> Iterator[None]:
+        """That is a collective for each batch. The script may use its arguments again, so they are put back."""
+        before, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, averages
+        try:
+            yield
+        finally:
+            self.args.average_tokens_across_devices = before
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        averages = self._averages_tokens if self.is_in_train else self.args.average_tokens_across_devices
+        with self._averaging_tokens(averages):
+            return super().evaluation_loop(*args, **kwargs)
 
     def _sync(self) -> None:
         if not (self._is_stale and is_open(self.job)):
@@ -63,16 +104,12 @@ class Trainer(transformers.Trainer):
     def _counts_tokens(self) -> bool:
         return self.args.include_num_input_tokens_seen not in ("no", False)
 
-    def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(model, inputs, *args, **kwargs)
-        if self._is_stale and self._counts_tokens and getattr(self.model, "main_input_name", "input_ids") in inputs:
-            self.accelerator.gather = self._estimate_tokens  # Which Trainer calls next.
-        return loss
-
-    def _estimate_tokens(self, own: torch.Tensor) -> torch.Tensor:
-        del self.accelerator.gather
-        self._uncounted_tokens += int(own)
-        return own * self.args.world_size
+    def _gather_or_estimate(self, tensor: Any) -> Any:
+        """Trainer gathers each batch's count of tokens, in the middle of its loop."""
+        if id(sys._getframe(1).f_locals.get("input_tokens")) != id(tensor):
+            return Accelerator.gather(self.accelerator, tensor)
+        self._uncounted_tokens += int(tensor)
+        return tensor * self.args.world_size
 
     def _maybe_log_save_evaluate(self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         control = self.control
@@ -84,10 +121,8 @@ class Trainer(transformers.Trainer):
 
     def _log_own_loss(self, total: torch.Tensor, grad_norm: Any, rate: float | None, start_time: float) -> None:
         """Trainer would gather every rank's."""
-        steps, self._globalstep_last_logged = (
-            self.state.global_step - self._globalstep_last_logged,
-            self.state.global_step,
-        )
+        steps = self.state.global_step - self._globalstep_last_logged
+        self._globalstep_last_logged += steps
         self._total_loss_scalar += total.item()
         logs = {"loss": total.item() / steps} | ({} if grad_norm is None else {"grad_norm": float(grad_norm)})
         total.zero_()

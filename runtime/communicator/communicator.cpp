@@ -133,7 +133,9 @@ void Communicator::on_table_message(Peer& peer, const Header& header, Lease leas
 }
 
 void Communicator::on_peer_lost(Peer& peer, const Error& error) {
-  members_.connections[ranks_.at(&peer)]->loss = running_error("{}; look at that process", error.what());
+  Connection& connection = *members_.connections[ranks_.at(&peer)];
+  connection.loss = running_error("{}; look at that process", error.what());
+  connection.has_left = std::string_view(error.what()).ends_with(closed_by_peer);
   advance(ranks_.at(&peer));
 }
 
@@ -177,6 +179,7 @@ Error Communicator::timeout_error(const Request& request, double seconds) const 
       request.is_collective() && collectives_.current() != nullptr ? collectives_.current() : &request;
   auto ranks = request.is_collective() ? collectives_.awaited_ranks() : std::vector{request.root};
   std::vector<std::string> names;
+  names.reserve(ranks.size());
   for (const auto rank : ranks) {
     names.push_back(rank == Request::any_rank ? "any rank" : fmt::format("rank {}", members_.global_ranks[rank]));
   }

@@ -28,6 +28,7 @@ struct Connection {
   Peer& peer;
   std::deque<Channel> channels;
   std::optional<Error> loss;  ///< Once the rank has left, died or failed. What it had sent may still be taken.
+  bool has_left = false;
 };
 
 /// The ranks of a Communicator.

@@ -53,7 +53,7 @@ void PointToPoint::advance(std::uint32_t rank) {
   make_offers(ranks_[rank], connection->channels[Connection::offers]);
   send_messages(ranks_[rank], *connection);
   receive_messages(rank, *connection);
-  if (connection->loss) require_no_need_of(rank, *connection->loss);
+  if (connection->loss) on_loss(rank, *connection->loss);
 }
 
 void PointToPoint::make_offers(WithRank& with, Channel& offers) {
@@ -153,15 +153,24 @@ void PointToPoint::accept(const Offer& offer, Request& receive) {
   ranks_[offer.rank].to_receive.push_back({&receive, offer.envelope.number});
 }
 
-// A rank that took part in a receive from anyone cannot be told from one that did not, so that needs all to be gone.
-void PointToPoint::require_no_need_of(std::uint32_t rank, const Error& loss) const {
-  const bool is_alone = std::ranges::all_of(members_.connections, [](const auto& one) { return !one || one->loss; });
+// A receive that nothing has matched fails alone, since the script may not mean to wait for it. One from any rank goes
+// on while others are there, unless that rank has died.
+void PointToPoint::on_loss(std::uint32_t rank, const Error& loss) {
+  const auto error_of = [&](const Request& request) {
+    if (loss.kind() == Error::Kind::input) return loss;
+    return running_error("rank {} cannot finish {}: {}", members_.global_ranks[members_.rank], request.call,
+                         loss.what());
+  };
+  const bool fails_any = !members_.connections[rank]->has_left ||
+                         std::ranges::all_of(members_.connections, [](const auto& one) { return !one || one->loss; });
+  std::erase_if(unmatched_receives_, [&](Request* receive) {
+    if (receive->root != rank && (receive->root != Request::any_rank || !fails_any)) return false;
+    receive->error = error_of(*receive);
+    finish(*receive);
+    return true;
+  });
   for (const auto& entry : unfinished_) {
-    const Request& request = *entry.second;
-    if (request.root != rank && (request.root != Request::any_rank || !is_alone)) continue;
-    if (loss.kind() == Error::Kind::input) throw Error(loss);
-    throw running_error("rank {} cannot finish {}: {}", members_.global_ranks[members_.rank], request.call,
-                        loss.what());
+    if (entry.second->root == rank) throw error_of(*entry.second);
   }
 }
 

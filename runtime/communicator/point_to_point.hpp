@@ -52,7 +52,7 @@ class PointToPoint {
   void on_offer(Offer offer);
   void accept(const Offer& offer, Request& receive);
   void send_to_self(Request& send);
-  void require_no_need_of(std::uint32_t rank, const Error& loss) const;
+  void on_loss(std::uint32_t rank, const Error& loss);
   void finish(Request& request);
 
   Members& members_;

@@ -7,6 +7,7 @@ from pathlib import Path
 import accelerate
 import pytest
 import torch
+from accelerate.local_sgd import LocalSGD
 from launched import assert_all_close, launched, take_turns, weights_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -62,13 +63,14 @@ def test_bsp_ends_as_stock_accelerate_does_also_when_resumed_within_an_epoch(pre
             if resumes:
                 accelerator.load_state("state")
             for epoch in range(resumes, 3):
-                loader.set_epoch(epoch)
                 rest = accelerator.skip_first_batches(loader, 4) if resumes and epoch == 1 else loader
+                loader.set_epoch(epoch), rest.set_epoch(epoch)
                 seen += train(
                     accelerator, *parts, rest, lambda: resumes or next(batches) != 14 or accelerator.save_state("state")
                 )
             accelerator.wait_for_everyone()
-            assert type(model := accelerator.unwrap_model(parts[0])) is nn.Sequential
+            model = accelerator.unwrap_model(parts[0])
+            assert type(model) is nn.Sequential
             return dict(model.named_parameters()), seen[-16:]
 
         return launched(script, 2)
@@ -85,6 +87,7 @@ def test_stale_ranks_run_ahead_log_the_jobs_numbers_and_are_alike_once_they_have
         model, *parts, loader = prepared(accelerator)
         before, steps = weights_of(model), iter(range(1, 99))
         train(accelerator, model, *parts, loader, lambda: take_turns(next(steps)))
+        accelerator.free_memory()
         accelerator.wait_for_everyone()
         assert accelerator.job.samples == 80 and not torch.equal(before["0.weight"], model.module[0].weight)
         after = weights_of(model)
@@ -123,8 +126,41 @@ def test_a_backward_pass_can_be_told_to_average():
 
 def test_ranks_that_accelerate_does_not_see_are_refused():
     def script(_):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
         with pytest.raises(paceline.InputError, match="2 ranks were started, but Accelerate sees 1"):
             paceline.accelerate.Accelerator()
+
+    launched(script, 2)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(samples(self.count))
+
+
+def test_a_stream_for_training_lets_ranks_run_ahead_and_one_for_evaluation_has_no_padding():
+    def script(_):
+        accelerator, steps = accelerator_of({"consistency": "ssp"}), iter(range(1, 99))
+        optimizer = torch.optim.SGD((model := nn.Linear(6, 1)).parameters(), 0.1)
+        parts = model, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer)
+        *parts, training, held_out = accelerator.prepare(*parts, DataLoader(Stream(80), 4), DataLoader(Stream(9), 4))
+        train(accelerator, *parts, training, lambda: take_turns(next(steps)))
+        model.eval()
+        assert torch.cat([accelerator.gather_for_metrics(ids) for *_, ids in held_out]).tolist() == list(range(9))
+        with pytest.raises(paceline.InputError, match="its padding would count"):
+            [accelerator.gather_for_metrics(ids) for *_, ids in training]
+
+    launched(script, 2)
+
+
+def test_a_compiled_wrapper_is_unwrapped_and_accelerates_local_sgd_is_refused():
+    def script(_):
+        model, *_ = prepared(accelerator := accelerator_of({}))
+        assert accelerator.unwrap_model(torch.compile(model), keep_torch_compile=False) is model.module
+        with pytest.raises(paceline.InputError, match="use consistency='local-sgd'"), LocalSGD(accelerator, model, 2):
+            pass
 
     launched(script, 2)

@@ -3,11 +3,13 @@
 import functools
 import random
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import results, wait_for
+from ranks import hear, results, tell, wait_for
 
 import paceline.torch  # noqa: F401
 
@@ -132,6 +134,9 @@ def test_every_type_has_every_reduction_that_suits_it():
         assert_same(reduced(Op.SUM, given).float(), want.float())
         given = [values(rank, 99) for rank in range(3)]
         assert_same(reduced(dist._make_nccl_premul_sum(0.25), given), in_rank_order(torch.add, given) / 4)
+        given = [each.bfloat16() for each in given]
+        want = in_rank_order(torch.add, [each.float() * 0.3 for each in given]).bfloat16()
+        assert_same(reduced(dist._make_nccl_premul_sum(0.3), given), want)
 
     run(script, 3)
 
@@ -188,7 +193,8 @@ def test_messages_are_matched_by_tag_in_the_order_of_their_sends(transport):
         other = 1 - rank
         sends = [dist.isend(values(at + rank, count), other, tag=tag) for at, (tag, count) in enumerate(plan)]
         for at, (tag, count) in sorted(enumerate(plan), key=lambda entry: -entry[1][0]):
-            assert dist.recv(tensor := torch.empty(count), other if at % 2 else None, tag=tag) == other
+            tensor = torch.empty(count)
+            assert dist.recv(tensor, other if at % 2 else None, tag=tag) == other
             assert_same(tensor, values(at + other, count))
             if at % 7 == 0:
                 dist.all_reduce(torch.ones(1))
@@ -206,7 +212,7 @@ def test_a_send_and_a_receive_that_are_only_polled_both_complete():
     run(script, 2)
 
 
-def test_asynchronous_calls_go_on_while_the_script_does_something_else(tmp_path):
+def test_asynchronous_calls_go_on_while_the_script_does_something_else():
     def script(rank):
         tensor = torch.ones(3_000_000, device="cpu")
         dist.all_reduce(tensor, async_op=True)  # Nothing holds the work.
@@ -225,6 +231,84 @@ def test_futures_chain_and_a_callback_may_wait_for_a_further_collective():
             assert_same(future.wait(), torch.full((400_000,), 5.0))
 
     run(script, 2)
+
+
+def test_a_callback_may_wait_for_a_later_calls_future():
+    def script(rank):
+        if rank == 1:
+            hear("chained")
+        first, second = (dist.all_reduce(torch.ones(9) * each, async_op=True).get_future() for each in (1, 2))
+        total = first.then(lambda done: done.value()[0] + second.wait()[0])
+        tell("chained") if rank == 0 else None
+        assert_same(total.wait(), torch.full((9,), 6.0))
+
+    run(script, 2)
+
+
+def test_collectives_in_callbacks_keep_their_order_among_the_scripts_own():
+    """As under PowerSGD. All have one shape, so no check could tell them apart."""
+
+    def script(rank):
+        def again(future):
+            return dist.all_reduce(future.value()[0] * 100, async_op=True).get_future().wait()[0]
+
+        draw, futures = random.Random(rank), []
+        for at in range(40):
+            futures.append(dist.all_reduce(torch.full((9,), at), async_op=True).get_future().then(again))
+            time.sleep(draw.choice([0, 0, 0.003]))
+        assert [each.wait()[0].item() for each in futures] == [400 * at for at in range(40)]
+
+    run(script, 2)
+
+
+def test_a_later_wait_covers_earlier_calls_on_copies():
+    def script(_):
+        matrices = [torch.ones(5, 2) for _ in range(6)]
+        for each in matrices:
+            dist.all_reduce(each[:, 0], async_op=True)
+        dist.barrier()
+        assert all(each.tolist() == [[2, 1]] * 5 for each in matrices)
+
+    run(script, 2)
+
+
+def test_an_asynchronous_sparse_sum_does_not_wait():
+    def script(rank):
+        if rank == 1:
+            hear("started")
+        work = dist.all_reduce(tensor := torch.eye(3).to_sparse(), async_op=True)
+        tell("started") if rank == 0 else None
+        assert work.wait() and tensor.coalesce().values().tolist() == [2] * 3
+
+    run(script, 2)
+
+
+def test_calls_work_in_compiled_code_and_in_the_groups_short_forms():
+    def script(rank):
+        @torch.compile(backend="eager")
+        def compiled(tensor):
+            dist.broadcast(tensor := tensor + 1, 1)
+            dist.all_reduce(tensor, async_op=True).wait()
+            return tensor * 10
+
+        assert compiled(torch.tensor([rank])).item() == 40
+        dist.group.WORLD.allreduce([tensor := torch.tensor([rank])], op=Op.MAX).wait()
+        assert tensor.item() == 1
+
+    run(script, 2)
+
+
+def test_a_thread_that_outlives_the_script_keeps_its_group():
+    def script(rank):
+        def late():
+            time.sleep(0.3)
+            dist.barrier()
+            tell(f"done-{rank}")
+
+        threading.Thread(target=late).start()
+
+    run(script, 2)
+    assert Path("done-0").exists() and Path("done-1").exists()
 
 
 def test_threads_use_groups_of_their_own_at_once(transport):
@@ -247,7 +331,7 @@ def test_threads_use_groups_of_their_own_at_once(transport):
 def test_subgroups_and_a_second_start_work_and_leave_no_thread_or_file_behind(tmp_path):
     def script(rank):
         def resources():
-            return [len(list(tmp_path.joinpath("/proc/self", each).iterdir())) for each in ("task", "fd")]
+            return [len(list(Path("/proc/self", each).iterdir())) for each in ("task", "fd")]
 
         counts = []
         for attempt in range(3):

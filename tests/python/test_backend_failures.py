@@ -148,6 +148,20 @@ def test_a_rank_that_has_ended_fails_nobody_who_does_not_need_it():
     assert run(script, 3) == [None, 5, 5]
 
 
+def test_a_receive_from_any_rank_fails_for_a_death_and_leaves_the_group_whole():
+    def script(rank):
+        dist.barrier()
+        if rank == 0:
+            die()
+        assert "lost rank 0" in error_of(lambda: dist.recv(torch.ones(1)))
+        tell(f"failed-{rank}")
+        hear(f"failed-{3 - rank}")
+        (dist.send if rank == 1 else dist.recv)(tensor := torch.tensor([rank]), 3 - rank)
+        return tensor.item()
+
+    assert run(script, 3) == [None, 1, 1]
+
+
 def test_a_frozen_rank_is_named_and_a_busy_one_is_not():
     def script(rank):
         group = dist.new_group(pg_options={"silence_seconds": 1})

@@ -1,5 +1,6 @@
 """paceline.lightning.Strategy beside Lightning's DDP."""
 
+import itertools
 import shutil
 import time
 from datetime import timedelta
@@ -139,9 +140,7 @@ def test_stale_ranks_save_and_stop_by_the_clock_at_the_same_step():
 
     first, second = launched(script, 2)
     saved = sorted(int(each.stem.removeprefix("step=")) for each in Path("out").iterdir())
-    assert (
-        first == second and saved and all(later - earlier > 1 for earlier, later in zip(saved, saved[1:], strict=False))
-    )
+    assert first == second and saved and all(later - earlier > 1 for earlier, later in itertools.pairwise(saved))
 
 
 def test_a_checkpoint_that_one_rank_alone_sees_fails_all():
@@ -172,3 +171,15 @@ def test_an_error_in_one_ranks_step_ends_all():
 def test_an_unknown_option_is_refused():
     with pytest.raises(paceline.InputError, match="there is no option 'stalenes'"):
         paceline.lightning.Strategy(stalenes=3)
+
+
+def test_stale_ranks_agree_on_a_checkpoint_that_a_steps_metric_names():
+    def script(_):
+        best = ModelCheckpoint("out", "{step}-{loss_step:.4f}", "loss_step", every_n_train_steps=5)
+        fit({"consistency": "ssp"}, callbacks=[best])
+        with pytest.raises(paceline.InputError, match="give it in batches"):
+            fit({"consistency": "ssp"}, val_check_interval=timedelta(seconds=1))
+        return best.best_model_path
+
+    first, second = launched(script, 2)
+    assert first == second and Path(first).exists()

@@ -235,7 +235,8 @@ def test_stale_replicas_learn_and_their_ranks_keep_the_same_whole_parameters(sha
             time.sleep(0.004 * ((step + rank) % 3))
         loss()
         model.job.sync()
-        assert (last := loss()) < first / 5
+        last = loss()
+        assert last < first / 5
         assert model.job.consistency == ("asp" if consistency == "switch" else consistency)
         return torch.stack(norms), last, {name: whole(each) for name, each in model.state_dict().items()}
 

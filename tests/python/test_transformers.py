@@ -73,7 +73,8 @@ def test_bsp_ends_as_stock_trainer_does(case):
         return launched(script, 2)
 
     want, got = run(STOCK)[0], run({})
-    assert want[1][-3:-1].mean() < want[1][:2].mean() - 0.05
+    first = CASES[case].get("model", language_model)().state_dict()
+    assert max((want[0][name] - first[name]).abs().max() for name in first) > 0.01
     assert_all_close([each[0] for each in got], want[0])
     assert_all_close([each[1] for each in got], want[1], atol=2e-4)  # Some releases round to 4 places.
 
@@ -117,9 +118,9 @@ def test_evaluation_counts_each_sample_once(consistency):
 
         trainer = trainer_of({"consistency": consistency}, compute_metrics=count, per_device_eval_batch_size=8)
         trainer.train()
-        return [trainer.evaluate(texts(size))["eval_firsts"] for size in (22, 24)]
+        return [trainer.evaluate(data)["eval_firsts"] for data in (texts(22), texts(24), Stream(22))]
 
-    assert launched(script, 3) == [[[at % 20 for at in range(size)] for size in (22, 24)]] * 3
+    assert launched(script, 3) == [[[at % 20 for at in range(size)] for size in (22, 24, 22)]] * 3
 
 
 class TakeTurns(TrainerCallback):
@@ -128,11 +129,14 @@ class TakeTurns(TrainerCallback):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
     def __iter__(self):
-        return iter(texts(240))
+        return iter(texts(self.count))
 
 
-@pytest.mark.parametrize("data", [None, Stream()], ids=["list", "stream"])
+@pytest.mark.parametrize("data", [None, Stream(240)], ids=["list", "stream"])
 @pytest.mark.parametrize("backend", ["gloo", "paceline"])
 def test_stale_ranks_run_ahead_while_they_log_and_count_tokens_and_end_alike(backend, data):
     def script(_):
@@ -179,7 +183,7 @@ def test_a_stale_checkpoint_has_the_weights_that_were_evaluated_and_resumes(cons
 def test_a_checkpoint_that_one_rank_alone_sees_fails_all(hidden):
     launched(lambda _: trainer_of({}, max_steps=4, save_strategy="steps", save_steps=2).train(), 2)
     shutil.copytree("out", "other/out")
-    os.rename(f"other/out/{hidden}", "hidden")
+    Path("other/out", hidden).rename("hidden")
 
     def script(rank):
         os.chdir("other" if rank else ".")
@@ -198,8 +202,23 @@ def test_it_combines_with_another_subclass_and_trains_twice():
         arguments = transformers.Seq2SeqTrainingArguments("out", use_cpu=True, max_steps=5, report_to=[])
         trainer = Both(language_model(), arguments, train_dataset=texts(80), consistency="ssp")
         trainer.train(), trainer.train()
-        assert trainer.job.steps == 10
+        assert trainer.job.steps == 5 and arguments.average_tokens_across_devices
         return weights_of(trainer.model)
+
+    first, second = launched(script, 2)
+    assert_all_close([second], first, atol=0)
+
+
+def test_a_merged_model_is_trained_on_by_another_trainer_or_by_one_rank():
+    def script(rank):
+        (first := trainer_of({}, with_lora, max_steps=2)).train()
+        merged = first.model.merge_and_unload().requires_grad_()
+        trainer_of({"consistency": "ssp"}, lambda: merged, max_steps=2).train()
+        weights = weights_of(merged)
+        if rank == 0:
+            merged(**torch.utils.data.default_collate(texts(2))).loss.backward()
+            torch.optim.SGD(merged.parameters(), 0.1).step()
+        return weights
 
     first, second = launched(script, 2)
     assert_all_close([second], first, atol=0)

@@ -53,7 +53,8 @@ def _end_earlier_jobs(model: torch.nn.Module) -> None:
     """Parameters belong to one job."""
     ids = set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()
     for steps in open_jobs():
-        if not ids.isdisjoint(map(id, steps.member.shared.parameters)):
+        unfrozen = [each for each in steps.member.replica.frozen.values() if each.requires_grad]
+        if not ids.isdisjoint(map(id, (*steps.member.shared.parameters, *unfrozen))):
             steps.end_for_next_job()
 
 

@@ -44,7 +44,7 @@ def is_pytorchs(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def is_only_making_state() -> bool:
-    """Within an optimizer's step: torch.distributed.checkpoint takes one at a rate of 0, to have a state to load into."""
+    """In an optimizer's step: torch.distributed.checkpoint takes one at a rate of 0, to have a state to load into."""
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_A_CALLER)
     return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
 

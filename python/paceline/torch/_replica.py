@@ -133,7 +133,10 @@ class Replica:
     def require_same_form(self) -> None:
         for name, parameter in self.frozen.items():
             if parameter.requires_grad:
-                raise InputError(f"'{name}' was frozen at prepare(); to train it later, call prepare() again")
+                raise InputError(
+                    f"'{name}' was frozen at prepare(); to train it later, call prepare() again, or a trainer's fit() "
+                    "or train()"
+                )
         for name, parameter, shape, device in self._forms:
             if parameter.shape != shape or parameter.device != device or parameter.dtype not in _PRECISIONS:
                 now = f"{parameter.dtype} of shape {tuple(parameter.shape)} on {parameter.device}"
@@ -152,8 +155,8 @@ class Replica:
         """Each group's job would write or read the same path, and their files could be of different steps."""
         if self.subgroup is not None or self.sharding.is_sharded:
             raise InputError(
-                "job.save() and job.resume() need a whole model on every rank, and no `group`; call job.sync(), and use "
-                "torch.distributed.checkpoint"
+                "job.save() and job.resume() need a whole model on every rank, and no `group`; call job.sync(), and "
+                "use torch.distributed.checkpoint"
             )
 
     def require_fit_for_a_file(self) -> None:

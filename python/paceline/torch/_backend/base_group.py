@@ -2,10 +2,12 @@
 
 import multiprocessing.util
 import os
+import sys
+import threading
 import time
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -15,19 +17,38 @@ import torch.distributed as dist
 from paceline import _core
 from paceline._errors import InputError
 from paceline.torch._backend.connect import connect
-from paceline.torch._backend.memory import Memory, Region
-from paceline.torch._backend.work import FutureThread, Work
+from paceline.torch._backend.memory import Memory
+from paceline.torch._backend.sequencer import Sequencer
+from paceline.torch._backend.work import Part, Parts, Work
 
 NAME = "paceline"
 _LAST_CALLS_SECONDS = 10  # For collectives that nobody has waited for, when a group is destroyed.
+_CLOSER = "paceline closer"
 
-Part = tuple[_core.Call, Sequence[Region], Sequence[Region]]  # With its inputs and outputs.
+
+def _close(communicator: _core.Communicator, sequencer: Sequencer, unfinished: set[Work], process: int) -> None:
+    if os.getpid() != process:
+        return
+    deadline = time.monotonic() + (0 if hasattr(sys, "last_value") else _LAST_CALLS_SECONDS)  # Not after a crash.
+    sequencer.stop(deadline - time.monotonic())
+    for work in unfinished.copy():
+        if work.is_collective:
+            work.ends_within(deadline - time.monotonic())
+    communicator.close()
+    sequencer.stop(_LAST_CALLS_SECONDS)
 
 
-def _close(communicator: _core.Communicator, futures: FutureThread, _unfinished: object, process: int) -> None:
-    if os.getpid() == process:
-        communicator.close()
-        futures.stop()
+def _close_after_threads(close: Callable[[], object]) -> None:
+    """A child of multiprocessing may run no exit handlers, and has yet to wait for threads that may use the group."""
+    skipped = (threading.main_thread().name, _CLOSER)
+    others = [each for each in threading.enumerate() if not each.daemon and each.name not in skipped]
+
+    def run() -> None:
+        for each in others:
+            each.join()
+        close()
+
+    threading.Thread(target=run, name=_CLOSER).start() if others else run()
 
 
 class BaseGroup(dist.ProcessGroup):
@@ -41,33 +62,27 @@ class BaseGroup(dist.ProcessGroup):
         self._name = self._description = ""
         self._collectives = 0
         self._communicator = connect(store, rank, global_ranks, self._seconds, options)
-        self._futures = FutureThread()
-        self._unfinished: set[Work] = set()  # The script may drop them.
-        self._close = weakref.finalize(self, _close, self._communicator, self._futures, self._unfinished, os.getpid())
-        multiprocessing.util.Finalize(self, self._close, exitpriority=-1)  # A forked child has no exit handlers.
+        self._sequencer = Sequencer()
+        self._unfinished: set[Work] = set()
+        self._close = weakref.finalize(self, _close, self._communicator, self._sequencer, self._unfinished, os.getpid())
+        if multiprocessing.parent_process() is not None:
+            multiprocessing.util.Finalize(None, _close_after_threads, (self._close,), exitpriority=-1)
 
-    def _start(self, parts: list[Part], memory: Memory, results: list[torch.Tensor], options: Any) -> Work:
+    def _start(self, parts: Parts, memory: Memory, results: list[torch.Tensor], options: Any) -> Work:
         """A collective, which has ended on return unless it is asynchronous."""
+        if not parts:
+            raise InputError("a collective needs at least one tensor")
         seconds = self._seconds
         if options is not None and (own := options.timeout.total_seconds()) > 0:
             seconds = own
         self._collectives += 1
-        work = Work(self._communicator, memory, results, seconds, self._futures)
-        return self._submit(work, parts, getattr(options, "asyncOp", True))
+        work = Work(self._communicator, memory, results, seconds, self._sequencer)
+        work.start(parts, getattr(options, "asyncOp", True), self._unfinished)
+        return work
 
     def _start_message(self, part: Part, memory: Memory, results: list[torch.Tensor]) -> Work:
-        return self._submit(Work(self._communicator, memory, results, self._seconds, None), [part], True)
-
-    def _submit(self, work: Work, parts: list[Part], is_async: bool) -> Work:
-        if not parts:
-            raise InputError("a collective needs at least one tensor")
-        try:
-            for part in parts:
-                work.requests.append(self._communicator.submit(*part))
-            self._communicator.poll(work.requests[-1]) if is_async else work.wait()
-        finally:
-            if work.requests and not work.requests[-1].is_done:
-                work.keep_in(self._unfinished)
+        work = Work(self._communicator, memory, results, self._seconds, None)
+        work.start([part], True, self._unfinished)
         return work
 
     def _member(self, rank: int) -> tuple[int, int]:
@@ -76,10 +91,6 @@ class BaseGroup(dist.ProcessGroup):
         return rank, self._global_ranks[rank]
 
     def shutdown(self) -> None:
-        deadline = time.monotonic() + min(self._seconds, _LAST_CALLS_SECONDS)
-        for work in self._unfinished.copy():
-            if work.is_collective:
-                work.ends_within(deadline - time.monotonic())
         self._close()
 
     def abort(self) -> None:

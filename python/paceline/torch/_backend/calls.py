@@ -11,8 +11,9 @@ from paceline._errors import InputError
 
 _DATA_TYPES = {getattr(torch, name): at for at, name in enumerate(_core.data_types)}
 _OPS = {int(getattr(torch.distributed.ReduceOp, name)): name for name in _core.reduce_ops}
-_PREMUL_SUM = int(torch.distributed.ReduceOp.RedOpType.PREMUL_SUM)
-_SUMS = ("SUM", "AVG")
+_PREMUL_CODE = int(torch.distributed.ReduceOp.RedOpType.PREMUL_SUM)
+_PREMUL = "PREMUL_SUM"
+_SUMS = ("SUM", "AVG", _PREMUL)
 
 
 def _signature(*parts: object) -> int:
@@ -42,11 +43,11 @@ def collective(
         if dtype.is_complex and op not in _SUMS:
             raise InputError(f"{text} asks for a reduction that its type does not have")
         data_type = dtype.to_real() if dtype.is_complex else dtype
-        reduced_as = torch.float32 if needs_widening(data_type) else data_type
+        reduced_as = torch.float32 if needs_widening(data_type, op == _PREMUL) else data_type
     if reduced_as not in _DATA_TYPES:
         raise InputError(f"{text} has a type that cannot be reduced")
-    signature = _signature(name, dtype, shape and [size for size in shape if size != 1] or [], op, root)
-    op_code = _core.reduce_ops.index(op or "SUM")
+    signature = _signature(name, dtype, [size for size in shape or () if size != 1], op, root)
+    op_code = _core.reduce_ops.index("SUM" if op in ("", _PREMUL) else op)
     return _core.Call(kind, text, signature, root[0] if root else 0, 0, _DATA_TYPES[reduced_as], op_code)
 
 
@@ -61,9 +62,9 @@ def point_to_point(
     return _core.Call(kind, text, _signature(dtype), peer[0] if peer else _core.any_rank, tag, 0, 0)
 
 
-def needs_widening(dtype: torch.dtype) -> bool:
-    """8-bit floats are reduced as float32."""
-    return bool(dtype.itemsize == 1 and dtype.is_floating_point)
+def needs_widening(dtype: torch.dtype, has_factor: bool) -> bool:
+    """To float32, before the reduction. That widens 16-bit floats itself, but they would be rounded after a factor."""
+    return bool(dtype.is_floating_point and dtype.itemsize <= 1 + has_factor)
 
 
 def reduction_of(options: Any) -> tuple[str, Any]:
@@ -71,6 +72,6 @@ def reduction_of(options: Any) -> tuple[str, Any]:
     if options is None:
         return "SUM", None
     op = options.reduceOp
-    if (code := int(op.op)) == _PREMUL_SUM:
-        return "SUM", op.__getstate__()[1]
+    if (code := int(op.op)) == _PREMUL_CODE:
+        return _PREMUL, op.__getstate__()[1]
     return _OPS[code], None

@@ -47,18 +47,24 @@ class Memory:
         if reads:
             copy.copy_(original)
         if writes:
-            self.on_finish(lambda: original.copy_(copy), original.device)
+            self.on_finish(lambda: original.copy_(copy), original)
         return copy
 
-    def on_finish(self, step: Callable[[], object], device: torch.device) -> None:
+    def on_finish(self, step: Callable[[], object], target: torch.Tensor) -> None:
         """On a GPU it runs on the stream of the call, whichever thread finishes that."""
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
 
         def run() -> None:
-            with torch.cuda.stream(stream) if stream else contextlib.nullcontext(), torch.inference_mode():
+            on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+            with on_stream, torch.inference_mode(target.is_inference()), torch.no_grad():
                 step()
 
         self._finishing.append(run)
+
+    @property
+    def has_copies(self) -> bool:
+        """That are still to be written back."""
+        return bool(self._finishing)
 
     def finish(self) -> None:
         while self._finishing:

@@ -1,6 +1,7 @@
 """PyTorch's collectives, as requests to a communicator. Methods have the names and arguments that PyTorch gives."""
 
 import functools
+import inspect
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -12,13 +13,24 @@ from torch import Tensor
 
 from paceline._core import RequestKind
 from paceline._errors import Error, InputError
-from paceline.torch._backend.base_group import BaseGroup, Part
+from paceline.torch._backend.base_group import BaseGroup
 from paceline.torch._backend.calls import collective, needs_widening, point_to_point, reduction_of
 from paceline.torch._backend.memory import NOTHING, Memory, Region, split, split_evenly
-from paceline.torch._backend.work import Work
+from paceline.torch._backend.work import Part, Work
 
 _EXCHANGE = RequestKind.EXCHANGE
 _MONITORED_BARRIER_TAG = -1
+_SHORT_FORMS = (
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "gather",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+)
 
 
 def _only(tensors: Sequence[Any]) -> Any:
@@ -37,7 +49,7 @@ def _require_alike(name: str, tensors: Sequence[Tensor], like: Tensor, times: in
 
 def _operand(memory: Memory, tensor: Tensor, factor: Any, reads: bool = True, writes: bool = False) -> Region:
     """Of a reduction."""
-    is_narrow = needs_widening(tensor.dtype)
+    is_narrow = needs_widening(tensor.dtype, factor is not None)
     if is_narrow or (factor is not None and reads):
         tensor = memory.copy_of(tensor, torch.float32 if is_narrow else tensor.dtype, reads, writes)
         if factor is not None and reads:
@@ -45,31 +57,39 @@ def _operand(memory: Memory, tensor: Tensor, factor: Any, reads: bool = True, wr
     return memory.of(tensor, reads, writes)
 
 
-def _with_short_form(method: Callable[..., Work]) -> Callable[..., Work]:
-    """PyTorch also takes a lone tensor and plain arguments, as in group.broadcast(tensor, 0), and then calls us."""
+def _with_short_forms(method: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch also takes a lone tensor or plain arguments, as in group.broadcast(tensor, 0), and then calls us."""
 
     @functools.wraps(method)
-    def either_form(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Work:
-        if any(isinstance(each, Tensor) for each in args[:2]):
-            return getattr(dist.ProcessGroup, method.__name__)(self, *args, **kwargs)  # type: ignore[no-any-return]
-        return method(self, *args, **kwargs)
+    def any_form(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
+        last = next(reversed(kwargs.values())) if kwargs else args[-1] if args else None
+        if type(last).__name__.endswith("Options") or isinstance(last, list | None):
+            return method(self, *args, **kwargs)
+        return getattr(dist.ProcessGroup, method.__name__)(self, *args, **kwargs)
 
-    return either_form
+    return any_form
 
 
+def _as_entry_points(group: type["ProcessGroup"]) -> type["ProcessGroup"]:
+    """torch.compile would trace into them."""
+    for name, method in list(vars(group).items()):
+        if inspect.isfunction(method) and not method.__name__.startswith("_"):
+            setattr(group, name, torch.compiler.disable(_with_short_forms(method) if name in _SHORT_FORMS else method))
+    return group
+
+
+@_as_entry_points
 class ProcessGroup(BaseGroup):
     def barrier(self, opts: Any = None) -> Work:
         nothing = [NOTHING] * self._size
         return self._start([(collective(_EXCHANGE, "barrier"), nothing, nothing)], Memory(), [], opts)
 
-    @_with_short_form
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
         tensor, memory, root = _only(tensors), Memory(), self._member(opts.rootRank if opts else 0)
         call = collective(RequestKind.BROADCAST, "broadcast", tensor.dtype, tensor.shape, root=root)
         is_root = root[0] == self._rank
         return self._start([(call, (), [memory.of(tensor, is_root, not is_root)])], memory, tensors, opts)
 
-    @_with_short_form
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         if _only(tensors).is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
@@ -88,32 +108,30 @@ class ProcessGroup(BaseGroup):
         return self._start(parts, memory, tensors, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
-        """It waits for the counts of entries, even if asynchronous."""
-        op, factor = reduction_of(opts)
-        if op != "SUM" or factor is not None:
+        if reduction_of(opts)[0] != "SUM":
             raise InputError("a sparse tensor can only be summed")
         own, memory = tensor.detach().coalesce().cpu(), Memory()
-        name = f"all_reduce, sparse in {own.sparse_dim()} dimension(s) "
+        call = collective(_EXCHANGE, f"all_reduce[sparse in {own.sparse_dim()}]", own.dtype, own.shape)
+        indices, values = list[Tensor](), list[Tensor]()
 
-        def gather(output: list[Tensor], given: Tensor) -> Part:
-            outputs = [memory.of(each, False, True) for each in output]
-            return collective(_EXCHANGE, name, own.dtype, own.shape), [memory.of(given)] * self._size, outputs
+        def gather(output: list[Tensor], given: Tensor, memory: Memory) -> Part:
+            return call, [memory.of(given)] * self._size, [memory.of(each, False, True) for each in output]
 
-        counts = torch.empty(self._size, dtype=torch.int64, device="cpu")
-        self._start([gather(list(counts), counts.new_tensor(own._nnz()))], memory, [], opts).wait()
-        indices = [own.indices().new_empty(own.sparse_dim(), count) for count in counts.tolist()]
-        values = [own.values().new_empty(count, *own.values().shape[1:]) for count in counts.tolist()]
+        def parts() -> list[Part]:
+            counts, of_counts = torch.empty(self._size, dtype=torch.int64, device="cpu"), Memory()
+            self._start([gather(list(counts), counts.new_tensor(own._nnz()), of_counts)], of_counts, [], opts).wait()
+            indices.extend(own.indices().new_empty(own.sparse_dim(), count) for count in counts.tolist())
+            values.extend(own.values().new_empty(count, *own.values().shape[1:]) for count in counts.tolist())
+            return [gather(indices, own.indices(), memory), gather(values, own.values(), memory)]
 
         def add_up() -> None:
-            total = torch.sparse_coo_tensor(indices[0], values[0], own.shape, check_invariants=True)
-            for each in zip(indices[1:], values[1:], strict=True):
-                total = total + torch.sparse_coo_tensor(*each, own.shape, check_invariants=True)
-            tensor.copy_(total.coalesce())
+            pairs = zip(indices, values, strict=True)
+            terms = (torch.sparse_coo_tensor(*each, own.shape, device="cpu", check_invariants=True) for each in pairs)
+            tensor.copy_(functools.reduce(torch.add, terms).coalesce())
 
-        memory.on_finish(add_up, tensor.device)
-        return self._start([gather(indices, own.indices()), gather(values, own.values())], memory, [tensor], opts)
+        memory.on_finish(add_up, tensor)
+        return self._start(parts, memory, [tensor], opts)
 
-    @_with_short_form
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         tensor, memory, root = _only(tensors), Memory(), self._member(opts.rootRank if opts else 0)
         op, factor = reduction_of(opts)
@@ -128,7 +146,6 @@ class ProcessGroup(BaseGroup):
         call = collective(_EXCHANGE, "all_gather", given.dtype, given.shape if len(shapes) == 1 else None)
         return call, [memory.of(given)] * self._size, [memory.of(each, False, True) for each in outputs]
 
-    @_with_short_form
     def allgather(self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = None) -> Work:
         outputs, memory = _only(output_tensors), Memory()
         return self._start([self._allgather_part(outputs, _only(input_tensors), memory)], memory, outputs, opts)
@@ -165,14 +182,12 @@ class ProcessGroup(BaseGroup):
         call = collective(_EXCHANGE, "gather", given.dtype, given.shape, root=root)
         return self._start([(call, self._with_root(root[0], own), regions)], memory, outputs, opts)
 
-    @_with_short_form
     def gather(self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = None) -> Work:
         return self._gather(_only(output_tensors or [[]]), _only(input_tensors), False, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._gather([output], input, True, opts)
 
-    @_with_short_form
     def scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None) -> Work:
         output, memory, root = _only(output_tensors), Memory(), self._member(opts.rootRank if opts else 0)
         regions = [NOTHING] * self._size
@@ -183,7 +198,6 @@ class ProcessGroup(BaseGroup):
         own = self._with_root(root[0], memory.of(output, False, True))
         return self._start([(call, regions, own)], memory, output_tensors, opts)
 
-    @_with_short_form
     def reduce_scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None) -> Work:
         output, inputs, memory = _only(output_tensors), _only(input_tensors), Memory()
         _require_alike("reduce_scatter", inputs, output)
@@ -191,7 +205,7 @@ class ProcessGroup(BaseGroup):
         shape = output.shape if len({each.shape for each in inputs}) == 1 else None
         call = collective(RequestKind.REDUCE_SCATTER, "reduce_scatter", output.dtype, shape, op)
         regions = [_operand(memory, each, factor) for each in inputs]
-        own = _operand(memory, output, None, False, True)
+        own = _operand(memory, output, factor, False, True)
         return self._start([(call, regions, [own])], memory, output_tensors, opts)
 
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
@@ -200,7 +214,7 @@ class ProcessGroup(BaseGroup):
             _require_alike("reduce_scatter", [given], output, self._size)
             call = collective(RequestKind.REDUCE_SCATTER, "reduce_scatter", output.dtype, output.shape, op)
             regions = split_evenly(_operand(memory, given, factor), self._size)
-            parts.append((call, regions, [_operand(memory, output, None, False, True)]))
+            parts.append((call, regions, [_operand(memory, output, factor, False, True)]))
         return self._start(parts, memory, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -257,9 +271,9 @@ class ProcessGroup(BaseGroup):
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Scripts look for gloo's words in its errors."""
-        nothing, seconds = [torch.empty(0, device="cpu")], timeout.total_seconds()
+        nothing, seconds = [torch.empty(0, device="cpu")], self._seconds if timeout is None else timeout.total_seconds()
         if self._rank > 0:
             try:
                 self.send(nothing, 0, _MONITORED_BARRIER_TAG).wait()

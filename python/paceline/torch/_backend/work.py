@@ -1,52 +1,33 @@
-"""A call that may still be under way, and the thread that completes its future."""
+"""A call that may still be under way."""
 
-import queue
+import contextlib
+import functools
 import threading
 import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from paceline import _core
 from paceline._errors import Error
-from paceline.torch._backend.memory import Memory
+from paceline.torch._backend.memory import Memory, Region
+from paceline.torch._backend.sequencer import Sequencer, current_sequencer
 
-_JOIN_SECONDS = 5  # A callback of the script's may block.
+Part = tuple[_core.Call, Sequence[Region], Sequence[Region]]  # With its inputs and outputs.
+Parts = list[Part] | Callable[[], list[Part]]  # A function may wait for other ranks.
+
 _FIRST_SWEEP = 4
 
 
-def _value_of(future: torch.futures.Future) -> object:
-    return future.value()
-
-
-class FutureThread:
-    """Completes futures in the order in which they were asked for, which is then that of their callbacks."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
-
-    def add(self, work: "Work") -> None:
-        if threading.current_thread() is self._thread:  # A callback that waits for a further call, as PowerSGD's do.
-            work.complete_future()
-            return
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="paceline futures", daemon=True)
-                self._thread.start()
-        self._queue.put(work)
-
-    def _run(self) -> None:
-        while (work := self._queue.get()) is not None:
-            work.complete_future()
-            del work
-
-    def stop(self) -> None:
-        if self._thread not in (None, threading.current_thread()):
-            self._queue.put(None)
-            self._thread.join(_JOIN_SECONDS)
+class _Future(torch.futures.Future):
+    def wait(self) -> Any:
+        """In a callback, this thread is the one that is to complete it."""
+        if sequencer := current_sequencer():
+            sequencer.run_until(self.done)
+        return super().wait()
 
 
 class Work(dist.Work):
@@ -58,45 +39,94 @@ class Work(dist.Work):
         memory: Memory,
         results: list[torch.Tensor],
         seconds: float,
-        futures: FutureThread | None,
+        sequencer: Sequencer | None,
     ) -> None:
-        """Sends and receives end in any order, so they have no `futures`. Their time counts only in a wait."""
+        """Sends and receives end in any order, so they have no `sequencer`. Their time counts only in a wait."""
         super().__init__()
-        self.requests: list[_core.Request] = []
         self._communicator, self._memory, self._results = communicator, memory, results
+        self._seconds, self._sequencer = seconds, sequencer
+        self._requests: list[_core.Request] = []
+        self._started: threading.Event | None = None  # If that is left to the sequencer.
+        self._start_error: Exception | None = None
         self._unfinished: set[Work] | None = None
-        self._seconds, self._futures = seconds, futures
-        self.is_collective = futures is not None
+        self.is_collective = sequencer is not None
         self._began = time.monotonic()
         self._lock = threading.Lock()
-        self._future: tuple[torch.futures.Future, torch.futures.Future] | None = None
+        self._future: torch.futures.Future | None = None
 
-    def keep_in(self, unfinished: "set[Work]") -> None:
-        """Until it is waited for. Those that nobody waits for are looked through whenever their number has doubled."""
-        self._unfinished = unfinished
-        unfinished.add(self)
-        if (count := len(unfinished)) >= _FIRST_SWEEP and count.bit_count() == 1:
-            unfinished -= {work for work in unfinished.copy() if work.requests[-1].is_done}
+    def start(self, parts: Parts, is_async: bool, unfinished: "set[Work]") -> None:
+        """`unfinished` holds it for as long as its memory is needed, since the script may drop it."""
+        sequencer = self._sequencer
+        is_left = sequencer is not None and sequencer is not current_sequencer()
+        if sequencer and is_left and (sequencer.holds_caller_back or (is_async and callable(parts))):
+            self._started = threading.Event()
+            sequencer.add(functools.partial(self._start_later, parts, unfinished))
+            if not is_async:
+                self.wait()
+        else:
+            self._submit(parts, is_async, unfinished)
+        if sequencer and is_left and is_async and self._memory.has_copies:
+            sequencer.add(self._finish_quietly)  # A later call may be all that the script waits for.
 
+    def _submit(self, parts: Parts, is_async: bool, unfinished: "set[Work]") -> None:
+        try:
+            for part in parts() if callable(parts) else parts:
+                self._requests.append(self._communicator.submit(*part))
+            self._communicator.poll(self._requests[-1]) if is_async else self._finish(None)
+        finally:
+            if self._requests and not self._requests[-1].is_done:
+                self._unfinished = unfinished
+                unfinished.add(self)
+                if (count := len(unfinished)) >= _FIRST_SWEEP and count.bit_count() == 1:  # Whenever it has doubled.
+                    unfinished -= {work for work in unfinished.copy() if work._requests[-1].is_done}
+
+    def _start_later(self, parts: Parts, unfinished: "set[Work]") -> None:
+        assert self._started is not None
+        try:
+            self._submit(parts, True, unfinished)
+        except (Exception, KeyboardInterrupt) as error:
+            self._start_error = error if isinstance(error, Exception) else Error("interrupted")
+        self._began = time.monotonic()
+        self._started.set()
+
+    def _finish_quietly(self) -> None:
+        with contextlib.suppress(Exception, KeyboardInterrupt):  # A wait or the group's next call raises it.
+            self.wait()
+
+    @torch.compiler.disable
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a `timeout` of its own, the call goes on."""
-        seconds = timeout.total_seconds() if timeout else self._seconds
-        for request in self.requests:
-            self._communicator.finish(request, seconds, not timeout)
+        if self._started is not None:
+            if sequencer := current_sequencer():
+                sequencer.run_until(self._started.is_set)
+            # The calls before it have deadlines too, and their errors say more.
+            if not self._started.wait(timeout.total_seconds() if timeout else 2 * self._seconds):
+                raise Error("the timeout has passed: this call waits for an earlier one, or for its future's callback")
+            if self._start_error:
+                raise self._start_error
+        self._finish(timeout)
+        return True
+
+    def _finish(self, timeout: timedelta | None) -> None:
+        for request in self._requests:
+            self._communicator.finish(request, timeout.total_seconds() if timeout else self._seconds, not timeout)
         if self._unfinished is not None:
             self._unfinished.discard(self)
         with self._lock:
             self._memory.finish()
-        return True
 
     def ends_within(self, seconds: float) -> bool:
-        """It raises no error."""
-        return self._communicator.wait(self.requests[-1], seconds)
+        """Of one that has started. It raises no error."""
+        return self._communicator.wait(self._requests[-1], seconds)
 
+    @torch.compiler.disable
     def is_completed(self) -> bool:
-        if not self._communicator.poll(self.requests[-1]):
+        if self._started is not None and not self._started.is_set():
+            return False
+        if not (self._start_error or self._communicator.poll(self._requests[-1])):
             if not self.is_collective or time.monotonic() - self._began < self._seconds:
                 return False
+            self._communicator.finish(self._requests[-1], 0, True)
         self.wait()  # Nobody may ever call it, and an error must not pass for a result.
         return True
 
@@ -122,28 +152,27 @@ class Work(dist.Work):
 
     def source_rank(self) -> int:
         self.wait()
-        return self.requests[-1].source
+        return self._requests[-1].source
 
     _source_rank = source_rank
 
+    @torch.compiler.disable
     def get_future(self) -> torch.futures.Future:
         if self._future is None:
-            devices = list({each.device for each in self._results if each.is_cuda})
-            source = torch.futures.Future(devices=devices)
-            self._future = source, source.then(_value_of)  # Only a callback's error is one to PyTorch's C++ too.
-            if self.requests[-1].is_done:
-                self.complete_future()
-            elif self._futures:
-                self._futures.add(self)
+            self._future = _Future(devices=list({each.device for each in self._results if each.is_cuda}))
+            complete = functools.partial(self._complete, self._future)
+            if self._sequencer is None:
+                threading.Thread(target=complete, name="paceline message", daemon=True).start()
+            elif self._sequencer is current_sequencer():
+                complete()
             else:
-                threading.Thread(target=self.complete_future, name="paceline future", daemon=True).start()
-        return self._future[1]
+                self._sequencer.add(complete)
+        return self._future
 
-    def complete_future(self) -> None:
-        assert self._future is not None
+    def _complete(self, future: torch.futures.Future) -> None:
         try:
             self.wait()
         except (Exception, KeyboardInterrupt) as error:
-            self._future[0].set_exception(error if isinstance(error, Exception) else Error("interrupted"))
+            future.set_exception(error if isinstance(error, Exception) else Error("interrupted"))
         else:
-            self._future[0].set_result(self._results)
+            future.set_result(self._results)
