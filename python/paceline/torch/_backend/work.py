@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import itertools
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -159,8 +162,12 @@ class Work(dist.Work):
     @torch.compiler.disable
     def get_future(self) -> torch.futures.Future:
         if self._future is None:
-            self._future = _Future(devices=list({each.device for each in self._results if each.is_cuda}))
-            complete = functools.partial(self._complete, self._future)
+            source = _Future(devices=list({each.device for each in self._results if each.is_cuda}))
+            # PyTorch's C++ would take an error that Python has set for a value, but not one that a callback raises.
+            callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 2)
+            is_for_python = any("get_future" in frame.f_code.co_names for frame, _ in callers)
+            self._future = source if is_for_python else source.then(lambda done: done.value())
+            complete = functools.partial(self._complete, source)
             if self._sequencer is None:
                 threading.Thread(target=complete, name="paceline message", daemon=True).start()
             elif self._sequencer is current_sequencer():
