@@ -77,7 +77,11 @@ awaitable<void> Communicator::await_higher_ranks() {
   const auto complaint = [this] {
     return fmt::format("rank {} did not connect to {}", members_.global_ranks[first_unconnected()], name());
   };
-  co_await until([this] { return first_unconnected() == members_.size(); }, options().timeouts.silence, complaint);
+  try {
+    co_await until([this] { return first_unconnected() == members_.size(); }, options().timeouts.silence, complaint);
+  } catch (const Error&) {
+    if (!reported_failure_) throw;  // Otherwise quicker ranks have failed in their first call, and so will this one.
+  }
   std::vector<const Peer*> peers;
   for (const auto& connection : members_.connections) {
     if (connection) peers.push_back(&connection->peer);
