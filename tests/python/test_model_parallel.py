@@ -85,8 +85,7 @@ def with_fsdp(model, mesh):
 
 def with_fsdp_inside(model, mesh):
     """FSDP2 makes the first layer's gradients at the very end, and its root is not the model."""
-    fully_shard(inner := nn.Sequential(*model), mesh=mesh)
-    return Scaled(inner)
+    return Scaled(with_fsdp(model, mesh))
 
 
 class Scaled(nn.Module):
