@@ -51,9 +51,13 @@ class TestPackage(ProcessTest):
     def test_the_wheel_serves_an_older_pytorch(self):
         self.install(*SOURCE.glob("build/wheel/*.whl"), OLDER_PYTORCH, "pytest")
         self.assert_example_trains()
-        names = ("like_ddp", "stale", "recovery", "tables", "backend", "backend_failures")
+        names = ("like_ddp", "stale", "recovery", "tables")
         tests = [SOURCE / f"tests/python/test_{name}.py" for name in names]
         subprocess.run([self.folder / "bin/pytest", "--quiet", *tests], check=True)
+        start = "import paceline.torch, torch.distributed as d\n"
+        start += "d.init_process_group('paceline', store=d.HashStore(), rank=0, world_size=1)"
+        refusal = subprocess.run([self.folder / "bin/python", "-c", start], capture_output=True, text=True).stderr
+        assert "needs PyTorch 2.7 or later" in refusal
 
     def test_pip_builds_it_from_git(self):
         self.install(f"git+file://{SOURCE}", "torch")
