@@ -40,5 +40,5 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "dataset-fashion-mnist, fortunes, ibverbs-providers")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, pkg-config, libboost${Boost_VERSION_MAJOR}.${Boost_VERSION_MINOR}-dev, \
-libfmt-dev, libhwy-dev, libsodium-dev, libxxhash-dev")
+libfmt-dev, libhwy-dev, libssl-dev, libxxhash-dev")
 include(CPack)

@@ -1,6 +1,6 @@
 find_package(Boost 1.81 REQUIRED CONFIG)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(paceline_sodium REQUIRED IMPORTED_TARGET libsodium)
+find_package(OpenSSL 3 REQUIRED)
 
 paceline_library(transport
   SOURCES
@@ -10,7 +10,7 @@ paceline_library(transport
     tcp/tcp_link.cpp
     verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
   PUBLIC paceline::base Boost::headers Threads::Threads
-  PRIVATE PkgConfig::paceline_sodium)
+  PRIVATE OpenSSL::SSL)
 target_compile_definitions(paceline_transport PRIVATE
   PACELINE_SHM=$<BOOL:${PACELINE_SHM}> PACELINE_VERBS=$<BOOL:${PACELINE_VERBS}>)
 

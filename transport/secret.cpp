@@ -1,10 +1,15 @@
 #include "transport/secret.hpp"
 
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+#include <openssl/sha.h>
 #include <pwd.h>
-#include <sodium.h>
 #include <sys/stat.h>
 
 #include <cstdlib>
+#include <span>
+
+#include <fmt/ranges.h>
 
 #include "transport/file.hpp"
 
@@ -17,13 +22,10 @@ namespace fs = std::filesystem;
 constexpr std::size_t least_secret_bytes = 16;
 constexpr std::size_t max_secret_bytes = 4096;
 
-static_assert(sizeof(Secret::Word) == crypto_auth_BYTES);
-static_assert(sizeof(Secret::Word) == crypto_auth_KEYBYTES);
+static_assert(sizeof(Secret::Word) == SHA256_DIGEST_LENGTH);
 
 unsigned char* data_of(auto& bytes) { return reinterpret_cast<unsigned char*>(bytes.data()); }
 const unsigned char* data_of(const auto& bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
-
-void start_sodium() { check(::sodium_init() >= 0, "libsodium starts"); }
 
 Error no_secret(const fs::path& path, std::string_view action) {
   return input_error("cannot {} {}: {}; give every process of the job one {} instead", action, path.string(),
@@ -64,9 +66,7 @@ Secret::Secret(std::string_view text, std::string source) : source_(std::move(so
   if (text.size() < least_secret_bytes || text.size() > max_secret_bytes) {
     throw input_error("the secret in {} must have {} to {} bytes", source_, least_secret_bytes, max_secret_bytes);
   }
-  start_sodium();
-  ::crypto_generichash(data_of(key_), key_.size(), reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-                       nullptr, 0);
+  ::SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), data_of(key_));
 }
 
 Secret Secret::of_user() {
@@ -85,16 +85,14 @@ Secret Secret::of_user() {
 }
 
 Secret::Word Secret::random_word() {
-  start_sodium();
   Word word{};
-  ::randombytes_buf(word.data(), word.size());
+  check(::RAND_bytes(data_of(word), sizeof word) == 1, "the system gives random numbers");
   return word;
 }
 
 std::string Secret::random_text() {
   const Word word = random_word();
-  std::array<char, 2 * sizeof word + 1> text{};
-  return ::sodium_bin2hex(text.data(), text.size(), data_of(word), word.size());
+  return fmt::format("{:02x}", fmt::join(std::span(data_of(word), word.size()), ""));
 }
 
 Secret::Word Secret::proof(bool of_connector, const Occasion& occasion) const {
@@ -102,13 +100,13 @@ Secret::Word Secret::proof(bool of_connector, const Occasion& occasion) const {
   message.append(reinterpret_cast<const char*>(occasion.challenges.data()), sizeof occasion.challenges);
   message += occasion.listener;
   Word result{};
-  ::crypto_auth(data_of(result), data_of(message), message.size(), data_of(key_));
+  ::HMAC(::EVP_sha256(), key_.data(), sizeof key_, data_of(message), message.size(), data_of(result), nullptr);
   return result;
 }
 
 bool Secret::accepts(const Word& claimed, bool of_connector, const Occasion& occasion) const {
   const Word expected = proof(of_connector, occasion);
-  return ::crypto_verify_32(data_of(claimed), data_of(expected)) == 0;
+  return ::CRYPTO_memcmp(claimed.data(), expected.data(), expected.size()) == 0;
 }
 
 }  // namespace paceline

@@ -16,7 +16,7 @@ from rig import BUILD, SOURCE, ProcessTest
 
 ENTER = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && mount --rbind /sys "$0/sys" && exec chroot "$@"'
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libbenchmark-dev libsodium-dev
+ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libbenchmark-dev libssl-dev
     libxxhash-dev libzip-dev libpng-dev libjpeg-dev libexif-dev libicu-dev libboost1.81-dev"""
 
 

@@ -122,6 +122,6 @@ assert "torch" not in sys.modules
 print(paceline.__path__[0], open("/proc/self/maps").read())
 """
     package, *maps = run(sys.executable, "-c", script).stdout.split()
-    libraries = {word for word in maps if re.search(r"/lib(fmt|hwy|sodium|xxhash|boost|ibverbs|cuda|torch)", word)}
+    libraries = {word for word in maps if re.search(r"/lib(fmt|hwy|xxhash|boost|ibverbs|cuda|torch)", word)}
     assert libraries
     assert {str(Path(library).parent) for library in libraries} == {f"{package}.libs"}
