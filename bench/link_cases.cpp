@@ -75,7 +75,7 @@ awaitable<void> connect(Network& network, std::string address, Transport transpo
 void measure_link(benchmark::State& state, const Site& site, const Order& order, std::size_t messages) {
   const auto partner = site.start(order);
   asio::io_context loop(1);
-  const auto network = host_network(loop, Secret::of_user(), {});
+  const auto network = host_network(loop, {Secret::of_user()}, {});
   const auto end = std::make_unique<End>(order);
   asio::co_spawn(loop, connect(*network, partner->address(), order.transport, *end), rethrow);
   while (!end->link) loop.run_one();
@@ -98,7 +98,7 @@ void measure_link(benchmark::State& state, const Site& site, const Order& order,
 void echo(const Order& order) {
   if (order.pieces > max_slots || order.bytes > std::size_t{64} << 20) throw input_error("the window is too large");
   asio::io_context loop(1);
-  const auto network = host_network(loop, Secret::of_user(), {});
+  const auto network = host_network(loop, {Secret::of_user()}, {});
   const auto end = std::make_unique<End>(order);
   auto listener = network->listen(Address::parse(order.address), order.transport, [&](std::shared_ptr<Link> link) {
     if (!end->link) end->start(std::move(link));

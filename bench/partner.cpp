@@ -1,17 +1,18 @@
 #include "bench/partner.hpp"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <fstream>
 
+#include <boost/asio/connect.hpp>
 #include <boost/asio/ip/tcp.hpp>
-#include <fmt/ranges.h>
 
 #include "transport/address.hpp"
 #include "transport/file.hpp"
-#include "transport/secret.hpp"
+#include "transport/tcp/tls_session.hpp"
 
 namespace paceline::bench {
 namespace {
@@ -22,40 +23,46 @@ constexpr std::chrono::seconds proof_patience{10};
 constexpr std::chrono::seconds answer_patience{30};
 constexpr std::chrono::minutes case_patience{30};
 
-std::string read_line(tcp::iostream& stream) {
-  std::array<char, 256> line{};
-  stream.expires_after(answer_patience);
-  stream.getline(line.data(), line.size());
-  return line.data();
-}
-
-// Each side sends a challenge, and then proves that it knows the user's secret. The listener's proof comes last.
-void authenticate(tcp::iostream& stream, const Secret& secret, bool is_connector) {
-  const auto send = [&](const Secret::Word& word) {
-    stream.write(reinterpret_cast<const char*>(word.data()), std::ssize(word)).flush();
-  };
-  const auto receive = [&] {
-    Secret::Word word{};
-    stream.read(reinterpret_cast<char*>(word.data()), std::ssize(word));
-    return word;
-  };
-  stream.expires_after(proof_patience);
-  const auto listener = is_connector ? stream.socket().remote_endpoint() : stream.socket().local_endpoint();
-  const auto host = listener.address();
-  // In the form in which a listener on both kinds of address sees it.
-  const auto as_v6 = host.is_v6() ? host.to_v6() : make_address_v6(boost::asio::ip::v4_mapped, host.to_v4());
-  Secret::Occasion occasion{.listener = fmt::format("bench {} {}", fmt::join(as_v6.to_bytes(), "."), listener.port())};
-  send(occasion.challenges[is_connector ? 0 : 1] = Secret::random_word());
-  occasion.challenges[is_connector ? 1 : 0] = receive();
-  if (!stream) throw running_error("the other side sent no challenge: {}", stream.error().message());
-  if (is_connector) send(secret.proof(true, occasion));
-  if (!secret.accepts(receive(), !is_connector, occasion)) {
-    throw input_error("the other side's secret is not this process's, which is from {}; give both the same",
-                      secret.source());
+// Lines through TLS, which also proves that the other side knows the user's secret.
+class OrderChannel {
+ public:
+  OrderChannel(tcp::socket socket, bool is_connector)
+      : socket_(std::move(socket)), tls_(socket_.native_handle(), Secret::of_user(), is_connector) {
+    ::fcntl(socket_.native_handle(), F_SETFD, FD_CLOEXEC);
+    const auto deadline = std::chrono::steady_clock::now() + proof_patience;
+    while (!tls_.shake_hands()) {
+      if (!is_readable_by(deadline)) throw running_error("the other side did not prove the secret in time");
+    }
   }
-  if (!is_connector) send(secret.proof(false, occasion));
-  stream.expires_after(answer_patience);
-}
+
+  [[nodiscard]] std::string own_host() const { return socket_.local_endpoint().address().to_string(); }
+
+  void write(std::string line) {
+    line += '\n';
+    const iovec part{line.data(), line.size()};
+    if (tls_.send({&part, 1}) < line.size()) throw running_error("the other side hung up");
+  }
+
+  /// Empty if none comes.
+  std::string read(std::chrono::seconds patience) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    std::string line(256, '\0');
+    const iovec part{line.data(), line.size()};
+    auto count = tls_.receive({&part, 1});
+    while (!count && is_readable_by(deadline)) count = tls_.receive({&part, 1});
+    return line.substr(0, std::min(count.value_or(0), line.find('\n')));
+  }
+
+ private:
+  bool is_readable_by(std::chrono::steady_clock::time_point deadline) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    pollfd wanted{.fd = socket_.native_handle(), .events = POLLIN};
+    return left.count() > 0 && ::poll(&wanted, 1, static_cast<int>(left.count())) != 0;
+  }
+
+  tcp::socket socket_;
+  TlsSession tls_;
+};
 
 class LocalPartner final : public Partner {
  public:
@@ -97,38 +104,43 @@ class LocalPartner final : public Partner {
 
 class RemotePartner final : public Partner {
  public:
-  RemotePartner(const std::string& remote, const Order& order) {
-    const auto address = Address::parse(remote);
-    stream_.expires_after(answer_patience);
-    stream_.connect(address.host, std::to_string(address.port));
-    if (stream_) authenticate(stream_, Secret::of_user(), true);
-    if (!(stream_ << order.line() << '\n').flush()) {
-      throw running_error("cannot reach {}: {}; start `paceline-bench --listen` there", remote,
-                          stream_.error().message());
-    }
+  RemotePartner(const std::string& remote, const Order& order) : channel_(dial(remote), true) {
+    channel_.write(order.line());
   }
 
   std::string address() override {
-    auto line = read_line(stream_);
-    if (!stream_) throw running_error("the other host did not start the case; its output says why");
+    auto line = channel_.read(answer_patience);
+    if (line.empty()) throw running_error("the other host did not start the case; its output says why");
     return line;
   }
 
   [[nodiscard]] double memory_bytes() const override { return 0; }
 
  private:
-  tcp::iostream stream_;
+  tcp::socket dial(const std::string& remote) {
+    const auto address = Address::parse(remote);
+    tcp::socket socket(loop_);
+    boost::system::error_code error;
+    const auto found = tcp::resolver(loop_).resolve(address.host, std::to_string(address.port), error);
+    if (!error) boost::asio::connect(socket, found, error);
+    if (error)
+      throw running_error("cannot reach {}: {}; start `paceline-bench --listen` there", remote, error.message());
+    return socket;
+  }
+
+  boost::asio::io_context loop_;
+  OrderChannel channel_;
 };
 
-void serve_one(const std::string& program, tcp::iostream& stream) {
-  Order order = Order::parse(read_line(stream));
+void serve_one(const std::string& program, tcp::socket socket) {
+  OrderChannel channel(std::move(socket), false);
+  Order order = Order::parse(channel.read(answer_patience));
   // Only those that listen, so that nobody can have this host connect elsewhere.
   if (order.task != "host" && order.task != "echo") throw input_error("only host and echo can be ordered from afar");
-  order.address = stream.socket().local_endpoint().address().to_string();
+  order.address = channel.own_host();
   LocalPartner partner(program, order);
-  (stream << partner.address() << '\n').flush();
-  stream.expires_after(case_patience);
-  stream.get();  // The other side hangs up when the case is over.
+  channel.write(partner.address());
+  (void)channel.read(case_patience);  // The other side hangs up when the case is over.
 }
 
 }  // namespace
@@ -140,7 +152,7 @@ std::unique_ptr<Partner> Site::start(const Order& order) const {
 
 void serve_orders(const std::string& program, const std::string& address) {
   const auto wanted = Address::parse(address);
-  const Secret secret = Secret::of_user();
+  (void)Secret::of_user();
   boost::asio::io_context loop;
   tcp::acceptor acceptor(loop,
                          tcp::resolver(loop).resolve(wanted.host, std::to_string(wanted.port)).begin()->endpoint());
@@ -148,10 +160,9 @@ void serve_orders(const std::string& program, const std::string& address) {
   announce("on the other host, run: paceline-bench --connect=" +
            Address{wanted.host, acceptor.local_endpoint().port()}.text());
   while (true) {
-    tcp::iostream stream(acceptor.accept());
+    tcp::socket socket = acceptor.accept();
     try {
-      authenticate(stream, secret, false);
-      serve_one(program, stream);
+      serve_one(program, std::move(socket));
     } catch (const std::exception& error) {
       fmt::print(stderr, "paceline-bench: {}\n", error.what());
     }

@@ -34,7 +34,7 @@ endfunction()
 
 paceline_unit_tests(transport_tests transports
   SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
-    transport/trial_test.cpp transport/verbs_link_test.cpp
+    transport/encryption_test.cpp transport/trial_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
 

@@ -7,7 +7,7 @@ paceline_library(transport
     address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp secret.cpp
     socket_stream.cpp transport.cpp
     loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
-    tcp/tcp_link.cpp
+    tcp/tcp_link.cpp tcp/tls_session.cpp
     verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
   PUBLIC paceline::base Boost::headers Threads::Threads
   PRIVATE OpenSSL::SSL)

@@ -1,10 +1,8 @@
 #include "transport/handshake.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 
-#include "transport/tcp/tcp_link.hpp"
+#include "transport/interfaces.hpp"
 
 namespace paceline {
 namespace {
@@ -25,7 +23,7 @@ std::span<std::byte> bytes_of(Object& object) {
   return std::as_writable_bytes(std::span(&object, 1));
 }
 
-awaitable<void> exchange_versions(Handshake::Stream& stream) {
+awaitable<void> exchange_versions(SocketStream& stream) {
   Preamble preamble;
   co_await stream.write(bytes_of(preamble));
   co_await stream.read(bytes_of(preamble));
@@ -38,7 +36,7 @@ awaitable<void> exchange_versions(Handshake::Stream& stream) {
 
 }  // namespace
 
-// A proposal, its answer, and then each side's outcome of each step.
+// Each side's view of the connection, a proposal, its answer, and then each side's outcome of each step.
 struct Handshake::Note {
   Note() = default;
   Note(Transport about, bool success, std::string_view message, std::uint64_t proof = 0)
@@ -60,43 +58,41 @@ struct Handshake::Note {
   Transport transport = Transport::tcp;
   std::uint8_t agreed = 0;
   std::uint8_t refusal_lasts = 0;
-  std::array<char, 245> characters{};  // The place to connect to, or the reason why not.
+  Encryption encryption = Encryption::automatic;
+  std::array<char, 244> characters{};  // The place to connect to, or the reason why not.
 };
 
-Handshake::Handshake(boost::asio::io_context& loop, Stream& stream, const Secret& secret, MakeUpgrade make_upgrade,
-                     LinkInfo info)
+Handshake::Handshake(boost::asio::io_context& loop, SocketStream& stream, NetworkSettings settings,
+                     MakeUpgrade make_upgrade, LinkInfo info)
     : loop_(loop),
       stream_(stream),
-      secret_(secret),
+      settings_(std::move(settings)),
       make_upgrade_(std::move(make_upgrade)),
       setting_(info.transport),
       info_(std::move(info)) {}
 
-// The side that connected proves itself first, so that a stranger gets nothing to try guesses on.
+// Addresses alone mislead: a tunnel to another host has both its ends on loopback. A connection stays on this host only
+// if both sides are in one network, and see the same two ends.
 awaitable<void> Handshake::authenticate(bool connected) {
   co_await exchange_versions(stream_);
-  const auto& host = connected ? info_.remote_host : info_.local_host;  // Its scope, if any, differs from host to host.
-  Secret::Occasion occasion{
-      {Secret::random_word(), Secret::random_word()},
-      fmt::format("{} {}", host.substr(0, host.find('%')), connected ? info_.remote_port : info_.local_port)};
-  co_await stream_.write(occasion.challenges[connected ? 0 : 1]);
-  co_await stream_.read(occasion.challenges[connected ? 1 : 0]);
-  const Secret::Word ours = secret_.proof(connected, occasion);
-  if (connected) co_await stream_.write(ours);
-  Secret::Word theirs{};
-  co_await stream_.read(theirs);
-  const bool knows = secret_.accepts(theirs, !connected, occasion);
-  const Secret::Word answer = knows ? ours : Secret::Word{};
-  if (!connected) co_await stream_.write(answer);
-  if (knows) co_return;
-  throw input_error(
-      "its secret is not this process's, which comes from {}; give all one PACELINE_SECRET, and put no NAT or proxy "
-      "between them",
-      secret_.source());
+  co_await stream_.secure(settings_.secret, connected);
+  std::array ends{Address{info_.local_host, info_.local_port}, Address{info_.remote_host, info_.remote_port}};
+  if (!connected) std::ranges::reverse(ends);
+  const Note ours(setting_, true, fmt::format("{} {} {}", ends[0].text(), ends[1].text(), network_identity()));
+  co_await write(ours);
+  const Note theirs = co_await read();
+  info_.is_remote = theirs.characters != ours.characters;
+  const auto seen_as = theirs.text().substr(0, theirs.text().find(' '));
+  info_.is_behind_nat = connected && Address::parse(seen_as).host != info_.local_host;
+  const auto wants = [this](Encryption setting) {
+    return setting == Encryption::automatic ? info_.is_remote : setting != Encryption::off;
+  };
+  encrypts_tcp_ = wants(settings_.encryption) || wants(theirs.encryption);
 }
 
 awaitable<void> Handshake::write(Note note) {
   note.refusal_lasts = !refusal_.empty() && refusal_lasts_ ? 1 : 0;
+  note.encryption = settings_.encryption;
   co_await stream_.write(bytes_of(note));
 }
 
@@ -113,13 +109,26 @@ void Handshake::refuse(const Error& error) {
 
 bool Handshake::peer_gave_up() {
   Note outcome;
-  const auto count = ::recv(stream_.descriptor(), &outcome, sizeof outcome, MSG_PEEK | MSG_DONTWAIT);
-  return count == sizeof outcome ? outcome.agreed == 0 : count == 0 || (count < 0 && !would_block());
+  const auto count = stream_.peek(bytes_of(outcome));
+  return count.has_value() && outcome.agreed == 0;
+}
+
+std::shared_ptr<Link> Handshake::make_tcp_link() {
+  info_.is_encrypted = encrypts_tcp_;
+  if (encrypts_tcp_) info_.reason += " (encrypted)";
+  return stream_.make_link(loop_, info_);
+}
+
+std::unique_ptr<Upgrade> Handshake::make_upgrade(Transport transport) {
+  if (transport == Transport::rdma && settings_.encryption == Encryption::on) {
+    throw input_error("encryption is on, which cannot cover RDMA");
+  }
+  return make_upgrade_(transport);
 }
 
 std::unique_ptr<Upgrade> Handshake::try_make_upgrade(Transport transport) {
   try {
-    return make_upgrade_(transport);
+    return make_upgrade(transport);
   } catch (const Error& error) {
     refuse(error);
     return nullptr;
@@ -152,7 +161,7 @@ awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
     refuse(reply.refusal());
     co_return nullptr;
   }
-  if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
+  if (!upgrade) co_return make_tcp_link();
 
   const Offer offer{.place = reply.text(), .token = reply.token};
   try {
@@ -186,6 +195,7 @@ awaitable<std::shared_ptr<Link>> Handshake::conclude(Upgrade& upgrade, Transport
   std::shared_ptr<Link> link;
   try {
     co_await upgrade.run_trial(ready.text());
+    if (transport == Transport::shm) info_.is_remote = false;
     link = upgrade.make_link(stream_.descriptor(), info_);
   } catch (const Error& error) {
     refuse(error);
@@ -207,12 +217,12 @@ awaitable<std::shared_ptr<Link>> Handshake::accept() {
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
-  const auto token = std::bit_cast<std::array<std::uint64_t, 4>>(Secret::random_word())[0];
+  const auto token = std::bit_cast<std::array<std::uint64_t, 4>>(Secret::random_key())[0];
   std::unique_ptr<Upgrade> upgrade;
   std::string place;
   try {
     if (!allows(setting_, transport)) throw input_error("its transport is set to {}", to_string(setting_));
-    if (transport != Transport::tcp) upgrade = make_upgrade_(transport);
+    if (transport != Transport::tcp) upgrade = make_upgrade(transport);
     if (upgrade) place = upgrade->listen(info_.local_host, token);
   } catch (const Error& error) {
     refuse(error);
@@ -220,7 +230,7 @@ awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
   const std::string& text = refusal_.empty() ? place : refusal_;
   co_await write(Note(transport, refusal_.empty(), text, token));
   if (!refusal_.empty()) co_return nullptr;
-  if (!upgrade) co_return make_tcp_link(loop_, stream_.release(), info_);
+  if (!upgrade) co_return make_tcp_link();
 
   try {
     co_await upgrade->meet([this] { return peer_gave_up(); });

@@ -4,35 +4,25 @@
 
 #include <boost/asio/io_context.hpp>
 
-#include "transport/secret.hpp"
+#include "transport/network.hpp"
+#include "transport/socket_stream.hpp"
 #include "transport/upgrade.hpp"
 
 namespace paceline {
 
 /// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
-constexpr std::uint32_t wire_version = 7;
+constexpr std::uint32_t wire_version = 8;
 
-/// Opens a link over a fresh TCP connection. Each side proves that it knows the secret. The connecting side then
-/// proposes transports in order of speed, and the two settle on the first that both are set to and that comes up. The
-/// caller bounds the time by closing the connection.
+/// Opens a link over a fresh TCP connection. All but the version goes through TLS, which proves that both sides know
+/// the secret. The connecting side proposes transports in order of speed, and the two settle on the first that both are
+/// set to and that comes up. The stream bounds the time.
 class Handshake {
  public:
-  /// The connection, as far as the handshake needs it. Its methods throw Error.
-  class Stream {
-   public:
-    virtual awaitable<void> read(std::span<std::byte> bytes) = 0;
-    virtual awaitable<void> write(std::span<const std::byte> bytes) = 0;
-    [[nodiscard]] virtual int descriptor() = 0;
-    [[nodiscard]] virtual File release() = 0;
-
-   protected:
-    ~Stream() = default;
-  };
   /// Throws Error with the reason if this host cannot use the transport.
   using MakeUpgrade = std::function<std::unique_ptr<Upgrade>(Transport)>;
 
   /// `info.transport` is this side's setting.
-  Handshake(boost::asio::io_context& loop, Stream& stream, const Secret& secret, MakeUpgrade make_upgrade,
+  Handshake(boost::asio::io_context& loop, SocketStream& stream, NetworkSettings settings, MakeUpgrade make_upgrade,
             LinkInfo info);
 
   awaitable<std::shared_ptr<Link>> connect();
@@ -51,14 +41,17 @@ class Handshake {
   awaitable<Note> compare_notes(Note ours);
   void refuse(const Error& error);
   [[nodiscard]] bool peer_gave_up();
+  [[nodiscard]] std::shared_ptr<Link> make_tcp_link();
+  [[nodiscard]] std::unique_ptr<Upgrade> make_upgrade(Transport transport);
   [[nodiscard]] std::unique_ptr<Upgrade> try_make_upgrade(Transport transport);
 
   boost::asio::io_context& loop_;
-  Stream& stream_;
-  Secret secret_;
+  SocketStream& stream_;
+  NetworkSettings settings_;
   MakeUpgrade make_upgrade_;
   Transport setting_;
   LinkInfo info_;
+  bool encrypts_tcp_ = true;
   std::string refusal_;
   bool refusal_lasts_ = true;  // Whether trying again cannot help.
 };

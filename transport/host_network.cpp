@@ -7,7 +7,7 @@
 #include <boost/asio/use_awaitable.hpp>
 
 #include "base/close_on_fork.hpp"
-#include "transport/network.hpp"
+#include "transport/handshake.hpp"
 #include "transport/shm/shm_upgrade.hpp"
 #include "transport/socket_stream.hpp"
 #include "transport/verbs/verbs_upgrade.hpp"
@@ -45,7 +45,7 @@ struct Host {
   }
 
   Handshake handshake(SocketStream& stream, LinkInfo info) {
-    return {loop, stream, secret, [this](Transport transport) { return make_upgrade(transport); }, std::move(info)};
+    return {loop, stream, settings, [this](Transport transport) { return make_upgrade(transport); }, std::move(info)};
   }
 
   void warn_of_refusal(std::string_view peer, std::string_view why) {
@@ -56,7 +56,7 @@ struct Host {
   }
 
   asio::io_context& loop;
-  Secret secret;
+  NetworkSettings settings;
   LogSink log;
   std::unique_ptr<TimeSource> time;
   std::shared_ptr<verbs::Provider> verbs;
@@ -137,7 +137,9 @@ tcp::acceptor open_acceptor(asio::io_context& loop, const Address& address) {
       cause = "no interface of this host has that address";
     if (error.code() == asio::error::host_not_found || error.code() == asio::error::host_not_found_try_again)
       cause = "no host has that name";
-    throw input_error("cannot listen on {}: {}", address.port == 0 ? address.host : address.text(), cause);
+    const auto line = fmt::format("cannot listen on {}: {}", address.port == 0 ? address.host : address.text(), cause);
+    if (error.code() == asio::error::address_in_use) throw PortBusy(line, Error::Kind::input);
+    throw Error(line, Error::Kind::input);
   }
 }
 
@@ -168,8 +170,8 @@ class HostListener final : public Listener {
 
 class HostNetwork final : public Network {
  public:
-  HostNetwork(asio::io_context& loop, const Secret& secret, LogSink log)
-      : host_(new Host{loop, secret, std::move(log), real_time(loop)}) {}
+  HostNetwork(asio::io_context& loop, NetworkSettings settings, LogSink log)
+      : host_(new Host{loop, std::move(settings), std::move(log), real_time(loop)}) {}
 
   std::unique_ptr<Listener> listen(const Address& address, Transport transport, OnLink on_link) override {
     Door door{host_, open_acceptor(host_->loop, address), transport, std::move(on_link)};
@@ -190,8 +192,8 @@ class HostNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> host_network(asio::io_context& loop, const Secret& secret, LogSink log) {
-  return std::make_unique<HostNetwork>(loop, secret, std::move(log));
+std::unique_ptr<Network> host_network(asio::io_context& loop, NetworkSettings settings, LogSink log) {
+  return std::make_unique<HostNetwork>(loop, std::move(settings), std::move(log));
 }
 
 std::string require_transport(Transport transport) {

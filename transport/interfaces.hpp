@@ -8,6 +8,11 @@ namespace paceline {
 
 [[nodiscard]] std::string host_name();
 
+/// Empty if it cannot be seen.
+[[nodiscard]] std::string network_namespace_of(int process);
+/// Equal in two processes just if they share a loopback interface.
+[[nodiscard]] std::string network_identity();
+
 /// The addresses that another host might dial, IPv4 first: of every interface that is up, or of the one named. Throws
 /// Error if that one has none.
 [[nodiscard]] std::vector<std::string> own_addresses(const std::string& interface = {});

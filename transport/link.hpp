@@ -62,6 +62,9 @@ struct LinkInfo {
   std::string remote_host;
   std::uint16_t local_port = 0;
   std::uint16_t remote_port = 0;
+  bool is_remote = false;  ///< Its bytes may leave this host.
+  bool is_encrypted = false;
+  bool is_behind_nat = false;  ///< We connected, and the peer sees another address than ours.
 };
 
 /// How the bytes of a GPU's memory get to a link, best first.

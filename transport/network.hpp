@@ -18,6 +18,11 @@ struct Refused : Error {
   using Error::Error;
 };
 
+/// A listener cannot have the port that it asked for.
+struct PortBusy : Error {
+  using Error::Error;
+};
+
 /// Destroying a listener stops it, and drops the connections that are still in their handshake.
 class Listener {
  public:
@@ -38,9 +43,15 @@ class Network {
   virtual awaitable<std::shared_ptr<Link>> connect(Address address, Transport transport) = 0;
 };
 
-/// This host's real network, on which only peers that know `secret` get a link. `log` hears of connections that were
+struct NetworkSettings {
+  Secret secret;
+  Encryption encryption = Encryption::automatic;
+};
+
+/// This host's real network, on which only peers that know the secret get a link. `log` hears of connections that were
 /// turned away.
-[[nodiscard]] std::unique_ptr<Network> host_network(boost::asio::io_context& loop, const Secret& secret, LogSink log);
+[[nodiscard]] std::unique_ptr<Network> host_network(boost::asio::io_context& loop, NetworkSettings settings,
+                                                    LogSink log);
 
 /// Says what this host offers for a named transport, or throws Error with the cause and the remedy if it has nothing.
 [[nodiscard]] std::string require_transport(Transport transport);

@@ -1,13 +1,12 @@
 #include "transport/secret.hpp"
 
-#include <openssl/hmac.h>
+#include <openssl/crypto.h>
 #include <openssl/rand.h>
 #include <openssl/sha.h>
 #include <pwd.h>
 #include <sys/stat.h>
 
 #include <cstdlib>
-#include <span>
 
 #include <fmt/ranges.h>
 
@@ -22,10 +21,16 @@ namespace fs = std::filesystem;
 constexpr std::size_t least_secret_bytes = 16;
 constexpr std::size_t max_secret_bytes = 4096;
 
-static_assert(sizeof(Secret::Word) == SHA256_DIGEST_LENGTH);
+static_assert(sizeof(Secret::Key) == SHA256_DIGEST_LENGTH);
 
-unsigned char* data_of(auto& bytes) { return reinterpret_cast<unsigned char*>(bytes.data()); }
-const unsigned char* data_of(const auto& bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
+// A loop's thread may outlast main(), so OpenSSL must not clean up at exit.
+void start_openssl() {
+#ifdef PACELINE_PRIVATE_OPENSSL  // Our own copy would look for its settings where it was built.
+  ::OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_NO_ATEXIT, nullptr);
+#else
+  ::OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+#endif
+}
 
 Error no_secret(const fs::path& path, std::string_view action) {
   return input_error("cannot {} {}: {}; give every process of the job one {} instead", action, path.string(),
@@ -66,7 +71,8 @@ Secret::Secret(std::string_view text, std::string source) : source_(std::move(so
   if (text.size() < least_secret_bytes || text.size() > max_secret_bytes) {
     throw input_error("the secret in {} must have {} to {} bytes", source_, least_secret_bytes, max_secret_bytes);
   }
-  ::SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), data_of(key_));
+  start_openssl();
+  ::SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), key_.data());
 }
 
 Secret Secret::of_user() {
@@ -84,29 +90,13 @@ Secret Secret::of_user() {
   return {std::string_view(text).substr(0, static_cast<std::size_t>(count)), path.string()};
 }
 
-Secret::Word Secret::random_word() {
-  Word word{};
-  check(::RAND_bytes(data_of(word), sizeof word) == 1, "the system gives random numbers");
-  return word;
+Secret::Key Secret::random_key() {
+  start_openssl();
+  Key key{};
+  check(::RAND_bytes(key.data(), sizeof key) == 1, "the system gives random numbers");
+  return key;
 }
 
-std::string Secret::random_text() {
-  const Word word = random_word();
-  return fmt::format("{:02x}", fmt::join(std::span(data_of(word), word.size()), ""));
-}
-
-Secret::Word Secret::proof(bool of_connector, const Occasion& occasion) const {
-  std::string message = of_connector ? "connector" : "listener";
-  message.append(reinterpret_cast<const char*>(occasion.challenges.data()), sizeof occasion.challenges);
-  message += occasion.listener;
-  Word result{};
-  ::HMAC(::EVP_sha256(), key_.data(), sizeof key_, data_of(message), message.size(), data_of(result), nullptr);
-  return result;
-}
-
-bool Secret::accepts(const Word& claimed, bool of_connector, const Occasion& occasion) const {
-  const Word expected = proof(of_connector, occasion);
-  return ::CRYPTO_memcmp(claimed.data(), expected.data(), expected.size()) == 0;
-}
+std::string Secret::random_text() { return fmt::format("{:02x}", fmt::join(random_key(), "")); }
 
 }  // namespace paceline

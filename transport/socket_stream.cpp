@@ -7,6 +7,7 @@
 
 #include "base/close_on_fork.hpp"
 #include "transport/network.hpp"
+#include "transport/tcp/tcp_link.hpp"
 
 namespace paceline {
 namespace {
@@ -87,23 +88,52 @@ LinkInfo SocketStream::prepare(Transport setting) {
           .remote_port = remote.port()};
 }
 
+awaitable<void> SocketStream::wait(Socket::wait_type event) {
+  error_code error;
+  co_await socket_.async_wait(event, into(error));
+  throw_on(error);
+}
+
+// Once the socket is abandoned its number may be another's, so each call on TLS comes straight after a check.
+awaitable<void> SocketStream::secure(const Secret& secret, bool is_connector) {
+  throw_on({});
+  tls_ = std::make_unique<TlsSession>(descriptor(), secret, is_connector);
+  while (!tls_->shake_hands()) co_await wait(Socket::wait_read);
+}
+
 awaitable<void> SocketStream::read(std::span<std::byte> bytes) {
   error_code error;
-  co_await asio::async_read(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
+  if (!tls_) co_await asio::async_read(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
   throw_on(error);
+  while (tls_ && !bytes.empty()) {
+    const iovec part{bytes.data(), bytes.size()};
+    const auto count = tls_->receive({&part, 1});
+    if (count == 0U) throw_on(asio::error::eof);
+    if (!count) co_await wait(Socket::wait_read);
+    bytes = bytes.subspan(count.value_or(0));
+  }
 }
 
 awaitable<void> SocketStream::write(std::span<const std::byte> bytes) {
   error_code error;
-  co_await asio::async_write(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
+  if (!tls_) co_await asio::async_write(socket_, asio::buffer(bytes.data(), bytes.size()), into(error));
   throw_on(error);
+  // The sides take turns, so a socket that has no room for one message is broken.
+  const iovec part{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  if (tls_ && tls_->send({&part, 1}) < bytes.size()) throw_on(asio::error::eof);
 }
 
-File SocketStream::release() {
+std::optional<std::size_t> SocketStream::peek(std::span<std::byte> bytes) {
+  throw_on({});
+  return tls_->peek(bytes);
+}
+
+std::shared_ptr<Link> SocketStream::make_link(asio::io_context& loop, LinkInfo info) {
   error_code error;
   File file(socket_.release(error));
   throw_on(error);
-  return file;
+  if (!info.is_encrypted) tls_.reset();
+  return make_tcp_link(loop, std::move(file), std::move(info), std::move(tls_));
 }
 
 }  // namespace paceline

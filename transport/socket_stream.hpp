@@ -3,13 +3,15 @@
 #include <boost/asio/ip/tcp.hpp>
 
 #include "transport/address.hpp"
-#include "transport/handshake.hpp"
+#include "transport/link.hpp"
 #include "transport/loop/time_source.hpp"
+#include "transport/tcp/tls_session.hpp"
 
 namespace paceline {
 
 /// A TCP connection during its handshake. It closes itself if that takes too long, which fails whatever waits on it.
-class SocketStream final : public Handshake::Stream {
+/// Its methods throw Error.
+class SocketStream {
  public:
   using Socket = boost::asio::ip::tcp::socket;
 
@@ -20,15 +22,23 @@ class SocketStream final : public Handshake::Stream {
   [[nodiscard]] LinkInfo prepare(Transport setting);
   void abandon(std::string why);
 
-  awaitable<void> read(std::span<std::byte> bytes) override;
-  awaitable<void> write(std::span<const std::byte> bytes) override;
-  [[nodiscard]] int descriptor() override { return socket_.native_handle(); }
-  [[nodiscard]] File release() override;
+  /// From then on, reads and writes go through TLS.
+  awaitable<void> secure(const Secret& secret, bool is_connector);
+  awaitable<void> read(std::span<std::byte> bytes);
+  awaitable<void> write(std::span<const std::byte> bytes);
+  /// See TlsSession.
+  [[nodiscard]] std::optional<std::size_t> peek(std::span<std::byte> bytes);
+
+  [[nodiscard]] int descriptor() { return socket_.native_handle(); }
+  /// Gives the socket up to a link, which keeps TLS if `info` says so.
+  [[nodiscard]] std::shared_ptr<Link> make_link(boost::asio::io_context& loop, LinkInfo info);
 
  private:
   void throw_on(const boost::system::error_code& error) const;
+  awaitable<void> wait(Socket::wait_type event);
 
   Socket socket_;
+  std::unique_ptr<TlsSession> tls_;
   std::string abandoned_;  // Why, if it was.
   std::unique_ptr<Alarm> deadline_;
 };

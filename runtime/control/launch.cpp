@@ -7,7 +7,6 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
-#include <filesystem>
 #include <fstream>
 #include <vector>
 
@@ -111,16 +110,10 @@ std::string hydras_key(bool on_one_host) {
   return on_one_host && proxy > 1 ? key_of(fmt::format("{} {}", network_identity(), proxy)) : "";
 }
 
-// Empty if it cannot be seen.
-std::string namespace_of(pid_t process) {
-  std::error_code unknown;
-  return std::filesystem::read_symlink(fmt::format("/proc/{}/ns/net", process), unknown).string();
-}
-
 // A task that was put in a container or namespace of its own is on another host, whatever the launcher thinks.
 bool shares_launchers_network() {
-  const auto parents = namespace_of(::getppid());
-  return parents.empty() || parents == namespace_of(::getpid());
+  const auto parents = network_namespace_of(::getppid());
+  return parents.empty() || parents == network_namespace_of(::getpid());
 }
 
 std::optional<Launch> from_mpirun() {
@@ -190,12 +183,6 @@ std::optional<Launch> detect_launch() {
   }
   launch->on_one_host = launch->on_one_host && shares_launchers_network();
   return launch;
-}
-
-std::string network_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return fmt::format("{}/{}", boot.empty() ? host_name() : boot, namespace_of(::getpid()));
 }
 
 }  // namespace paceline

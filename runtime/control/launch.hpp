@@ -21,7 +21,4 @@ struct Launch {
 /// launcher that is not supported.
 [[nodiscard]] std::optional<Launch> detect_launch();
 
-/// Equal in two processes just if they share a loopback interface.
-[[nodiscard]] std::string network_identity();
-
 }  // namespace paceline

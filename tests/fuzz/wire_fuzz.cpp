@@ -57,27 +57,20 @@ void fuzz_frames(std::string_view bytes) {
 }
 
 // It stays before the secret is proved, where any stranger can reach.
-struct Recording final : Handshake::Stream {
-  awaitable<void> read(std::span<std::byte> bytes) override {
-    if (rest.size() < bytes.size()) throw Error("it hung up");
-    rest.remove_prefix(rest.copy(reinterpret_cast<char*>(bytes.data()), bytes.size()));
-    co_return;
-  }
-  awaitable<void> write(std::span<const std::byte> /*bytes*/) override { co_return; }
-  int descriptor() override { return -1; }
-  File release() override { return {}; }
-
-  std::string_view rest;
-};
-
 void fuzz_handshake(std::string_view bytes) {
   boost::asio::io_context loop;
-  Recording stream;
-  stream.rest = bytes;
+  std::array<int, 2> ends{};
+  check(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "sockets can be made");
+  const File strangers(ends[0]);
+  (void)::send(ends[0], bytes.data(), bytes.size(), MSG_DONTWAIT);
+  ::shutdown(ends[0], SHUT_WR);
+  const auto time = real_time(loop);
+  SocketStream stream({loop, boost::asio::ip::tcp::v4(), ends[1]}, *time);
   static const Secret secret(Secret::random_text(), "the test");
-  Handshake handshake(loop, stream, secret, {}, {});
+  Handshake handshake(loop, stream, {secret}, {}, {});
   boost::asio::co_spawn(loop, handshake.accept(), [&](const std::exception_ptr& failure, const auto& /*link*/) {
     check(failure != nullptr, "no stranger gets a link");
+    loop.stop();
   });
   loop.run();
 }

@@ -1,5 +1,6 @@
 """Every family of benchmarks runs, and so checks its result. No time is judged here."""
 
+import contextlib
 import json
 import socket
 
@@ -38,7 +39,8 @@ class TestBench(ProcessTest):
         flag = listener.stdout.readline().split()[-1]
         with socket.create_connection(("127.0.0.1", int(flag.rpartition(":")[2]))) as stranger:
             stranger.sendall(b"echo tcp 256 1 1 127.0.0.1".ljust(63) + b"\n")
-            assert len(stranger.makefile("rb").read()) == 32  # Its challenge, and no address.
-        assert "secret is not this process's" in listener.stderr.readline()
+            assert "the TLS handshake failed" in listener.stderr.readline()
+            with contextlib.suppress(ConnectionResetError):
+                assert b"127.0.0.1" not in stranger.makefile("rb").read()
         self.setenv("PACELINE_SECRET", "not the secret of the listener")
         assert "secret is not this process's" in self.finish(self.start(BENCH, flag), 2)[1]

@@ -26,11 +26,13 @@ class Conformance : public LinkRig, public testing::WithParamInterface<std::stri
     if (GetParam() == "strict_fake_verbs") {
       connect_fake();
     } else {
-      const auto transport = GetParam() == "tcp"   ? Transport::tcp
+      const auto transport = GetParam() == "verbs" ? Transport::rdma
                              : GetParam() == "shm" ? Transport::shm
-                                                   : Transport::rdma;
+                                                   : Transport::tcp;
+      if (GetParam() == "tls") network_a = host_network(loop, {secret, Encryption::on}, {});
       ASSERT_EQ(dial(transport, transport), "");
       ASSERT_EQ(a.link->info().transport, transport);
+      ASSERT_EQ(b.link->info().is_encrypted, GetParam() == "tls");
     }
     start();
   }
@@ -263,7 +265,7 @@ TEST_P(Conformance, FailingOrClosingAtAnyMomentEndsCleanly) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Conformance, testing::Values("tcp", "shm", "verbs", "strict_fake_verbs"),
+INSTANTIATE_TEST_SUITE_P(All, Conformance, testing::Values("tcp", "tls", "shm", "verbs", "strict_fake_verbs"),
                          [](const auto& named) { return named.param; });
 
 }  // namespace

@@ -71,7 +71,7 @@ TEST_F(Opening, AnotherProtocolIsTurnedAway) {
 }
 
 TEST_F(Opening, AnotherSecretIsRefusedOnEveryTransport) {
-  network_a = host_network(loop, Secret("what another end knows", "its own file"), {});
+  network_a = host_network(loop, {Secret("what another end knows", "its own file")}, {});
   for (const auto transport : {Transport::tcp, Transport::shm, Transport::rdma}) {
     log.clear();
     EXPECT_THAT(dial(transport, transport), HasSubstr("its secret is not this process's, which comes from its own"));
@@ -80,15 +80,10 @@ TEST_F(Opening, AnotherSecretIsRefusedOnEveryTransport) {
   }
 }
 
-TEST(Secret, AProofServesOneSideOfOneHandshake) {
+TEST(Secret, IsItsTextWithoutWhatAnEditorAdds) {
   const Secret secret("sixteen letters!", "");
-  const std::array challenges{Secret::random_word(), Secret::random_word()};
-  const auto proof = secret.proof(true, {challenges, "here"});
-  EXPECT_TRUE(Secret("\xEF\xBB\xBF sixteen letters!\r\n", "").accepts(proof, true, {challenges, "here"}));
-  EXPECT_FALSE(secret.accepts(proof, false, {challenges, "here"}));
-  EXPECT_FALSE(secret.accepts(proof, true, {challenges, "there"}));
-  EXPECT_FALSE(secret.accepts(proof, true, {{challenges[0], Secret::random_word()}, "here"}));
-  EXPECT_FALSE(secret.accepts(proof, true, {{Secret::random_word(), challenges[1]}, "here"}));
+  EXPECT_EQ(Secret("\xEF\xBB\xBF sixteen letters!\r\n", "").key(), secret.key());
+  EXPECT_NE(Secret("sixteen letters?", "").key(), secret.key());
   EXPECT_THAT(error_of([] { return Secret("short", "X"); }), HasSubstr("the secret in X must have 16"));
 }
 

@@ -71,9 +71,9 @@ class LinkRig : public testing::Test {
   boost::asio::io_context loop;
   std::vector<std::string> log;
   Secret secret{"what both ends know", "the test"};
-  std::unique_ptr<Network> network_a = host_network(loop, secret, {});
+  std::unique_ptr<Network> network_a = host_network(loop, {secret}, {});
   std::unique_ptr<Network> network_b =
-      host_network(loop, secret, [this](Severity, std::string_view line) { log.emplace_back(line); });
+      host_network(loop, {secret}, [this](Severity, std::string_view line) { log.emplace_back(line); });
   std::shared_ptr<FakeFabric> fabric;
   std::vector<std::shared_ptr<Arena>> arenas;
   End a;

@@ -4,7 +4,7 @@
 
 #include "tests/support/expect_error.hpp"
 #include "tests/transport/link_rig.hpp"
-#include "transport/socket_stream.hpp"
+#include "transport/handshake.hpp"
 #include "transport/verbs/verbs_upgrade.hpp"
 
 namespace paceline::test {
@@ -61,7 +61,7 @@ class TrialWrite : public LinkRig {
       if (transport == Transport::shm) throw input_error("the peer is on another host");
       return make_verbs_upgrade(loop, std::make_shared<FakeProvider>(fabric));
     };
-    Handshake handshake(loop, stream, secret, make_upgrade, stream.prepare(setting));
+    Handshake handshake(loop, stream, {secret}, make_upgrade, stream.prepare(setting));
     try {
       auto opening = &end == &a ? handshake.connect() : handshake.accept();
       end.link = co_await std::move(opening);

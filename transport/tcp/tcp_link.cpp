@@ -1,12 +1,10 @@
 #include "transport/tcp/tcp_link.hpp"
 
-#include <sys/socket.h>
-#include <sys/uio.h>
-
 #include <algorithm>
 
 #include "transport/credit_link.hpp"
 #include "transport/loop/watched_file.hpp"
+#include "transport/tcp/socket_calls.hpp"
 
 namespace paceline {
 namespace {
@@ -18,8 +16,12 @@ constexpr int read_batch = 4;
 
 class TcpLink final : public CreditLink {
  public:
-  TcpLink(boost::asio::io_context& loop, File socket, LinkInfo info)
-      : CreditLink(loop, std::move(info), Landing::read_into_inbox), socket_(loop, std::move(socket), *this) {}
+  TcpLink(boost::asio::io_context& loop, File socket, LinkInfo info, std::unique_ptr<TlsSession> tls)
+      : CreditLink(loop, std::move(info), Landing::read_into_inbox),
+        socket_(loop, std::move(socket), *this),
+        tls_(std::move(tls)) {
+    if (tls_) tls_->read_ahead();
+  }
 
  private:
   bool transmit() override {
@@ -40,21 +42,18 @@ class TcpLink final : public CreditLink {
 
   std::size_t write_some() {
     std::array<iovec, 2 * write_batch> parts;  // NOLINT(*-member-init)
-    msghdr message{.msg_iov = parts.data()};
+    std::size_t count = 0;
     auto skip = written_;
     const auto add = [&](void* data, std::size_t bytes) {
-      if (bytes > skip) parts[message.msg_iovlen++] = {static_cast<std::byte*>(data) + skip, bytes - skip};
+      if (bytes > skip) parts[count++] = {static_cast<std::byte*>(data) + skip, bytes - skip};
       skip -= std::min(skip, bytes);
     };
     for (Done* done = oldest_in_flight(); done != nullptr; done = done->notes.next) {
       add(&done->notes.frame, sizeof(Frame));
       add(done->notes.payload.data, done->notes.payload.bytes);
     }
-    const auto written = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-    if (written >= 0) return static_cast<std::size_t>(written);
-    // The peer's last words may still wait to be read, so a broken connection is for the reading side to report.
-    if (would_block() || errno == EPIPE || errno == ECONNRESET) return 0;
-    throw running_error("cannot send: {}", errno_text());
+    const auto filled = std::span(parts).first(count);
+    return tls_ ? tls_->send(filled) : send_some(socket_.get(), filled);
   }
 
   // Each read asks for the rest of the current payload and for the head of the next frame, and never for more.
@@ -63,18 +62,17 @@ class TcpLink final : public CreditLink {
       if (stream_ended_ || failed()) return reads > 0;
       std::array<iovec, 2> parts{{{payload_.data() + payload_read_, payload_.size() - payload_read_},
                                   {reinterpret_cast<std::byte*>(&next_) + next_read_, sizeof next_ - next_read_}}};
-      const auto read = parts[0].iov_len == 0 ? ::recv(socket_.get(), parts[1].iov_base, parts[1].iov_len, 0)
-                                              : ::readv(socket_.get(), parts.data(), parts.size());
-      if (read < 0 && would_block()) return reads > 0;
-      if (read < 0 && errno != ECONNRESET) throw running_error("cannot receive: {}", errno_text());
-      if (read <= 0) {
+      const auto wanted = std::span(parts).subspan(parts[0].iov_len == 0 ? 1 : 0);
+      const auto read = tls_ ? tls_->receive(wanted) : receive_some(socket_.get(), wanted);
+      if (!read) return reads > 0;
+      if (*read == 0) {
         stream_ended_ = true;
         on_hang_up();
         return true;
       }
-      const auto of_payload = std::min(static_cast<std::size_t>(read), parts[0].iov_len);
+      const auto of_payload = std::min(*read, parts[0].iov_len);
       payload_read_ += of_payload;
-      next_read_ += static_cast<std::size_t>(read) - of_payload;
+      next_read_ += *read - of_payload;
       if (of_payload > 0 && payload_read_ == payload_.size()) finish_frame();
       if (next_read_ < sizeof next_) return true;  // A short read: the socket is empty.
       if (!failed()) begin_frame();
@@ -105,6 +103,7 @@ class TcpLink final : public CreditLink {
   void release() noexcept override { socket_.close(); }
 
   WatchedFile socket_;
+  std::unique_ptr<TlsSession> tls_;
 
   std::size_t taken_ = 0;    // Frames in flight.
   std::size_t written_ = 0;  // Bytes of the oldest of them.
@@ -119,8 +118,9 @@ class TcpLink final : public CreditLink {
 
 }  // namespace
 
-std::shared_ptr<Link> make_tcp_link(boost::asio::io_context& loop, File socket, LinkInfo info) {
-  return std::make_shared<TcpLink>(loop, std::move(socket), std::move(info));
+std::shared_ptr<Link> make_tcp_link(boost::asio::io_context& loop, File socket, LinkInfo info,
+                                    std::unique_ptr<TlsSession> tls) {
+  return std::make_shared<TcpLink>(loop, std::move(socket), std::move(info), std::move(tls));
 }
 
 }  // namespace paceline

@@ -20,4 +20,16 @@ enum class Transport : std::uint8_t {
 [[nodiscard]] Transport transport_called(std::string_view name);
 [[nodiscard]] std::string_view to_string(Transport transport);
 
+/// Which links go through TLS. A link does if either end wants that.
+enum class Encryption : std::uint8_t {
+  automatic,  ///< TCP between hosts.
+  on,         ///< All TCP. RDMA, which it cannot cover, is refused.
+  off,
+};
+
+/// In that order: "auto", "on" and "off".
+[[nodiscard]] std::span<const std::string_view> encryption_names();
+/// Throws Error if there is none.
+[[nodiscard]] Encryption encryption_called(std::string_view name);
+
 }  // namespace paceline
