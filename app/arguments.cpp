@@ -96,6 +96,10 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
   serve->add_option("--job", arguments.job, "The name that every role must give")->type_name("NAME");
   serve->add_option("--transport", arguments.transport)
       ->check(CLI::IsMember(std::vector<std::string>(transport_names().begin(), transport_names().end())));
+  serve->add_option("--encryption", arguments.encryption, "With auto, for TCP between hosts")
+      ->check(CLI::IsMember(std::vector<std::string>(encryption_names().begin(), encryption_names().end())));
+  serve->add_option("--advertise", arguments.advertise, "How the others reach this process, if not at --address")
+      ->type_name("HOST[:PORT]");
   const CLI::Range seconds(1.0, 1e7);
   serve->add_option("--join-seconds", arguments.join_seconds, "How long to wait for all roles")->check(seconds);
   serve->add_option("--wait-seconds", arguments.wait_seconds, "When to evict a stuck worker")->check(seconds);

@@ -62,6 +62,8 @@ struct ServeArguments {
   std::string coordinator;
   std::string job;
   std::string transport = "auto";
+  std::string encryption = "auto";
+  std::string advertise;
   double join_seconds = 600;
   double wait_seconds = 600;
   std::vector<std::string> plugins;

@@ -6,6 +6,7 @@
 
 #include "runtime/consistency/plan.hpp"
 #include "runtime/consistency/scheduler.hpp"
+#include "runtime/wire/role.hpp"
 #include "train/checkpoints.hpp"
 #include "train/job/stages.hpp"
 #include "train/problem.hpp"
@@ -113,7 +114,7 @@ void require_sound_plans(const train::Job& job) {
 
 Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console& console) {
   require_sound_plans(job);
-  const Options options = train::options_of(job);
+  const Options options = validated(train::options_of(job));
   if (options.transport != Transport::automatic) {
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport); });

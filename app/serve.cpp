@@ -12,6 +12,9 @@ int serve_command(const ServeArguments& arguments) {
                   .shard_threads = arguments.shard_threads,
                   .job = arguments.job,
                   .transport = transport_called(arguments.transport),
+                  .encryption = encryption_called(arguments.encryption),
+                  .address = arguments.address,
+                  .advertise = arguments.advertise,
                   .timeouts = {.join = train::milliseconds_in(arguments.join_seconds),
                                .wait = train::milliseconds_in(arguments.wait_seconds)},
                   .run_folder = arguments.out,
@@ -28,14 +31,13 @@ int serve_command(const ServeArguments& arguments) {
   if (arguments.shard) {
     options.coordinator = arguments.coordinator;
     options.rank = *arguments.shard;
-    options.address = arguments.address;
     roles.start_shard(options);
   } else {
     options.coordinator = arguments.address;
     roles.start_coordinator(options, std::nullopt, [&](const std::string& address) {
       console.line(fmt::format("the coordinator listens on {}", address));
       options.coordinator = address;
-      options.address = Address::parse(address).host;
+      options.address = Advertising(options).first_port() != 0 ? address : Address::parse(address).host;
       for (; options.rank < local_shards; ++options.rank) roles.start_shard(options);
     });
   }

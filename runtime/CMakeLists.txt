@@ -7,7 +7,7 @@ pkg_check_modules(paceline_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp wire/row_channel.cpp
+    wire/advertising.cpp wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp wire/row_channel.cpp
     wire/table_spec.cpp
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp

@@ -22,7 +22,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Metrics, epoch, samples, train_s
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setbacks, shards_lost, coordinators_lost, samples_redone, longest_stall_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Tally, train, train_seconds, worker_seconds, wait_seconds, bytes_pushed,
                                                 staleness_max, workers_lost, pushes_dropped, data_wait_seconds,
-                                                setbacks)
+                                                setbacks, sent_encrypted, sent_in_clear)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Switch, epoch, mode, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, model, optimizer, last, total, switches, losses, validated_at,
                                                 has_outer_rule, workload, parts)
@@ -44,6 +44,8 @@ void add(Tally& total, const Tally& one, bool keeps_time) {
   total.pushes_dropped += one.pushes_dropped;
   total.staleness_max = std::max(total.staleness_max, one.staleness_max);
   total.setbacks.raise_to(one.setbacks);
+  total.sent_encrypted |= one.sent_encrypted;
+  total.sent_in_clear |= one.sent_in_clear;
   if (keeps_time) total.train_seconds += one.train_seconds;
 }
 

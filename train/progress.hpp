@@ -23,6 +23,8 @@ struct Tally {
   std::uint64_t workers_lost = 0;
   std::uint64_t pushes_dropped = 0;
   Setbacks setbacks;
+  bool sent_encrypted = false;
+  bool sent_in_clear = false;  ///< To another host.
 };
 
 /// A checkpoint stores this, so a field may be added but never changed.

@@ -141,6 +141,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   json.update(
       {{"samples_per_second", summary.last.samples_per_second()},
        {"transport", summary.transport},
+       {"encrypted", summary.encrypted},
        {"device", summary.device},
        {"gpu_path", summary.gpu_path},
        {"staleness_max", summary.staleness_max},

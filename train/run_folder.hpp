@@ -51,6 +51,7 @@ struct Setbacks {
 struct Summary {
   Metrics last;
   std::string transport;
+  bool encrypted = false;
   std::string device;
   std::string gpu_path;
   std::uint64_t staleness_max = 0;

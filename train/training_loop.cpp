@@ -89,6 +89,8 @@ std::string TrainingLoop::take_status() {
     status.since.setbacks = {before_start_->shards_lost + shards, before_start_->coordinators_lost + coordinators,
                              before_start_->samples_redone, stall};
   }
+  status.since.sent_encrypted = worker.encrypted() == true;
+  status.since.sent_in_clear = worker.encrypted() == false;
   status.lost = worker.lost();
   status.lost_counted = lost_counted_;
   status.stops = stopping_ || must_stop();
@@ -216,6 +218,7 @@ Summary TrainingLoop::summarise() const {
   Summary summary = describe_device();
   summary.last = progress_.last;
   summary.transport = transports.empty() ? "none" : fmt::format("{}", fmt::join(transports, "+"));
+  summary.encrypted = total.sent_encrypted && !total.sent_in_clear;
   summary.staleness_max = total.staleness_max;
   summary.wait_fraction = std::min(1.0, total.wait_seconds / total.worker_seconds);
   summary.data_wait_fraction = total.data_wait_seconds / total.worker_seconds;

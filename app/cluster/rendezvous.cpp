@@ -33,7 +33,7 @@ std::string address_on(const std::string& interface) {
 
 void try_to_listen(const std::string& address) {
   boost::asio::io_context loop;
-  (void)host_network(loop, Secret::of_user(), {})->listen(Address::parse(address), Transport::tcp, {});
+  (void)host_network(loop, {Secret::of_user()}, {})->listen(Address::parse(address), Transport::tcp, {});
 }
 
 Site site_of(const train::Job& job) { return {job.cluster.coordinator, job.cluster.address, job.cluster.interface}; }
@@ -64,7 +64,7 @@ awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options 
   if (launch.task == 0) {
     options.coordinator = listening_address(site, launch.on_one_host);
     Address address = co_await start_coordinator(roles, options, entry.folder);
-    if (site.coordinator.empty()) notice.emplace(launch.key, address);
+    if (site.coordinator.empty()) notice.emplace(address, options);
     if (address.is_wildcard()) address.host = "127.0.0.1";
     options.coordinator = address.text();
   } else if (site.coordinator.empty()) {

@@ -78,10 +78,12 @@ Options options_of(nb::handle role) {
   read(role, "shards", options.shards);
   read(role, "job", options.job);
   read(role, "address", options.address);
+  read(role, "advertise", options.advertise);
   options.run_folder = field<std::string>(role, "out");
   read(role, "trace", options.trace);
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
   options.transport = transport_called(field<std::string>(role, "transport"));
+  options.encryption = encryption_called(field<std::string>(role, "encryption"));
   return validated(options);  // Before any rank waits for another.
 }
 

@@ -45,8 +45,8 @@ void bind_host(nb::module_& module) {
       .def("start_coordinator", [](Host& host, nb::handle role) { return host.start_coordinator(options_of(role)); })
       .def("new_coordinator", &Host::new_coordinator)
       .def("start_shard", [](Host& host, nb::handle role) { host.start_shard(options_of(role)); })
-      .def("post_notice", [](Host& host, const std::string& key,
-                             const std::string& listening) { host.notice.emplace(key, Address::parse(listening)); })
+      .def("post_notice", [](Host& host, const std::string& listening,
+                             nb::handle role) { host.notice.emplace(Address::parse(listening), options_of(role)); })
       .def("find_coordinator",
            [](Host& host, nb::handle role, const std::string& notice) {
              return host.wait([&, options = host.heard(options_of(role))] {
@@ -107,7 +107,9 @@ void bind_functions(nb::module_& module) {
   module.def("check_plan", [](nb::handle plan) { (void)plan_of(plan); });
   module.def("adam_push_scale", &adam_push_scale);
   module.def("network_identity", &network_identity);
-  module.def("notice_text", [](const std::string& listening) { return notice_text(Address::parse(listening)); });
+  module.def("notice_text", [](const std::string& listening, nb::handle role) {
+    return notice_text(Address::parse(listening), options_of(role));
+  });
   module.def("address_on", [](const std::string& interface) { return own_addresses(interface).front(); });
   module.def("split_address", [](const std::string& text) {
     const Address address = Address::parse(text);

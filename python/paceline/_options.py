@@ -12,7 +12,9 @@ class Options(TypedDict, total=False):
     rank: int
     job: str
     transport: str
+    encryption: str
     address: str
+    advertise: str
     interface: str
     shards: int
     replicas: int
@@ -36,9 +38,16 @@ class Role:
     replicas: int = 0
     job: str = ""
     transport: str = "auto"
+    encryption: str = "auto"
     address: str = ""
+    advertise: str = ""
     join_seconds: float = 600  # Scripts load data and models first, and some ranks take much longer.
     silence_seconds: float = 10
     wait_seconds: float = 600
     out: str = ""
     trace: bool = False
+
+
+def link_settings() -> dict[str, str]:
+    """From the environment."""
+    return {name: os.environ.get(f"PACELINE_{name.upper()}") or "auto" for name in ("transport", "encryption")}

@@ -12,7 +12,7 @@ from paceline import _core
 from paceline._errors import Error, InputError, log
 from paceline._launchers import Place, find_place
 from paceline._lifetime import Lifetime
-from paceline._options import LATE, Options, Role
+from paceline._options import LATE, Options, Role, link_settings
 
 _MOST_SHARDS = 1024
 _REFUSAL_SECONDS = 5  # How long a rank that a coordinator elsewhere has refused tries to tell the other ranks.
@@ -54,7 +54,7 @@ class Session:
             raise InputError(f"there is no option '{unknown[0]}'; see docs/pytorch.md for those that there are")
         given: dict[str, Any] = {
             "coordinator": os.environ.get("PACELINE_COORDINATOR", ""),
-            "transport": os.environ.get("PACELINE_TRANSPORT") or "auto",
+            **link_settings(),
             "out": os.environ.get("PACELINE_OUT", ""),
             "trace": os.environ.get("PACELINE_TRACE", "") not in ("", "0"),
             **options,
@@ -137,9 +137,9 @@ class Session:
         if place.rank == 0:
             wanted = _core.listening_address(named, on_one_host)
             listening = self._host.start_coordinator(replace(role, coordinator=wanted))
-            notice = _core.notice_text(listening)
+            notice = _core.notice_text(listening, role)
             if not place.gather and not has_port:
-                self._host.post_notice(role.job, listening)
+                self._host.post_notice(listening, role)
         if place.gather:
             notice = place.gather(notice)[0]
         client = _as_client(role)

@@ -37,7 +37,7 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
     const LinkInfo& link = peer->link().info();
     if (plan.is_remote) break;
     plan.transport = to_string(link.transport);
-    plan.is_remote = link.transport != Transport::shm && link.local_host != link.remote_host;
+    plan.is_remote = link.is_remote;
   }
   events().record(plan);
 }

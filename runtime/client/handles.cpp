@@ -223,6 +223,16 @@ std::vector<Transport> Worker::transports() const {
   return result;
 }
 
+std::optional<bool> Worker::encrypted() const {
+  std::optional<bool> result;
+  for (const Peer* peer : role_->data_peers()) {
+    const LinkInfo& link = peer->link().info();
+    if (link.is_remote && !link.is_encrypted) return false;
+    if (link.is_encrypted) result = true;
+  }
+  return result;
+}
+
 awaitable<Table> Worker::dense(std::string name, std::vector<TensorSpec> tensors, Rule rule, Consistency consistency,
                                Schedule schedule, std::optional<Gpu> gpu) {
   return holding(role_, role_->declare(std::move(name), std::move(tensors), {rule, consistency, schedule}, gpu));

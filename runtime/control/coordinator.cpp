@@ -7,10 +7,11 @@ namespace paceline {
 
 awaitable<void> Coordinator::serve() {
   hooks_.succession ? inherit(*hooks_.succession) : make_slots();
-  const auto address = listen(Address::parse(options().coordinator), Transport::tcp);
+  const auto listening = listen(Address::parse(options().coordinator), Transport::tcp);
+  const auto address = advertising().of(listening);
   const Hello own = hello();
   processes_.add({RoleKind::coordinator, 0, own.host, own.pid, address});
-  if (hooks_.on_listening) hooks_.on_listening(address);
+  if (hooks_.on_listening) hooks_.on_listening(listening);
   if (hooks_.succession) take_over(*hooks_.succession, address);
   if (!hooks_.succession) co_await start_job(address);
   co_await until(

@@ -25,12 +25,15 @@ CoordinatorLink::CoordinatorLink(Role& role, RoleKind kind, std::function<void()
 awaitable<Hello> CoordinatorLink::connect() {
   const Identity identity{RoleKind::coordinator};
   peer_ = co_await role_.reach(identity, address_, Transport::tcp, role_.options().timeouts.join);
-  route_ = peer_->link().info().local_host;
-  wildcard_host_ = peer_->link().info().remote_host;
-  is_on_its_host_ = route_ == wildcard_host_;
+  const LinkInfo link = peer_->link().info();
+  route_ = link.local_host;
+  wildcard_host_ = link.remote_host;
+  is_on_its_host_ = !link.is_remote && route_ == wildcard_host_;
   if (role_.options().address.empty() && is_loopback(route_)) co_await widen_route();
   election_.follow({0, address_});
   Hello hello = role_.hello();
+  // Nobody could ask such a worker for its vote, or reach a shard in its process.
+  if (link.is_behind_nat && hello.kind == RoleKind::worker && !role_.advertising().is_set()) co_return hello;
   hello.ballots = advertised(election_.listen(Address{own_host()}));
   hello.can_start_shard = role_.options().start_shard != nullptr;
   co_return hello;
@@ -38,6 +41,7 @@ awaitable<Hello> CoordinatorLink::connect() {
 
 // A coordinator that listens on every address may have roles on other hosts, which must reach this one too.
 awaitable<void> CoordinatorLink::widen_route() try {
+  if (role_.advertising().is_set()) route_ = every_address();
   const Options visit{.coordinator = address_, .secret = role_.options().secret, .timeouts = {.join = {}}};
   const Status status = co_await ask_status(visit);
   const Address listening = Address::parse(status.processes.at(0).address);
@@ -50,13 +54,13 @@ std::string CoordinatorLink::own_host() const {
 }
 
 std::string CoordinatorLink::listen_for_peers() {
-  const Options& options = role_.options();
-  return advertised(
-      role_.listen(options.address.empty() ? Address{route_} : Address::parse(options.address), options.transport));
+  const auto port = role_.advertising().first_port() == 0 ? Address::parse(role_.options().address).port : 0;
+  return advertised(role_.listen({own_host(), static_cast<std::uint16_t>(port)}, role_.options().transport));
 }
 
 // Nobody can dial "every address". For the first coordinator's host, each role puts in the address that it knows.
 std::string CoordinatorLink::advertised(const std::string& listening) const {
+  if (role_.advertising().is_set()) return role_.advertising().of(listening);
   return is_on_its_host_ ? listening : with_wildcard_as(listening, route_);
 }
 

@@ -41,7 +41,9 @@ void Coordinator::take_over(const Succession& succession, const std::string& add
 
 awaitable<void> Coordinator::look_for(Key member) {
   if (!absent_.contains(member)) co_return;
-  const auto address = job_.dialable(job_.members_of(member.first).at(member.second).ballots);
+  const auto& ballots = job_.members_of(member.first).at(member.second).ballots;
+  if (ballots.empty()) co_return;
+  const auto address = job_.dialable(ballots);
   const bool has_ended = co_await is_refused(address);
   if (has_ended) give_up_on(member, "its process has ended");
 }

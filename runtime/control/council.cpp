@@ -24,6 +24,7 @@ std::vector<Voter> choose_voters(const JobState& job, const std::vector<Voter>& 
   roles.reserve(job.shards.size() + job.workers.size());
   for (const auto& [rank, shard] : job.shards) roles.push_back({{RoleKind::shard, rank, shard.ballots}, &shard});
   for (const auto& [rank, worker] : job.workers) roles.push_back({{RoleKind::worker, rank, worker.ballots}, &worker});
+  std::erase_if(roles, [](const auto& role) { return role.first.address.empty(); });
   const auto is_present = [&](const auto& role) { return std::ranges::count(present, role.first) > 0; };
   const auto is_beside_us = [&](const auto& role) { return role.second->process == job.coordinator_process; };
   std::ranges::stable_partition(roles, is_present);

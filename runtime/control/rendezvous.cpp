@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 constexpr std::chrono::milliseconds notice_interval{50};
 // An address that swallows packets holds the next one up for only so many looks.
 constexpr int looks_per_address = 5;
-// How long the other addresses get once one has refused us, which may be for a NAT on that route alone.
+// How long the other addresses get once one has refused us, which may be another job's.
 constexpr int looks_after_refusal = 60;
 constexpr int looks_before_warning = 600;
 
@@ -110,10 +110,11 @@ awaitable<void> require_admission(Options options, std::uint32_t task) {
 
 }  // namespace
 
-std::string notice_text(const Address& listening) {
+std::string notice_text(const Address& listening, const Options& options) {
   auto hosts = listening.is_wildcard() ? own_addresses() : std::vector{listening.host};
   if (hosts.empty()) hosts = {"127.0.0.1"};
   auto text = network_identity() + '\n';
+  if (const Advertising advertising(options); advertising.is_set()) text += advertising.of(listening.text()) + '\n';
   for (const auto& host : hosts) text += Address{host, listening.port}.text() + '\n';
   return text;
 }
@@ -130,9 +131,9 @@ std::vector<std::string> candidates_in(const std::string& notice) {
   return addresses;
 }
 
-Notice::Notice(const std::string& key, const Address& listening) : file_(file_for(key)) {
+Notice::Notice(const Address& listening, const Options& options) : file_(file_for(options.job)) {
   try {
-    replace_file(file_, [&](std::ostream& text) { text << notice_text(listening); }, Sync::none);
+    replace_file(file_, [&](std::ostream& text) { text << notice_text(listening, options); }, Sync::none);
   } catch (const Error& error) {
     throw input_error("{}; name the coordinator's address instead", error.what());
   }

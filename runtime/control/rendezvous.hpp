@@ -12,7 +12,7 @@ namespace paceline {
 [[nodiscard]] std::string reachable_form(Address address, bool on_one_host);
 
 /// What a notice says, for tasks that can pass it on themselves.
-[[nodiscard]] std::string notice_text(const Address& listening);
+[[nodiscard]] std::string notice_text(const Address& listening, const Options& options);
 
 /// The addresses in a notice that may lead to its writer from this host.
 [[nodiscard]] std::vector<std::string> candidates_in(const std::string& notice);
@@ -20,8 +20,8 @@ namespace paceline {
 /// The file, for as long as this lives.
 class Notice {
  public:
-  /// Throws Error.
-  Notice(const std::string& key, const Address& listening);
+  /// Under the name of the job. Throws Error.
+  Notice(const Address& listening, const Options& options);
   Notice(const Notice&) = delete;
   Notice& operator=(const Notice&) = delete;
   ~Notice();

@@ -143,7 +143,7 @@ awaitable<std::optional<LinkSpeed>> Router::time_a_link() try {
   constexpr std::size_t probe_bytes = std::size_t{128} << 10;
   const auto found = std::ranges::find_if(shards_, [](const Peer* peer) {
     const LinkInfo& info = peer->link().info();
-    return info.transport == Transport::tcp && info.local_host != info.remote_host;
+    return info.transport == Transport::tcp && info.is_remote;
   });
   if (found == shards_.end()) co_return std::nullopt;
   const Identity shard{RoleKind::shard, (*found)->partition};

@@ -21,7 +21,7 @@ struct Hello {
   std::string process;  ///< The same for all roles that die together.
 
   // To the coordinator.
-  std::string ballots;           ///< Where it takes those.
+  std::string ballots;           ///< Where it takes those; empty if it cannot be dialled.
   bool can_start_shard = false;  ///< A worker's process can.
   bool rejoins = false;          ///< It is a member, and has lost the last coordinator.
   std::uint64_t promised = 0;    ///< See Vote.

@@ -47,6 +47,10 @@ Options validated(Options options) {
     throw input_error("shard_threads is {}, but must be from 1 to {}", options.shard_threads, max_shard_threads);
   }
   if (options.replicas > 2) throw input_error("replicas is {}, but must be 1 or 2", options.replicas);
+  (void)Advertising(options);
+  if (options.transport == Transport::rdma && options.encryption == Encryption::on) {
+    throw input_error("encryption is on, which cannot cover RDMA; leave one of the two at auto");
+  }
   // Ten years stand for any longer time, which could overflow in nanoseconds.
   for (auto* timeout : {&options.timeouts.join, &options.timeouts.silence, &options.timeouts.wait}) {
     *timeout = std::min<std::chrono::milliseconds>(*timeout, std::chrono::years(10));
@@ -64,8 +68,8 @@ awaitable<Environment> host_environment(Options options) {
   const Secret secret = options.secret.empty() ? Secret::of_user() : Secret(options.secret, "Options::secret");
   // Containers may share a host's name and a pid.
   static const auto token = std::random_device()();
-  co_return Environment{loop, real_time(loop), host_network(loop, secret, std::move(options.log)), true,
-                        fmt::format("{} {} {}", host_name(), ::getpid(), token)};
+  co_return Environment{loop, real_time(loop), host_network(loop, {secret, options.encryption}, std::move(options.log)),
+                        true, fmt::format("{} {} {}", host_name(), ::getpid(), token)};
 }
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }

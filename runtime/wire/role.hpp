@@ -7,6 +7,7 @@
 #include <paceline/servers.hpp>
 
 #include "runtime/telemetry/clock_offset.hpp"
+#include "runtime/wire/advertising.hpp"
 #include "runtime/wire/peer.hpp"
 #include "transport/network.hpp"
 
@@ -51,6 +52,7 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   [[nodiscard]] boost::asio::io_context& loop() const { return environment_.loop; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
   [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] const Advertising& advertising() const { return advertising_; }
   [[nodiscard]] std::string name() const { return identity_.name(); }
   void log(Severity severity, std::string_view line) const;
   [[nodiscard]] EventLog& events() { return events_; }
@@ -154,6 +156,7 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
 
   Environment environment_;
   Options options_;
+  Advertising advertising_{options_};
   Identity identity_;
   Instant born_;
   Microseconds born_unix_;

@@ -17,10 +17,21 @@ std::string Role::listen(const Address& address, Peer::Handler& handler) {
 }
 
 std::string Role::listen(const Address& address, Transport transport, Peer::Handler& handler) {
-  listeners_.push_back(environment_.network->listen(address, transport, [this, &handler](std::shared_ptr<Link> link) {
+  const auto on_link = [this, &handler](std::shared_ptr<Link> link) {
     if (!ending_) peers_.emplace_back(loop(), std::move(link), handler);
-  }));
-  return listeners_.back()->address().text();
+  };
+  Address place = address;
+  const auto first = address.port == 0 ? advertising_.first_port() : 0;
+  // The very first is left for the job's own links, so that one forwarded port is enough to train.
+  if (first != 0) place.port = static_cast<std::uint16_t>(&handler == this ? first : first + 1);
+  for (;; ++place.port) {
+    try {
+      listeners_.push_back(environment_.network->listen(place, transport, on_link));
+      return listeners_.back()->address().text();
+    } catch (const PortBusy&) {
+      if (first == 0 || place.port + 1 == first + Advertising::most_ports) throw;
+    }
+  }
 }
 
 awaitable<Peer*> Role::dial(std::string address, Peer::Handler& handler) {
@@ -57,7 +68,9 @@ awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport trans
     } catch (const Error& error) {
       if (is_moot && is_moot()) co_return nullptr;
       if (error.kind() == Error::Kind::input || uptime_ - start >= patience) {
-        const auto* remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
+        std::string remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
+        if (!remedy.empty() && whom.kind != RoleKind::coordinator)
+          remedy += ", or give it PACELINE_ADVERTISE if another address leads to it";
         throw Error(fmt::format("{} cannot reach {} ({}): {}{}", name(), whom.name(), address, error.what(), remedy),
                     error.kind());
       }

@@ -9,7 +9,10 @@ namespace {
 class SimulatedLink final : public CreditLink {
  public:
   SimulatedLink(Simulation& world, const std::string& host, const std::string& peer_host)
-      : CreditLink(world.loop, {world.transport, "simulated", host, peer_host}, Landing::read_into_inbox),
+      : CreditLink(world.loop,
+                   {world.transport, "simulated", host, peer_host, 0, 0,
+                    world.transport != Transport::shm && host != peer_host},
+                   Landing::read_into_inbox),
         world_(world),
         // Links differ a hundredfold, so that messages on different ones often pass each other.
         slowness_(world.random() % 2 == 0 ? Duration(20us) : Duration(2ms)) {}

@@ -128,6 +128,7 @@ Options options_of(const Job& job) {
           .replicas = static_cast<std::uint32_t>(cluster.replicas),
           .shard_threads = static_cast<std::uint32_t>(cluster.shard_threads),
           .transport = transport_called(cluster.transport),
+          .encryption = encryption_called(cluster.encryption),
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
           .window = static_cast<std::uint32_t>(cluster.window),
           .gathers_states = false,

@@ -20,6 +20,7 @@ struct Job {
     std::int64_t shard_threads = 0;
     std::int64_t replicas = 0;
     std::string transport = "auto";
+    std::string encryption = "auto";
     std::string compression = "none";
     double top_k_share = Compression().share;
     bool colocate = false;

@@ -55,6 +55,7 @@ std::vector<Setting> settings_of(Job& job) {
       {"cluster.shard_threads", &job.cluster.shard_threads, {0, 16}},
       {"cluster.replicas", &job.cluster.replicas, {0, 2}},
       {"cluster.transport", &job.cluster.transport, {}, all(transport_names())},
+      {"cluster.encryption", &job.cluster.encryption, {}, all(encryption_names())},
       {"cluster.compression", &job.cluster.compression, {}, all(codec_names())},
       {"cluster.top_k_share", &job.cluster.top_k_share, {0, 0.5, true}},
       {"cluster.colocate", &job.cluster.colocate},

@@ -49,9 +49,13 @@ struct Options {
   std::string secret;
 
   Transport transport = Transport::automatic;
+  Encryption encryption = Encryption::automatic;
   /// Where a shard, or a worker of a ring, listens: by default a free port of its address on the route to the
   /// coordinator.
   std::string address;
+  /// "HOST" or "HOST:PORT" by which the others reach this process, if that is not where it listens. By default
+  /// $PACELINE_ADVERTISE. Its listeners then take the ports from PORT up, or from that of `address` if it has one.
+  std::string advertise;
   /// The most that a chunk holds, from 4 KiB to 64 MiB. All workers must agree, as on `window`.
   std::size_t chunk_bytes = std::size_t{256} << 10;
   /// How many chunks of a table may be on their way from a worker to a shard, up to 32. 0 suits it to the network.

@@ -76,6 +76,8 @@ class Worker {
   [[nodiscard]] bool asked_to_stop() const;
   /// The transport of each link that carries tensors.
   [[nodiscard]] std::vector<Transport> transports() const;
+  /// False if one of those may leave this host in clear, true if otherwise one is encrypted, and else nothing.
+  [[nodiscard]] std::optional<bool> encrypted() const;
 
   /// Declares a table. Every worker makes this call, with the same plan and the same tensors in any order. Each
   /// chooses for itself whether its copy lies on a GPU.

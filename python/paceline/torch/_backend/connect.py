@@ -2,24 +2,23 @@
 
 import functools
 import json
-import os
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from paceline import _core
 from paceline._errors import Error, InputError, log
-from paceline._options import Role
+from paceline._options import Role, link_settings
 from paceline._store import gather
 
-_OPTIONS = ("transport", "interface", "silence_seconds")
+_OPTIONS = ("transport", "encryption", "advertise", "interface", "silence_seconds")
 _LEAST_JOIN_SECONDS = 5  # A timeout may be meant for collectives alone.
 
 
 def _role_of(options: object, rank: int, on_one_host: bool, token: str) -> Role:
     if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
         raise InputError(f"pg_options is {options!r}, but must be a dict with some of {', '.join(_OPTIONS)}")
-    given: dict[str, Any] = {"transport": os.environ.get("PACELINE_TRANSPORT") or "auto", **options}
+    given: dict[str, Any] = {**link_settings(), **options}
     interface = given.pop("interface", "")
     address = _core.address_on(interface) if interface else _core.listening_address("", on_one_host)
     return Role(rank=rank, job=token, address=address, **given)
@@ -45,8 +44,9 @@ def connect(store: Any, rank: int, global_ranks: list[int], seconds: float, opti
     communicator, notice, failure = None, "", None
     try:
         try:
-            communicator = _core.Communicator.open(_role_of(options, rank, on_one_host, greetings[0][1]), global_ranks)
-            notice = _core.notice_text(communicator.address)
+            role = _role_of(options, rank, on_one_host, greetings[0][1])
+            communicator = _core.Communicator.open(role, global_ranks)
+            notice = _core.notice_text(communicator.address, role)
         except Error as error:
             failure = error
         notices = _share(exchange, global_ranks, notice, failure)
