@@ -65,7 +65,8 @@ class CommunicatorHandle {
 
   [[nodiscard]] std::string address() const { return communicator_->address(); }
 
-  void dial(const std::vector<std::string>& notices) {
+  void dial(const std::vector<std::string>& notices, const std::vector<std::string>& hosts) {
+    on_loop([&] { communicator_->set_hosts(hosts); });
     std::vector<std::vector<std::string>> addresses;
     addresses.reserve(rank_);
     for (std::uint32_t rank = 0; rank < rank_; ++rank) addresses.push_back(candidates_in(notices.at(rank)));

@@ -1,6 +1,7 @@
 #include "runtime/communicator/collective_queue.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace paceline::communication {
 namespace {
@@ -17,25 +18,41 @@ void CollectiveQueue::advance() {
     if (!std::exchange(has_begun_, true)) begin(*queue_.front());
     if (!step(*queue_.front())) return;
     if (own_copy_.valid()) own_copy_.get();
+    if (++stage_ < stages_.size()) {
+      begin_stage(*queue_.front());
+      continue;
+    }
     const RequestPointer request = std::move(queue_.front());
     queue_.pop_front();
     has_begun_ = false;
     ++number_;
-    if (transfers_.scratch.capacity() > kept_scratch_bytes) transfers_.scratch = std::vector<std::byte>();
+    for (auto* scratch : {&transfers_.scratch, &stage_scratch_}) {
+      if (scratch->capacity() > kept_scratch_bytes) *scratch = std::vector<std::byte>();
+    }
     request->on_done(*request);
   }
 }
 
 void CollectiveQueue::begin(const Request& request) {
-  const auto rank = members_.rank;
-  for (auto ahead = others_.size() + 1; ahead < members_.size(); ++ahead) {
-    others_.push_back(static_cast<std::uint32_t>((rank + ahead) % members_.size()));
-  }
-  plan_transfers(request, rank, members_.size(), transfers_);
+  stages_ = stages_of(request, members_.rank, members_.grid, stage_scratch_);
+  stage_ = 0;
+  ranks_.resize(members_.size());
+  std::iota(ranks_.begin(), ranks_.end(), 0);
+  begin_stage(request);
+}
+
+void CollectiveQueue::begin_stage(const Request& request) {
+  if (!stages_.empty()) ranks_ = stages_[stage_].ranks;
+  const auto size = static_cast<std::uint32_t>(ranks_.size());
+  place_ = static_cast<std::uint32_t>(std::ranges::find(ranks_, members_.rank) - ranks_.begin());
+  plan_transfers(stages_.empty() ? request : stages_[stage_].request, place_, size, transfers_);
   reduced_bytes_ = 0;
   const auto envelope = [&](ByteSpan bytes) { return Envelope{number_, request.signature, bytes.size()}; };
-  for (const auto other : others_) {
-    const auto& with = transfers_.ranks[other];
+  others_.clear();
+  for (std::uint32_t ahead = 1; ahead < size; ++ahead) {
+    const auto place = (place_ + ahead) % size;
+    const auto other = others_.emplace_back(ranks_[place]);
+    const auto& with = transfers_.ranks[place];
     Channel& first = channel(other, Connection::first_phase);
     Channel& second = channel(other, Connection::second_phase);
     first.begin_send(envelope(with.send), with.send);
@@ -44,7 +61,7 @@ void CollectiveQueue::begin(const Request& request) {
     if (!with.second_receive.empty()) second.begin_receive(envelope(with.second_receive), with.second_receive.data());
     first.send_pieces();
   }
-  const auto& own = transfers_.ranks[rank];
+  const auto& own = transfers_.ranks[place_];
   if ((!transfers_.reduced || others_.empty()) && own.send.data() != own.receive.data()) {
     const auto copy = [own] { std::ranges::copy(own.send, own.receive.data()); };
     if (own.send.size() < least_copy_beside_bytes) return copy();
@@ -58,7 +75,7 @@ bool CollectiveQueue::step(const Request& request) {
     channel(other, Connection::second_phase).take_pieces();
   }
   const auto send = [&] {
-    const bool has_root = !transfers_.reduced && request.root != members_.rank;
+    const bool has_root = request.kind == Request::Kind::broadcast && request.root != members_.rank;
     const auto ready = has_root ? channel(request.root, Connection::first_phase).received_bytes() : reduced_bytes_;
     for (const auto other : others_) {
       channel(other, Connection::second_phase).send_pieces(ready);
@@ -86,9 +103,11 @@ bool CollectiveQueue::step(const Request& request) {
 bool CollectiveQueue::reduce_piece(const Request& request) {
   const auto has_piece = [&](auto other) { return channel(other, Connection::first_phase).has_expected_piece(); };
   if (others_.empty() || !std::ranges::all_of(others_, has_piece)) return false;
-  operands_.resize(members_.size());
-  operands_[members_.rank] = transfers_.ranks[members_.rank].send.data() + reduced_bytes_;
-  for (const auto other : others_) operands_[other] = channel(other, Connection::first_phase).next_piece().data();
+  operands_.clear();
+  for (const auto rank : ranks_) {
+    operands_.push_back(rank == members_.rank ? transfers_.ranks[place_].send.data() + reduced_bytes_
+                                              : channel(rank, Connection::first_phase).next_piece().data());
+  }
   const auto bytes = channel(others_[0], Connection::first_phase).next_piece().size();
   kernels::reduce(request.type, request.op, operands_,
                   transfers_.reduced.value_or(ByteSpan()).subspan(reduced_bytes_, bytes));

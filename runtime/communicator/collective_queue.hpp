@@ -36,14 +36,20 @@ class CollectiveQueue {
     return members_.connections[rank]->channels[use];
   }
   void begin(const Request& request);
-  /// Returns whether it is done.
+  void begin_stage(const Request& request);
+  /// Returns whether the stage is done.
   bool step(const Request& request);
   bool reduce_piece(const Request& request);
   void check_call_of(std::uint32_t rank, const Request& request);
 
   Members& members_;
   std::deque<RequestPointer> queue_;
+  std::vector<Stage> stages_;  // Empty if the request runs as it is, among all ranks.
+  std::size_t stage_ = 0;
+  std::vector<std::byte> stage_scratch_;
+  std::vector<std::uint32_t> ranks_;   // Of the stage. Its transfers go by their places here.
   std::vector<std::uint32_t> others_;  // From the next rank on, so that not all send to one at once.
+  std::uint32_t place_ = 0;
   std::uint64_t number_ = 0;
   bool has_begun_ = false;
   bool has_sent_mismatch_ = false;

@@ -16,6 +16,8 @@ class Communicator final : public Role {
   Communicator(Environment environment, const Options& options, std::vector<std::uint32_t> global_ranks);
 
   [[nodiscard]] const std::string& address() const { return address_; }
+  /// Before any request, and the same on all ranks: a name for the host of each. See stages_of().
+  void set_hosts(const std::vector<std::string>& hosts) { members_.grid = grid_of(hosts); }
   /// Dials each lower rank, at whichever of its addresses answers.
   awaitable<void> dial_lower_ranks(std::vector<std::vector<std::string>> addresses);
   /// Once all have dialled. No request may come before this returns.

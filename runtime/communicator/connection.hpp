@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/communicator/channel.hpp"
+#include "runtime/communicator/stages.hpp"
 #include "runtime/wire/chunk_message.hpp"
 #include "runtime/wire/peer.hpp"
 
@@ -38,6 +39,7 @@ struct Members {
   std::uint32_t rank = 0;
   std::vector<std::uint32_t> global_ranks;               ///< Which errors name them by.
   std::vector<std::unique_ptr<Connection>> connections;  ///< None for this rank.
+  HostGrid grid;
 };
 
 /// What a request that cannot go on fails its Communicator with.

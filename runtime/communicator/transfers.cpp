@@ -12,14 +12,6 @@ using Kind = Request::Kind;
 
 // Until a rank would send this much, a second phase costs more than the bytes that it saves.
 constexpr std::size_t one_phase_bytes = std::size_t{128} << 10;
-// A multiple of every element's size.
-constexpr std::size_t block_alignment = 64;
-
-ByteSpan block_of(ByteSpan whole, std::size_t index, std::size_t blocks) {
-  const auto stride = round_up((whole.size() + blocks - 1) / blocks, block_alignment);
-  const auto start = std::min(index * stride, whole.size());
-  return whole.subspan(start, std::min(stride, whole.size() - start));
-}
 
 bool overlap(ByteSpan one, ByteSpan other) {
   const std::less<> before;
@@ -93,6 +85,12 @@ void plan_reduce(ByteSpan data, std::uint32_t root, std::uint32_t rank, bool rel
 }
 
 }  // namespace
+
+ByteSpan block_of(ByteSpan whole, std::size_t index, std::size_t blocks) {
+  const auto stride = round_up((whole.size() + blocks - 1) / blocks, block_alignment);
+  const auto start = std::min(index * stride, whole.size());
+  return whole.subspan(start, std::min(stride, whole.size() - start));
+}
 
 void validate(const Request& request, std::uint32_t rank, std::uint32_t size) {
   const Kind kind = request.kind;

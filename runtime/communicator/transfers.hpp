@@ -22,6 +22,11 @@ struct Transfers {
   std::vector<std::byte> scratch;
 };
 
+/// A multiple of every element's size.
+constexpr std::size_t block_alignment = 64;
+/// Of about equal ones. The last may be empty.
+[[nodiscard]] ByteSpan block_of(ByteSpan whole, std::size_t index, std::size_t blocks);
+
 /// Throws Error if the request's memory does not suit its kind.
 void validate(const Request& request, std::uint32_t rank, std::uint32_t size);
 /// `transfers` may hold an earlier plan, whose memory is used again.

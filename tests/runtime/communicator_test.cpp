@@ -44,12 +44,12 @@ class TestRank {
     ASSERT_TRUE(engine_.wait(is_done, test_patience));
   }
 
-  awaitable<void> open(std::uint32_t rank) {
+  awaitable<void> open(std::uint32_t rank, std::size_t size) {
     const char* rdma_address = std::getenv("RDMA_ADDR");
     Options options{.rank = rank, .secret = "the secret of the tests"};
     options.transport = rdma_address != nullptr ? Transport::rdma : Transport::automatic;
     options.address = rdma_address != nullptr ? rdma_address : "";
-    std::vector<std::uint32_t> ranks(rank_count);
+    std::vector<std::uint32_t> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
     const Environment environment = co_await host_environment(options);
     communicator = co_await Communicator::open(environment, options, ranks);
@@ -78,16 +78,18 @@ class TestRank {
   std::shared_ptr<Communicator> communicator;
 };
 
-void on_all_ranks(const std::function<void(TestRank&, std::uint32_t)>& work) {
-  std::array<TestRank, rank_count> ranks;
-  std::vector<std::vector<std::string>> addresses(rank_count);
-  std::barrier all(rank_count);
+void on_all_ranks(const std::function<void(TestRank&, std::uint32_t)>& work,
+                  const std::vector<std::string>& hosts = std::vector<std::string>(rank_count)) {
+  std::vector<TestRank> ranks(hosts.size());
+  std::vector<std::vector<std::string>> addresses(hosts.size());
+  std::barrier all(std::ssize(hosts));
   std::vector<std::jthread> threads;
-  threads.reserve(rank_count);
-  for (std::uint32_t rank = 0; rank < rank_count; ++rank) {
+  threads.reserve(hosts.size());
+  for (std::uint32_t rank = 0; rank < hosts.size(); ++rank) {
     threads.emplace_back([&, rank] {
       TestRank& own = ranks[rank];
-      own.run(own.open(rank));
+      own.run(own.open(rank, hosts.size()));
+      own.communicator->set_hosts(hosts);
       addresses[rank] = {own.communicator->address()};
       all.arrive_and_wait();
       own.run(own.communicator->dial_lower_ranks(addresses));
@@ -136,6 +138,63 @@ TEST(Communicator, FreesARequestsMemoryBeforeItFailsIt) {
                                     .outputs = {bytes_of(values)}});
     EXPECT_THAT(own.finish(request), HasSubstr("calls that where rank 4 calls this"));
   });
+}
+
+const std::vector<std::string> two_by_three{"a", "b", "b", "a", "a", "b"};
+const std::vector<std::string> three_by_two{"a", "b", "c", "c", "a", "b"};
+
+TEST(Stages, ReduceAsOneStageDoes) {
+  const auto work = [](TestRank& own, std::uint32_t rank) {
+    const auto number = static_cast<std::int32_t>(rank);
+    for (const std::size_t count : {8193UL, 400'003UL}) {
+      auto summed = counting_from(number, count);
+      auto rooted = summed;
+      auto averaged = counting_from(number % 2, count);
+      std::vector<std::vector<std::int32_t>> parts;
+      std::vector<ByteSpan> inputs;
+      for (std::int32_t to = 0; to < 6; ++to)
+        parts.push_back(counting_from(number + 10 * to, to == 2 ? 0 : count + to));
+      std::ranges::transform(parts, std::back_inserter(inputs), bytes_of);
+      const std::array requests{
+          own.start({.kind = Kind::all_reduce, .outputs = {bytes_of(summed)}}),
+          own.start({.kind = Kind::reduce, .outputs = {bytes_of(rooted)}, .root = 4, .op = kernels::ReduceOp::max}),
+          own.start({.kind = Kind::all_reduce, .outputs = {bytes_of(averaged)}, .op = kernels::ReduceOp::mean}),
+          own.start({.kind = Kind::reduce_scatter, .inputs = inputs, .outputs = {inputs[rank]}})};
+      for (const auto& request : requests) EXPECT_EQ(own.finish(request), "");
+
+      const auto sums_from = [](std::int32_t first, std::size_t size) {
+        auto sums = counting_from(first, size);
+        for (auto& sum : sums) sum = 6 * sum + 15;
+        return sums;
+      };
+      EXPECT_TRUE(summed == sums_from(0, count));
+      EXPECT_TRUE(rooted == counting_from(rank == 4 ? 5 : number, count));
+      EXPECT_TRUE(averaged == counting_from(0, count));
+      EXPECT_TRUE(parts[rank] == sums_from(10 * number, rank == 2 ? 0 : count + rank));
+    }
+  };
+  on_all_ranks(work, two_by_three);
+  on_all_ranks(work, three_by_two);
+}
+
+TEST(Stages, ShowThatAWholeHostHasMadeAnotherCall) {
+  const auto work = [](TestRank& own, std::uint32_t rank) {
+    auto values = counting_from(0, 400'003);
+    const bool differs = two_by_three[rank] == "b";
+    const auto request = own.start({.kind = differs ? Kind::broadcast : Kind::all_reduce,
+                                    .call = differs ? "this" : "that",
+                                    .signature = differs ? 1U : 2U,
+                                    .outputs = {bytes_of(values)}});
+    EXPECT_THAT(own.finish(request), AllOf(HasSubstr("calls that"), HasSubstr("calls this")));
+  };
+  on_all_ranks(work, two_by_three);
+}
+
+TEST(Stages, NeedHostsOfOneSize) {
+  EXPECT_EQ(grid_of(three_by_two), (HostGrid{{0, 4}, {1, 5}, {2, 3}}));
+  EXPECT_EQ(grid_of({"a", "a", "b", "b", "b"}), HostGrid());
+  EXPECT_EQ(grid_of({"a", "a"}), HostGrid());
+  EXPECT_EQ(grid_of({"a", "b"}), HostGrid());
 }
 
 }  // namespace

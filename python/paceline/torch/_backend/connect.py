@@ -11,7 +11,7 @@ from paceline._errors import Error, InputError, log
 from paceline._options import Role, link_settings
 from paceline._store import gather
 
-_OPTIONS = ("transport", "encryption", "advertise", "interface", "silence_seconds")
+_OPTIONS = ("transport", "encryption", "advertise", "interface", "silence_seconds", "host_reduce")
 _LEAST_JOIN_SECONDS = 5  # A timeout may be meant for collectives alone.
 
 
@@ -19,6 +19,7 @@ def _role_of(options: object, rank: int, on_one_host: bool, token: str) -> Role:
     if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
         raise InputError(f"pg_options is {options!r}, but must be a dict with some of {', '.join(_OPTIONS)}")
     given: dict[str, Any] = {**link_settings(), **options}
+    given.pop("host_reduce", None)
     interface = given.pop("interface", "")
     address = _core.address_on(interface) if interface else _core.listening_address("", on_one_host)
     return Role(rank=rank, job=token, address=address, **given)
@@ -39,12 +40,13 @@ def connect(store: Any, rank: int, global_ranks: list[int], seconds: float, opti
     if len(global_ranks) == 1:
         return _core.Communicator.open(_role_of(options, rank, True, ""), global_ranks)
     exchange = functools.partial(gather, store, rank, len(global_ranks), max(seconds, _LEAST_JOIN_SECONDS))
-    greetings = [json.loads(each) for each in exchange(json.dumps([_core.network_identity(), secrets.token_hex(16)]))]
-    on_one_host = len({network for network, _ in greetings}) == 1
+    reduces = not isinstance(options, Mapping) or bool(options.get("host_reduce", True))
+    greeting = json.dumps([_core.network_identity(), secrets.token_hex(16), reduces])
+    hosts, tokens, wishes = zip(*map(json.loads, exchange(greeting)), strict=True)
     communicator, notice, failure = None, "", None
     try:
         try:
-            role = _role_of(options, rank, on_one_host, greetings[0][1])
+            role = _role_of(options, rank, len(set(hosts)) == 1, tokens[0])
             communicator = _core.Communicator.open(role, global_ranks)
             notice = _core.notice_text(communicator.address, role)
         except Error as error:
@@ -52,7 +54,7 @@ def connect(store: Any, rank: int, global_ranks: list[int], seconds: float, opti
         notices = _share(exchange, global_ranks, notice, failure)
         assert communicator is not None
         try:
-            communicator.dial(notices)
+            communicator.dial(notices, hosts if all(wishes) else [])
         except Error as error:
             failure = error
         _share(exchange, global_ranks, "", failure)
