@@ -7,8 +7,8 @@ pkg_check_modules(paceline_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 paceline_library(runtime
   SOURCES
-    wire/advertising.cpp wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp wire/row_channel.cpp
-    wire/table_spec.cpp
+    wire/advertising.cpp wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp
+    wire/row_channel.cpp wire/table_spec.cpp
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
     control/barrier_tasks.cpp control/coordinator.cpp control/coordinator_link.cpp
@@ -18,13 +18,14 @@ paceline_library(runtime
     control/state_replicator.cpp control/status_client.cpp
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
-    collective/group.cpp collective/neighbours.cpp
+    collective/group.cpp collective/host_peers.cpp collective/neighbours.cpp
     communicator/channel.cpp communicator/collective_queue.cpp communicator/communicator.cpp
-    communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/transfers.cpp
+    communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/stages.cpp
+    communicator/transfers.cpp
     server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
     server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
-    client/gpu_copy.cpp client/handles.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp
-    client/shard_route.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
+    client/gpu_copy.cpp client/handles.cpp client/host_reducer.cpp client/moving.cpp client/reduction.cpp
+    client/ring_route.cpp client/shard_route.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -208,6 +208,7 @@ void bind_worker(nb::module_& module) {
       .def("lost", [](Self self) { return self.host->call([&] { return self.worker->lost(); }); })
       .def("set_blocked",
            [](Self self, bool is_blocked) { self.host->call([&] { self.role().set_blocked(is_blocked); }); })
+      .def("reduce_on_host", [](Self self) { self.host->call([&] { self.role().reduce_on_host(); }); })
       .def("call_cut", [](Self self) { self.host->call([&] { self.worker->call_cut(); }); })
       .def("record_value",
            [](Self self, const std::string& name, double value, std::uint64_t samples) {

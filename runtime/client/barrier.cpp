@@ -86,6 +86,8 @@ awaitable<void> WorkerRole::barrier(Purpose& purpose) {
     }
     co_await arrive(arrival, purpose, false);
   }
+  host_peers_.begin_epoch();
+  for (auto& [table, reducer] : host_reducers_) reducer.begin_epoch();
   for (WorkerTable* table : dense_) co_await table->show_weights();
   progress_.note_progress();
   at_cut_ = false;
@@ -94,6 +96,7 @@ awaitable<void> WorkerRole::barrier(Purpose& purpose) {
 awaitable<void> WorkerRole::arrive(Arrival arrival, const Purpose& purpose, bool is_first) {
   arrival.epoch = view().epoch;
   arrival.address = address_;
+  arrival.host_slot = host_peers_.slot();
   arrival.wants_states = options().gathers_states;
   arrival.loads = purpose.load != nullptr;
   if (std::ranges::all_of(moving_, [](const auto& entry) { return entry.second.is_known; })) arrival.copy = copy_;
@@ -126,6 +129,7 @@ void WorkerRole::take_up_plans() {
 
 awaitable<void> WorkerRole::open_routes() {
   take_up_plans();
+  co_await host_peers_.connect();
   co_await router_.reach_shards(view().partitions);
   for (WorkerRows* table : sparse_) table->open();
   for (const bool on_ring : {false, true}) {  // Those on shards first, since a ring may break.

@@ -76,6 +76,7 @@ void WorkerRole::add_table(const TableSpec& spec, const Purpose& declaration) {
   } else {
     auto table = std::make_unique<WorkerTable>(*this, tables_.size(), spec, declaration.places, declaration.gpu);
     dense_.push_back(table.get());
+    host_reducers_.try_emplace(table->index(), *table, host_peers_, router_);
     tables_.push_back(std::move(table));
   }
 }

@@ -8,7 +8,7 @@ namespace {
 
 // One request for each chunk, lent to its primary, which answers with one put. A request that a lost primary has not
 // answered is sent to the next.
-class ShardRoute final : public Route {
+class ShardRoute final : public Route, private HostReducer::Shards {
  public:
   explicit ShardRoute(WorkerTable& table)
       : table_(table),
@@ -27,19 +27,16 @@ class ShardRoute final : public Route {
     co_return;
   }
 
-  void begin() override {}
+  void begin() override {
+    reducer_ = &table_.role().host_reducer(table_);
+    if (!reducer_->begin(*this)) reducer_ = nullptr;
+  }
 
   void on_ready(std::uint32_t chunk, std::uint64_t used) override {
-    Request& request = requests_[chunk];
-    request.message = table_.request();
-    request.message.chunk = ChunkId{chunk};
-    request.message.used = used;
-    request.code = codec_ != nullptr && used != 0
-                       ? codec_->encode(chunks_[chunk], used, floats_in(table_.chunk_gradient(chunk)))
-                       : std::nullopt;
-    request.message.is_coded = request.code ? 1 : 0;
-    request.unanswered = true;
-    send(chunk);
+    if (reducer_ != nullptr) return reducer_->on_ready(chunk, used);
+    ChunkRequest message = table_.request();
+    message.used = used;
+    request(chunk, message, table_.chunk_gradient(chunk));
   }
 
   void on_message(Peer& peer, const Header& header, Lease lease) override {
@@ -63,9 +60,13 @@ class ShardRoute final : public Route {
     } else if (has_read || fetches()) {
       table_.chunk_changed(chunk);
     }
-    table_.chunk_done(chunk,
-                      {reply.position, reply.staleness, reply.refused != 0, reply.cut_due != 0, reply.dropped != 0,
-                       has_read && !fetches() ? std::optional(reply.version) : std::nullopt, reply.looks_ahead != 0});
+    const WorkerTable::Outcome outcome{
+        reply.position,        reply.staleness,    reply.refused != 0,
+        reply.cut_due != 0,    reply.dropped != 0, has_read && !fetches() ? std::optional(reply.version) : std::nullopt,
+        reply.looks_ahead != 0};
+    if (reducer_ == nullptr) return table_.chunk_done(chunk, outcome);
+    reducer_->on_reply(chunk, outcome,
+                       codec_ == nullptr && bytes != 0 ? lease.bytes() : table_.chunk_weights(chunk).view());
   }
 
   // It puts only to answer a request.
@@ -101,6 +102,7 @@ class ShardRoute final : public Route {
  private:
   struct Request {
     WorkerTable::Transfer transfer;
+    WorkerTable::Transfer late_pull;  // It may follow an answer before the link has given the first back.
     bool unanswered = false;
     ChunkRequest message;
     std::optional<LocalSpan> code;
@@ -108,12 +110,26 @@ class ShardRoute final : public Route {
 
   static float* floats_in(LocalSpan span) { return reinterpret_cast<float*>(span.data); }
 
+  void request(std::uint32_t chunk, const ChunkRequest& message, LocalSpan gradient) override {
+    Request& request = requests_[chunk];
+    request.message = message;
+    request.message.chunk = ChunkId{chunk};
+    request.code = codec_ != nullptr && message.used != 0
+                       ? codec_->encode(chunks_[chunk], message.used, floats_in(gradient))
+                       : std::nullopt;
+    request.message.is_coded = request.code ? 1 : 0;
+    request.unanswered = true;
+    send(chunk);
+  }
+
   void send(std::uint32_t chunk) {
     Peer* shard = shards_[chunks_[chunk].owner];
     if (shard == nullptr) return;
     Request& request = requests_[chunk];
-    const LocalSpan gradient = request.message.used != 0 ? table_.chunk_gradient(chunk) : LocalSpan{};
-    table_.lend(*shard, request.message, request.code.value_or(gradient), request.transfer);
+    LocalSpan gradient = request.message.is_sum != 0 ? reducer_->sum_of(chunk) : table_.chunk_gradient(chunk);
+    if (request.message.used == 0) gradient = {};
+    table_.lend(*shard, request.message, request.code.value_or(gradient),
+                request.message.clock == table_.request().clock ? request.transfer : request.late_pull);
     request.message.is_resent = 1;
   }
 
@@ -122,7 +138,8 @@ class ShardRoute final : public Route {
 
   WorkerTable& table_;
   WorkerCodec* codec_;
-  std::vector<Peer*> shards_;  // Null until the primary has been told where to put.
+  HostReducer* reducer_ = nullptr;  // If the operation goes through it.
+  std::vector<Peer*> shards_;       // Null until the primary has been told where to put.
   const std::vector<Chunk>& chunks_;
   std::vector<Request> requests_;
   bool is_unsafe_ = false;  // A lost primary may yet write to the weights.

@@ -18,6 +18,10 @@ WorkerRole::WorkerRole(Environment environment, const Options& options)
                       },
                       [this](std::uint32_t owner) { on_shard_linked(owner); }, [this] { on_rejoin(); }}),
       neighbours_(router_, group_, [this] { std::ranges::for_each(dense_, &WorkerTable::on_ring_broken); }),
+      host_peers_(*this, group_.view(),
+                  [this] {
+                    for (auto& [table, reducer] : host_reducers_) reducer.on_broken();
+                  }),
       service_(*this,
                [this](std::uint32_t table) {
                  return table < tables_.size() ? tables_[table]->partitions() : PartitionService::Copies();
@@ -187,6 +191,7 @@ awaitable<void> WorkerRole::ask_to_leave() {
 void WorkerRole::rest() {
   rested_in_ = view().epoch;
   router_.tell_shards(Rest{rested_in_});
+  host_peers_.break_up();
 }
 
 void WorkerRole::on_shard_linked(std::uint32_t owner) {
@@ -204,7 +209,8 @@ void WorkerRole::start_spare_shard() {
   Options spare = options();
   spare.rank = Options::next_rank;
   spare.coordinator = router_.coordinator().address();
-  if (!spare.address.empty()) spare.address = Address{Address::parse(spare.address).host}.text();
+  if (!spare.address.empty() && advertising().first_port() == 0)
+    spare.address = Address{Address::parse(spare.address).host}.text();
   spare.timeouts.join = {};  // The job may be ending.
   has_spare_ = true;
   if (spare.start_shard) spare.start_shard(spare);
@@ -212,8 +218,11 @@ void WorkerRole::start_spare_shard() {
 
 void WorkerRole::on_message(Peer& peer, Control message) {
   if (const auto* greeting = std::get_if<Hello>(&message); greeting != nullptr && greeting->kind == RoleKind::worker) {
+    if (greeting->shares_host) return host_peers_.on_hello(peer, *greeting);
     if (neighbours_.is_outdated(greeting->epoch)) throw out_of_turn();
     admit(peer, *greeting, neighbours_.slots());
+  } else if (host_peers_.contains(peer)) {
+    host_peers_.on_message(peer, message);
   } else if (neighbours_.contains(peer)) {
     neighbours_.on_message(peer, std::move(message));
   } else if (auto* reply = std::get_if<Reply>(&message)) {
@@ -258,6 +267,7 @@ void WorkerRole::on_coordinator_message(Control message) {
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
     if (cuts_at_evictions_) call_cut();
     neighbours_.fence(eviction->rank);
+    host_peers_.drop(eviction->rank);
     service_.unpin(eviction->rank);
   } else if (const auto* departure = std::get_if<Departure>(&message)) {
     group_.on_departure(departure->ranks);
@@ -289,11 +299,14 @@ void WorkerRole::on_coordinator_message(Control message) {
 void WorkerRole::on_table_message(Peer& peer, const Header& header, Lease lease) {
   const auto table = table_of_lane(header.lane);
   if (&peer == router_.coordinator().peer() || table >= tables_.size()) throw out_of_turn();
+  if (host_peers_.contains(peer) && host_reducers_.contains(table))
+    return host_reducers_.at(table).on_message(peer, header, std::move(lease));
   tables_[table]->on_message(peer, header, std::move(lease));
 }
 
 // A worker cannot tell a peer's death from its own eviction or a cut link, so it never fails the job for one.
 void WorkerRole::on_peer_lost(Peer& peer, const Error& error) {
+  if (host_peers_.contains(peer)) return host_peers_.drop(Rank{peer.rank()});
   peer.kind() == RoleKind::worker ? neighbours_.report(Rank{peer.rank()}, error) : router_.on_link_lost(peer, error);
 }
 

@@ -4,6 +4,7 @@
 
 #include "runtime/checkpoint/partition_service.hpp"
 #include "runtime/checkpoint/transfer.hpp"
+#include "runtime/client/host_reducer.hpp"
 #include "runtime/client/progress_meter.hpp"
 #include "runtime/client/worker_table.hpp"
 #include "runtime/collective/neighbours.hpp"
@@ -46,6 +47,7 @@ class WorkerRole final : public Role {
   [[nodiscard]] Group& group() { return group_; }
   [[nodiscard]] const View& view() const { return group_.view(); }
   [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
+  [[nodiscard]] HostReducer& host_reducer(const WorkerTable& table) { return host_reducers_.at(table.index()); }
   [[nodiscard]] ProgressMeter& progress() { return progress_; }
   [[nodiscard]] const std::vector<std::string>& states() const { return states_; }
   awaitable<Peer*> link_to(Rank rank) { return neighbours_.link_to(rank, late_); }
@@ -59,6 +61,9 @@ class WorkerRole final : public Role {
   void call_cut() { calls_cut_ = true; }
   /// For a program that deals its data again only at a cut.
   void call_cut_at_evictions() { cuts_at_evictions_ = true; }
+  /// Before a table is declared, and for a program that makes a step again if any chunk of it is dropped. See
+  /// HostReducer.
+  void reduce_on_host() { host_peers_.listen(); }
   [[nodiscard]] bool calls_cut() const { return calls_cut_; }
   /// Whether the program waits for other ranks outside this job, which the job's status then shows.
   void set_blocked(bool is_blocked) { is_blocked_ = is_blocked; }
@@ -127,10 +132,12 @@ class WorkerRole final : public Role {
   Router router_;
   Group group_{router_};
   Neighbours neighbours_;
+  HostPeers host_peers_;
   ProgressMeter progress_;
   std::vector<std::unique_ptr<DeclaredTable>> tables_;
   std::vector<WorkerTable*> dense_;  // Each table is also in one of these.
   std::vector<WorkerRows*> sparse_;
+  std::map<std::size_t, HostReducer> host_reducers_;  // For each dense table.
   PartitionService service_;
   std::optional<LinkSpeed> link_speed_;
   std::string address_;  // Empty until a ring needs it.

@@ -101,7 +101,12 @@ void begin_close(JobState& job, Barrier& barrier) {
   }
 }
 
-void begin_open(JobState& job) {
+void begin_open(JobState& job, const Arrivals& arrivals) {
+  std::set<std::string_view> hosts;
+  for (const auto& [rank, arrival] : arrivals) {
+    if (arrival.host_slot) hosts.insert((job.view.hosts[rank] = *arrival.host_slot).host);
+  }
+  if (hosts.size() < 2 || hosts.size() == job.view.hosts.size()) job.view.hosts.clear();
   for (std::uint32_t table = 0; table < job.tables.size(); ++table) {
     if (!job.plan_of(table).consistency.on_ring || std::exchange(job.ring, Ring::whole) != Ring::none) continue;
     job.ring_opened = job.view.epoch;
@@ -139,6 +144,7 @@ void advance_barrier(JobState& job, Arrivals arrivals, bool has_new_member) {
   const bool is_disturbed = job.ring > Ring::whole;
   view.epoch = view.epoch + 1;
   view.new_table.reset();
+  view.hosts.clear();
   if (auto* under_way = std::get_if<Barrier>(&job.operation)) {
     if (!is_disturbed && !any(arrivals, &Arrival::retries)) finish_task(job, *under_way);
   } else {
@@ -152,7 +158,7 @@ void advance_barrier(JobState& job, Arrivals arrivals, bool has_new_member) {
   view.task = barrier.tasks.empty() ? Task::resume : *barrier.tasks.begin();
   if (view.task <= Task::open) barrier.tasks.erase(view.task);  // A loss in these has them both set again.
   if (view.task == Task::close) begin_close(job, barrier);
-  if (view.task == Task::open) begin_open(job);
+  if (view.task == Task::open) begin_open(job, arrivals);
   if (view.task == Task::restore) choose_survivor(job, arrivals);
   if (view.task == Task::load) choose_loader(view, arrivals);
   if (view.task == Task::resume) job.operation = JobState::Training();

@@ -27,6 +27,19 @@ std::string Router::name_of(std::uint32_t partition) const {
   return fmt::format("{} ({})", name, coordinator_.dialable(placement_.shards.at(link->second->shard)));
 }
 
+std::optional<Identity> Router::near_backup_of(std::uint32_t partition) const {
+  const auto far = links_.find(partition);
+  if (far == links_.end() || far->second->peer == nullptr) return std::nullopt;
+  const LinkInfo& info = far->second->peer->link().info();
+  if (!info.is_remote || info.transport != Transport::tcp) return std::nullopt;
+  const auto backup = placement_.partitions.at(partition).backup;
+  for (const auto& [its_own, link] : links_) {
+    if (link->shard == backup && link->peer != nullptr && link->is_ready && !link->peer->link().info().is_remote)
+      return Identity{RoleKind::shard, its_own};
+  }
+  return std::nullopt;
+}
+
 void Router::on_placement(Placement placement) {
   placement_ = std::move(placement);
   if (wants_links_) follow_placement();

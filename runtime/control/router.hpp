@@ -43,6 +43,8 @@ class Router {
   [[nodiscard]] const std::vector<Peer*>& shards() const { return shards_; }
   /// Of the shard that is a partition's primary.
   [[nodiscard]] std::string name_of(std::uint32_t partition) const;
+  /// If that partition's primary is far, over TCP, and its backup is on this host: whom to call to reach the backup.
+  [[nodiscard]] std::optional<Identity> near_backup_of(std::uint32_t partition) const;
   /// The view's members that have neither left nor been evicted since.
   [[nodiscard]] const std::vector<Rank>& workers() const { return workers_; }
   /// Whether a link that relays calls has been lost in this epoch.

@@ -69,6 +69,31 @@ void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, cons
   }
 }
 
+Contribution sum(const Chunk& chunk, const Rule& rule, std::span<const Contribution> parts, float* to,
+                 std::vector<kernels::Term>& terms) {
+  Contribution all{parts.front().worker, to};
+  for (const auto& part : parts) {
+    all.used |= part.used;
+    all.samples += part.samples;
+    all.position = std::max(all.position, part.position);
+  }
+  const bool adds = std::holds_alternative<Add>(rule);
+  std::optional<FlushDenormals> flush;  // As the optimizers' kernels do.
+  if (!adds && !std::holds_alternative<Mean>(rule)) flush.emplace();
+  const auto& segments = chunk.segments;
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    const auto [tensor, at, count] = segments[i];
+    terms.clear();
+    for (const auto& part : parts) {
+      const double share = adds ? 1 : static_cast<double>(part.samples) / static_cast<double>(all.samples);
+      if (has_bit(part.used, i)) terms.push_back({part.gradient + at, static_cast<float>(share)});
+    }
+    if (terms.empty()) continue;
+    all.peak = higher(all.peak, kernels::update(kernels::SumStep{}, {terms, to + at, to + at, {}, count}));
+  }
+  return all;
+}
+
 Updater::Updater(const Plan& plan, std::span<const Chunk> chunks, std::uint32_t workers, WeightStore& store)
     : plan_(plan), chunks_(chunks), store_(store), slot_kinds_(state_slots(plan, workers)) {
   for (const Chunk& chunk : chunks) {
@@ -144,27 +169,7 @@ void Updater::gather(std::size_t chunk, const Contribution& part) {
 
 // Several parts are a round's, whose weight is 1.
 Contribution Updater::sum(std::size_t chunk, std::span<const Contribution> parts, float* to) {
-  Contribution all{parts.front().worker, to};
-  for (const auto& part : parts) {
-    all.used |= part.used;
-    all.samples += part.samples;
-    all.position = std::max(all.position, part.position);
-  }
-  const bool adds = std::holds_alternative<Add>(plan_.rule);
-  std::optional<FlushDenormals> flush;  // As the optimizers' kernels do.
-  if (!adds && stores()) flush.emplace();
-  const auto& segments = chunks_[chunk].segments;
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    const auto [tensor, at, count] = segments[i];
-    terms_.clear();
-    for (const auto& part : parts) {
-      const double share = adds ? 1 : static_cast<double>(part.samples) / static_cast<double>(all.samples);
-      if (has_bit(part.used, i)) terms_.push_back({part.gradient + at, static_cast<float>(share)});
-    }
-    if (terms_.empty()) continue;
-    all.peak = higher(all.peak, kernels::update(kernels::SumStep{}, {terms_, to + at, to + at, {}, count}));
-  }
-  return all;
+  return paceline::sum(chunks_[chunk], plan_.rule, parts, to, terms_);
 }
 
 bool Updater::apply(std::size_t chunk, std::span<const Contribution> parts, Occasion occasion) {

@@ -26,6 +26,10 @@ struct Contribution {
 /// Makes two pushes one, in `to`, which may be either's memory: their mean by samples, or for the rule Add their sum.
 void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, const Contribution& second, float* to);
 
+/// The same for the pushes of a round, of any number. `terms` is memory to work in.
+[[nodiscard]] Contribution sum(const Chunk& chunk, const Rule& rule, std::span<const Contribution> parts, float* to,
+                               std::vector<kernels::Term>& terms);
+
 /// What an update stands for.
 struct Occasion {
   std::size_t members = 1;  ///< The workers that the job has now.

@@ -322,6 +322,14 @@ void Replica::on_call(Peer& worker, const Call& call) {
   for (auto& [index, table] : tables_) table->on_progress();
 }
 
+Reply Replica::read(Rank worker, Epoch epoch, const BackupRead& wanted) const {
+  if (epoch != view_.epoch || !tables_.contains(wanted.table)) return {};
+  const auto values = tables_.at(wanted.table)->read(worker, wanted);
+  Reply reply;
+  reply.texts.emplace_back(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  return reply;
+}
+
 void Replica::on_table_message(Peer& peer, const Header& header, Lease lease) {
   const auto index = table_of_lane(header.lane);
   if (&peer == reader_.peer())

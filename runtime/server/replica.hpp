@@ -48,6 +48,7 @@ class Replica : public std::enable_shared_from_this<Replica> {
   [[nodiscard]] std::vector<Peer*>& slots_for_workers();
   void on_worker_linked(Peer& worker);
   void on_message(Peer& peer, Control message);
+  [[nodiscard]] Reply read(Rank worker, Epoch epoch, const BackupRead& wanted) const;
   void on_table_message(Peer& peer, const Header& header, Lease lease);
   void on_peer_lost(Peer& peer, const Error& error);
 

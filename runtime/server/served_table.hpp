@@ -27,6 +27,8 @@ class ServedTable {
   virtual void follow(const Record::Body& record) = 0;
   virtual void follow(std::span<const std::byte> update) = 0;
   virtual void take_over() = 0;
+  /// Empty unless it has what is asked for.
+  [[nodiscard]] virtual std::span<const float> read(Rank /*worker*/, const BackupRead& /*wanted*/) const { return {}; }
 
   // As a primary.
   virtual void attach(Peer& worker, RemoteSpan weights) = 0;

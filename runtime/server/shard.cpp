@@ -38,6 +38,12 @@ class Shard final : public Role {
     if (&peer == coordinator_.peer())
       return coordinator_.take(message) ? void() : on_coordinator_message(peer, message);
     if (const auto* greeting = std::get_if<Hello>(&message)) return on_hello(peer, *greeting);
+    const auto* call = std::get_if<Call>(&message);
+    if (const auto* read = call != nullptr ? std::get_if<BackupRead>(&call->request) : nullptr) {
+      const Caller caller(peer, *call);
+      const auto copy = replicas_.find(read->partition);
+      return caller.reply(copy != replicas_.end() ? copy->second->read(caller.rank, call->epoch, *read) : Reply());
+    }
     replicas_.at(peer.partition)->on_message(peer, std::move(message));
   }
 

@@ -291,9 +291,18 @@ void ShardTable::settle(std::uint32_t chunk) {
   }
 }
 
+bool ShardTable::lacks_a_sum(const ChunkState& state, const Ruling& ruling) {
+  return std::ranges::any_of(ruling.pushes, [&](Rank worker) {
+    const ChunkRequest& push = state.requests[worker.value].message;
+    return push.is_carried != 0 && (!std::ranges::binary_search(ruling.pushes, Rank{push.carrier}) ||
+                                    state.requests[push.carrier].message.is_sum == 0);
+  });
+}
+
 void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* record) {
   ChunkState& state = states_[chunk];
   Occasion occasion{std::max<std::size_t>(members_.size(), 1), ruling.count, ruling.weight};
+  const bool drops = ruling.action == Ruling::Action::drop || lacks_a_sum(state, ruling);
   parts_.clear();
   for (const Rank worker : ruling.pushes) {
     Request& request = state.requests[worker.value];
@@ -301,8 +310,8 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* 
     state.samples += push.samples;
     state.cut_due |= push.calls_cut != 0;
     request.applied = true;
-    request.dropped = ruling.action == Ruling::Action::drop;
-    if (request.refused || request.dropped) continue;
+    request.dropped = drops;
+    if (request.refused || request.dropped || push.is_carried != 0) continue;
     const float* gradient = gradient_of(chunk, worker);
     Contribution part{worker, gradient, push.used, push.samples, push.position, request.peak};
     occasion.weight *= corrector_->correct(chunk, part, store_->weights(chunk), ruling.staleness);
@@ -314,6 +323,11 @@ void ShardTable::carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* 
       parts_.push_back(part);
     }
   }
+  // Who carries a sum depends on how the table is cut, and that must change no bit.
+  std::ranges::sort(parts_, {}, [&](const Contribution& part) {
+    const ChunkRequest& push = state.requests[part.worker.value].message;
+    return push.is_sum != 0 ? push.carrier : part.worker.value;
+  });
   std::span<const Contribution> decided = parts_;
   Contribution staged;
   if (record != nullptr && !parts_.empty()) decided = {&(staged = stage(chunk, *record)), 1};

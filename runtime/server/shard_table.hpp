@@ -34,6 +34,7 @@ class ShardTable final : public ServedTable {
   void follow(const Record::Body& record) override;
   void follow(std::span<const std::byte> payload) override;
   void take_over() override;
+  [[nodiscard]] std::span<const float> read(Rank worker, const BackupRead& wanted) const override;
   void attach(Peer& worker, RemoteSpan weights) override;
   void on_request(Rank worker, const Header& header, Lease payload) override;
   void on_rest(Rank worker) override;
@@ -103,6 +104,7 @@ class ShardTable final : public ServedTable {
   void unsettle(std::uint32_t chunk);
   void settle();
   void settle(std::uint32_t chunk);
+  [[nodiscard]] static bool lacks_a_sum(const ChunkState& state, const Ruling& ruling);
   void carry_out(std::uint32_t chunk, const Ruling& ruling, Outgoing* record);
   void send_due(Rank worker);
   [[nodiscard]] bool looks_ahead(std::uint32_t chunk, Rank worker) const;

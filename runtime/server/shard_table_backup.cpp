@@ -170,6 +170,14 @@ void ShardTable::follow(std::span<const std::byte> payload) {
                 {update.members, update.pushes, update.weight});
 }
 
+std::span<const float> ShardTable::read(Rank worker, const BackupRead& wanted) const {
+  const auto chunk = wanted.chunk.value < own_index_.size() ? own_index_[wanted.chunk.value] : states_.size();
+  if (chunk >= states_.size()) return {};
+  const Scheduler& scheduler = states_[chunk].scheduler;
+  if (!scheduler.takes_part(worker) || scheduler.clock(worker) != wanted.clock) return {};
+  return {store_->weights(chunk), chunks_[chunk].count};
+}
+
 // What each worker last read is not copied. So the corrections and the look-ahead start afresh, as at a cut.
 void ShardTable::take_over() {
   is_primary_ = true;

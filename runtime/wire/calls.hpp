@@ -78,7 +78,15 @@ struct Install {
   std::uint32_t table = 0;
   Block block;
 };
-using Request = std::variant<Probe, Lookup, Reduce, Piece, PinRequest, ExportRequest, Unpin, Restart, Install>;
+/// To a shard, about a partition that it backs up. The text is the chunk, if that has the caller's push before `clock`.
+struct BackupRead {
+  std::uint32_t partition = 0;
+  std::uint32_t table = 0;
+  ChunkId chunk;
+  Clock clock;
+};
+using Request =
+    std::variant<Probe, Lookup, Reduce, Piece, PinRequest, ExportRequest, Unpin, Restart, Install, BackupRead>;
 
 /// Workers have no links to each other but a ring's. So a shard, or else the coordinator, relays a call that names
 /// `workers`, and the reply. It puts the sender in their place.

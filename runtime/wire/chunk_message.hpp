@@ -28,10 +28,13 @@ constexpr std::uint64_t max_push_samples = std::uint64_t{1} << 40;
 
 struct ChunkRequest {
   Operation operation = Operation::pull;
-  std::uint8_t calls_cut : 4 = 0;
-  std::uint8_t is_resent : 4 = 0;  ///< The last primary was lost before it answered.
-  std::uint8_t is_coded = 0;
-  std::uint8_t skips_look_ahead = 0;
+  std::uint8_t calls_cut : 1 = 0;
+  std::uint8_t is_resent : 1 = 0;  ///< The last primary was lost before it answered.
+  std::uint8_t is_coded : 1 = 0;
+  std::uint8_t skips_look_ahead : 1 = 0;
+  std::uint8_t is_carried : 1 = 0;  ///< Its gradient is to come in the push of `carrier`. See HostReducer.
+  std::uint8_t is_sum : 3 = 0;      ///< Of a whole host, on which `carrier` is the lowest rank.
+  std::uint16_t carrier = 0;
   Epoch epoch;
   ChunkId chunk;
   std::uint32_t lowest_read = 0;  ///< The lowest version that a push was made from, of any chunk.

@@ -26,12 +26,14 @@ struct Hello {
   bool rejoins = false;          ///< It is a member, and has lost the last coordinator.
   std::uint64_t promised = 0;    ///< See Vote.
 
+  bool shares_host = false;  ///< To a worker: see HostPeers.
+
   // To a shard.
   std::uint32_t partition = 0;     ///< In a Communicator, the rank that it means to reach.
   std::uint32_t backup_since = 0;  ///< From a primary: see Placement.
 };
 
-/// Shard to coordinator.
+/// Shard to coordinator; and the answer to a Hello that shares a host.
 struct ViewSeen {
   Epoch epoch;
 };
@@ -73,6 +75,7 @@ struct Arrival {
   bool loads = false;
   std::vector<Clock> loaded_clocks;  ///< Those of what it loads.
   std::optional<Replan> replan;
+  std::optional<HostSlot> host_slot;
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this epoch.
@@ -109,7 +112,7 @@ struct Abort {
   bool is_resumable = false;
 };
 
-/// Worker to worker: it takes part in no further operation on a ring; until the next view, or for good.
+/// Worker to worker: it takes part in no further operation on a ring, or on its host; until the next view, or for good.
 struct Halt {
   Epoch epoch;
   bool for_good = false;

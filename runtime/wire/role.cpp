@@ -68,8 +68,12 @@ awaitable<Environment> host_environment(Options options) {
   const Secret secret = options.secret.empty() ? Secret::of_user() : Secret(options.secret, "Options::secret");
   // Containers may share a host's name and a pid.
   static const auto token = std::random_device()();
-  co_return Environment{loop, real_time(loop), host_network(loop, {secret, options.encryption}, std::move(options.log)),
-                        true, fmt::format("{} {} {}", host_name(), ::getpid(), token)};
+  co_return Environment{loop,
+                        real_time(loop),
+                        host_network(loop, {secret, options.encryption}, std::move(options.log)),
+                        true,
+                        fmt::format("{} {} {}", host_name(), ::getpid(), token),
+                        network_identity()};
 }
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }

@@ -22,6 +22,7 @@ struct Environment {
   std::shared_ptr<Network> network;
   bool has_threads = true;
   std::string process;  ///< See Hello.
+  std::string host;     ///< See HostSlot.
   /// Told the address of each coordinator that follows the first.
   OnListening on_new_coordinator;
   /// Told of one that starts on this loop.

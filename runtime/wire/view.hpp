@@ -37,6 +37,12 @@ struct PartitionRange {
   friend bool operator==(const PartitionRange&, const PartitionRange&) = default;
 };
 
+/// Where a worker waits for the others of its host.
+struct HostSlot {
+  std::string host;  ///< network_identity().
+  std::string address;
+};
+
 /// Who is in the job and how it stands. The coordinator publishes one at the start, and one each time that all workers
 /// have arrived: first to the shards, and to the workers when every shard has seen it.
 struct View {
@@ -60,6 +66,8 @@ struct View {
   std::vector<Replan> replans;  ///< The latest of each table that has had one. Workers get them to close and to open.
   std::optional<std::uint32_t> replanned;        ///< The table whose plan changes, until it is restored.
   std::optional<PartitionRange> old_partitions;  ///< When shards have come or gone, until the tables are restored.
+
+  std::map<Rank, HostSlot> hosts;  ///< To open, if the workers have several, and for those that reduce there.
 };
 
 /// Which shard holds which copy of each partition.

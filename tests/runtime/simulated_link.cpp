@@ -11,7 +11,7 @@ class SimulatedLink final : public CreditLink {
   SimulatedLink(Simulation& world, const std::string& host, const std::string& peer_host)
       : CreditLink(world.loop,
                    {world.transport, "simulated", host, peer_host, 0, 0,
-                    world.transport != Transport::shm && host != peer_host},
+                    world.transport != Transport::shm && world.machine_of(host) != world.machine_of(peer_host)},
                    Landing::read_into_inbox),
         world_(world),
         // Links differ a hundredfold, so that messages on different ones often pass each other.
@@ -43,6 +43,8 @@ class SimulatedLink final : public CreditLink {
       packet = {done->notes.frame, {payload.data, payload.data + payload.bytes}};
       ++carried_;
       world_.bytes_carried += sizeof(Frame) + payload.bytes;
+      if (world_.machine_of(info().local_host) != world_.machine_of(info().remote_host))
+        world_.bytes_between_machines += sizeof(Frame) + payload.bytes;
       wake();
     }
     if (const auto other = peer.lock()) {

@@ -140,7 +140,7 @@ void Simulation::start(const std::string& name, RoleKind kind, Options options, 
   }
   schedule(host, delay, [=, this] {
     const auto place = std::make_shared<Host>(*this, host);
-    const Environment environment{loop, place, place, false, host};
+    const Environment environment{loop, place, place, false, host, machine_of(host)};
     auto role = kind == RoleKind::worker  ? run_worker(environment, options, work)
                 : kind == RoleKind::shard ? run_shard(environment, options, {}, &shards_[name])
                                           : run_coordinator(environment, options, {});

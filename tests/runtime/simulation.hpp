@@ -42,6 +42,11 @@ class Simulation {
     return hosts_.contains(role) ? hosts_.at(role) : role;
   }
 
+  /// Those that are called hosts here are processes, and several may be on one machine.
+  [[nodiscard]] std::string machine_of(const std::string& host) const {
+    return machines.contains(host) ? machines.at(host) : host;
+  }
+
   /// This role does not start in the next run.
   void leave_out(const std::string& host) { left_out_.insert(host); }
 
@@ -78,6 +83,8 @@ class Simulation {
 
   /// Of all frames and payloads so far.
   std::uint64_t bytes_carried = 0;
+  std::uint64_t bytes_between_machines = 0;
+  std::map<std::string, std::string> machines;
 
  private:
   class Host;

@@ -76,6 +76,7 @@ def prepare(
     switch_window: int = 5,
     switch_earliest: int = 0,
     switch_latest: int | None = None,
+    host_reduce: bool = True,
     group: object = None,
     state: Mapping[str, Stateful] | None = None,
     broadcast_buffers: bool = True,
@@ -94,9 +95,10 @@ def prepare(
     `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `look_ahead` is how far ahead stale workers take
     their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given to a newcomer besides
     optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the arguments of each training
-    pass. `compression` is none, bf16, fp16 or top-k. `group` has the ranks that hold the same part of a model which
-    spans several; DDP calls it `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from
-    `output_device` on are taken and not needed.
+    pass. `compression` is none, bf16, fp16 or top-k. With `host_reduce`, the ranks of a host sum their gradients before
+    those leave it. `group` has the ranks that hold the same part of a model which spans several; DDP calls it
+    `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from `output_device` on are taken and not
+    needed.
     """
     _require_unwrapped(model)
     subgroup = _subgroup(process_group if group is None else group)
@@ -120,7 +122,7 @@ def prepare(
     _end_earlier_jobs(model)
     forget_copies_of(model)
     replica.embeddings.require_rows()
-    job = Job(replica, options)
+    job = Job(replica, options, host_reduce)
     if optimizer is not None:
         vars(optimizer)["_paceline_job"] = job  # The job lasts while the script has either. No copy takes this along.
     return Model(model, job, count_samples, input_device), optimizer

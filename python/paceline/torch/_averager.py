@@ -270,7 +270,10 @@ class Averager:
         for at in own.unused:
             shared.table.unused(at)
         self._header.write(shared.outgoing_header, clock, own, self.leads)
-        self.is_sync_due |= shared.finish()._cut_due
+        result = shared.finish()
+        self.is_sync_due |= result._cut_due
+        if result.chunks_dropped:  # A rank that was to sum for its host has not. All ranks are told so.
+            return self._exchange(own, weight)
         self._last_round = clock
         return self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
 

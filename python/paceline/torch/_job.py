@@ -34,12 +34,14 @@ class Job:
     report() leave weights that the script has swapped in.
     """
 
-    def __init__(self, replica: Replica, options: Options) -> None:
+    def __init__(self, replica: Replica, options: Options, host_reduce: bool) -> None:
         if replica.method.consistency == "switch" or not replica.method.averages_first:
             require_own_memory(replica)
         self._replica = replica
         self._session = Session(options, replica.subgroup)
         with self._session.lifetime.halting_on_error(), torch.inference_mode(False):
+            if host_reduce and replica.method.averages_first:
+                self._session.worker.reduce_on_host()
             self._member = Member(replica, self._session)
         self._steps = Steps(self._member)
         if replica.method.is_inexact:
