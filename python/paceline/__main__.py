@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 from dataclasses import replace
@@ -14,7 +15,7 @@ from paceline._options import Role
 
 def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
     settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds", "out", "trace")
-    role = Role(**{name: getattr(arguments, name) for name in settings}, replicas=arguments.replicas)
+    role = Role(**{name: getattr(arguments, name) for name in (*settings, "replicas", "encryption", "advertise")})
     local_shards = role.shards if arguments.local_shards is None else arguments.local_shards
     if (arguments.shard is None) != (arguments.coordinator is None):
         raise InputError("--shard and --coordinator need each other")
@@ -26,9 +27,11 @@ def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
         role = replace(role, coordinator=arguments.coordinator, address=arguments.address)
         host.start_shard(replace(role, rank=arguments.shard))
     else:
-        listening = host.start_coordinator(replace(role, coordinator=arguments.address))
+        listening = host.start_coordinator(replace(role, coordinator=arguments.address, address=arguments.address))
         print(f"the coordinator listens on {listening}", flush=True)
-        role = replace(role, coordinator=listening, address=_core.split_address(listening)[0])
+        has_port_range = _core.split_address(role.advertise)[1] != 0
+        address = listening if has_port_range else _core.split_address(listening)[0]
+        role = replace(role, coordinator=listening, address=address)
         for rank in range(local_shards):
             host.start_shard(replace(role, rank=rank))
     host.wait_for_servers()
@@ -65,6 +68,9 @@ def parser() -> argparse.ArgumentParser:
     add("--address", default="", metavar="HOST[:PORT]", help="where to listen; by default a free port of loopback")
     add("--job", default="", metavar="NAME", help="the name that every shard must give")
     add("--transport", default="auto", choices=_core.transports)
+    add("--encryption", default="auto", choices=("auto", "on", "off"), help="with auto, for TCP between hosts")
+    advertised = os.environ.get("PACELINE_ADVERTISE", "")
+    add("--advertise", default=advertised, metavar="HOST[:PORT]", help="how the others reach this process")
     add("--join-seconds", type=float, default=Role.join_seconds, help="how long to wait for all roles")
     add("--wait-seconds", type=float, default=Role.wait_seconds, help="when to evict a stuck worker")
     add("--out", default="", metavar="DIR", help="the workers' run folder, for event logs and the report")
