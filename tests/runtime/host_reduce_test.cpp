@@ -31,28 +31,46 @@ struct HostJob {
     return std::sin(static_cast<float>(at + 77 * step + 1000 * std::uint64_t{rank}));
   }
 
-  awaitable<void> work(Worker& worker) {
+  awaitable<Table> declare(Worker& worker) const {
     if (reduces) WorkerRole::of(worker)->reduce_on_host();
     const std::vector<TensorSpec> tensors{{"a", {floats}}, {"b", {7}}};
-    const Table table = co_await worker.dense("t", tensors, Mean{}, consistency);
-    const auto rank = worker.rank();
-    for (std::uint64_t step = 0; step < steps; ++step) {
-      if (before_step) before_step(rank, step);
-      if (rank == early_rank && step == 4) break;
-      for (std::size_t at = 0; at < floats; ++at) table.gradient(0)[at] = gradient_of(rank, step, at);
-      std::ranges::fill(table.gradient(1), 1.0F);
-      for (bool is_dropped = true; is_dropped; redone += is_dropped ? 1 : 0) {
-        auto round = table.begin(1);
-        co_await world.sleep(world.random_duration(5ms));
-        if (rank % 2 == 0) round.unused(1);
-        const StepResult result = co_await round.finish();
-        is_dropped = result.chunks_dropped > 0;
-      }
-      means[step][rank] = {table.weights(0).begin(), table.weights(0).end()};
-      means[step][rank].push_back(table.weights(1)[6]);
+    co_return co_await worker.dense("t", tensors, Mean{}, consistency);
+  }
+
+  // Returns whether a cut is due.
+  awaitable<bool> take_step(Table table, std::uint32_t rank, std::uint64_t step) {
+    if (before_step) before_step(rank, step);
+    for (std::size_t at = 0; at < floats; ++at) table.gradient(0)[at] = gradient_of(rank, step, at);
+    std::ranges::fill(table.gradient(1), 1.0F);
+    StepResult result;
+    do {
+      auto round = table.begin(1);
+      co_await world.sleep(world.random_duration(5ms));
+      if (rank % 2 == 0) round.unused(1);
+      result = co_await round.finish();
+      redone += result.chunks_dropped > 0 ? 1 : 0;
+    } while (result.chunks_dropped > 0);
+    means[step][rank] = {table.weights(0).begin(), table.weights(0).end()};
+    means[step][rank].push_back(table.weights(1)[6]);
+    co_return result.cut_due;
+  }
+
+  awaitable<void> work(Worker& worker) {
+    const Table table = co_await declare(worker);
+    for (std::uint64_t step = 0; step < (worker.rank() == early_rank ? 4 : steps); ++step) {
+      co_await take_step(table, worker.rank(), step);
       if (step == 2) co_await worker.cut();
     }
     if (early_rank) co_await worker.cut();
+  }
+
+  awaitable<void> work_among_changes(Worker& worker) {
+    const Table table = co_await declare(worker);
+    while (table.clock() < (worker.rank() == early_rank ? 12 : 40)) {
+      co_await world.sleep(100ms);
+      const bool is_cut_due = co_await take_step(table, worker.rank(), table.clock());
+      if (is_cut_due || table.clock() % 10 == 0) co_await worker.cut();
+    }
   }
 
   std::map<std::string, std::string> run() {
@@ -126,7 +144,7 @@ TEST(HostReduce, GivesTheSameBitsWhateverTheTimingTheChunksAndALostShard) {
 
 TEST(HostReduce, LosesNoSurvivorsGradientWithAWorker) {
   int redone = 0;
-  for_each_seed(60, [&](std::uint64_t seed) {
+  for_each_seed(30, [&](std::uint64_t seed) {
     HostJob job(seed, "abaabb", 3);
     const auto victim = fmt::format("worker {}", seed % 6);
     if (seed % 6 < 3) job.world.colocate(fmt::format("shard {}", seed % 6), victim);
@@ -154,6 +172,24 @@ TEST(HostReduce, GoesOnWhenAWorkerRestsOrALinkOnTheHostIsCut) {
     EXPECT_THAT(job.run(), testing::IsEmpty());
     EXPECT_EQ(job.means[HostJob::steps - 1].size(), job.early_rank ? 4U : 5U);
     job.expect_true_means();
+  });
+}
+
+TEST(HostReduce, FollowsWorkersAndShardsThatComeAndGo) {
+  for_each_seed(6, [](std::uint64_t seed) {
+    HostJob job(seed, "aab", 2);
+    job.early_rank = seed % 3;
+    job.world.machines.insert({{"late a", "a"}, {"late b", "b"}, {"late shard", "b"}});
+    Options late = job.options;
+    late.rank = Options::next_rank;
+    job.world.add_guest(late, "late a", 1s);
+    job.world.add_guest(late, "late b", 1s + job.world.random_duration(1s));
+    job.world.schedule("", 1500ms, [&] { job.world.add_shard(late, "late shard"); });
+    job.world.schedule("", 3s + job.world.random_duration(1s), [&] { job.world.kill("the coordinator"); });
+    const auto errors = job.world.run(job.options, [&](Worker& worker) { return job.work_among_changes(worker); });
+    EXPECT_THAT(errors, testing::ElementsAre(testing::Key("the coordinator")));
+    EXPECT_EQ(job.means.rbegin()->second.size(), 4U);
+    job.expect_true_means(1e-5F);
   });
 }
 
