@@ -95,8 +95,8 @@ if(PACELINE_TRAINER)
       train/progress_test.cpp train/run_folder_test.cpp train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name checkpoints compression failover failures gpu own_data includes joining local_steps manual modes report
-      resuming_tables sandbox simulate strangers workloads)
+  foreach(name advertising checkpoints compression failover failures gpu own_data includes joining local_steps manual
+      modes report resuming_tables sandbox simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)

@@ -1,6 +1,7 @@
 #include "transport/handshake.hpp"
 
 #include <algorithm>
+#include <sstream>
 
 #include "transport/interfaces.hpp"
 
@@ -71,19 +72,24 @@ Handshake::Handshake(boost::asio::io_context& loop, SocketStream& stream, Networ
       setting_(info.transport),
       info_(std::move(info)) {}
 
-// Addresses alone mislead: a tunnel to another host has both its ends on loopback. A connection stays on this host only
-// if both sides are in one network, and see the same two ends.
+// A connection stays on this host only if both sides are in one network, and see the same two ends, on one address.
+// Neither sign is enough: a tunnel has both its ends on loopback, and copies of a virtual machine have one identity.
 awaitable<void> Handshake::authenticate(bool connected) {
   co_await exchange_versions(stream_);
   co_await stream_.secure(settings_.secret, connected);
-  std::array ends{Address{info_.local_host, info_.local_port}, Address{info_.remote_host, info_.remote_port}};
-  if (!connected) std::ranges::reverse(ends);
-  const Note ours(setting_, true, fmt::format("{} {} {}", ends[0].text(), ends[1].text(), network_identity()));
-  co_await write(ours);
+  const auto near = Address{info_.local_host, info_.local_port}.text();
+  const auto far = Address{info_.remote_host, info_.remote_port}.text();
+  co_await write(Note(setting_, true, fmt::format("{} {} {}", near, far, network_identity())));
   const Note theirs = co_await read();
-  info_.is_remote = theirs.characters != ours.characters;
-  const auto seen_as = theirs.text().substr(0, theirs.text().find(' '));
-  info_.is_behind_nat = connected && Address::parse(seen_as).host != info_.local_host;
+  std::string their_near;
+  std::string their_far;
+  std::string their_network;
+  std::getline(std::istringstream(theirs.text()) >> their_near >> their_far >> std::ws, their_network);
+  info_.is_behind_nat = their_far != near;
+  info_.is_forwarded = their_near != far;
+  const bool is_one_address =
+      info_.local_host == info_.remote_host || (is_loopback(info_.local_host) && is_loopback(info_.remote_host));
+  info_.is_remote = info_.is_behind_nat || info_.is_forwarded || !is_one_address || their_network != network_identity();
   const auto wants = [this](Encryption setting) {
     return setting == Encryption::automatic ? info_.is_remote : setting != Encryption::off;
   };

@@ -64,7 +64,8 @@ struct LinkInfo {
   std::uint16_t remote_port = 0;
   bool is_remote = false;  ///< Its bytes may leave this host.
   bool is_encrypted = false;
-  bool is_behind_nat = false;  ///< We connected, and the peer sees another address than ours.
+  bool is_behind_nat = false;  ///< The peer sees another address than that of our end.
+  bool is_forwarded = false;   ///< We see another than that of its end.
 };
 
 /// How the bytes of a GPU's memory get to a link, best first.

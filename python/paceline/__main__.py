@@ -29,9 +29,9 @@ def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
     else:
         listening = host.start_coordinator(replace(role, coordinator=arguments.address, address=arguments.address))
         print(f"the coordinator listens on {listening}", flush=True)
-        has_port_range = _core.split_address(role.advertise)[1] != 0
-        address = listening if has_port_range else _core.split_address(listening)[0]
-        role = replace(role, coordinator=listening, address=address)
+        # With a port to advertise, all count their own from the one that was asked for.
+        first_port = _core.split_address(arguments.address)[1] if _core.split_address(role.advertise)[1] else 0
+        role = replace(role, coordinator=listening, address=f"{listening.rpartition(':')[0]}:{first_port}")
         for rank in range(local_shards):
             host.start_shard(replace(role, rank=rank))
     host.wait_for_servers()

@@ -6,9 +6,11 @@
 
 namespace paceline {
 
+// A residual would hold the gradients of a whole host, die with its carrier, and count a dropped round twice.
 bool HostReducer::suits(const Plan& plan) {
   const Consistency& mode = plan.consistency;
-  return std::holds_alternative<Mean>(plan.rule) && mode.in_rounds && mode.staleness == 0U && !mode.on_ring;
+  return std::holds_alternative<Mean>(plan.rule) && mode.in_rounds && mode.staleness == 0U && !mode.on_ring &&
+         !is_compressed(plan);
 }
 
 // A lend waits for its inbox, so that is open even if this worker never takes a step.
@@ -37,16 +39,16 @@ void HostReducer::begin_epoch() {
   for (Peer* shard : table_.role().shards()) {
     if (shard != nullptr) shard->link().prepare(*sums_);
   }
-  // The host never sees a chunk that goes straight from the GPU to a card.
-  for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
-    const LocalSpan gradient = table_.chunk_gradient(chunk);
-    if (gradient.arena->on_host(gradient).data != gradient.data) peers_.break_up();
-  }
 }
 
 bool HostReducer::begin(Shards& shards) {
   if (!peers_.is_whole() || !suits(table_.spec().plan) || !pushes(table_.request().operation)) return false;
   if (table_.request().operation == Operation::push) peers_.break_up();  // It would have no result to share.
+  // The host never sees a chunk that goes straight from the GPU to a card.
+  for (std::size_t chunk = 0; chunk < states_.size(); ++chunk) {
+    const LocalSpan gradient = table_.chunk_gradient(chunk);
+    if (gradient.arena->on_host(gradient).data != gradient.data) peers_.break_up();
+  }
   shards_ = &shards;
   for (ChunkState& state : states_) {
     state.way = ChunkState::Way::single;

@@ -65,8 +65,7 @@ class ShardRoute final : public Route, private HostReducer::Shards {
         reply.cut_due != 0,    reply.dropped != 0, has_read && !fetches() ? std::optional(reply.version) : std::nullopt,
         reply.looks_ahead != 0};
     if (reducer_ == nullptr) return table_.chunk_done(chunk, outcome);
-    reducer_->on_reply(chunk, outcome,
-                       codec_ == nullptr && bytes != 0 ? lease.bytes() : table_.chunk_weights(chunk).view());
+    reducer_->on_reply(chunk, outcome, bytes != 0 ? lease.bytes() : table_.chunk_weights(chunk).view());
   }
 
   // It puts only to answer a request.

@@ -11,6 +11,12 @@ namespace {
 // Below this, the further stages cost more than the bytes that they save.
 constexpr std::size_t least_staged_bytes = std::size_t{32} << 10;
 
+// A host's mean of integers would be cut off, and its sum of fp16 could overflow where the whole sum does not.
+bool suits_stages(kernels::DataType type, kernels::ReduceOp op) {
+  using enum kernels::ReduceOp;
+  return op == mean ? type <= kernels::DataType::bf16 : type != kernels::DataType::f16 || (op != sum && op != product);
+}
+
 struct GridPlace {
   GridPlace(const HostGrid& grid, std::uint32_t rank) {
     while (!std::ranges::binary_search(grid[host], rank)) ++host;
@@ -108,8 +114,7 @@ HostGrid grid_of(const std::vector<std::string>& hosts) {
 
 std::vector<Stage> stages_of(const Request& request, std::uint32_t rank, const HostGrid& grid,
                              std::vector<std::byte>& scratch) {
-  // The hosts' means of integers would each be rounded.
-  if (grid.empty() || (request.op == kernels::ReduceOp::mean && request.type > kernels::DataType::bf16)) return {};
+  if (grid.empty() || !suits_stages(request.type, request.op)) return {};
   std::size_t bytes = 0;
   for (const ByteSpan part : request.inputs.empty() ? request.outputs : request.inputs) bytes += part.size();
   if (bytes < least_staged_bytes) return {};

@@ -26,6 +26,7 @@ awaitable<Hello> CoordinatorLink::connect() {
   const Identity identity{RoleKind::coordinator};
   peer_ = co_await role_.reach(identity, address_, Transport::tcp, role_.options().timeouts.join);
   const LinkInfo link = peer_->link().info();
+  if (link.is_forwarded) election_.distrust_refusals();
   route_ = link.local_host;
   wildcard_host_ = link.remote_host;
   is_on_its_host_ = !link.is_remote && route_ == wildcard_host_;
@@ -121,6 +122,7 @@ awaitable<void> CoordinatorLink::rejoin() {
     if (!role_.ending()) search(error);
   }
   if (peer_ == nullptr) co_return;
+  if (peer_->link().info().is_forwarded) election_.distrust_refusals();
   Hello hello = role_.hello();
   hello.rejoins = true;
   hello.promised = election_.promised();

@@ -130,8 +130,9 @@ void Election::on_tick(Duration elapsed) {
 // After a long silence, the dead may have gone on without this process before they died.
 bool Election::would_elect(const std::function<bool(const Contact&)>& agrees) const {
   const Loss& loss = search_->loss;
-  const auto dead =
-      !loss.was_paused && loss.silent_for + search_->waited < silence() / 2 ? Standing::dead : Standing::lost;
+  const auto dead = trusts_refusals_ && !loss.was_paused && loss.silent_for + search_->waited < silence() / 2
+                        ? Standing::dead
+                        : Standing::lost;
   return elects(council_, [&](const Voter& voter) {
     if (is_us(voter)) return Standing::agrees;
     if (voter.kind == RoleKind::coordinator)

@@ -38,6 +38,8 @@ class Election final : Peer::Handler {
 
   Election(Role& role, RoleKind kind, Hooks hooks) : role_(role), kind_(kind), hooks_(std::move(hooks)) {}
 
+  /// A forwarder on the way to the coordinator may refuse connections while that lives.
+  void distrust_refusals() { trusts_refusals_ = false; }
   [[nodiscard]] std::string listen(const Address& address) { return role_.listen(address, *this); }
   [[nodiscard]] std::uint64_t promised() const { return promised_; }
   [[nodiscard]] bool has_voters() const { return council_.term > 0; }
@@ -91,6 +93,7 @@ class Election final : Peer::Handler {
   RoleKind kind_;
   Hooks hooks_;
   Leader leader_;
+  bool trusts_refusals_ = true;
   std::uint64_t promised_ = 0;
   Council council_;  // The newest that it has heard of.
   std::optional<StateCopy> copy_;

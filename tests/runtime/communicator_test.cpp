@@ -190,6 +190,19 @@ TEST(Stages, ShowThatAWholeHostHasMadeAnotherCall) {
   on_all_ranks(work, two_by_three);
 }
 
+TEST(Stages, AreNotForWhatAHostsResultWouldSpoil) {
+  using enum kernels::DataType;
+  using enum kernels::ReduceOp;
+  const auto count = [](kernels::DataType type, kernels::ReduceOp op) {
+    std::vector<std::byte> values(1 << 20);
+    std::vector<std::byte> scratch;
+    const Request request{.kind = Kind::all_reduce, .outputs = {values}, .type = type, .op = op};
+    return stages_of(request, 0, grid_of(two_by_three), scratch).size();
+  };
+  EXPECT_THAT((std::array{count(f32, sum), count(bf16, sum), count(f16, mean), count(i32, sum)}), testing::Each(3));
+  EXPECT_THAT((std::array{count(f16, sum), count(f16, product), count(i32, mean)}), testing::Each(0));
+}
+
 TEST(Stages, NeedHostsOfOneSize) {
   EXPECT_EQ(grid_of(three_by_two), (HostGrid{{0, 4}, {1, 5}, {2, 3}}));
   EXPECT_EQ(grid_of({"a", "a", "b", "b", "b"}), HostGrid());

@@ -292,6 +292,21 @@ TEST(Failover, ARingThatLosesBothCopiesFailsByName) {
   EXPECT_EQ(world.outcomes["worker 0"], Error::Outcome::resumable);
 }
 
+TEST(Failover, HalfOfThemTakeNoForwardersRefusalForADeath) {
+  Simulation world(0);
+  world.is_forwarded = true;
+  for (const std::string role : {"the coordinator", "shard 0"}) world.colocate(role, "worker 0");
+  world.colocate("shard 1", "worker 1");
+  const auto errors = world.run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", toy_tensors, Add{}, asp());
+    co_await world.sleep(1s);
+    world.kill("worker 0");
+    co_await train_toy(table, worker.rank(), 3);
+    co_await worker.cut();
+  });
+  EXPECT_THAT(errors, Contains(Pair("worker 1", testing::HasSubstr("to elect another"))));
+}
+
 TEST(Failover, HalfOfTheProcessesGoOnOnlyIfTheRestAreDead) {
   for (const bool dies : {false, true}) {
     Simulation world(0);

@@ -125,6 +125,18 @@ TEST(HostReduce, SendsOneCopyFromEachHost) {
   EXPECT_GT(static_cast<double>(bytes[0]) / static_cast<double>(bytes[1]), 3.5);
 }
 
+TEST(HostReduce, LeavesACompressedTableAlone) {
+  HostJob single(1, "aabb", 2);
+  HostJob asked(1, "aabb", 2);
+  single.reduces = false;
+  for (HostJob* job : {&single, &asked}) {
+    job->consistency.compression = {Codec::top_k, 0.05};
+    job->run();
+  }
+  EXPECT_EQ(asked.means.size(), HostJob::steps);
+  EXPECT_TRUE(asked.means == single.means);
+}
+
 TEST(HostReduce, GivesTheSameBitsWhateverTheTimingTheChunksAndALostShard) {
   HostJob first(0, "abcacba", 1);
   first.run();
@@ -148,14 +160,13 @@ TEST(HostReduce, LosesNoSurvivorsGradientWithAWorker) {
     HostJob job(seed, "abaabb", 3);
     const auto victim = fmt::format("worker {}", seed % 6);
     if (seed % 6 < 3) job.world.colocate(fmt::format("shard {}", seed % 6), victim);
-    if (seed % 5 == 0) job.consistency.compression.codec = Codec::fp16;
     const auto blow = [&] { seed % 4 == 0 ? job.world.freeze(victim, 30s) : job.world.kill(victim); };
     job.before_step = [&](std::uint32_t rank, std::uint64_t step) {
       if (rank == 0 && step == 1 + seed % 4) job.world.schedule("", job.world.random_duration(40ms), blow);
     };
     for (const auto& [role, error] : job.run()) EXPECT_EQ(job.world.host_of(role), victim) << error;
     EXPECT_EQ(job.means[HostJob::steps - 1].size(), 5U);
-    job.expect_true_means(seed % 5 == 0 ? 0.02F : 1e-6F);
+    job.expect_true_means();
     redone += job.redone;
   });
   EXPECT_GT(redone, 0);

@@ -6,13 +6,17 @@
 namespace paceline::test {
 namespace {
 
+LinkInfo info_of(const Simulation& world, const std::string& host, const std::string& peer_host) {
+  LinkInfo info{world.transport, "simulated", host, peer_host};
+  info.is_remote = world.transport != Transport::shm && world.machine_of(host) != world.machine_of(peer_host);
+  info.is_forwarded = world.is_forwarded;
+  return info;
+}
+
 class SimulatedLink final : public CreditLink {
  public:
   SimulatedLink(Simulation& world, const std::string& host, const std::string& peer_host)
-      : CreditLink(world.loop,
-                   {world.transport, "simulated", host, peer_host, 0, 0,
-                    world.transport != Transport::shm && world.machine_of(host) != world.machine_of(peer_host)},
-                   Landing::read_into_inbox),
+      : CreditLink(world.loop, info_of(world, host, peer_host), Landing::read_into_inbox),
         world_(world),
         // Links differ a hundredfold, so that messages on different ones often pass each other.
         slowness_(world.random() % 2 == 0 ? Duration(20us) : Duration(2ms)) {}

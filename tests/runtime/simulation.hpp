@@ -80,6 +80,7 @@ class Simulation {
 
   /// What the links claim to be.
   Transport transport = Transport::tcp;
+  bool is_forwarded = false;
 
   /// Of all frames and payloads so far.
   std::uint64_t bytes_carried = 0;

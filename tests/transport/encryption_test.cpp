@@ -40,7 +40,7 @@ class Forwarded : public LinkRig {
   awaitable<void> forward(asio::ip::tcp::acceptor& acceptor, std::uint16_t port) {
     const auto near = std::make_shared<Socket>(loop);
     co_await acceptor.async_accept(*near, asio::use_awaitable);
-    const auto far = std::make_shared<Socket>(loop, asio::ip::tcp::endpoint(asio::ip::make_address("127.0.0.9"), 0));
+    const auto far = std::make_shared<Socket>(loop);
     far->connect({asio::ip::address_v4::loopback(), port});
     spawn(pass_on(near, far, true));
     spawn(pass_on(far, near, false));
@@ -85,12 +85,13 @@ TEST_F(Forwarded, PayloadsShowOnlyIfBothEndsTurnEncryptionOff) {
   EXPECT_TRUE(shows_a_payload(Encryption::off, Encryption::off));
 }
 
-TEST_F(Forwarded, TheSideThatConnectedKnowsThatItsAddressWasChanged) {
+TEST_F(Forwarded, EachSideKnowsWhichAddressWasChanged) {
   open(Encryption::automatic, Encryption::automatic);
-  EXPECT_TRUE(a.link->info().is_behind_nat);
+  EXPECT_TRUE(a.link->info().is_behind_nat && a.link->info().is_forwarded);
   TearDown();
   ASSERT_EQ(dial(Transport::tcp, Transport::tcp), "");
-  EXPECT_FALSE(a.link->info().is_behind_nat || a.link->info().is_remote || a.link->info().is_encrypted);
+  EXPECT_FALSE(a.link->info().is_behind_nat || a.link->info().is_forwarded || a.link->info().is_remote ||
+               a.link->info().is_encrypted);
 }
 
 TEST_F(Forwarded, AFlippedBitFailsTheLinkAndNoWrongByteLands) {
