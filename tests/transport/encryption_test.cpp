@@ -150,6 +150,7 @@ TEST_F(Encrypted, AllThatOneReadBringsArrivesThoughNothingFollows) {
   for (const std::size_t last_bytes : {1, 16'384 - 30 * 80 + 1, 120'000}) {
     TlsPair pair(secret);
     b.link = make_tcp_link(loop, std::move(pair.sockets[1]), {}, std::move(pair.receiver));
+    b.holds_leases = true;  // Or returning the credits would keep the link awake.
     b.link->open_inbox(1, {messages, last_bytes});
     std::string stream;
     for (std::size_t slot = 0; slot < messages; ++slot) {
