@@ -33,7 +33,8 @@ class GpuDevice : public Device {
 
 struct GpuInfo {
   std::string model;
-  std::string id;  ///< The same in every process, however each numbers its GPUs.
+  std::string id;           ///< The same in every process, however each numbers its GPUs.
+  std::string pci_address;  ///< As sysfs spells it, such as 0000:3b:00.0.
 };
 
 class Gpus {
@@ -58,6 +59,6 @@ class Gpus {
 
 /// The module's one symbol. Its number changes with these headers, so that a stale module is refused.
 using GpusEntry = Gpus*();
-constexpr const char* gpus_entry = "paceline_gpus_1";
+constexpr const char* gpus_entry = "paceline_gpus_2";
 
 }  // namespace paceline

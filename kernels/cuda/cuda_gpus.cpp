@@ -42,13 +42,18 @@ cudaDeviceProp properties_of(int gpu) {
       properties.name, properties.major, properties.minor, least_major);
 }
 
+// A GPU is function 0 of its PCI device.
+std::string pci_address_of(const cudaDeviceProp& properties) {
+  return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID, properties.pciDeviceID);
+}
+
 class CudaGpus final : public Gpus {
   std::vector<GpuInfo> list() override {
     std::vector<GpuInfo> found;
     for (int gpu = 0, count = count_gpus(); gpu < count; ++gpu) {
       const auto properties = properties_of(gpu);
       const std::span id(reinterpret_cast<const unsigned char*>(properties.uuid.bytes), sizeof properties.uuid.bytes);
-      found.push_back({properties.name, fmt::format("{:02x}", fmt::join(id, ""))});
+      found.push_back({properties.name, fmt::format("{:02x}", fmt::join(id, "")), pci_address_of(properties)});
     }
     return found;
   }
@@ -64,7 +69,7 @@ class CudaGpus final : public Gpus {
 }  // namespace
 }  // namespace paceline::cuda
 
-extern "C" paceline::Gpus* paceline_gpus_1() {
+extern "C" paceline::Gpus* paceline_gpus_2() {
   static paceline::cuda::CudaGpus gpus;
   return &gpus;
 }

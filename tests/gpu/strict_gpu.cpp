@@ -330,7 +330,9 @@ class StrictGpus final : public Gpus {
   std::vector<GpuInfo> list() override {
     std::vector<GpuInfo> all(std::stoul(variable("STRICT_GPU_COUNT", "1")));
     const auto host = std::hash<std::string>()(variable("STRICT_GPU_LOG"));
-    for (std::size_t index = 0; index < all.size(); ++index) all[index] = {"strict", fmt::format("{}-{}", host, index)};
+    for (std::size_t index = 0; index < all.size(); ++index) {
+      all[index] = {"strict", fmt::format("{}-{}", host, index), fmt::format("0000:{:02x}:00.0", 0x3b + index)};
+    }
     return all;
   }
 
@@ -359,7 +361,7 @@ bool variable_has(const char* name, std::string_view word) { return variable(nam
 
 }  // namespace paceline::test
 
-extern "C" paceline::Gpus* paceline_gpus_1() {
+extern "C" paceline::Gpus* paceline_gpus_2() {
   static paceline::test::StrictGpus gpus;
   return &gpus;
 }
