@@ -8,8 +8,8 @@ set_source_files_properties(elements.cpp update.cpp PROPERTIES COMPILE_OPTIONS -
 set_source_files_properties(codecs.cpp patches.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Highway includes them again.
 
 if(with_cuda)
-  paceline_module(cuda SOURCES cuda/cuda_device.cpp cuda/cuda_gpus.cpp cuda/cuda_stream.cpp cuda/launch.cu
-    PRIVATE CUDA::cudart_static)
+  paceline_module(cuda SOURCES cuda/cuda_device.cpp cuda/cuda_gpus.cpp cuda/cuda_stream.cpp cuda/current_gpu.cpp
+    cuda/launch.cu PRIVATE CUDA::cudart_static)
   target_compile_options(paceline_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
   add_dependencies(paceline_kernels paceline_cuda)

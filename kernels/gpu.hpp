@@ -11,12 +11,12 @@ namespace paceline {
 /// Memory for a table comes in these, which is what a card maps a GPU's memory in.
 constexpr std::size_t gpu_page_bytes = std::size_t{64} << 10;
 
-/// A call makes it the calling thread's current GPU.
+/// Its calls, and those of its streams and events, leave the calling thread's current GPU as it is.
 class GpuDevice : public Device {
  public:
   [[nodiscard]] std::string_view name() const final { return "cuda"; }
 
-  /// Does no more than make it current, as NVIDIA's libraries need.
+  /// But this makes it the current one, as NVIDIA's libraries need.
   virtual void select() = 0;
   /// A stream that stays its maker's. Null is the default stream.
   [[nodiscard]] virtual std::unique_ptr<Stream> borrow_stream(void* handle) = 0;

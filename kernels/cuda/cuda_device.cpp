@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/cuda/cuda_stream.hpp"
+#include "kernels/cuda/current_gpu.hpp"
 #include "kernels/cuda/status.hpp"
 
 namespace paceline::cuda {
@@ -29,19 +30,20 @@ class CudaDevice final : public GpuDevice {
  public:
   explicit CudaDevice(int gpu) : gpu_(gpu), zeroing_(cuda::make_stream(gpu)) {}
 
-  void select() override { cuda::select(gpu_); }
+  void select() override { require(cudaSetDevice(gpu_), "be selected"); }
   std::unique_ptr<Stream> make_stream() override { return cuda::make_stream(gpu_); }
   std::unique_ptr<Event> make_event() override { return cuda::make_event(gpu_); }
   std::unique_ptr<Stream> borrow_stream(void* handle) override { return cuda::borrow_stream(gpu_, handle); }
 
   std::shared_ptr<void> pin(std::span<std::byte> memory) override {
     if (memory.empty()) return nullptr;
-    select();
+    const CurrentGpu current(gpu_);
     require(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault), "pin host memory");
     return owning(memory.data(), cudaHostUnregister);
   }
 
   void open_to_rdma(std::span<std::byte> pages) override {
+    const CurrentGpu current(gpu_);
     if (attribute(cudaDevAttrGPUDirectRDMASupported) == 0) throw running_error("this GPU has no GPUDirect RDMA");
     if (needs_flush() &&
         (attribute(cudaDevAttrGPUDirectRDMAFlushWritesOptions) & cudaFlushGPUDirectRDMAWritesOptionHost) == 0) {
@@ -54,7 +56,7 @@ class CudaDevice final : public GpuDevice {
   }
 
   int export_dma_buf(std::span<std::byte> pages) override {
-    select();
+    const CurrentGpu current(gpu_);
     CUdevice device{};
     int supported = 0;
     require_driver(driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet", 2000)(&device, gpu_), "be found");
@@ -70,6 +72,7 @@ class CudaDevice final : public GpuDevice {
   }
 
   void wait_for_rdma_writes(const char* what) override {
+    const CurrentGpu current(gpu_);
     if (!needs_flush()) return;
     require(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
                                                cudaFlushGPUDirectRDMAWritesToOwner),
@@ -79,26 +82,25 @@ class CudaDevice final : public GpuDevice {
  private:
   static CUdeviceptr address_of(std::span<std::byte> memory) { return reinterpret_cast<CUdeviceptr>(memory.data()); }
 
-  int attribute(cudaDeviceAttr which) {
-    select();
+  [[nodiscard]] int attribute(cudaDeviceAttr which) const {
     int value = 0;
     require(cudaDeviceGetAttribute(&value, which, gpu_), "be asked what it can do");
     return value;
   }
 
-  bool needs_flush() {
+  [[nodiscard]] bool needs_flush() const {
     return attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) < cudaGPUDirectRDMAWritesOrderingOwner;
   }
 
   [[nodiscard]] std::shared_ptr<void> owning(void* memory, cudaError_t (*free)(void*)) const {
     return {memory, [gpu = gpu_, free](void* owned) {
-              release(cudaSetDevice(gpu));
+              const CurrentGpu current(gpu, std::nothrow);
               release(free(owned));
             }};
   }
 
   std::shared_ptr<void> allocate_bytes(std::size_t bytes, Side side) override {
-    select();
+    const CurrentGpu current(gpu_);
     bytes = std::max<std::size_t>(bytes, 1);
     void* memory = nullptr;
     if (side == Side::host) {
@@ -129,7 +131,8 @@ class CudaDevice final : public GpuDevice {
 }  // namespace
 
 std::shared_ptr<GpuDevice> open_device(int gpu) {
-  const auto status = cudaSetDevice(gpu);
+  const CurrentGpu current(gpu, std::nothrow);
+  const auto status = current.status();
   if (status == cudaErrorMemoryAllocation) {
     throw input_error("GPU {} has too little free memory to start on; see with nvidia-smi what holds it", gpu);
   }

@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda_stream.hpp"
 
+#include "kernels/cuda/current_gpu.hpp"
 #include "kernels/cuda/launch.hpp"
 #include "kernels/cuda/status.hpp"
 
@@ -10,27 +11,27 @@ class CudaEvent final : public Event {
  public:
   // A thread sleeps on it, since it may wait for a whole pass, and a worker may have few cores.
   explicit CudaEvent(int gpu) : gpu_(gpu) {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync), "make an event");
   }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override {
-    release(cudaSetDevice(gpu_));
+    const CurrentGpu current(gpu_, std::nothrow);
     release(cudaEventDestroy(event_));
   }
 
   [[nodiscard]] static cudaEvent_t of(Event& event) { return static_cast<CudaEvent&>(event).event_; }
 
   bool has_fired() override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     const auto status = cudaEventQuery(event_);
     if (status != cudaErrorNotReady) require(status, "finish its work");
     return status == cudaSuccess;
   }
 
   void wait(const char* what) override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaEventSynchronize(event_), "finish ", what);
   }
 
@@ -46,7 +47,7 @@ class CudaStream final : public Stream {
   CudaStream& operator=(const CudaStream&) = delete;
   ~CudaStream() override {
     if (!owned_) return;
-    release(cudaSetDevice(gpu_));
+    const CurrentGpu current(gpu_, std::nothrow);
     release(cudaStreamDestroy(stream_));
   }
 
@@ -55,27 +56,27 @@ class CudaStream final : public Stream {
   void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
     check(to.size() == from.size(), "a copy's sides have one size");
     if (to.empty()) return;
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaMemcpyAsync(to.data(), from.data(), to.size(), cudaMemcpyDefault, stream_), "start a copy");
   }
 
   void run(std::size_t count, const kernels::Kernel& kernel) override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(launch(stream_, count, kernel), "start a kernel");
   }
 
   void record(Event& event) override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaEventRecord(CudaEvent::of(event), stream_), "record an event");
   }
 
   void follow(Event& event, const char* what) override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaStreamWaitEvent(stream_, CudaEvent::of(event), cudaEventWaitDefault), "wait for ", what);
   }
 
   void wait(const char* what) override {
-    select(gpu_);
+    const CurrentGpu current(gpu_);
     require(cudaStreamSynchronize(stream_), "finish ", what);
   }
 
@@ -87,13 +88,11 @@ class CudaStream final : public Stream {
 
 }  // namespace
 
-void select(int gpu) { require(cudaSetDevice(gpu), "be selected"); }
-
 std::unique_ptr<Event> make_event(int gpu) { return std::make_unique<CudaEvent>(gpu); }
 
 // A blocking stream would wait for whatever a program gives to the default one.
 std::unique_ptr<Stream> make_stream(int gpu) {
-  select(gpu);
+  const CurrentGpu current(gpu);
   cudaStream_t stream = nullptr;
   require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a stream");
   return std::make_unique<CudaStream>(gpu, stream, true);

@@ -9,6 +9,4 @@ namespace paceline::cuda {
 [[nodiscard]] std::unique_ptr<Stream> make_stream(int gpu);
 [[nodiscard]] std::unique_ptr<Stream> borrow_stream(int gpu, void* handle);
 
-void select(int gpu);
-
 }  // namespace paceline::cuda

@@ -15,6 +15,14 @@ Context::Context(std::shared_ptr<GpuDevice> device, Precision precision)
           "set its precision");
 }
 
+// The handles are destroyed on their own GPU.
+Context::~Context() {
+  try {
+    device_->select();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has failed, or the process is ending.
+  }
+}
+
 cudnnHandle_t Context::cudnn() const {
   device_->select();
   return cudnn_.get();

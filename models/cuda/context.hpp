@@ -13,6 +13,9 @@ inline constexpr float zero = 0;
 class Context {
  public:
   Context(std::shared_ptr<GpuDevice> device, Precision precision);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
 
   [[nodiscard]] GpuDevice& device() const { return *device_; }
   [[nodiscard]] Stream& stream() const { return *stream_; }
