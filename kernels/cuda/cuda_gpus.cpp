@@ -3,12 +3,11 @@
 #include <fmt/ranges.h>
 
 #include "kernels/cuda/cuda_device.hpp"
+#include "kernels/cuda/launch.hpp"
 #include "kernels/cuda/status.hpp"
 
 namespace paceline::cuda {
 namespace {
-
-constexpr int least_major = 8;
 
 Error driver_trouble() {
   int version = 0;
@@ -36,10 +35,11 @@ int count_gpus() {
 cudaDeviceProp properties_of(int gpu) {
   cudaDeviceProp properties{};
   require(cudaGetDeviceProperties(&properties, gpu), "say what it is");
-  if (properties.major >= least_major) return properties;
+  const int least = least_capability();
+  if (10 * properties.major + properties.minor >= least) return properties;
   throw input_error(
-      "GPU {} ({}) has compute capability {}.{}, and this build needs {}.0; hide it with CUDA_VISIBLE_DEVICES", gpu,
-      properties.name, properties.major, properties.minor, least_major);
+      "GPU {} ({}) has compute capability {}.{}, and this build needs {}.{}; hide it with CUDA_VISIBLE_DEVICES", gpu,
+      properties.name, properties.major, properties.minor, least / 10, least % 10);
 }
 
 // A GPU is function 0 of its PCI device.

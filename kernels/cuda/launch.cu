@@ -26,6 +26,8 @@ cudaError_t launch_one(cudaStream_t stream, std::size_t count, Element element) 
 
 }  // namespace
 
+int least_capability() { return std::min({__CUDA_ARCH_LIST__}) / 10; }
+
 cudaError_t launch(cudaStream_t stream, std::size_t count, const kernels::Kernel& kernel) {
   if (count == 0) return cudaSuccess;  // A grid of no blocks is an error.
   return std::visit([&](const auto& element) { return launch_one(stream, count, element); }, kernel);
