@@ -178,11 +178,18 @@ class GpuDoctor {
       }
       attempt([&] {
         TrialRun trial(device_choice, model);
-        const auto log = [this](Severity severity, std::string_view line) {
-          if (severity == Severity::warning) console_.warning(line);
+        std::string failed_trial;
+        const auto log = [&](Severity severity, std::string_view line) {
+          if (severity == Severity::warning && line.find("trial transfer") != std::string_view::npos) {
+            failed_trial = line;
+          } else if (severity == Severity::warning) {
+            console_.warning(line);
+          }
           if (line.find(" GPU by ") != std::string_view::npos) console_.line(fmt::format("         {}", line));
         };
         run_trial_job(transport, [&](blocking::Worker& worker) { trial.run_on(worker); }, log);
+        if (!failed_trial.empty()) verdict(false, failed_trial);
+        if (trial.path != "staging") verdict(true, "GPUDirect passed its trial transfer, both ways");
         const double drift = models::relative_error(trial.change, alone.change);
         verdict(
             trial.has_learnt() && drift <= drift_tolerance,

@@ -1,7 +1,7 @@
 find_package(hwy REQUIRED CONFIG)
 
-paceline_library(kernels SOURCES codecs.cpp cpu_device.cpp elements.cpp gpu.cpp patches.cpp reduce.cpp
-  update.cpp PUBLIC paceline::base PRIVATE hwy::hwy)
+paceline_library(kernels SOURCES codecs.cpp cpu_device.cpp elements.cpp gpu.cpp packed_sum.cpp patches.cpp
+  reduce.cpp update.cpp PUBLIC paceline::base PRIVATE hwy::hwy)
 # A vector and the tail after it must round alike, as must the host and a GPU. So a compiler may fuse only what the
 # source does.
 set_source_files_properties(elements.cpp update.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -21,7 +21,9 @@ namespace {
 namespace nb = nanobind;
 
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool>;
+// The fields of a TensorSpec.
+using Declaration =
+    std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool, Halves, bool>;
 using Slots = std::map<std::string, std::map<std::string, Floats>>;
 using Purpose = WorkerRole::Purpose;
 using Path = std::filesystem::path;
@@ -66,14 +68,15 @@ class OpenStep {
 
 struct TableHandle {
   // A view holds this handle, and so the memory.
-  [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values) const {
+  [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values, bool on_host = false) const {
+    const auto place = on_host ? std::nullopt : gpu;
     return {const_cast<float*>(values.data()),
             {values.size()},
             nb::find(*this),
             {},
             nb::dtype<float>(),
-            gpu ? nb::device::cuda::value : nb::device::cpu::value,
-            gpu ? gpu->index : 0};
+            place ? nb::device::cuda::value : nb::device::cpu::value,
+            place ? place->index : 0};
   }
 
   [[nodiscard]] OpenStep& open_step() const {
@@ -121,10 +124,10 @@ struct WorkerHandle {
     const Plan plan = plan_of(settings);
     std::vector<TensorSpec> tensors;
     TableState blank;
-    for (const auto& [tensor, shape, initial, depth, is_exact] : declarations) {
+    for (const auto& [tensor, shape, initial, depth, is_exact, halves, is_read_on_host] : declarations) {
       tensors.push_back({tensor, shape,
                          initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth,
-                         is_exact});
+                         is_exact, halves, is_read_on_host});
       blank.tensors[tensor].shape = shape;
     }
     std::optional<Gpu> gpu;
@@ -273,11 +276,22 @@ void bind_table(nb::module_& module) {
       .def_ro("incomplete", &StepResult::incomplete)
       .def_ro("_cut_due", &StepResult::cut_due);
 
+  nb::enum_<Halves>(module, "Halves")
+      .value("NONE", Halves::none)
+      .value("BF16", Halves::bf16)
+      .value("FP16", Halves::fp16);
+
   using Self = TableHandle&;
   using Count = std::uint64_t;
   nb::class_<TableHandle>(module, "Table")
       .def("weights", [](Self self, std::size_t tensor) { return self.view(self.table->weights(tensor)); })
       .def("gradient", [](Self self, std::size_t tensor) { return self.view(self.table->gradient(tensor)); })
+      .def("weights_on_host",
+           [](Self self, std::size_t tensor) { return self.view(self.table->weights_on_host(tensor), true); })
+      .def("set_push_order",
+           [](Self self, const std::vector<std::size_t>& tensors) {
+             self.host->call([&] { self.table->set_push_order(tensors); });
+           })
       .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
       .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
       .def("skip_look_ahead", [](Self self, bool skips) { self.table->skip_look_ahead(skips); })

@@ -10,8 +10,9 @@ from paceline._options import Role
 from paceline._plans import Plan
 from paceline._sparse import RowSpec
 
-# A tensor's name, shape, first values and depth, and whether it is spared compression.
-_Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool]
+# A tensor's name, shape, first values and depth, whether it is spared compression, what its floats hold, and whether
+# weights_on_host() is called for it.
+_Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool, Halves, bool]
 _Slots = Mapping[str, Mapping[str, NDArray[np.float32]]]  # By tensor, and then by name.
 
 class StepResult:
@@ -30,6 +31,13 @@ class StepResult:
     """A process was lost, and some chunks missed this update."""
     _cut_due: Final[bool]
 
+class Halves(Enum):
+    """What each float of a tensor holds: itself, or two 16-bit values."""
+
+    NONE = 0
+    BF16 = 1
+    FP16 = 2
+
 class Table:
     """Tensors are numbered as they were declared. A view is flat, and speaks DLPack."""
 
@@ -39,6 +47,8 @@ class Table:
     def samples(self) -> int: ...
     def weights(self, tensor: int, /) -> object: ...
     def gradient(self, tensor: int, /) -> object: ...
+    def weights_on_host(self, tensor: int, /) -> object: ...
+    def set_push_order(self, tensors: Sequence[int], /) -> None: ...
     def begin(self, samples: int, /) -> None:
         """It may return at once; finish() raises its errors."""
     def ready(self, tensor: int, /) -> None: ...

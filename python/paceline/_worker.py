@@ -39,7 +39,10 @@ class Table:
         self._cuts, self._calls, self._name = cuts, calls, name
         self._home = Home.of(tensors.items())
         initial = {key: host_floats(key, array) for key, array in tensors.items()}
-        declarations = [(key, values.shape, values.reshape(-1), 0, False) for key, values in initial.items()]
+        declarations = [
+            (key, values.shape, values.reshape(-1), 0, False, _core.Halves.NONE, False)
+            for key, values in initial.items()
+        ]
         self._table = table = worker.dense(name, declarations, plan, self._home.gpu)
         calls.homes.add(self._home)
         places = list(enumerate(initial.items()))

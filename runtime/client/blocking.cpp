@@ -15,6 +15,10 @@ StepResult Table::pull() { return loop_->wait(table_.pull()); }
 
 StepResult Table::pull_stored() { return loop_->wait(table_.pull_stored()); }
 
+void Table::set_push_order(std::span<const std::size_t> tensors) {
+  loop_->call([&] { table_.set_push_order(tensors); });
+}
+
 template <RowElement Element>
 std::vector<Element> SparseTable<Element>::read_row(RowKey key, std::optional<std::uint32_t> staleness) {
   return loop_->wait(table_.read_row(key, staleness));

@@ -37,7 +37,9 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   GpuAccess access;
   if (gpu) access = co_await open_gpu(*gpu);
   TableSpec spec = new_spec(name, plan);
-  for (const auto& tensor : tensors) spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth, tensor.is_exact});
+  for (const auto& tensor : tensors) {
+    spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth, tensor.is_exact, tensor.halves});
+  }
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
   require_route(name, plan);
@@ -51,6 +53,9 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
     return list;
   };
   Purpose purpose{.load = &initial, .places = places_in(spec, tensors), .gpu = access};
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    if (tensors[at].is_read_on_host) purpose.gpu.read_on_host.insert(purpose.places[at]);
+  }
   if (plan.consistency.on_ring && address_.empty()) address_ = router_.coordinator().listen_for_peers();
   if (!plan.consistency.on_ring) purpose.arrival.link_speed = link_speed_;
   co_await register_table(spec, purpose);

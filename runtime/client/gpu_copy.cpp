@@ -1,6 +1,7 @@
 #include "runtime/client/gpu_copy.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include <paceline/run_on.hpp>
 
@@ -20,6 +21,15 @@ std::string refusal_of(const auto& action) {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+// Empty if it is not.
+std::string why_switched_off() {
+  const char* variable = std::getenv("PACELINE_GPU_DIRECT");
+  const std::string_view value = variable != nullptr ? variable : "";
+  if (value.empty() || value == "1") return "";
+  if (value != "0") throw input_error("PACELINE_GPU_DIRECT is '{}', but must be 0 or 1", value);
+  return "PACELINE_GPU_DIRECT is 0";
 }
 
 }  // namespace
@@ -58,8 +68,8 @@ awaitable<void> GpuCopy::run(std::function<void()> task) {
 awaitable<void> GpuCopy::allocate() {
   return run([this] {
     if (closing_) return;
-    allocate(weights_);
-    allocate(gradients_);
+    allocate(weights_, table_.layout().bytes);
+    allocate(gradients_, table_.layout().bytes);
     outward_stream_ = gpu_.device->make_stream();
     inward_stream_ = gpu_.device->make_stream();
     while (events_.size() < table_.spec().tensors.size()) events_.push_back(gpu_.device->make_event());
@@ -74,15 +84,49 @@ awaitable<void> GpuCopy::open() {
   arrivals_taken_.reserve(chunks_.size());
   if (table_.on_ring()) paths_[DevicePath::staging] = "a ring sums on the host";
   if (table_.codec() != nullptr) paths_[DevicePath::staging] = "a codec runs on the host";
-  const bool for_rdma = paths_.empty() && std::ranges::any_of(table_.role().shards(), [](const Peer* shard) {
-                          return shard != nullptr && shard->link().info().transport == Transport::rdma;
-                        });
-  return run([this, for_rdma] {
+  const auto switched_off = why_switched_off();
+  const auto rdma_link = [this]() -> Link* {
+    for (Peer* shard : table_.role().shards()) {
+      if (shard != nullptr && shard->link().info().transport == Transport::rdma) return &shard->link();
+    }
+    return nullptr;
+  };
+  const bool for_rdma = paths_.empty() && rdma_link() != nullptr;
+  if (for_rdma && !switched_off.empty()) why_no_rdma_ = switched_off;
+  const std::function<void()> prepare = [this, for_rdma] {
     for (Twins* twins : {&weights_, &gradients_}) {
       if (!twins->pin) pin(*twins);
       if (for_rdma) open_to_rdma(*twins);
     }
-  });
+  };
+  co_await run(prepare);
+  Link* link = for_rdma && !trial_ ? rdma_link() : nullptr;
+  if (link != nullptr && reach(*link).path != DevicePath::staging) co_await try_gpu_direct(link->info().local_host);
+}
+
+// The trial's memory is made as the table's is, so that the card takes the same path to it.
+awaitable<void> GpuCopy::try_gpu_direct(std::string host) {
+  const std::function<void()> fill = [this] {
+    Twins source{Arena::allocate(GpuDirectTrial::bytes, Sharing::read)};
+    Twins target{Arena::allocate(GpuDirectTrial::bytes, Sharing::write)};
+    for (Twins* twins : {&source, &target}) {
+      allocate(*twins, GpuDirectTrial::bytes);
+      open_to_rdma(*twins);
+    }
+    trial_ = std::make_unique<GpuDirectTrial>(source.gpu, target.gpu);
+    trial_->fill(*inward_stream_);
+  };
+  co_await run(fill);
+  WorkerRole& role = table_.role();
+  role.spawn(trial_->transfer(role, std::move(host)));  // Its links must be closed even if this wait is cancelled.
+  const std::function<bool()> has_transferred = [this] { return trial_->has_transferred(); };
+  co_await role.wait_for(has_transferred, "a trial of GPUDirect");
+  const std::function<void()> verify = [this] {
+    const auto why = refusal_of([&] { trial_->verify(*gpu_.device, *inward_stream_); });
+    if (!why.empty()) why_no_rdma_ = fmt::format("GPUDirect failed its trial transfer: {}", why);
+  };
+  co_await run(verify);
+  if (!why_no_rdma_.empty()) role.log(Severity::warning, fmt::format("{}: {}", role.name(), why_no_rdma_));
 }
 
 awaitable<void> GpuCopy::close() {
@@ -96,8 +140,8 @@ void GpuCopy::pin(Twins& twins) {
 }
 
 // In whole pages that hold nothing else, since a card's key opens whole pages.
-void GpuCopy::allocate(Twins& twins) const {
-  const auto bytes = round_up(std::max<std::size_t>(table_.layout().bytes, 1), gpu_page_bytes);
+void GpuCopy::allocate(Twins& twins, std::size_t bytes) const {
+  bytes = round_up(std::max<std::size_t>(bytes, 1), gpu_page_bytes);
   const auto all = gpu_.device->allocate<std::byte>(bytes + gpu_page_bytes);
   const auto address = reinterpret_cast<std::uintptr_t>(all.data());
   const auto pages = all.span().subspan(round_up(address, gpu_page_bytes) - address, bytes);
@@ -111,12 +155,19 @@ void GpuCopy::open_to_rdma(Twins& twins) {
   why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
 }
 
-Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
+Reach GpuCopy::reach(Link& link) const {
+  if (!why_no_rdma_.empty()) return {DevicePath::staging, why_no_rdma_};
   Reach worst{DevicePath::dma_buf};
   for (Arena* arena : {weights_.gpu.get(), gradients_.gpu.get()}) {
-    const Reach reach = why_no_rdma_.empty() ? shard.link().reach(*arena) : Reach{DevicePath::staging, why_no_rdma_};
+    const Reach reach = link.reach(*arena);
     if (reach.path > worst.path) worst = reach;
   }
+  return worst;
+}
+
+Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
+  Reach worst = reach(shard.link());
+  if (worst.path != DevicePath::staging && !trial_) worst = {DevicePath::staging, "this link has had no trial"};
   if (!why_no_dma_buf_.empty() && shard.link().info().transport == Transport::rdma) {
     worst.why = fmt::format("dma-buf: {}{}{}", why_no_dma_buf_, worst.why.empty() ? "" : "; ", worst.why);
   }
@@ -131,16 +182,17 @@ Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
 
 awaitable<void> GpuCopy::stage(std::uint32_t owner) {
   co_await await_idle();
-  std::vector<std::size_t> released;
-  for (std::size_t chunk = 0; chunk < direct_.size(); ++chunk) {
+  std::vector<std::pair<std::uint32_t, bool>> staged;  // Each chunk, and whether it has been released.
+  for (std::uint32_t turn = 0; turn < direct_.size(); ++turn) {
+    const auto chunk = table_.order_[turn];
     if (chunks_[chunk].owner != owner || !direct_[chunk]) continue;
     direct_[chunk] = false;
-    released.push_back(chunk);
+    staged.emplace_back(chunk, turn < released_);
   }
-  const std::function<void()> download = [this, released, end = released_] {
-    for (const auto chunk : released) {
+  const std::function<void()> download = [this, staged] {
+    for (const auto& [chunk, is_released] : staged) {
       copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
-      if (chunk < end) copy_chunk(*inward_stream_, *gradients_.host, *gradients_.gpu, chunk);
+      if (is_released) copy_chunk(*inward_stream_, *gradients_.host, *gradients_.gpu, chunk);
     }
     finish_inward_copies();
   };
@@ -205,17 +257,18 @@ Event& GpuCopy::event_of(const Segment& segment) const {
 std::uint32_t GpuCopy::bring_out(std::uint32_t first, std::uint32_t end, bool sends) {
   const auto has_fired = [this](const Segment& segment) { return event_of(segment).has_fired(); };
   std::size_t bytes = 0;
-  auto chunk = first;
-  for (; chunk < end && bytes < download_bytes; ++chunk) {
+  auto turn = first;
+  for (; turn < end && bytes < download_bytes; ++turn) {
+    const auto chunk = table_.order_[turn];
     // What is ready must not wait for a later layer.
-    if (chunk > first && !std::ranges::all_of(chunks_[chunk].segments, has_fired)) break;
+    if (turn > first && !std::ranges::all_of(chunks_[chunk].segments, has_fired)) break;
     for (const Segment& segment : chunks_[chunk].segments) event_of(segment).wait("a layer's backward pass");
     if (!sends || direct_[chunk]) continue;
     copy_chunk(*outward_stream_, *gradients_.host, *gradients_.gpu, chunk);
     bytes += chunks_[chunk].bytes();
   }
   if (bytes > 0) outward_stream_->wait("the download of a gradient");
-  return chunk;
+  return turn;
 }
 
 void GpuCopy::on_arrival(std::uint32_t chunk) {
@@ -239,7 +292,10 @@ void GpuCopy::bring_in(bool fetches) {
     gpu_.device->wait_for_rdma_writes("the writes of an RDMA card");
   }
   for (const auto chunk : arrivals_taken_) {
-    if (fetches) copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
+    const auto is_wanted = [this](const Segment& segment) { return is_read_on_host(segment.tensor); };
+    if (fetches || (direct_[chunk] && std::ranges::any_of(chunks_[chunk].segments, is_wanted))) {
+      copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
+    }
     if (!direct_[chunk]) copy_chunk(*inward_stream_, *weights_.gpu, *weights_.host, chunk);
   }
   finish_inward_copies();

@@ -4,6 +4,7 @@
 
 #include "kernels/gpu.hpp"
 #include "runtime/client/copy_thread.hpp"
+#include "runtime/client/gpu_direct_trial.hpp"
 #include "runtime/client/worker_table.hpp"
 
 namespace paceline {
@@ -18,7 +19,8 @@ class GpuCopy {
 
   /// Only the first call does anything.
   awaitable<void> allocate();
-  /// Before the table's route opens. Pins the host's arenas, and readies the GPU's for RDMA if a link has that.
+  /// Before the table's route opens. Pins the host's arenas, and readies the GPU's for RDMA if a link has that and
+  /// passes a trial.
   awaitable<void> open();
   /// Makes the chunks of `owner` direct, if its link can reach the GPU. Returns the arena that it is to put into.
   [[nodiscard]] Arena& reach(Peer& shard, std::uint32_t owner);
@@ -34,6 +36,7 @@ class GpuCopy {
   [[nodiscard]] Arena& weights() const { return *weights_.gpu; }
   [[nodiscard]] Arena& gradients() const { return *gradients_.gpu; }
   [[nodiscard]] bool is_direct(std::size_t chunk) const { return direct_[chunk]; }
+  [[nodiscard]] bool is_read_on_host(std::uint32_t place) const { return gpu_.read_on_host.contains(place); }
   /// Their names, joined with '+'.
   [[nodiscard]] std::string paths() const;
   [[nodiscard]] bool is_idle() const { return !outward_.is_busy() && !inward_.is_busy(); }
@@ -43,8 +46,8 @@ class GpuCopy {
   void mark(std::uint32_t place);
   /// The same for all that are not marked. A copy thread could come too late to find the program's stream still there.
   void mark_the_rest();
-  /// Of the first `marked` chunks, how many may leave: the GPU is done with them, and their gradients lie where a link
-  /// reads them. It sets about the rest, and calls WorkerTable::send_ready as they come.
+  /// Of the first `marked` chunks in the table's order, how many may leave: the GPU is done with them, and their
+  /// gradients lie where a link reads them. It sets about the rest, and calls WorkerTable::send_ready as they come.
   [[nodiscard]] std::uint32_t release(std::uint32_t marked);
   /// A chunk of the operation's result has arrived. This is not idle until it lies where it is read.
   void on_arrival(std::uint32_t chunk);
@@ -60,10 +63,12 @@ class GpuCopy {
 
   awaitable<void> await_idle();
   awaitable<void> run(std::function<void()> task);
+  awaitable<void> try_gpu_direct(std::string host);
+  [[nodiscard]] Reach reach(Link& link) const;
   void take_arrivals();
 
   // These run on a copy thread.
-  void allocate(Twins& twins) const;
+  void allocate(Twins& twins, std::size_t bytes) const;
   void open_to_rdma(Twins& twins);
   void pin(Twins& twins);
   [[nodiscard]] Event& event_of(const Segment& segment) const;
@@ -82,6 +87,7 @@ class GpuCopy {
   std::vector<std::unique_ptr<Event>> events_;  // By tensor.
   std::unique_ptr<Event> closing_;              // Stands for the tensors that were not marked.
 
+  std::unique_ptr<GpuDirectTrial> trial_;  // Kept once it is made, since freeing its memory would wait for the GPU.
   std::string why_no_rdma_;
   std::string why_no_dma_buf_;
   std::string why_not_pinned_;

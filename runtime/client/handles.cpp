@@ -123,6 +123,9 @@ std::span<const float> Table::weights(std::size_t tensor) const {
   return table_->users_weights(table_->place_of(tensor));
 }
 std::span<float> Table::gradient(std::size_t tensor) const { return table_->users_gradient(table_->place_of(tensor)); }
+std::span<const float> Table::weights_on_host(std::size_t tensor) const {
+  return table_->weights_on_host(table_->place_of(tensor));
+}
 std::string Table::gpu_path() const { return table_->gpu_path(); }
 std::uint64_t Table::clock() const { return table_->clock().value; }
 std::uint64_t Table::samples() const { return table_->samples(); }
@@ -141,6 +144,7 @@ awaitable<StepResult> Table::push(std::uint64_t samples) const { return run(tabl
 awaitable<StepResult> Table::pull() const { return run(table_, Operation::pull, 0); }
 awaitable<StepResult> Table::pull_stored() const { return read_stored(table_); }
 void Table::skip_look_ahead(bool skips) const { table_->skip_look_ahead(skips); }
+void Table::set_push_order(std::span<const std::size_t> tensors) const { table_->set_push_order(tensors); }
 
 template <RowElement Element>
 awaitable<std::vector<Element>> SparseTable<Element>::read_row(RowKey key,

@@ -18,7 +18,8 @@ class Route {
   virtual awaitable<void> open() = 0;
   /// An operation starts; WorkerTable::request describes it.
   virtual void begin() = 0;
-  /// The chunk's gradient is written. Chunks come in order. `used` has a bit for each segment.
+  /// The chunk's gradient is written. Chunks come in one order on all workers, which on a ring is the layout's.
+  /// `used` has a bit for each segment.
   virtual void on_ready(std::uint32_t chunk, std::uint64_t used) = 0;
   /// Throws Error if the message cannot be right.
   virtual void on_message(Peer& peer, const Header& header, Lease lease) = 0;

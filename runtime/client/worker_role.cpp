@@ -144,6 +144,7 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
   require_usable();
   if (&table->role() != this) throw input_error("table '{}' is another worker's", table->spec().name);
   validate(plan);
+  require_fit_for_halves(table->spec(), plan);
   require_route(table->spec().name, plan);
   const auto [codec, share] = table->spec().plan.consistency.compression;
   if (const Compression& wanted = plan.consistency.compression;

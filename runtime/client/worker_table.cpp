@@ -58,6 +58,7 @@ awaitable<void> WorkerTable::allocate() {
 awaitable<void> WorkerTable::open() {
   layout_.chunks = Layout(spec_, owners_of(spec_, role_)).chunks;
   ready_at_.resize(layout_.chunks.size());
+  arrange_chunks();
   co_await allocate();
   if (gpu_) co_await gpu_->open();
   if (on_ring()) {
@@ -127,6 +128,27 @@ std::span<float> WorkerTable::users_weights(std::uint32_t place) const {
 
 std::span<float> WorkerTable::users_gradient(std::uint32_t place) const {
   return part(gpu_ ? gpu_->gradients() : *gradients_, place);
+}
+
+std::span<float> WorkerTable::weights_on_host(std::uint32_t place) const {
+  if (gpu_ && !gpu_->is_read_on_host(place)) {
+    throw input_error("tensor '{}' lies on a GPU; declare it with is_read_on_host", spec_.tensors[place].name);
+  }
+  return part(*weights_, place);
+}
+
+void WorkerTable::set_push_order(std::span<const std::size_t> tensors) {
+  require_idle();
+  std::vector<std::uint32_t> places;
+  for (const auto tensor : tensors) places.push_back(place_of(tensor));
+  push_order_ = std::move(places);
+  ordered_in_ = role_.view().epoch;
+  arrange_chunks();
+}
+
+void WorkerTable::arrange_chunks() {
+  if (ordered_in_ != role_.view().epoch || on_ring()) push_order_.clear();
+  order_.arrange(layout_, push_order_);
 }
 
 std::string WorkerTable::gpu_path() const { return gpu_ ? gpu_->paths() : ""; }
@@ -212,6 +234,7 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples) {
   require_idle();
   if (samples > max_push_samples) throw input_error("a step has {} samples, and the limit is 2^40", samples);
   if (codec_ && pushes(operation)) partition_->preserve_all();
+  if (!push_order_.empty() && ordered_in_ != role_.view().epoch) arrange_chunks();
   busy_ = true;
   finishing_ = false;
   request_ = {.operation = operation,
@@ -266,12 +289,13 @@ void WorkerTable::send_ready() {
   if (role_.calls_cut() && pushes(request_.operation)) request_.calls_cut = 1;
   // A copy thread may come back when the role is about to go, and a link must not be left holding its transfers.
   if (!busy_ || is_cut_short() || role_.ending()) return;
-  while (marked_chunks_ < layout_.chunks.size() && is_marked(layout_.chunks[marked_chunks_])) ++marked_chunks_;
+  while (marked_chunks_ < layout_.chunks.size() && is_marked(layout_.chunks[order_[marked_chunks_]])) ++marked_chunks_;
   const auto end = gpu_ ? gpu_->release(marked_chunks_) : marked_chunks_;
   for (; !is_cut_short() && ready_chunks_ < end; ++ready_chunks_) {
     role_.progress().note_progress();
-    ready_at_[ready_chunks_] = role_.span_start();
-    route_->on_ready(ready_chunks_, used_segments(layout_.chunks[ready_chunks_]));
+    const auto chunk = order_[ready_chunks_];
+    ready_at_[chunk] = role_.span_start();
+    route_->on_ready(chunk, used_segments(layout_.chunks[chunk]));
     if (gpu_ && ready_chunks_ + 1 == layout_.chunks.size()) gpu_ended_ = role_.age();
   }
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 
 #include <paceline/table.hpp>
 
+#include "runtime/client/chunk_order.hpp"
 #include "runtime/client/declared_table.hpp"
 #include "runtime/client/route.hpp"
 #include "runtime/partition/dense_partition.hpp"
@@ -22,6 +24,7 @@ class WorkerCodec;
 struct GpuAccess {
   std::shared_ptr<GpuDevice> device;
   std::shared_ptr<Stream> stream;
+  std::set<std::uint32_t> read_on_host;  ///< Tensors, by their places in the spec.
 };
 
 /// A worker's copy of a dense table, and the one operation that it has under way, whose chunks it hands to its route in
@@ -42,6 +45,7 @@ class WorkerTable final : public DeclaredTable {
   [[nodiscard]] std::span<float> all_weights() const { return {weights_->floats(), layout_.bytes / sizeof(float)}; }
   [[nodiscard]] std::span<float> users_weights(std::uint32_t place) const;
   [[nodiscard]] std::span<float> users_gradient(std::uint32_t place) const;
+  [[nodiscard]] std::span<float> weights_on_host(std::uint32_t place) const;
   [[nodiscard]] std::string gpu_path() const;
   /// Its share of a ring's chunks, or a compressed table's residual.
   [[nodiscard]] const std::shared_ptr<DensePartition>& dense_partition() const { return partition_; }
@@ -82,6 +86,8 @@ class WorkerTable final : public DeclaredTable {
   }
   /// Any thread.
   void skip_look_ahead(bool skips) { skips_look_ahead_ = skips; }
+  /// By the user's numbers. It lasts for this epoch, so that a newcomer need not be told.
+  void set_push_order(std::span<const std::size_t> tensors);
 
   void begin(Operation operation, std::uint64_t samples = 0);
   /// Has the event log say that the operation began so much earlier.
@@ -147,6 +153,7 @@ class WorkerTable final : public DeclaredTable {
   [[nodiscard]] bool is_marked(const Chunk& chunk) const;
   [[nodiscard]] std::uint64_t used_segments(const Chunk& chunk) const;
   [[nodiscard]] bool is_cut_short() const;
+  void arrange_chunks();
   void send_ready();
   [[nodiscard]] bool is_over() const { return (unfinished_ == 0 || is_cut_short()) && !waits_for_gpu(); }
   awaitable<void> await_progress();
@@ -169,10 +176,14 @@ class WorkerTable final : public DeclaredTable {
   bool has_read_ = false;
   std::atomic<bool> skips_look_ahead_ = false;
 
+  std::vector<std::uint32_t> push_order_;  // Of places in the spec. Empty for the default.
+  Epoch ordered_in_;
+  ChunkOrder order_;
+
   bool finishing_ = false;
   bool progressed_ = false;
   ChunkRequest request_;
-  std::uint32_t marked_chunks_ = 0;
+  std::uint32_t marked_chunks_ = 0;  // These two count turns of the order.
   std::uint32_t ready_chunks_ = 0;
   std::size_t unfinished_ = 0;  // Chunks and transfers.
   std::size_t chunks_done_ = 0;

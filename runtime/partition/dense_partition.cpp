@@ -58,7 +58,7 @@ void DensePartition::copy(std::size_t chunk, std::deque<Block>& to) const {
   const bool keeps_rule = !next_ || has_same_rule(spec_.plan, *next_);
   const bool takes_mean = next_ && has_slot_per_worker(spec_.plan) != has_slot_per_worker(*next_);
   for (std::size_t at = 0; at < layout.segments.size(); ++at) {
-    const auto [tensor, offset, count] = layout.segments[at];
+    const auto [tensor, offset, count, halves] = layout.segments[at];
     const auto start = layout.offset + offset - layout_.tensor_offsets[tensor];
     const auto add = [&](const std::string& slot, const float* values) {
       const auto steps = keeps_rule && slot.empty() ? std::optional(updater_->steps(chunk)[at]) : std::nullopt;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/denormals.hpp"
+#include "kernels/packed_sum.hpp"
 
 namespace paceline {
 namespace {
@@ -37,6 +38,14 @@ void fade(kernels::Trend trend, std::size_t count) {
 // Unlike std::max, it keeps a NaN.
 float higher(float one, float other) { return other > one || std::isnan(other) ? other : one; }
 
+// Returns its peak. A packed segment's is of no use, since its rule stores nothing.
+float weighted_sum(const Segment& segment, std::span<const kernels::Term> terms, float* to) {
+  if (segment.halves == Halves::none) return kernels::update(kernels::SumStep{}, {terms, to, to, {}, segment.count});
+  const auto type = segment.halves == Halves::bf16 ? kernels::DataType::bf16 : kernels::DataType::f16;
+  kernels::sum_packed(type, terms, to, segment.count);
+  return 0;
+}
+
 }  // namespace
 
 float peak_of_used(const Chunk& chunk, const float* values, std::uint64_t used) {
@@ -64,7 +73,7 @@ void merge(const Chunk& chunk, const Rule& rule, const Contribution& first, cons
     if (count == 1 && terms[0].weight == 1) {  // Bit for bit.
       if (terms[0].values != sum) std::copy_n(terms[0].values, segment.count, sum);
     } else if (count > 0) {
-      kernels::update(kernels::SumStep{}, {std::span(terms).first(count), sum, sum, {}, segment.count});
+      weighted_sum(segment, std::span(terms).first(count), sum);
     }
   }
 }
@@ -155,14 +164,14 @@ Contribution Updater::sum(std::size_t chunk, std::span<const Contribution> parts
   if (!adds && stores()) flush.emplace();
   const auto& segments = chunks_[chunk].segments;
   for (std::size_t i = 0; i < segments.size(); ++i) {
-    const auto [tensor, at, count] = segments[i];
+    const auto at = segments[i].offset;
     terms_.clear();
     for (const auto& part : parts) {
       const double share = adds ? 1 : static_cast<double>(part.samples) / static_cast<double>(all.samples);
       if (has_bit(part.used, i)) terms_.push_back({part.gradient + at, static_cast<float>(share)});
     }
     if (terms_.empty()) continue;
-    all.peak = higher(all.peak, kernels::update(kernels::SumStep{}, {terms_, to + at, to + at, {}, count}));
+    all.peak = higher(all.peak, weighted_sum(segments[i], terms_, to + at));
   }
   return all;
 }
@@ -231,6 +240,10 @@ float Updater::run(std::size_t chunk, const Update& update, const float* weights
     if (terms_.empty()) {
       if (new_weights != weights) std::copy_n(weights + at, segments[i].count, new_weights + at);
       if (trend.values != nullptr) fade(trend, segments[i].count);
+      continue;
+    }
+    if (segments[i].halves != Halves::none) {
+      weighted_sum(segments[i], terms_, new_weights + at);
       continue;
     }
     const kernels::StepFactors by{update.rate_factor,

@@ -49,7 +49,7 @@ Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
       }
       Chunk& chunk = chunks.back();
       const auto count = fitting();
-      chunk.segments.push_back({.tensor = tensor, .offset = at - chunk.offset, .count = count});
+      chunk.segments.push_back({tensor, at - chunk.offset, count, spec.tensors[tensor].halves});
       at += count;
       chunk.count = at - chunk.offset;
     }

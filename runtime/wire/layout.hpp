@@ -15,6 +15,7 @@ struct Segment {
   std::uint32_t tensor = 0;
   std::size_t offset = 0;  ///< In its chunk.
   std::size_t count = 0;
+  Halves halves = Halves::none;
 };
 
 /// One bit each in a push, which says whether the tensor was used.
@@ -53,7 +54,7 @@ struct Layout {
 
   std::vector<std::size_t> tensor_offsets;                                  ///< Each on a cache line.
   std::map<std::string, std::pair<std::size_t, std::size_t>> tensor_spans;  ///< By name: the offset and the count.
-  std::vector<Chunk> chunks;  ///< In the order of pushing. Even an empty table has one, for its clock.
+  std::vector<Chunk> chunks;  ///< In the default order of pushing. Even an empty table has one, for its clock.
   std::size_t bytes = 0;
 };
 

@@ -43,7 +43,10 @@ std::map<std::string_view, const TensorShape*> by_name(const TableSpec& spec) {
 std::string describe(const std::map<std::string_view, const TensorShape*>& tensors, std::string_view name) {
   const auto found = tensors.find(name);
   if (found == tensors.end()) return "is missing";
-  return fmt::format("has shape [{}] and depth {}", fmt::join(found->second->shape, ", "), found->second->depth);
+  const TensorShape& tensor = *found->second;
+  const auto* pairs = tensor.halves == Halves::bf16 ? " in pairs of bf16" : " in pairs of fp16";
+  return fmt::format("has shape [{}]{} and depth {}", fmt::join(tensor.shape, ", "),
+                     tensor.halves == Halves::none ? "" : pairs, tensor.depth);
 }
 
 // Null if it suits.
@@ -91,6 +94,19 @@ bool has_same_rule(const Plan& one, const Plan& other) {
   return encode(TableSpec{.plan = {one.rule}}) == encode(TableSpec{.plan = {other.rule}});
 }
 
+void require_fit_for_halves(const TableSpec& spec, const Plan& plan) {
+  const Consistency& consistency = plan.consistency;
+  const bool fits = std::holds_alternative<Mean>(plan.rule) && consistency.in_rounds && !consistency.on_ring &&
+                    !consistency.quorum && !consistency.plugin && !is_compressed(plan);
+  for (const auto& tensor : spec.tensors) {
+    if (tensor.halves > Halves::fp16) throw input_error("tensor '{}' has halves of no known kind", tensor.name);
+    if (tensor.halves == Halves::none || fits) continue;
+    throw input_error(
+        "tensor '{}' of table '{}' holds halves, which needs the rule Mean under bsp, with no compression", tensor.name,
+        spec.name);
+  }
+}
+
 void validate(const TableSpec& spec) {
   require_name(spec.name);
   if (spec.tensors.size() > max_tensors) throw input_error("table '{}' has over {} tensors", spec.name, max_tensors);
@@ -111,6 +127,7 @@ void validate(const TableSpec& spec) {
   }
   if (spec.window > max_slots) throw input_error("window is {}, but must be at most {}", spec.window, max_slots);
   validate(spec.plan);
+  require_fit_for_halves(spec, spec.plan);
   if (spec.rows) validate_rows(spec);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <paceline/sparse_table.hpp>
+#include <paceline/table.hpp>
 
 #include "base/ids.hpp"
 #include "runtime/consistency/plan.hpp"
@@ -16,6 +17,7 @@ struct TensorShape {
   std::vector<std::size_t> shape;
   std::int32_t depth = 0;
   bool is_exact = false;
+  Halves halves = Halves::none;
 
   [[nodiscard]] std::size_t count() const;
 };
@@ -44,6 +46,9 @@ struct TableSpec {
 [[nodiscard]] bool pushed_before(const TensorShape& one, const TensorShape& other);
 
 [[nodiscard]] bool has_same_rule(const Plan& one, const Plan& other);
+
+/// Throws Error if the table has tensors of halves, and `plan` would do more than take their mean in one go.
+void require_fit_for_halves(const TableSpec& spec, const Plan& plan);
 
 /// Throws Error if the table is malformed or past a limit.
 void validate(const TableSpec& spec);

@@ -1,8 +1,11 @@
 // With the strict GPU's module preloaded, these give Soft-RoCE the GPUDirect paths that STRICT_CARD_HAS names:
 // dma-buf, peermem or both. It registers a window on the GPU's memory, under the GPU's addresses. Any other call is
 // passed on, and Soft-RoCE refuses the GPU's memory as a card without those paths does.
+//
+// STRICT_CARD_MISSES may name its reads or its writes, which then end well but go to other memory, as behind an IOMMU.
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <infiniband/verbs.h>
 
@@ -18,8 +21,11 @@ Function* original(const char* name) {
 }
 
 ibv_mr* register_through_window(ibv_pd* pd, void* address, size_t length, unsigned access, bool has_path) {
-  void* window =
-      has_path ? paceline::test::strict_window(address, length, (access & IBV_ACCESS_REMOTE_WRITE) != 0) : nullptr;
+  const bool is_written = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
+  void* window = has_path ? paceline::test::strict_window(address, length, is_written) : nullptr;
+  if (window != nullptr && variable_has("STRICT_CARD_MISSES", is_written ? "writes" : "reads")) {
+    window = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  }
   return original<decltype(ibv_reg_mr_iova2)>("ibv_reg_mr_iova2")(pd, window != nullptr ? window : address, length,
                                                                   reinterpret_cast<std::uintptr_t>(address), access);
 }

@@ -1,5 +1,7 @@
 // Tables in a GPU's memory, through the public API.
 
+#include <dlfcn.h>
+
 #include <paceline/blocking.hpp>
 
 #include "tests/gpu/gpu_test.hpp"
@@ -152,6 +154,28 @@ TEST_P(GpuTable, ALayerGoesAndComesBackWhileThePassGoesOn) {
   worker.leave();
 }
 
+TEST_P(GpuTable, ATensorIsOnTheHostTooAfterAStepInAnotherOrder) {
+  Options options = job_of(1, 2);
+  options.transport = GetParam();
+  Servers servers(options);
+  blocking::Worker worker(servers.options);
+  const std::vector<TensorSpec> tensors{{.name = "both", .shape = {3001}, .is_read_on_host = true}, {"gpu", {2048}}};
+  Program program(*device, worker, "t", tensors, bsp());
+  const std::vector<std::size_t> order{0, 1};
+  program.table().set_push_order(order);
+  auto step = program.table().begin(1);
+  program.write(0);
+  step.ready(0);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (program.read(0) == std::vector<float>(3001)) ASSERT_LT(std::chrono::steady_clock::now(), deadline);
+  program.write(1);
+  step.finish();
+  EXPECT_THAT(program.table().weights_on_host(0), testing::ElementsAreArray(program.read(0)));
+  EXPECT_NE(program.read(1), std::vector<float>(2048));
+  EXPECT_THAT(error_of([&] { return program.table().weights_on_host(1); }), HasSubstr("with is_read_on_host"));
+  worker.leave();
+}
+
 INSTANTIATE_TEST_SUITE_P(On, GpuTable, testing::Values(Transport::tcp, Transport::shm, Transport::rdma),
                          [](const auto& named) { return std::string(to_string(named.param)); });
 
@@ -188,6 +212,36 @@ TEST_F(GpuTest, ALateWorkerMayUseEachTablesMemoryAsSoonAsItIsDeclared) {
   first.cut();
   EXPECT_EQ(late.get(), initial);
   first.leave();
+}
+
+// A new thread has no context. If a call left one there, it would also replace that of another GPU.
+TEST_F(GpuTest, NoCallChangesTheCurrentGpuOfItsThread) {
+  if (gpus().list().front().model == "strict") GTEST_SKIP() << "it needs NVIDIA's driver";
+  const auto get_context =
+      reinterpret_cast<int (*)(void**)>(::dlsym(::dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent"));
+  const auto current = [get_context] {
+    void* context = nullptr;
+    EXPECT_EQ(get_context(&context), 0);
+    return context;
+  };
+  const auto use_gpu = [] {
+    const auto gpu = gpus().open(static_cast<int>(gpus().list().size()) - 1);
+    const auto values = gpu->allocate<float>(5);
+    const auto stream = gpu->make_stream();
+    const auto event = gpu->make_event();
+    stream->run(values.count, kernels::Fill{values.data(), 1});
+    stream->record(*event);
+    event->wait("a test's kernel");
+  };
+  std::async(std::launch::async, [&] {
+    use_gpu();
+    EXPECT_EQ(current(), nullptr);
+    device->select();
+    const void* selected = current();
+    EXPECT_NE(selected, nullptr);
+    use_gpu();
+    EXPECT_EQ(current(), selected);
+  }).get();
 }
 
 // Only the strict GPU can be held up.

@@ -9,6 +9,11 @@ from training import TrainingTest, model_of, pids_of, summary_of
 
 MODULES = f"{BUILD}/tests/strict:{BUILD}/lib/paceline"
 RDMA_WAIT = "the writes of an RDMA card"
+TRIAL_WAITS = (
+    "the upload for a trial transfer",
+    "the write of a trial transfer",
+    "the download after a trial transfer",
+)
 
 
 class StrictGpuTest(TrainingTest):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from rig import BUILD, PACELINE, SOURCE, TRANSPORTS
-from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
+from strict_gpu import RDMA_WAIT, TRIAL_WAITS, StrictGpuTest, result_of
 from training import model_of, pids_of
 
 CNN = ("model.name=cnn", "cluster.transport=tcp", "data.crop=1", "data.flip=true")
@@ -33,7 +33,7 @@ class TestOnTheStrictGpu(StrictGpuTest):
         assert (summary["device"], summary["gpu_path"]) == ("cuda", "staging")
         assert "worker 1 moves table 'model' to and from its GPU by staging (tcp carries only" in output
         waits = self.waits()
-        assert sorted([*waits, RDMA_WAIT, *LOCAL_WAITS]) == sorted(waits_in_the_source())
+        assert sorted([*waits, RDMA_WAIT, *TRIAL_WAITS, *LOCAL_WAITS]) == sorted(waits_in_the_source())
         for wait in waits:
             self.assert_spoilt_without(wait, expected, *CNN)
 
@@ -127,6 +127,10 @@ class TestOnTheStrictGpu(StrictGpuTest):
         _, model, output = self.train_on_gpu(STRICT_GPU_REFUSES="pin")
         assert "refuses to pin, so staging is slower" in output
         assert model == self.train()[1]
+
+    def test_the_switch_for_gpu_direct_takes_only_0_and_1(self):
+        launcher = self.start_training(env=self.strict(PACELINE_GPU_DIRECT="off"))[0]
+        assert "PACELINE_GPU_DIRECT is 'off', but must be 0 or 1" in self.error_line(launcher, 2)
 
     def test_too_little_memory_is_explained(self):
         for mebibytes, batch in ((1, 16), (8, 4096)):  # For the table, and then for the passes.

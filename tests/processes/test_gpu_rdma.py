@@ -4,8 +4,8 @@ import json
 import os
 import re
 
-from rig import BUILD
-from strict_gpu import RDMA_WAIT, StrictGpuTest, result_of
+from rig import BUILD, PACELINE
+from strict_gpu import RDMA_WAIT, TRIAL_WAITS, StrictGpuTest, result_of
 
 CNN = ("model.name=cnn", "train.epochs=0.25")
 CARD = {"LD_PRELOAD": BUILD / "tests/strict/libpaceline_cuda.so"}
@@ -28,6 +28,35 @@ class TestGpuDirect(StrictGpuTest):
         for wait in (RDMA_WAIT, "a layer's backward pass"):
             self.assert_spoilt_without(wait, expected, *job, STRICT_CARD_HAS="dma-buf", **CARD)
 
+    def test_a_failed_trial_or_the_switch_leaves_staging_and_says_why(self):
+        job = ("train.epochs=0.25", "cluster.workers=1")
+        expected = result_of(*self.train(*job))
+        job += ("cluster.transport=rdma", f"cluster.address={os.environ['RDMA_ADDR']}")
+        wrong = "GPUDirect failed its trial transfer: what the card {} the GPU has a wrong checksum"
+        read, written = wrong.format("read from"), wrong.format("wrote to")
+        for variables, why in (
+            ({"STRICT_CARD_MISSES": "reads"}, read),
+            ({"STRICT_CARD_MISSES": "writes"}, written),
+            *(
+                ({"STRICT_GPU_IGNORES": wait}, why)
+                for wait, why in zip(TRIAL_WAITS, (read, written, written), strict=True)
+            ),
+            ({"PACELINE_GPU_DIRECT": 0}, "PACELINE_GPU_DIRECT is 0"),
+        ):
+            summary, model, output = self.train_on_gpu(*job, STRICT_CARD_HAS="dma-buf", **variables, **CARD)
+            assert f"to and from its GPU by staging ({why}" in output, variables
+            assert (summary["gpu_path"], result_of(summary, model)) == ("staging", expected)
+
+    def test_the_doctor_reports_the_trial(self):
+        for misses, line in (
+            ("", "ok     GPUDirect passed its trial"),
+            ("writes", "FAILED worker 0: GPUDirect failed"),
+        ):
+            environment = self.strict(STRICT_CARD_HAS="dma-buf", STRICT_CARD_MISSES=misses, **CARD)
+            doctor = self.start(PACELINE, "doctor", "--gpu", env=environment)
+            self.read_until(doctor.stdout, line)
+            doctor.kill()
+
     def test_a_lost_shard_changes_no_bit(self):
         job = ("cluster.transport=rdma", f"cluster.address={os.environ['RDMA_ADDR']}")
         self.assert_outlives_a_shard(*job, STRICT_CARD_HAS="dma-buf", **CARD)
@@ -40,4 +69,5 @@ class TestGpuDirect(StrictGpuTest):
             output = suite.communicate()[0]
             assert suite.returncode == 0, output
             tests = json.loads((self.scratch / "suite.json").read_text())["testsuites"][0]["testsuite"]
-            assert [(test["result"], test.get("path")) for test in tests] == [("COMPLETED", path), ("COMPLETED", None)]
+            assert [test["result"] for test in tests] == ["COMPLETED"] * 3
+            assert [test.get("path") for test in tests] == [path, None, None]

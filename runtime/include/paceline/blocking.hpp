@@ -29,6 +29,9 @@ class Table {
  public:
   [[nodiscard]] std::span<const float> weights(std::size_t tensor) const { return table_.weights(tensor); }
   [[nodiscard]] std::span<float> gradient(std::size_t tensor) const { return table_.gradient(tensor); }
+  [[nodiscard]] std::span<const float> weights_on_host(std::size_t tensor) const {
+    return table_.weights_on_host(tensor);
+  }
   [[nodiscard]] std::string gpu_path() const { return table_.gpu_path(); }
   [[nodiscard]] std::uint64_t clock() const { return table_.clock(); }
   [[nodiscard]] std::uint64_t samples() const { return table_.samples(); }
@@ -39,6 +42,7 @@ class Table {
   StepResult pull();
   StepResult pull_stored();
   void skip_look_ahead(bool skips) const { table_.skip_look_ahead(skips); }
+  void set_push_order(std::span<const std::size_t> tensors);
 
  private:
   friend class Worker;

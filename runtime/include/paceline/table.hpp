@@ -14,6 +14,10 @@ namespace paceline {
 
 class WorkerTable;
 
+/// What each float of a tensor holds: itself, or two 16-bit values. Those are averaged in float32 and rounded once,
+/// which needs the rule Mean under bsp, with no compression.
+enum class Halves : std::uint8_t { none, bf16, fp16 };
+
 struct TensorSpec {
   std::string name;
   std::vector<std::size_t> shape;
@@ -23,11 +27,15 @@ struct TensorSpec {
   std::int32_t depth = 0;
   /// Whether it travels as it is, even if the table is compressed.
   bool is_exact = false;
+  /// The shape still counts floats.
+  Halves halves = Halves::none;
+  /// For a table on a GPU: whether this worker calls Table::weights_on_host() for it.
+  bool is_read_on_host = false;
 };
 
 /// Puts a table in the memory of an NVIDIA GPU. Its weights() and gradient() are then device pointers, and wherever
 /// this API says that a tensor is written or read no more, it is enough that `stream` has been given the work. When an
-/// operation returns, the weights are there for any stream. Calls make the GPU their thread's current one. Run the
+/// operation returns, the weights are there for any stream. No call changes its thread's current GPU. Run the
 /// worker's loop until it has no work, since a thread that waits for the GPU comes back to it.
 struct Gpu {
   int index = 0;
@@ -84,6 +92,8 @@ class Table {
  public:
   [[nodiscard]] std::span<const float> weights(std::size_t tensor) const;
   [[nodiscard]] std::span<float> gradient(std::size_t tensor) const;
+  /// What an operation has read, with no further wait for a GPU. The tensor must be declared `is_read_on_host`.
+  [[nodiscard]] std::span<const float> weights_on_host(std::size_t tensor) const;
   /// How a table on a GPU reaches its links: "dma-buf", "nvidia-peermem" or "staging", or several joined with '+'.
   /// Empty for a table on the host.
   [[nodiscard]] std::string gpu_path() const;
@@ -105,6 +115,10 @@ class Table {
   [[nodiscard]] boost::asio::awaitable<StepResult> pull_stored() const;
   /// While it is set, this worker reads no prediction, and its pushes are no part of one. Any thread.
   void skip_look_ahead(bool skips) const;
+  /// Until the next cut, pushes these tensors first, in this order, instead of by depth. It changes no bit, and nothing
+  /// on a ring. In rounds, all workers must make the same call between the same two steps, or they may wait for each
+  /// other until the timeout.
+  void set_push_order(std::span<const std::size_t> tensors) const;
 
  private:
   friend class Worker;
