@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -66,7 +66,8 @@ class Averager:
         self._has_grown = False  # A gradient has, since it left.
         self._has_backward = False  # Through the wrapper's outputs, since the last step.
         self._end: weakref.ref[Callable[[], None]] | None = None
-        self._sent: set[int] | None = None  # While a round is open.
+        self._sent: dict[int, None] | None = None  # While a round is open, and in the order that they came in.
+        self._push_order: list[int] | None = None  # That all workers have taken since the last sync.
         self._before = (0, 0)  # The table's clock and samples as it opened.
         # Reentrant checkpoints make the gradient of a shared parameter in parts, so it must wait for the end.
         self._in_parts: set[int] = set()
@@ -134,6 +135,7 @@ class Averager:
     def after_sync(self) -> None:
         self._views.restore()
         self._header.take_buffers_as_shared()
+        self._push_order = None
 
     @property
     def _is_end_queued(self) -> bool:
@@ -186,15 +188,15 @@ class Averager:
             return
         sent = self._open_round(1)
         self._stage(at, gradient, is_from_autograd=True)
-        sent.add(at)
+        sent[at] = None
         self._shared.ready(at)
 
-    def _open_round(self, weight: int) -> set[int]:
+    def _open_round(self, weight: int) -> dict[int, None]:
         if self._sent is None:
             self._views.protect(with_gradients=False)
             self._before = self._shared.table.clock, self._shared.table.samples
             self._shared.begin(weight)
-            self._sent = set()
+            self._sent = {}
         return self._sent
 
     def _stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
@@ -202,7 +204,7 @@ class Averager:
             raise InputError(f"'{self._shared.names[at]}' has a sparse gradient, which is not supported")
         self._views.stage(at, local_gradient(self._shared.parameters[at]), is_from_autograd)
 
-    def _stage_all(self, skipped: set[int]) -> list[int]:
+    def _stage_all(self, skipped: Collection[int]) -> list[int]:
         """Returns those that have no gradient."""
         unused = []
         for at, parameter in enumerate(self._shared.parameters):
@@ -217,10 +219,11 @@ class Averager:
     def _end_round(self, is_late: bool) -> None:
         shared, replica = self._shared, self._replica
         replica.embeddings.before_round()
-        unused = self._stage_all(self._open_round(1))  # All workers count alike, as under DDP.
+        sent = self._open_round(1)  # All workers count alike, as under DDP.
+        unused = self._stage_all(sent)
         is_extra = self._was_evaluating or (is_late and self._rounds > 0)
         has_grown = self._has_grown and not is_late
-        own = Contribution(unused, shared.samples.count, has_grown, self._rounds == 0, is_extra)
+        own = Contribution(unused, shared.samples.count, has_grown, self._rounds == 0, is_extra, self._new_order(sent))
         totals = self._exchange(own, 1)
         if has_grown:
             own = dataclasses.replace(own, unused=self._stage_all(set()), again=False)
@@ -241,6 +244,13 @@ class Averager:
         self.has_own_gradients = self.is_armed = False
         if totals.wants_sync:
             self._worker.call_cut()
+
+    def _new_order(self, sent: Collection[int]) -> list[int] | None:
+        """The one in which this backward pass has finished the gradients, if the leader has news of that."""
+        if not (self.leads and sent):
+            return None
+        order = [*sent, *(at for at in reversed(range(len(self._shared.parameters))) if at not in sent)]
+        return None if order == self._push_order else order
 
     def skip_round(self, counts: bool) -> None:
         """Takes part with no gradient. If it `counts`, the others' sum is divided by a number that includes it."""
@@ -267,12 +277,15 @@ class Averager:
         self._open_round(weight)
         self._sent = None
         clock, samples = self._before
-        for at in own.unused:
-            shared.table.unused(at)
+        shared.unused(own.unused)
         self._header.write(shared.outgoing_header, clock, own, self.leads)
         self.is_sync_due |= shared.finish()._cut_due
         self._last_round = clock
-        return self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
+        totals = self._header.read(shared.incoming_header, clock, shared.table.samples - samples, self.leads)
+        if totals.push_order is not None:
+            self._push_order = totals.push_order
+            shared.table.set_push_order(totals.push_order)
+        return totals
 
     def forget_rounds(self) -> None:
         """It has been given the leader's state."""

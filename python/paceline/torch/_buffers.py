@@ -9,8 +9,13 @@ import torch
 from paceline._errors import InputError
 
 
+def flat_bytes(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Each on its own device. Empty ones are left out."""
+    return [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel() > 0]
+
+
 def bytes_of(tensors: Iterable[torch.Tensor]) -> bytes:
-    parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel() > 0]
+    parts = flat_bytes(tensors)
     if len({part.device for part in parts}) > 1:
         parts = [part.cpu() for part in parts]
     return bytes(torch.cat(parts).cpu().numpy().data) if parts else b""

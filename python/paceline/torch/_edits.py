@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from paceline.torch._buffers import bytes_of
 from paceline.torch._checksums import checksum_of
 from paceline.torch._shared import Shared, flat_copy
+from paceline.torch._transfers import Download
 
 _RECENT_STEPS = 8
 _EDITS_OF_A_HABIT = 2  # Within those steps, and before the one that is judged.
@@ -52,24 +53,37 @@ class History:
         self._parameters = parameters
         self._places = sorted({0, len(parameters) // 2, len(parameters) - 1})
         self._copies: collections.deque[tuple[int, int]] = collections.deque(maxlen=_KEPT_COPIES)
+        self._newest: tuple[Download, int] | None = None  # It is looked at later, so that no step waits for it.
 
-    def fingerprint(self, weights: Sequence[torch.Tensor]) -> int:
+    def _sample(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
         """As if they had the parameters' types."""
         starts = []
         for at in self._places:
             start = weights[at].detach().as_strided([min(weights[at].numel(), _SAMPLED_VALUES)], [1])
             starts.append(start.to(self._parameters[at].dtype))
-        return hash(tuple(torch.cat(starts).tolist()))
+        return torch.cat(starts)
+
+    def fingerprint(self, weights: Sequence[torch.Tensor]) -> int:
+        return hash(tuple(self._sample(weights).tolist()))
 
     def record(self, samples: int) -> None:
         """The parameters as they are, and how many of the job's samples they have seen."""
-        if (copy := (self.fingerprint(self._parameters), samples)) not in itertools.islice(reversed(self._copies), 1):
-            self._copies.append(copy)
+        self._take_newest()
+        self._newest = Download(self._sample(self._parameters)), samples
+
+    def _take_newest(self) -> None:
+        if self._newest is not None:
+            (download, samples), self._newest = self._newest, None
+            copy = hash(tuple(download.wait().tolist())), samples
+            if copy not in itertools.islice(reversed(self._copies), 1):
+                self._copies.append(copy)
 
     def __contains__(self, fingerprint: object) -> bool:
+        self._take_newest()
         return any(each == fingerprint for each, _ in self._copies)
 
     def latest(self) -> list[tuple[int, int]]:
+        self._take_newest()
         return list(itertools.islice(reversed(self._copies), _TOLD_COPIES))
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from paceline._errors import InputError
 from paceline.torch._sharded import from_local, local
 from paceline.torch._shared import Shared
 
@@ -45,13 +46,19 @@ class GradientViews:
         return bool(gradient.layout == torch.strided and local(gradient).data_ptr() == self._mean_addresses[at])
 
     def _takes_view(self, at: int, parameter: torch.Tensor) -> bool:
-        return self._gives_views and bool(parameter.dtype == torch.float32 and parameter.stride() == self._strides[at])
+        has_type = parameter.dtype == self._shared.incoming[at].dtype
+        return self._gives_views and bool(has_type and parameter.stride() == self._strides[at])
 
     def stage(self, at: int, gradient: torch.Tensor, is_from_autograd: bool) -> None:
         """Copies a gradient into the table. A tensor that the script may know stays .grad, as under DDP."""
         address, outgoing = gradient.data_ptr(), self._shared.outgoing[at]
         if address == self._own_addresses[at]:
             return
+        if outgoing.dtype not in (torch.float32, gradient.dtype):
+            raise InputError(
+                f"'{self._shared.names[at]}' was {outgoing.dtype} at prepare(), which would round its gradient of "
+                f"{gradient.dtype}; make that change before prepare(), or call prepare() again after it"
+            )
         outgoing.copy_(gradient.detach() if gradient.requires_grad else gradient)
         parameter = self._shared.parameters[at]
         is_new = is_from_autograd and gradient._version == 0 and not gradient.requires_grad

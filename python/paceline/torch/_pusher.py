@@ -261,7 +261,7 @@ class Pusher:
             if (gain := self._gains[at].at(workers, self._replica.steps)) != 1:
                 change.mul_(gain)
             shared.ready(at)
-        shared.table.unused(len(weights))
+        shared.unused([len(weights)])
         result = shared.finish()
         self.is_sync_due |= result._cut_due
         self.show_weights(result.looked_ahead)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,11 +10,24 @@ from numpy.typing import NDArray
 
 from paceline import _core
 from paceline._errors import InputError
+from paceline.torch._method import Method
 from paceline.torch._replica import Replica, dense_strides
 from paceline.torch._samples import Samples
 from paceline.torch._sharded import LocalParts
 
 _HEADER = "(notes)"  # The round header's tensor.
+_HALVES = {torch.bfloat16: _core.Halves.BF16, torch.float16: _core.Halves.FP16}
+
+
+def _table_type(parameter: torch.Tensor, method: Method) -> torch.dtype:
+    """Gradients travel in their own type. Changes of the weights, which a switch leads to, and codecs need float32."""
+    only_averages = method.averages_first and not method.is_inexact
+    has_own_type = getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype
+    return parameter.dtype if only_averages and has_own_type else torch.float32
+
+
+def _floats_in(count: int, dtype: torch.dtype) -> int:
+    return (count + 1) // 2 if dtype in _HALVES else count
 
 
 def flat_copy(tensor: torch.Tensor, strides: Sequence[int]) -> NDArray[np.float32]:
@@ -86,7 +99,10 @@ class Waiting:
 
 
 class Shared:
-    """Tensors are numbered in `order`, that of rank 0's model, and the last leaves first. The header follows them."""
+    """Tensors are numbered in `order`, that of rank 0's model, and by default the last leaves first.
+
+    The header follows them.
+    """
 
     def __init__(self, worker: _core.Worker, replica: Replica, order: Sequence[str], header_floats: int) -> None:
         self.names = list(order)
@@ -99,12 +115,18 @@ class Shared:
         self.stats = Stats()
         self.waiting = Waiting(self.stats)
         gives_values = worker.rank == 0 and not replica.method.averages_first
+        self._types = [
+            _table_type(whole, replica.method) if part.numel() > 0 else torch.float32
+            for whole, part in zip(self.parameters, self.weights, strict=True)
+        ]
         declarations = []
         for depth, (name, parameter) in enumerate(zip(order, self.weights, strict=True)):
             values = flat_copy(parameter, dense_strides(parameter)) if gives_values else None
             is_norm = name in replica.embeddings.norm_names  # Known only when backward() ends.
-            declarations.append((name, tuple(parameter.shape), values, -1 if is_norm else depth, is_norm))
-        declarations.append((_HEADER, (header_floats,), None, -1, True))
+            halves = _HALVES.get(dtype := self._types[depth], _core.Halves.NONE)
+            shape = (_floats_in(parameter.numel(), dtype),) if dtype in _HALVES else tuple(parameter.shape)
+            declarations.append((name, shape, values, -1 if is_norm else depth, is_norm, halves, False))
+        declarations.append((_HEADER, (header_floats,), None, -1, True, _core.Halves.NONE, True))
         try:
             self.table = worker.dense("model", declarations, replica.method.first_plan, self.home.gpu)
         except InputError as error:
@@ -116,11 +138,12 @@ class Shared:
         self.outgoing = [self._shaped(self.table.gradient(at), at) for at in range(len(order))]
         self.incoming = [self._shaped(self.table.weights(at), at) for at in range(len(order))]
         self.outgoing_header = self.home.view(self.table.gradient(len(order)), [header_floats])
-        self.incoming_header = self.home.view(self.table.weights(len(order)), [header_floats])
+        self.incoming_header: NDArray[np.float32] = np.asarray(self.table.weights_on_host(len(order)))
 
     def _shaped(self, memory: object, at: int) -> torch.Tensor:
-        parameter = self.weights[at]
-        flat: torch.Tensor = self.home.view(memory, [parameter.numel()])
+        parameter, dtype = self.weights[at], self._types[at]
+        flat: torch.Tensor = self.home.view(memory, [_floats_in(parameter.numel(), dtype)])
+        flat = flat.view(dtype) if dtype in _HALVES else flat
         return flat.as_strided(parameter.shape, dense_strides(parameter))
 
     def renew_incoming(self, at: int) -> torch.Tensor:
@@ -134,6 +157,12 @@ class Shared:
     def ready(self, at: int) -> None:
         self.home.catch_up()
         self.table.ready(at)
+
+    def unused(self, places: Iterable[int]) -> None:
+        """The answer overwrites these too, which the current stream may yet read."""
+        self.home.catch_up()
+        for at in places:
+            self.table.unused(at)
 
     def finish(self) -> _core.StepResult:
         self.home.catch_up()
