@@ -26,16 +26,18 @@ _LAST_CALLS_SECONDS = 10  # For collectives that nobody has waited for, when a g
 _CLOSER = "paceline closer"
 
 
-def _close(communicator: _core.Communicator, sequencer: Sequencer, unfinished: set[Work], process: int) -> None:
+def _close(communicator: _core.Communicator, sequencers: list[Sequencer], unfinished: set[Work], process: int) -> None:
     if os.getpid() != process:
         return
     deadline = time.monotonic() + (0 if hasattr(sys, "last_value") else _LAST_CALLS_SECONDS)  # Not after a crash.
-    sequencer.stop(deadline - time.monotonic())
+    for sequencer in sequencers:
+        sequencer.stop(deadline - time.monotonic())
     for work in unfinished.copy():
         if work.is_collective:
             work.ends_within(deadline - time.monotonic())
     communicator.close()
-    sequencer.stop(_LAST_CALLS_SECONDS)
+    for sequencer in sequencers:
+        sequencer.stop(_LAST_CALLS_SECONDS)
 
 
 def _close_after_threads(close: Callable[[], object]) -> None:
@@ -63,8 +65,10 @@ class BaseGroup(dist.ProcessGroup):
         self._collectives = 0
         self._communicator = connect(store, rank, global_ranks, self._seconds, options)
         self._sequencer = Sequencer()
+        self._sender = Sequencer()  # For sends that wait for a GPU, and those after them. No collective holds it up.
         self._unfinished: set[Work] = set()
-        self._close = weakref.finalize(self, _close, self._communicator, self._sequencer, self._unfinished, os.getpid())
+        sequencers = [self._sequencer, self._sender]
+        self._close = weakref.finalize(self, _close, self._communicator, sequencers, self._unfinished, os.getpid())
         if multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, _close_after_threads, (self._close,), exitpriority=-1)
 
@@ -80,7 +84,12 @@ class BaseGroup(dist.ProcessGroup):
         work.start(parts, getattr(options, "asyncOp", True), self._unfinished)
         return work
 
-    def _start_message(self, part: Part, memory: Memory, results: list[torch.Tensor]) -> Work:
+    def _start_send(self, part: Part, memory: Memory, results: list[torch.Tensor]) -> Work:
+        work = Work(self._communicator, memory, results, self._seconds, None)
+        work.start_send(part, self._sender, self._unfinished)
+        return work
+
+    def _start_receive(self, part: Part, memory: Memory, results: list[torch.Tensor]) -> Work:
         work = Work(self._communicator, memory, results, self._seconds, None)
         work.start([part], True, self._unfinished)
         return work

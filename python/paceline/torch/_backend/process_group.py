@@ -53,7 +53,8 @@ def _operand(memory: Memory, tensor: Tensor, factor: Any, reads: bool = True, wr
     if is_narrow or (factor is not None and reads):
         tensor = memory.copy_of(tensor, torch.float32 if is_narrow else tensor.dtype, reads, writes)
         if factor is not None and reads:
-            tensor.mul_(factor.cpu() if isinstance(factor, Tensor) else factor)
+            on_host = memory.copy_of(factor, factor.dtype, True, False) if isinstance(factor, Tensor) else factor
+            memory.on_start(functools.partial(tensor.mul_, on_host), tensor)
     return memory.of(tensor, reads, writes)
 
 
@@ -261,12 +262,12 @@ class ProcessGroup(BaseGroup):
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         tensor, memory = _only(tensors), Memory()
         call = point_to_point(RequestKind.SEND, tensor.dtype, tensor.shape, self._member(dstRank), tag)
-        return self._start_message((call, [memory.of(tensor)], ()), memory, tensors)
+        return self._start_send((call, [memory.of(tensor)], ()), memory, tensors)
 
     def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int = 0) -> Work:
         tensor, memory, source = _only(tensors), Memory(), None if srcRank is None else self._member(srcRank)
         call = point_to_point(RequestKind.RECEIVE, tensor.dtype, tensor.shape, source, tag)
-        return self._start_message((call, (), [memory.of(tensor, False, True)]), memory, tensors)
+        return self._start_receive((call, (), [memory.of(tensor, False, True)]), memory, tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)

@@ -18,6 +18,7 @@ from paceline import _core
 from paceline._errors import Error
 from paceline.torch._backend.memory import Memory, Region
 from paceline.torch._backend.sequencer import Sequencer, current_sequencer
+from paceline.torch._backend.side_streams import after_uploads, follow_uploads
 
 Part = tuple[_core.Call, Sequence[Region], Sequence[Region]]  # With its inputs and outputs.
 Parts = list[Part] | Callable[[], list[Part]]  # A function may wait for other ranks.
@@ -61,17 +62,30 @@ class Work(dist.Work):
         """`unfinished` holds it for as long as its memory is needed, since the script may drop it."""
         sequencer = self._sequencer
         is_left = sequencer is not None and sequencer is not current_sequencer()
-        if sequencer and is_left and (sequencer.holds_caller_back or (is_async and callable(parts))):
-            self._started = threading.Event()
-            sequencer.add(functools.partial(self._start_later, parts, unfinished))
+        would_block = callable(parts) or self._memory.has_downloads
+        if sequencer and is_left and (sequencer.holds_caller_back or (is_async and would_block)):
+            self._leave_to(sequencer, parts, unfinished)
             if not is_async:
-                self.wait()
+                self._wait(None)
         else:
             self._submit(parts, is_async, unfinished)
+        if not is_async:
+            follow_uploads()
         if sequencer and is_left and is_async and self._memory.has_copies:
             sequencer.add(self._finish_quietly)  # A later call may be all that the script waits for.
 
+    def start_send(self, part: Part, sender: Sequencer, unfinished: "set[Work]") -> None:
+        if sender.holds_caller_back or self._memory.has_downloads:
+            self._leave_to(sender, [part], unfinished)
+        else:
+            self._submit([part], True, unfinished)
+
+    def _leave_to(self, sequencer: Sequencer, parts: Parts, unfinished: "set[Work]") -> None:
+        self._started = threading.Event()
+        sequencer.add(functools.partial(self._start_later, parts, unfinished))
+
     def _submit(self, parts: Parts, is_async: bool, unfinished: "set[Work]") -> None:
+        self._memory.start()
         try:
             for part in parts() if callable(parts) else parts:
                 self._requests.append(self._communicator.submit(*part))
@@ -94,13 +108,18 @@ class Work(dist.Work):
 
     def _finish_quietly(self) -> None:
         with contextlib.suppress(Exception, KeyboardInterrupt):  # A wait or the group's next call raises it.
-            self.wait()
+            self._wait(None)
 
     @torch.compiler.disable
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """After a `timeout` of its own, the call goes on."""
+        """After a `timeout` of its own, the call goes on. On a GPU, the result is there for the current stream."""
+        self._wait(timeout)
+        follow_uploads()
+        return True
+
+    def _wait(self, timeout: timedelta | None) -> None:
         if self._started is not None:
-            if sequencer := current_sequencer():
+            if self.is_collective and (sequencer := current_sequencer()):
                 sequencer.run_until(self._started.is_set)
             # The calls before it have deadlines too, and their errors say more.
             if not self._started.wait(timeout.total_seconds() if timeout else 2 * self._seconds):
@@ -108,7 +127,6 @@ class Work(dist.Work):
             if self._start_error:
                 raise self._start_error
         self._finish(timeout)
-        return True
 
     def _finish(self, timeout: timedelta | None) -> None:
         for request in self._requests:
@@ -162,7 +180,7 @@ class Work(dist.Work):
     @torch.compiler.disable
     def get_future(self) -> torch.futures.Future:
         if self._future is None:
-            source = _Future(devices=list({each.device for each in self._results if each.is_cuda}))
+            source = _Future(devices=self._gpus)
             # PyTorch's C++ would take an error that Python has set for a value, but not one that a callback raises.
             callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 2)
             is_for_python = any("get_future" in frame.f_code.co_names for frame, _ in callers)
@@ -176,10 +194,15 @@ class Work(dist.Work):
                 self._sequencer.add(complete)
         return self._future
 
+    @property
+    def _gpus(self) -> list[torch.device]:
+        return list({each.device for each in self._results if each.is_cuda})
+
     def _complete(self, future: torch.futures.Future) -> None:
         try:
-            self.wait()
+            self._wait(None)
         except (Exception, KeyboardInterrupt) as error:
             future.set_exception(error if isinstance(error, Exception) else Error("interrupted"))
         else:
-            future.set_result(self._results)
+            with after_uploads(self._gpus):
+                future.set_result(self._results)
