@@ -15,7 +15,7 @@ function(run_gpu_tests_on prefix modules)
 endfunction()
 
 set(strict ${PROJECT_BINARY_DIR}/tests/strict)
-paceline_test_module(strict cuda SOURCES strict_gpu.cpp $<$<BOOL:${PACELINE_VERBS}>:strict_card.cpp>
+paceline_test_module(strict cuda SOURCES strict_bindings.cpp strict_gpu.cpp $<$<BOOL:${PACELINE_VERBS}>:strict_card.cpp>
   USES paceline::kernels Threads::Threads)
 
 paceline_test_program(gpu_tests SOURCES table_test.cpp USES paceline::runtime paceline::kernels GTest::gmock_main)

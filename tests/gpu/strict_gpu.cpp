@@ -350,6 +350,8 @@ void* strict_window(const void* pages, std::size_t bytes, bool is_written) {
   return machine.holds(pages) ? machine.window(static_cast<const std::byte*>(pages), bytes, is_written) : nullptr;
 }
 
+bool is_strict_memory(const void* address) { return Machine::get().holds(address); }
+
 bool is_strict_dma_buf(int descriptor) {
   struct stat theirs{};
   struct stat ours{};

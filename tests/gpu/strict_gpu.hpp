@@ -32,6 +32,7 @@ class StrictQueue {
 /// For the card in strict_card.cpp. Returns memory through which the card reads or writes `pages`, or null if those are
 /// the host's.
 [[nodiscard]] void* strict_window(const void* pages, std::size_t bytes, bool is_written);
+[[nodiscard]] bool is_strict_memory(const void* address);
 [[nodiscard]] bool is_strict_dma_buf(int descriptor);
 [[nodiscard]] bool variable_has(const char* name, std::string_view word);
 

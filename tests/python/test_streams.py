@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from gpu_scripts import communicate, train
 from networks import alone, assert_close, loss_of, mlp, prepared, sgd
 from ranks import results
 
@@ -93,3 +94,45 @@ def test_all_reduce_waits_for_its_array(on_side_stream):
             return [array.unique().tolist() for array in arrays]
 
     assert results(run, 2) == [[[1], [2], [3]]] * 2
+
+
+@contextlib.contextmanager
+def no_host_wait():
+    """PyTorch then raises at a blocking copy, at .item() and at a stream's synchronize()."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@each_stream
+def test_a_step_of_bsp_makes_no_host_wait_but_the_tables(on_side_stream):
+    @contextlib.contextmanager
+    def behind():
+        lag()
+        with no_host_wait():
+            yield
+
+    got = results(lambda rank: train(rank, "cuda", "bsp", behind, on_side_stream), 2)
+    assert_close(got[1], got[0], 0)
+    assert_close(got, results(lambda rank: train(rank, "cuda", "bsp"), 2))
+
+
+@each_stream
+def test_an_asynchronous_call_returns_before_the_gpu_has_written_its_tensor(on_side_stream):
+    @contextlib.contextmanager
+    def behind():
+        for _ in range(4):
+            lag()
+        with no_host_wait():
+            yield
+        assert not torch.cuda.current_stream().query()
+
+    def run(rank):
+        with stream(on_side_stream):
+            communicate(rank, "cuda")  # Allocating, and loading a kernel, may wait for the GPU.
+            return communicate(rank, "cuda", behind)
+
+    expected = results(lambda rank: communicate(rank, "cpu"), 2, backend="paceline")
+    assert_close(results(run, 2, backend="paceline"), expected, 0)
