@@ -1,7 +1,7 @@
 """Times a step of ResNet-50 or of a transformer of GPT-2's size, with no communication, under DDP and under Paceline.
 
-The GPU bundle runs it. The data are random, and the ranks share one GPU, so DDP uses gloo. On the CPU the models are
-much smaller, which is only good for trying the script.
+The GPU bundle runs it. The data are random, and the ranks share one GPU, so DDP uses gloo. Before that, one rank has
+the GPU to itself, alone and under prepare(). On the CPU the models are much smaller, which only tries the script.
 """
 
 import argparse
@@ -128,12 +128,31 @@ def measure(name: str, device: str, mode: str) -> tuple[float, float, int]:
     return seconds, last_loss, sum(parameter.numel() for parameter in work.model.parameters())
 
 
-def compare(rank: int, name: str, device: str, store: str) -> None:
+def join(rank: int, ranks: int, device: str, store: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU")
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("high")
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+
+
+def compare_one_rank(rank: int, name: str, device: str, store: str) -> None:
+    join(rank, 1, device, store)
+    pairs = [[measure(name, device, mode)[:2] for mode in ("alone", "bsp")] for _ in range(ROUNDS)]
+    for (_, own_loss), (_, loss) in pairs:
+        if not math.isclose(loss, own_loss, rel_tol=LOSS_TOLERANCE):
+            raise SystemExit(f"one rank ends with a loss of {loss} under bsp, and of {own_loss} alone")
+    alone, prepared = (statistics.median(seconds for seconds, _ in runs) for runs in zip(*pairs, strict=True))
+    print(
+        f"{name}, one rank on {device}: {1000 * alone:.1f} ms a step alone, and {1000 * prepared:.1f} under prepare() "
+        f"({prepared / alone - 1:+.1%})",
+        flush=True,
+    )
+    dist.destroy_process_group()
+
+
+def compare(rank: int, name: str, device: str, store: str) -> None:
+    join(rank, RANKS, device, store)
 
     def show(line: str) -> None:
         if rank == 0:
@@ -163,4 +182,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        mp.start_processes(compare, (arguments.model, arguments.device, f"{folder}/store"), RANKS, start_method="fork")
+        for work, ranks in ((compare_one_rank, 1), (compare, RANKS)):
+            settings = (arguments.model, arguments.device, f"{folder}/store-{ranks}")
+            mp.start_processes(work, settings, ranks, start_method="fork")
