@@ -127,6 +127,7 @@ class GpuDoctor {
     const models::DeviceChoice device_choice = models::choose_device({.device = "cuda"});
     console_.line(fmt::format("checking {}{}", device_choice.description,
                               device_choice.is_shared ? ", which a worker is using" : ""));
+    attempt([&] { check_gpu_direct(device_choice.gpu.value_or(0)); });
     const auto exact = models::gpu_backend(device_choice.gpu.value_or(0), models::Precision::fp32);
     show("kernels", [&] { return models::check_kernels(*exact); });
     show("layers in fp32", [&] { return models::check_layers(*exact, models::Precision::fp32); });
@@ -162,6 +163,28 @@ class GpuDoctor {
     });
   }
 
+  // Declaring a table makes the trial transfer.
+  void check_gpu_direct(int gpu) {
+    console_.line("GPUDirect, and its trial transfer");
+    try {
+      (void)require_transport(Transport::rdma);
+    } catch (const Error& error) {
+      return console_.line(fmt::format("  absent rdma: {}", error.what()));
+    }
+    std::string path;
+    std::string explanation;
+    const auto log = [&](Severity /*severity*/, std::string_view line) {
+      if (line.find(" GPU by ") != std::string_view::npos) explanation = line;
+    };
+    const auto declare = [&](blocking::Worker& worker) {
+      path = worker.dense("trial", {{"values", {gpu_page_bytes}}}, Add{}, bsp(), {}, Gpu{gpu}).gpu_path();
+    };
+    run_trial_job(Transport::rdma, declare, log);
+    if (path != "staging") return verdict(true, fmt::format("{} passed its trial transfer, both ways", path));
+    if (explanation.find("failed its trial") != std::string::npos) return verdict(false, explanation);
+    console_.line(fmt::format("  absent {}", explanation));
+  }
+
   void train(const models::DeviceChoice& device_choice, std::string_view model) {
     console_.line(fmt::format("{} for {} steps of {} samples", model, steps, batch));
     TrialRun alone(device_choice, model);
@@ -178,18 +201,11 @@ class GpuDoctor {
       }
       attempt([&] {
         TrialRun trial(device_choice, model);
-        std::string failed_trial;
-        const auto log = [&](Severity severity, std::string_view line) {
-          if (severity == Severity::warning && line.find("trial transfer") != std::string_view::npos) {
-            failed_trial = line;
-          } else if (severity == Severity::warning) {
-            console_.warning(line);
-          }
+        const auto log = [this](Severity severity, std::string_view line) {
+          if (severity == Severity::warning) console_.warning(line);
           if (line.find(" GPU by ") != std::string_view::npos) console_.line(fmt::format("         {}", line));
         };
         run_trial_job(transport, [&](blocking::Worker& worker) { trial.run_on(worker); }, log);
-        if (!failed_trial.empty()) verdict(false, failed_trial);
-        if (trial.path != "staging") verdict(true, "GPUDirect passed its trial transfer, both ways");
         const double drift = models::relative_error(trial.change, alone.change);
         verdict(
             trial.has_learnt() && drift <= drift_tolerance,

@@ -49,8 +49,8 @@ class TestGpuDirect(StrictGpuTest):
 
     def test_the_doctor_reports_the_trial(self):
         for misses, line in (
-            ("", "ok     GPUDirect passed its trial"),
-            ("writes", "FAILED worker 0: GPUDirect failed"),
+            ("", "ok     dma-buf passed its trial"),
+            ("writes", "FAILED worker 0 moves table"),
         ):
             environment = self.strict(STRICT_CARD_HAS="dma-buf", STRICT_CARD_MISSES=misses, **CARD)
             doctor = self.start(PACELINE, "doctor", "--gpu", env=environment)
