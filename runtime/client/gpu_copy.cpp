@@ -155,13 +155,15 @@ void GpuCopy::open_to_rdma(Twins& twins) {
   why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
 }
 
-Reach GpuCopy::reach(Link& link) const {
+Reach GpuCopy::reach(Link& link) {
   if (!why_no_rdma_.empty()) return {DevicePath::staging, why_no_rdma_};
   Reach worst{DevicePath::dma_buf};
   for (Arena* arena : {weights_.gpu.get(), gradients_.gpu.get()}) {
     const Reach reach = link.reach(*arena);
     if (reach.path > worst.path) worst = reach;
   }
+  // A link says why it has no dma-buf only when it first registers the memory.
+  if (worst.path == DevicePath::peermem) worst.why = why_peermem_ = worst.why.empty() ? why_peermem_ : worst.why;
   return worst;
 }
 

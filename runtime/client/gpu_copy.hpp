@@ -64,7 +64,7 @@ class GpuCopy {
   awaitable<void> await_idle();
   awaitable<void> run(std::function<void()> task);
   awaitable<void> try_gpu_direct(std::string host);
-  [[nodiscard]] Reach reach(Link& link) const;
+  [[nodiscard]] Reach reach(Link& link);
   void take_arrivals();
 
   // These run on a copy thread.
@@ -90,6 +90,7 @@ class GpuCopy {
   std::unique_ptr<GpuDirectTrial> trial_;  // Kept once it is made, since freeing its memory would wait for the GPU.
   std::string why_no_rdma_;
   std::string why_no_dma_buf_;
+  std::string why_peermem_;
   std::string why_not_pinned_;
   std::vector<bool> direct_;
   std::map<DevicePath, std::string> paths_;  // With why no better one was taken.
