@@ -3,12 +3,11 @@
 #include <fmt/ranges.h>
 
 #include "kernels/cuda/cuda_device.hpp"
+#include "kernels/cuda/launch.hpp"
 #include "kernels/cuda/status.hpp"
 
 namespace paceline::cuda {
 namespace {
-
-constexpr int least_major = 8;
 
 Error driver_trouble() {
   int version = 0;
@@ -36,10 +35,16 @@ int count_gpus() {
 cudaDeviceProp properties_of(int gpu) {
   cudaDeviceProp properties{};
   require(cudaGetDeviceProperties(&properties, gpu), "say what it is");
-  if (properties.major >= least_major) return properties;
+  const int least = least_capability();
+  if (10 * properties.major + properties.minor >= least) return properties;
   throw input_error(
-      "GPU {} ({}) has compute capability {}.{}, and this build needs {}.0; hide it with CUDA_VISIBLE_DEVICES", gpu,
-      properties.name, properties.major, properties.minor, least_major);
+      "GPU {} ({}) has compute capability {}.{}, and this build needs {}.{}; hide it with CUDA_VISIBLE_DEVICES", gpu,
+      properties.name, properties.major, properties.minor, least / 10, least % 10);
+}
+
+// A GPU is function 0 of its PCI device.
+std::string pci_address_of(const cudaDeviceProp& properties) {
+  return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID, properties.pciDeviceID);
 }
 
 class CudaGpus final : public Gpus {
@@ -48,7 +53,7 @@ class CudaGpus final : public Gpus {
     for (int gpu = 0, count = count_gpus(); gpu < count; ++gpu) {
       const auto properties = properties_of(gpu);
       const std::span id(reinterpret_cast<const unsigned char*>(properties.uuid.bytes), sizeof properties.uuid.bytes);
-      found.push_back({properties.name, fmt::format("{:02x}", fmt::join(id, ""))});
+      found.push_back({properties.name, fmt::format("{:02x}", fmt::join(id, "")), pci_address_of(properties)});
     }
     return found;
   }
@@ -64,7 +69,7 @@ class CudaGpus final : public Gpus {
 }  // namespace
 }  // namespace paceline::cuda
 
-extern "C" paceline::Gpus* paceline_gpus_1() {
+extern "C" paceline::Gpus* paceline_gpus_2() {
   static paceline::cuda::CudaGpus gpus;
   return &gpus;
 }

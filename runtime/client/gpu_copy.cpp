@@ -12,16 +12,6 @@ namespace {
 // What is downloaded at a time. It repays the wait for it, and the next is downloaded while a link sends it.
 constexpr std::size_t download_bytes = std::size_t{1} << 20;
 
-// Returns why it failed, or nothing.
-std::string refusal_of(const auto& action) {
-  try {
-    action();
-    return "";
-  } catch (const Error& error) {
-    return error.what();
-  }
-}
-
 }  // namespace
 
 awaitable<GpuAccess> open_gpu(Gpu gpu) {
@@ -58,8 +48,8 @@ awaitable<void> GpuCopy::run(std::function<void()> task) {
 awaitable<void> GpuCopy::allocate() {
   return run([this] {
     if (closing_) return;
-    allocate(weights_);
-    allocate(gradients_);
+    allocate(weights_, table_.layout().bytes);
+    allocate(gradients_, table_.layout().bytes);
     outward_stream_ = gpu_.device->make_stream();
     inward_stream_ = gpu_.device->make_stream();
     while (events_.size() < table_.spec().tensors.size()) events_.push_back(gpu_.device->make_event());
@@ -67,80 +57,32 @@ awaitable<void> GpuCopy::allocate() {
   });
 }
 
-awaitable<void> GpuCopy::open() {
-  paths_.clear();
-  direct_.assign(chunks_.size(), false);
-  arrivals_.reserve(chunks_.size());
-  arrivals_taken_.reserve(chunks_.size());
-  if (table_.on_ring()) paths_[DevicePath::staging] = "a ring sums on the host";
-  if (table_.codec() != nullptr) paths_[DevicePath::staging] = "a codec runs on the host";
-  const bool for_rdma = paths_.empty() && std::ranges::any_of(table_.role().shards(), [](const Peer* shard) {
-                          return shard != nullptr && shard->link().info().transport == Transport::rdma;
-                        });
-  return run([this, for_rdma] {
-    for (Twins* twins : {&weights_, &gradients_}) {
-      if (!twins->pin) pin(*twins);
-      if (for_rdma) open_to_rdma(*twins);
-    }
-  });
-}
-
 awaitable<void> GpuCopy::close() {
   return run([this] { weights_.pin.reset(); });
 }
 
-// Without it, copies are only slower.
-void GpuCopy::pin(Twins& twins) {
-  const auto why = refusal_of([&] { twins.pin = gpu_.device->pin(twins.host->span().view()); });
-  if (!why.empty()) why_not_pinned_ = why;
-}
-
 // In whole pages that hold nothing else, since a card's key opens whole pages.
-void GpuCopy::allocate(Twins& twins) const {
-  const auto bytes = round_up(std::max<std::size_t>(table_.layout().bytes, 1), gpu_page_bytes);
+void GpuCopy::allocate(Twins& twins, std::size_t bytes) const {
+  bytes = round_up(std::max<std::size_t>(bytes, 1), gpu_page_bytes);
   const auto all = gpu_.device->allocate<std::byte>(bytes + gpu_page_bytes);
   const auto address = reinterpret_cast<std::uintptr_t>(all.data());
   const auto pages = all.span().subspan(round_up(address, gpu_page_bytes) - address, bytes);
   twins.gpu = Arena::on_device(all.memory, pages, twins.host);
 }
 
-void GpuCopy::open_to_rdma(Twins& twins) {
-  const auto pages = twins.gpu->span().view();
-  if (why_no_rdma_.empty()) why_no_rdma_ = refusal_of([&] { gpu_.device->open_to_rdma(pages); });
-  if (!why_no_rdma_.empty() || !why_no_dma_buf_.empty() || twins.gpu->file()) return;
-  why_no_dma_buf_ = refusal_of([&] { twins.gpu->take_dma_buf(File(gpu_.device->export_dma_buf(pages))); });
-}
-
-Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
-  Reach worst{DevicePath::dma_buf};
-  for (Arena* arena : {weights_.gpu.get(), gradients_.gpu.get()}) {
-    const Reach reach = why_no_rdma_.empty() ? shard.link().reach(*arena) : Reach{DevicePath::staging, why_no_rdma_};
-    if (reach.path > worst.path) worst = reach;
-  }
-  if (!why_no_dma_buf_.empty() && shard.link().info().transport == Transport::rdma) {
-    worst.why = fmt::format("dma-buf: {}{}{}", why_no_dma_buf_, worst.why.empty() ? "" : "; ", worst.why);
-  }
-  paths_.emplace(worst.path, worst.why);
-  if (worst.path == DevicePath::staging) return *weights_.host;
-  // A small payload travels within a message, which the host writes and reads.
-  for (std::size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-    if (chunks_[chunk].owner == owner) direct_[chunk] = chunks_[chunk].bytes() > small_payload_bytes;
-  }
-  return *weights_.gpu;
-}
-
 awaitable<void> GpuCopy::stage(std::uint32_t owner) {
   co_await await_idle();
-  std::vector<std::size_t> released;
-  for (std::size_t chunk = 0; chunk < direct_.size(); ++chunk) {
+  std::vector<std::pair<std::uint32_t, bool>> staged;  // Each chunk, and whether it has been released.
+  for (std::uint32_t turn = 0; turn < direct_.size(); ++turn) {
+    const auto chunk = table_.order_[turn];
     if (chunks_[chunk].owner != owner || !direct_[chunk]) continue;
     direct_[chunk] = false;
-    released.push_back(chunk);
+    staged.emplace_back(chunk, turn < released_);
   }
-  const std::function<void()> download = [this, released, end = released_] {
-    for (const auto chunk : released) {
+  const std::function<void()> download = [this, staged] {
+    for (const auto& [chunk, is_released] : staged) {
       copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
-      if (chunk < end) copy_chunk(*inward_stream_, *gradients_.host, *gradients_.gpu, chunk);
+      if (is_released) copy_chunk(*inward_stream_, *gradients_.host, *gradients_.gpu, chunk);
     }
     finish_inward_copies();
   };
@@ -152,24 +94,6 @@ awaitable<void> GpuCopy::upload(std::vector<std::uint32_t> chunks) {
     for (const auto chunk : chunks) copy_chunk(*inward_stream_, *weights_.gpu, *weights_.host, chunk);
     finish_inward_copies();
   });
-}
-
-void GpuCopy::log_paths() {
-  if (std::exchange(logged_paths_, paths_) == paths_) return;
-  const WorkerRole& role = table_.role();
-  for (const auto& [path, why] : paths_) {
-    role.log(Severity::info,
-             fmt::format("{} moves table '{}' to and from its GPU by {}{}", role.name(), table_.spec().name,
-                         to_string(path), why.empty() ? "" : fmt::format(" ({})", why)));
-  }
-  if (why_not_pinned_.empty()) return;
-  role.log(Severity::warning, fmt::format("{}: {}, so staging is slower", role.name(), why_not_pinned_));
-}
-
-std::string GpuCopy::paths() const {
-  std::string names;
-  for (const auto& entry : paths_) names += fmt::format("{}{}", names.empty() ? "" : "+", to_string(entry.first));
-  return names;
 }
 
 void GpuCopy::begin() {
@@ -205,17 +129,18 @@ Event& GpuCopy::event_of(const Segment& segment) const {
 std::uint32_t GpuCopy::bring_out(std::uint32_t first, std::uint32_t end, bool sends) {
   const auto has_fired = [this](const Segment& segment) { return event_of(segment).has_fired(); };
   std::size_t bytes = 0;
-  auto chunk = first;
-  for (; chunk < end && bytes < download_bytes; ++chunk) {
+  auto turn = first;
+  for (; turn < end && bytes < download_bytes; ++turn) {
+    const auto chunk = table_.order_[turn];
     // What is ready must not wait for a later layer.
-    if (chunk > first && !std::ranges::all_of(chunks_[chunk].segments, has_fired)) break;
+    if (turn > first && !std::ranges::all_of(chunks_[chunk].segments, has_fired)) break;
     for (const Segment& segment : chunks_[chunk].segments) event_of(segment).wait("a layer's backward pass");
     if (!sends || direct_[chunk]) continue;
     copy_chunk(*outward_stream_, *gradients_.host, *gradients_.gpu, chunk);
     bytes += chunks_[chunk].bytes();
   }
   if (bytes > 0) outward_stream_->wait("the download of a gradient");
-  return chunk;
+  return turn;
 }
 
 void GpuCopy::on_arrival(std::uint32_t chunk) {
@@ -239,7 +164,10 @@ void GpuCopy::bring_in(bool fetches) {
     gpu_.device->wait_for_rdma_writes("the writes of an RDMA card");
   }
   for (const auto chunk : arrivals_taken_) {
-    if (fetches) copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
+    const auto is_wanted = [this](const Segment& segment) { return is_read_on_host(segment.tensor); };
+    if (fetches || (direct_[chunk] && std::ranges::any_of(chunks_[chunk].segments, is_wanted))) {
+      copy_chunk(*inward_stream_, *weights_.host, *weights_.gpu, chunk);
+    }
     if (!direct_[chunk]) copy_chunk(*inward_stream_, *weights_.gpu, *weights_.host, chunk);
   }
   finish_inward_copies();

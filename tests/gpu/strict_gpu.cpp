@@ -330,7 +330,9 @@ class StrictGpus final : public Gpus {
   std::vector<GpuInfo> list() override {
     std::vector<GpuInfo> all(std::stoul(variable("STRICT_GPU_COUNT", "1")));
     const auto host = std::hash<std::string>()(variable("STRICT_GPU_LOG"));
-    for (std::size_t index = 0; index < all.size(); ++index) all[index] = {"strict", fmt::format("{}-{}", host, index)};
+    for (std::size_t index = 0; index < all.size(); ++index) {
+      all[index] = {"strict", fmt::format("{}-{}", host, index), fmt::format("0000:{:02x}:00.0", 0x3b + index)};
+    }
     return all;
   }
 
@@ -348,6 +350,8 @@ void* strict_window(const void* pages, std::size_t bytes, bool is_written) {
   return machine.holds(pages) ? machine.window(static_cast<const std::byte*>(pages), bytes, is_written) : nullptr;
 }
 
+bool is_strict_memory(const void* address) { return Machine::get().holds(address); }
+
 bool is_strict_dma_buf(int descriptor) {
   struct stat theirs{};
   struct stat ours{};
@@ -359,7 +363,7 @@ bool variable_has(const char* name, std::string_view word) { return variable(nam
 
 }  // namespace paceline::test
 
-extern "C" paceline::Gpus* paceline_gpus_1() {
+extern "C" paceline::Gpus* paceline_gpus_2() {
   static paceline::test::StrictGpus gpus;
   return &gpus;
 }
