@@ -184,7 +184,7 @@ class Machine {
     return view;
   }
 
-  // Device's thread only. The card may be writing other words meanwhile, and a packet ends between two words.
+  // Device's thread only. The card may be writing other words meanwhile.
   void land_writes() {
     const std::scoped_lock lock(mutex_);
     for (const auto& [pages, words] : landings_) {
@@ -192,7 +192,8 @@ class Machine {
         if (words[at] == unwritten) continue;
         auto word = words[at];
         std::memcpy(pages + at * sizeof word, &word, sizeof word);
-        std::atomic_ref(words[at]).compare_exchange_strong(word, unwritten);
+        // An emulated processor copies byte by byte, so a word whose last byte is unwritten may be under way.
+        if (word >> 24 != unwritten >> 24) std::atomic_ref(words[at]).compare_exchange_strong(word, unwritten);
       }
     }
   }

@@ -126,6 +126,7 @@ class RoundHeader:
 
     def take_buffers_as_shared(self) -> None:
         """After a sync."""
+        self._has_uncarried_change = False
         self._buffers.take_as_shared()
 
     def write(self, to: torch.Tensor, clock: int, own: Contribution, leads: bool) -> None:
@@ -135,7 +136,7 @@ class RoundHeader:
         for at in own.unused:
             floats[_FIRST_USED + at] = 0
         floats[self._order_start :] = 0
-        self._has_uncarried_change = self._buffers.before_round() and leads
+        self._has_uncarried_change = (self._buffers.before_round() or self._has_uncarried_change) and leads
         if leads:
             _encode(self.pack_settings() + _LAYOUT.pack(self._buffers.layout), clock, floats[self._settings_start :])
         if leads and own.push_order is not None:
@@ -153,6 +154,7 @@ class RoundHeader:
         samples, again, first, extra, early = total[:_FIRST_USED].tolist()
         if early > 0 and not self._has_seen_change and self._warns_of_change and self._own_change:
             log.warning("a buffer has changed between passes; each rank has its own in this pass, and then rank 0's")
+        self._has_uncarried_change &= again > 0  # The round that counts must tell of it too.
         self._has_seen_change |= early > 0
         self._shares_early = early > 0
         used = total[_FIRST_USED : self._order_start]
