@@ -18,7 +18,7 @@ if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Later GPUs compile the PTX of the last.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # Later GPUs compile the PTX of the last.
 endif()
 set(CMAKE_CUDA_STANDARD 17)  # CMake 3.25 knows no later one for nvcc 13.
 enable_language(CUDA)
