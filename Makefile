@@ -3,6 +3,8 @@ BIN := build/$(PRESET)/bin
 TORCH := torch==2.16.0
 TRAINERS := transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 peft==0.22.0
 OLDER_TRAINERS := transformers==4.57.3 accelerate==1.12.0 lightning==2.6.0 peft==0.18.0
+# What the wheel depends on, since it is installed again and again without that.
+WHEEL_NEEDS := numpy nanobind-backend
 # What the machine has that runs the GPU bundle.
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_TORCH ?= torch==2.11.0
@@ -27,7 +29,7 @@ export DATA
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
 	study-tables study-checkpoints study-replication compare-failover check-models configure \
-	test-older-libraries compare-collectives compare-trainer
+	test-older-libraries compare-collectives compare-trainer portable-wheel
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -73,9 +75,12 @@ wheel:
 	scripts/install-packages python
 	scripts/build-wheel wheel $(CMAKE_FLAGS)
 
+portable-wheel:
+	scripts/build-portable-wheel $(CMAKE_FLAGS)
+
 pytorch:
 	scripts/install-packages python
-	scripts/python-with pytorch $(TORCH) numpy pytest pytest-xdist pandas pillow pyarrow safetensors scikit-learn \
+	scripts/python-with pytorch $(TORCH) $(WHEEL_NEEDS) pytest pytest-xdist pandas pillow pyarrow safetensors scikit-learn \
 		$(TRAINERS) tensorboard expecttest >/dev/null
 
 python: wheel pytorch
@@ -86,7 +91,7 @@ test-python: build python
 	build/pytorch/bin/python tests/python/pytorchs_suite.py 2>build/pytorchs-suite.log
 
 test-older-libraries: wheel
-	$$(scripts/python-with older $(BUNDLE_TORCH) $(OLDER_TRAINERS) numpy pytest tensorboard) -m pip install --quiet \
+	$$(scripts/python-with older $(BUNDLE_TORCH) $(OLDER_TRAINERS) $(WHEEL_NEEDS) pytest tensorboard) -m pip install --quiet \
 		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
 	build/older/bin/python -m pytest --quiet $(foreach name,backend backend_failures model_parallel transformers \
 		accelerate lightning,tests/python/test_$(name).py)
@@ -95,8 +100,9 @@ test-rdma-slow: build python
 	scripts/install-packages guest
 	RDMA_GUEST_TIMEOUT=3600 $(IN_GUEST) test_modes.py::TestOnEveryTransport test_pytorch_rdma.py
 
-test-package: wheel
-	$(PYTEST) test_package.py
+test-package: wheel portable-wheel package
+	scripts/install-packages guest
+	$(PYTEST) test_portable_wheel.py test_licences.py test_package.py
 
 test-browser: build
 	scripts/install-packages browser
@@ -116,14 +122,13 @@ package:
 	scripts/install-packages package
 	cmake --preset package $(CMAKE_FLAGS)
 	cmake --build --preset package
+	rm -rf build/package/licences
+	python3 scripts/collect_licences.py build/package build/package/licences
 	cpack --config build/package/CPackConfig.cmake -B build/package
 
-gpu-bundle: configure
+gpu-bundle: configure portable-wheel
 	cmake --build --preset $(PRESET) --target paceline gpu_tests strict_cuda strict_cudnn
-	scripts/install-packages python
-	PYTHON="$$(scripts/find-python $(BUNDLE_PYTHON))" && export PYTHON && \
-		scripts/build-wheel wheel-$(BUNDLE_PYTHON) $(CMAKE_FLAGS) -DPACELINE_CUDA=ON
-	scripts/gpu-bundle build/$(PRESET) build/wheel-$(BUNDLE_PYTHON)/*.whl
+	scripts/gpu-bundle build/$(PRESET) build/portable-wheel/*.whl $(BUNDLE_PYTHON)
 
 test-gpu-bundle: gpu-bundle
 	PYTHON="$$(PYTHON="$$(scripts/find-python $(BUNDLE_PYTHON))" scripts/python-with bundle-pytorch $(BUNDLE_TORCH) numpy pytest)" \
@@ -171,7 +176,7 @@ compare-redis: python
 # In a network of its own, since torchft goes by the host's name.
 compare-failover: wheel
 	scripts/install-packages studies
-	$$(scripts/python-with failover $(TORCH) numpy torchft==0.2.0 opentelemetry-sdk==1.39.0) -m pip install --quiet \
+	$$(scripts/python-with failover $(TORCH) $(WHEEL_NEEDS) torchft==0.2.0 opentelemetry-sdk==1.39.0) -m pip install --quiet \
 		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
 	unshare --map-root-user --net --uts sh -c \
 		'hostname localhost && ip link set lo up && build/failover/bin/python -B bench/compare_failover.py'
@@ -202,7 +207,7 @@ study-staleness: build
 
 study-quality: build wheel
 	scripts/install-packages studies
-	$$(scripts/python-with quality $(TORCH) numpy scipy transformers matplotlib) -m pip install --quiet \
+	$$(scripts/python-with quality $(TORCH) $(WHEEL_NEEDS) scipy transformers matplotlib) -m pip install --quiet \
 		--disable-pip-version-check --force-reinstall --no-deps build/wheel/*.whl
 	build/quality/bin/python -B bench/study_quality.py build/$(PRESET) docs/studies/quality.csv
 	build/quality/bin/python bench/plot.py docs/studies/quality.csv

@@ -1,0 +1,27 @@
+# Gives the verbs module a definition of each public function of the verbs libraries. imports.hpp says why.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
+file(READ ${rdma_libibverbs_INCLUDEDIR}/infiniband/verbs.h verbs_header)
+file(READ ${rdma_librdmacm_INCLUDEDIR}/rdma/rdma_cma.h cm_header)
+execute_process(COMMAND ${CMAKE_NM} --dynamic --defined-only ${rdma_LINK_LIBRARIES}
+  OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[A-Za-z0-9_]+@@(IBVERBS|RDMACM)_[0-9.]+" symbols "${symbols}")
+
+set(imports "")
+foreach(symbol IN LISTS symbols)
+  string(REPLACE "@@" ";" parts ${symbol})
+  list(POP_FRONT parts function version)
+  if("${verbs_header}${cm_header}" MATCHES "\n([a-z_][^\n(#]*[ *])?${function}\\(")
+    string(APPEND imports "PACELINE_IMPORT(${function}, \"${version}\")\n")
+  endif()
+endforeach()
+file(CONFIGURE OUTPUT imports.cpp CONTENT "#include \"python/verbs/imports.hpp\"\n${imports}")
+
+add_library(verbs_imports OBJECT ${CMAKE_CURRENT_BINARY_DIR}/imports.cpp)
+set_target_properties(verbs_imports PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_include_directories(verbs_imports PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(verbs_imports SYSTEM PRIVATE ${rdma_INCLUDE_DIRS})
+target_compile_options(verbs_imports PRIVATE -Wno-deprecated-declarations)
+target_link_libraries(verbs_imports PRIVATE paceline::base fmt::fmt)
+target_link_libraries(paceline_verbs PRIVATE verbs_imports ${CMAKE_DL_LIBS})
+target_link_options(paceline_verbs PRIVATE LINKER:--as-needed)
