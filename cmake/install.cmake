@@ -34,7 +34,7 @@ set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The Paceline developers" CACHE STRING "The Debian package's maintainer")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "parameter-server runtime for distributed deep learning")
 set(CPACK_PACKAGE_DESCRIPTION "The paceline command, its job files, and the C++ library with its CMake package.")
-set(CPACK_INSTALLED_DIRECTORIES ${PROJECT_BINARY_DIR}/licences share/doc/paceline/licences)  # From `make package`.
+set(CPACK_INSTALLED_DIRECTORIES ${PROJECT_BINARY_DIR}/licences usr/share/doc/paceline/licences)  # From `make package`.
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)

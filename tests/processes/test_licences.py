@@ -18,6 +18,7 @@ LICENCES = {
     "dnnl": ("dnn", "Apache License"),
     "fmt": ("fmt", "Victor Zverovich"),
     "hwy": ("hwy", "Apache License"),
+    "icu": ("icu", "Unicode, Inc"),
     "nanobind": ("nanobind", "Wenzel Jakob"),
     "nlohmann": ("nlohmann", "Niels Lohmann"),
     "ssl": ("ssl", "Apache License"),
@@ -32,7 +33,7 @@ def libraries_in(file):
     # Even a stripped file has the mangled names of its exceptions and other types with virtual functions.
     names = re.findall(rb"\0\*?N(\d+)([A-Za-z_]\w+E)(?=\0)", content)
     found = {name[: int(length)].decode() for length, name in names} - {"paceline", "_GLOBAL__N_1"}
-    found = {"std" if name in ("__gnu_cxx", "__cxxabiv1") else name for name in found}
+    found = {"std" if name in ("__gnu_cxx", "__cxxabiv1") else re.sub(r"_\d+$", "", name) for name in found}
     if b"cudaErrorInsufficientDriver" in content:
         found.add("cudart")
     if b"\0NSt" in content or b"\0St" in content:
