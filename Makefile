@@ -29,7 +29,7 @@ export DATA
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
 	study-tables study-checkpoints study-replication compare-failover check-models configure \
-	test-older-libraries compare-collectives compare-trainer portable-wheel
+	test-older-libraries compare-collectives compare-trainer portable-wheel study-encryption study-hosts
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -59,7 +59,7 @@ test-rdma-long: configure
 
 test-cluster: build python
 	scripts/install-packages cluster
-	$(PYTEST) test_each_victim.py test_mpirun.py test_slurm.py test_hosts.py
+	$(PYTEST) test_each_victim.py test_mpirun.py test_slurm.py test_hosts.py test_private_links.py test_host_reduce.py
 	build/pytorch/bin/python -m pytest tests/python/test_rendezvous.py -k under_hydra
 
 test-large: configure
@@ -195,6 +195,14 @@ study-recovery: build
 study-replication: build
 	scripts/install-packages studies
 	python3 -B bench/study_replication.py build/$(PRESET)
+
+study-encryption: build
+	scripts/install-packages studies
+	python3 -B bench/study_encryption.py build/$(PRESET)
+
+study-hosts: python
+	scripts/install-packages studies
+	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_hosts.py
 
 study-checkpoints: python
 	scripts/install-packages studies
