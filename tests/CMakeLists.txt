@@ -34,7 +34,7 @@ endfunction()
 
 paceline_unit_tests(transport_tests transports
   SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
-    transport/encryption_test.cpp transport/trial_test.cpp transport/verbs_link_test.cpp
+    transport/encryption_test.cpp transport/card_choice_test.cpp transport/made_up_host.cpp transport/trial_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
 
@@ -83,8 +83,10 @@ if(NOT PACELINE_SANITIZE)  # Valgrind cannot run a sanitized program.
 endif()
 
 if(PACELINE_VERBS)
-  add_library(verbs_counter MODULE processes/verbs_counter.cpp)
-  target_link_libraries(verbs_counter PRIVATE ${CMAKE_DL_LIBS})
+  foreach(shim verbs_counter verbs_disguise)
+    add_library(${shim} MODULE processes/${shim}.cpp)
+    target_link_libraries(${shim} PRIVATE ${CMAKE_DL_LIBS})
+  endforeach()
 endif()
 
 if(PACELINE_TRAINER)

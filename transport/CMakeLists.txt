@@ -4,11 +4,12 @@ find_package(OpenSSL 3 REQUIRED)
 
 paceline_library(transport
   SOURCES
-    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp secret.cpp
-    socket_stream.cpp transport.cpp
+    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp negotiation.cpp
+    secret.cpp socket_stream.cpp transport.cpp
     loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
     tcp/tcp_link.cpp tcp/tls_session.cpp
-    verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
+    verbs/cards.cpp verbs/gid.cpp verbs/offer.cpp verbs/pairing.cpp verbs/settings.cpp verbs/survey.cpp
+    verbs/topology.cpp verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
   PUBLIC paceline::base Boost::headers Threads::Threads
   PRIVATE OpenSSL::SSL)
 target_compile_definitions(paceline_transport PRIVATE
@@ -21,8 +22,8 @@ endif()
 if(PACELINE_VERBS)
   pkg_check_modules(rdma REQUIRED IMPORTED_TARGET libibverbs librdmacm)
   paceline_module(verbs
-    SOURCES interfaces.cpp verbs/module/connector.cpp verbs/module/domain.cpp verbs/module/provider.cpp
-      verbs/module/queue_pair.cpp
-    PRIVATE PkgConfig::rdma)
+    SOURCES verbs/module/card.cpp verbs/module/cm_connector.cpp verbs/module/direct_connector.cpp
+      verbs/module/domain.cpp verbs/module/provider.cpp verbs/module/queue_pair.cpp
+    PRIVATE PkgConfig::rdma Threads::Threads ${CMAKE_DL_LIBS})
   add_dependencies(paceline_transport paceline_verbs)
 endif()

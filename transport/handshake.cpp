@@ -36,36 +36,11 @@ awaitable<void> exchange_versions(SocketStream& stream) {
 
 }  // namespace
 
-// Each side's view of the connection, a proposal, its answer, and then each side's outcome of each step.
-struct Handshake::Note {
-  Note() = default;
-  Note(Transport about, bool success, std::string_view message, std::uint64_t proof = 0)
-      : token(proof), transport(about), agreed(success ? 1 : 0) {
-    message.copy(characters.data(), characters.size());
-  }
-
-  [[nodiscard]] std::string text() const {
-    std::string result(characters.begin(), std::ranges::find(characters, '\0'));
-    std::ranges::replace_if(result, [](char letter) { return letter < ' '; }, '?');
-    return result;
-  }
-
-  [[nodiscard]] Error refusal() const {
-    return Error("the peer says: " + text(), refusal_lasts != 0 ? Error::Kind::input : Error::Kind::running);
-  }
-
-  std::uint64_t token = 0;
-  Transport transport = Transport::tcp;
-  std::uint8_t agreed = 0;
-  std::uint8_t refusal_lasts = 0;
-  Encryption encryption = Encryption::automatic;
-  std::array<char, 244> characters{};  // The place to connect to, or the reason why not.
-};
-
 Handshake::Handshake(boost::asio::io_context& loop, SocketStream& stream, NetworkSettings settings,
                      MakeUpgrade make_upgrade, LinkInfo info)
     : loop_(loop),
       stream_(stream),
+      negotiation_(stream),
       settings_(std::move(settings)),
       make_upgrade_(std::move(make_upgrade)),
       setting_(info.transport),
@@ -73,171 +48,88 @@ Handshake::Handshake(boost::asio::io_context& loop, SocketStream& stream, Networ
 
 // Addresses alone mislead: a tunnel to another host has both its ends on loopback. A connection stays on this host only
 // if both sides are in one network, and see the same two ends.
-awaitable<void> Handshake::authenticate(bool connected) {
+awaitable<void> Handshake::authenticate() {
   co_await exchange_versions(stream_);
-  co_await stream_.secure(settings_.secret, connected);
+  co_await stream_.secure(settings_.secret, connected_);
   std::array ends{Address{info_.local_host, info_.local_port}, Address{info_.remote_host, info_.remote_port}};
-  if (!connected) std::ranges::reverse(ends);
-  const Note ours(setting_, true, fmt::format("{} {} {}", ends[0].text(), ends[1].text(), network_identity()));
-  co_await write(ours);
-  const Note theirs = co_await read();
-  info_.is_remote = theirs.characters != ours.characters;
-  const auto seen_as = theirs.text().substr(0, theirs.text().find(' '));
-  info_.is_behind_nat = connected && Address::parse(seen_as).host != info_.local_host;
+  if (!connected_) std::ranges::reverse(ends);
+  const auto our_view = fmt::format("{} {} {}", ends[0].text(), ends[1].text(), network_identity());
+  const auto their_view = co_await negotiation_.exchange(our_view);
+  const auto their_encryption =
+      co_await negotiation_.exchange(std::string(encryption_names()[static_cast<std::size_t>(settings_.encryption)]));
+  info_.is_remote = their_view != our_view;
+  const auto seen_as = their_view.substr(0, their_view.find(' '));
+  info_.is_behind_nat = connected_ && Address::parse(seen_as).host != info_.local_host;
   const auto wants = [this](Encryption setting) {
     return setting == Encryption::automatic ? info_.is_remote : setting != Encryption::off;
   };
-  encrypts_tcp_ = wants(settings_.encryption) || wants(theirs.encryption);
-}
-
-awaitable<void> Handshake::write(Note note) {
-  note.refusal_lasts = !refusal_.empty() && refusal_lasts_ ? 1 : 0;
-  note.encryption = settings_.encryption;
-  co_await stream_.write(bytes_of(note));
-}
-
-awaitable<Handshake::Note> Handshake::read() {
-  Note note;
-  co_await stream_.read(bytes_of(note));
-  co_return note;
-}
-
-void Handshake::refuse(const Error& error) {
-  refusal_ = error.what();
-  refusal_lasts_ = error.kind() == Error::Kind::input;
-}
-
-bool Handshake::peer_gave_up() {
-  Note outcome;
-  const auto count = stream_.peek(bytes_of(outcome));
-  return count.has_value() && outcome.agreed == 0;
-}
-
-std::shared_ptr<Link> Handshake::make_tcp_link() {
-  info_.is_encrypted = encrypts_tcp_;
-  if (encrypts_tcp_) info_.reason += " (encrypted)";
-  return stream_.make_link(loop_, info_);
+  encrypts_tcp_ = wants(settings_.encryption) || wants(encryption_called(their_encryption));
 }
 
 std::unique_ptr<Upgrade> Handshake::make_upgrade(Transport transport) {
+  if (transport == Transport::tcp) return nullptr;
   if (transport == Transport::rdma && settings_.encryption == Encryption::on) {
     throw input_error("encryption is on, which cannot cover RDMA");
   }
   return make_upgrade_(transport);
 }
 
-std::unique_ptr<Upgrade> Handshake::try_make_upgrade(Transport transport) {
-  try {
-    return make_upgrade(transport);
-  } catch (const Error& error) {
-    refuse(error);
-    return nullptr;
-  }
-}
-
 awaitable<std::shared_ptr<Link>> Handshake::connect() {
-  co_await authenticate(true);
+  connected_ = true;
+  co_await authenticate();
   std::string refusals;
+  std::optional<Error> refusal;
   for (const auto transport : fastest_first) {
     if (!allows(setting_, transport)) continue;
-    info_.transport = transport;
     info_.reason = refusals.empty() ? "both ends are on one host" : refusals;
     if (setting_ == transport) info_.reason = "it was asked for";
-    refusal_.clear();
-    if (auto link = co_await propose(transport)) co_return link;
+    refusal.reset();
+    try {
+      upgrade_ = make_upgrade(transport);
+    } catch (const Error& error) {
+      refusal = error;
+    }
+    if (!refusal) {
+      co_await negotiation_.exchange(std::string(to_string(transport)));
+      refusal = co_await try_transport(transport);
+    }
+    if (!refusal) co_return std::move(link_);
     // The remedy after the semicolon matters only to someone who asked for this transport.
-    const auto cause = setting_ == transport ? refusal_ : refusal_.substr(0, refusal_.find(';'));
+    std::string_view cause = refusal->what();
+    if (setting_ != transport) cause = cause.substr(0, cause.find(';'));
     refusals += fmt::format("{}no {}, as {}", refusals.empty() ? "" : "; ", to_string(transport), cause);
   }
-  throw Error(refusals, refusal_lasts_ ? Error::Kind::input : Error::Kind::running);
-}
-
-awaitable<std::shared_ptr<Link>> Handshake::propose(Transport transport) {
-  const auto upgrade = transport == Transport::tcp ? nullptr : try_make_upgrade(transport);
-  if (!refusal_.empty()) co_return nullptr;
-  co_await write(Note(transport, true, ""));
-  const Note reply = co_await read();
-  if (reply.agreed == 0) {
-    refuse(reply.refusal());
-    co_return nullptr;
-  }
-  if (!upgrade) co_return make_tcp_link();
-
-  const Offer offer{.place = reply.text(), .token = reply.token};
-  try {
-    co_await upgrade->connect(offer);
-  } catch (const Error& error) {
-    refuse(error);
-  }
-  co_return co_await conclude(*upgrade, transport);
-}
-
-// Afterwards both sides know whether to go on.
-awaitable<Handshake::Note> Handshake::compare_notes(Note ours) {
-  co_await write(ours);
-  const Note theirs = co_await read();
-  // A lasting fault at the peer explains more than the rejection that we saw of it.
-  if (theirs.agreed == 0 && (refusal_.empty() || theirs.refusal_lasts != 0)) refuse(theirs.refusal());
-  co_return theirs;
-}
-
-awaitable<std::shared_ptr<Link>> Handshake::conclude(Upgrade& upgrade, Transport transport) {
-  std::string word;
-  try {
-    if (refusal_.empty()) word = upgrade.prepare_trial();
-  } catch (const Error& error) {
-    refuse(error);
-  }
-  const std::string& text = refusal_.empty() ? word : refusal_;
-  const Note ready = co_await compare_notes(Note(transport, refusal_.empty(), text));
-  if (!refusal_.empty()) co_return nullptr;
-
-  std::shared_ptr<Link> link;
-  try {
-    co_await upgrade.run_trial(ready.text());
-    if (transport == Transport::shm) info_.is_remote = false;
-    link = upgrade.make_link(stream_.descriptor(), info_);
-  } catch (const Error& error) {
-    refuse(error);
-  }
-  co_await compare_notes(Note(transport, refusal_.empty(), refusal_));
-  co_return refusal_.empty() ? link : nullptr;
+  throw Error(refusals, refusal ? refusal->kind() : Error::Kind::input);
 }
 
 awaitable<std::shared_ptr<Link>> Handshake::accept() {
-  co_await authenticate(false);
+  co_await authenticate();
   for (std::size_t proposals = 0; proposals < fastest_first.size(); ++proposals) {
-    const Note proposal = co_await read();
-    if (std::ranges::count(fastest_first, proposal.transport) == 0) break;
-    info_.transport = proposal.transport;
-    refusal_.clear();
-    if (auto link = co_await answer(proposal.transport)) co_return link;
+    const auto transport = transport_called(co_await negotiation_.exchange());
+    if (transport == Transport::automatic) break;
+    const auto refusal = co_await try_transport(transport);
+    if (!refusal) co_return std::move(link_);
   }
   throw running_error("it proposed no transport that works");
 }
 
-awaitable<std::shared_ptr<Link>> Handshake::answer(Transport transport) {
-  const auto token = std::bit_cast<std::array<std::uint64_t, 4>>(Secret::random_key())[0];
-  std::unique_ptr<Upgrade> upgrade;
-  std::string place;
-  try {
-    if (!allows(setting_, transport)) throw input_error("its transport is set to {}", to_string(setting_));
-    if (transport != Transport::tcp) upgrade = make_upgrade(transport);
-    if (upgrade) place = upgrade->listen(info_.local_host, token);
-  } catch (const Error& error) {
-    refuse(error);
+awaitable<std::optional<Error>> Handshake::try_transport(Transport transport) {
+  info_.transport = transport;
+  auto refusal = co_await negotiation_.attempt(bring_up(transport));
+  upgrade_.reset();
+  if (refusal) link_.reset();
+  if (!refusal && transport == Transport::tcp) {  // Only now is the stream free to be given up.
+    info_.is_encrypted = encrypts_tcp_;
+    if (encrypts_tcp_) info_.reason += " (encrypted)";
+    link_ = stream_.make_link(loop_, info_);
   }
-  const std::string& text = refusal_.empty() ? place : refusal_;
-  co_await write(Note(transport, refusal_.empty(), text, token));
-  if (!refusal_.empty()) co_return nullptr;
-  if (!upgrade) co_return make_tcp_link();
+  co_return refusal;
+}
 
-  try {
-    co_await upgrade->meet([this] { return peer_gave_up(); });
-  } catch (const Error& error) {
-    refuse(error);
-  }
-  co_return co_await conclude(*upgrade, transport);
+awaitable<void> Handshake::bring_up(Transport transport) {
+  if (!allows(setting_, transport)) throw input_error("its transport is set to {}", to_string(setting_));
+  if (!connected_) upgrade_ = make_upgrade(transport);
+  if (upgrade_) link_ = co_await upgrade_->run(negotiation_, connected_, stream_.descriptor(), info_);
 }
 
 }  // namespace paceline

@@ -11,7 +11,7 @@
 namespace paceline {
 
 /// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
-constexpr std::uint32_t wire_version = 8;
+constexpr std::uint32_t wire_version = 9;
 
 /// Opens a link over a fresh TCP connection. All but the version goes through TLS, which proves that both sides know
 /// the secret. The connecting side proposes transports in order of speed, and the two settle on the first that both are
@@ -29,31 +29,23 @@ class Handshake {
   awaitable<std::shared_ptr<Link>> accept();
 
  private:
-  struct Note;
-
-  awaitable<void> authenticate(bool connected);
-  awaitable<void> write(Note note);
-  awaitable<Note> read();
-  // Each returns null, and leaves the reason in refusal_, if the transport did not come up.
-  awaitable<std::shared_ptr<Link>> propose(Transport transport);
-  awaitable<std::shared_ptr<Link>> answer(Transport transport);
-  awaitable<std::shared_ptr<Link>> conclude(Upgrade& upgrade, Transport transport);
-  awaitable<Note> compare_notes(Note ours);
-  void refuse(const Error& error);
-  [[nodiscard]] bool peer_gave_up();
-  [[nodiscard]] std::shared_ptr<Link> make_tcp_link();
+  awaitable<void> authenticate();
+  /// Leaves the link, or returns why the transport did not come up.
+  awaitable<std::optional<Error>> try_transport(Transport transport);
+  awaitable<void> bring_up(Transport transport);
   [[nodiscard]] std::unique_ptr<Upgrade> make_upgrade(Transport transport);
-  [[nodiscard]] std::unique_ptr<Upgrade> try_make_upgrade(Transport transport);
 
   boost::asio::io_context& loop_;
   SocketStream& stream_;
+  Negotiation negotiation_;
   NetworkSettings settings_;
   MakeUpgrade make_upgrade_;
   Transport setting_;
   LinkInfo info_;
   bool encrypts_tcp_ = true;
-  std::string refusal_;
-  bool refusal_lasts_ = true;  // Whether trying again cannot help.
+  bool connected_ = false;
+  std::unique_ptr<Upgrade> upgrade_;
+  std::shared_ptr<Link> link_;
 };
 
 }  // namespace paceline

@@ -10,6 +10,7 @@
 #include "transport/handshake.hpp"
 #include "transport/shm/shm_upgrade.hpp"
 #include "transport/socket_stream.hpp"
+#include "transport/verbs/settings.hpp"
 #include "transport/verbs/verbs_upgrade.hpp"
 
 namespace paceline {
@@ -33,8 +34,8 @@ Error no_shared_memory() { return input_error("this build has no shared memory; 
 struct Host {
   std::unique_ptr<Upgrade> make_upgrade(Transport transport) {
     if (transport == Transport::rdma) {
-      if (!verbs) verbs = load_verbs();
-      return make_verbs_upgrade(loop, verbs);
+      if (!cards) open_cards();
+      return make_verbs_upgrade(loop, *cards);
     }
 #if PACELINE_SHM
     require_shareable_memory();
@@ -42,6 +43,12 @@ struct Host {
 #else
     throw no_shared_memory();
 #endif
+  }
+
+  void open_cards() {
+    cards = std::make_unique<verbs::Cards>(verbs::load_provider(settings.rdma), settings.rdma, settings.rank);
+    if (log && cards->provider().fork_safety() == verbs::ForkSafety::none)
+      log(Severity::warning, verbs::unsafe_fork_warning);
   }
 
   Handshake handshake(SocketStream& stream, LinkInfo info) {
@@ -59,7 +66,7 @@ struct Host {
   NetworkSettings settings;
   LogSink log;
   std::unique_ptr<TimeSource> time;
-  std::shared_ptr<verbs::Provider> verbs;
+  std::unique_ptr<verbs::Cards> cards;
   std::size_t refusals = 0;
   Instant warned_at;
 };
@@ -193,18 +200,19 @@ class HostNetwork final : public Network {
 }  // namespace
 
 std::unique_ptr<Network> host_network(asio::io_context& loop, NetworkSettings settings, LogSink log) {
+  settings.rdma = verbs::completed(std::move(settings.rdma));
   return std::make_unique<HostNetwork>(loop, std::move(settings), std::move(log));
 }
 
-std::string require_transport(Transport transport) {
+std::string require_transport(Transport transport, const RdmaSettings& rdma) {
   if (transport == Transport::shm && PACELINE_SHM == 0) throw no_shared_memory();
   if (transport == Transport::shm) require_shareable_memory();
   if (transport != Transport::rdma) return transport == Transport::shm ? "within this host" : "between any hosts";
-  std::string devices;
-  for (const auto& [address, device] : load_verbs()->interfaces()) {
-    devices += fmt::format("{} {} at {}", devices.empty() ? "through" : ",", device, address);
-  }
-  return devices;
+  const auto settings = verbs::completed(rdma);
+  verbs::Cards cards(verbs::load_provider(settings), settings, 0);
+  std::string ports;
+  for (const auto& endpoint : cards.endpoints()) ports += (ports.empty() ? "through " : ", ") + endpoint.name();
+  return ports;
 }
 
 }  // namespace paceline

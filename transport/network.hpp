@@ -6,6 +6,7 @@
 
 #include <boost/asio/io_context.hpp>
 #include <paceline/log.hpp>
+#include <paceline/rdma.hpp>
 
 #include "transport/address.hpp"
 #include "transport/link.hpp"
@@ -46,6 +47,8 @@ class Network {
 struct NetworkSettings {
   Secret secret;
   Encryption encryption = Encryption::automatic;
+  RdmaSettings rdma;
+  std::uint32_t rank = 0;  ///< It decides which of several RDMA ports is taken first.
 };
 
 /// This host's real network, on which only peers that know the secret get a link. `log` hears of connections that were
@@ -54,6 +57,6 @@ struct NetworkSettings {
                                                     LogSink log);
 
 /// Says what this host offers for a named transport, or throws Error with the cause and the remedy if it has nothing.
-[[nodiscard]] std::string require_transport(Transport transport);
+[[nodiscard]] std::string require_transport(Transport transport, const RdmaSettings& rdma = {});
 
 }  // namespace paceline

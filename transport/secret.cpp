@@ -6,6 +6,7 @@
 #include <pwd.h>
 #include <sys/stat.h>
 
+#include <bit>
 #include <cstdlib>
 
 #include <fmt/ranges.h>
@@ -96,6 +97,8 @@ Secret::Key Secret::random_key() {
   check(::RAND_bytes(key.data(), sizeof key) == 1, "the system gives random numbers");
   return key;
 }
+
+std::uint64_t Secret::random_number() { return std::bit_cast<std::array<std::uint64_t, 4>>(random_key())[0]; }
 
 std::string Secret::random_text() { return fmt::format("{:02x}", fmt::join(random_key(), "")); }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 
@@ -23,6 +24,7 @@ class Secret {
   [[nodiscard]] static Secret of_user();
 
   [[nodiscard]] static Key random_key();
+  [[nodiscard]] static std::uint64_t random_number();
   /// The text of a new secret.
   [[nodiscard]] static std::string random_text();
 

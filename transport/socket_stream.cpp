@@ -123,11 +123,6 @@ awaitable<void> SocketStream::write(std::span<const std::byte> bytes) {
   if (tls_ && tls_->send({&part, 1}) < bytes.size()) throw_on(asio::error::eof);
 }
 
-std::optional<std::size_t> SocketStream::peek(std::span<std::byte> bytes) {
-  throw_on({});
-  return tls_->peek(bytes);
-}
-
 std::shared_ptr<Link> SocketStream::make_link(asio::io_context& loop, LinkInfo info) {
   error_code error;
   File file(socket_.release(error));

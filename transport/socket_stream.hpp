@@ -26,8 +26,6 @@ class SocketStream {
   awaitable<void> secure(const Secret& secret, bool is_connector);
   awaitable<void> read(std::span<std::byte> bytes);
   awaitable<void> write(std::span<const std::byte> bytes);
-  /// See TlsSession.
-  [[nodiscard]] std::optional<std::size_t> peek(std::span<std::byte> bytes);
 
   [[nodiscard]] int descriptor() { return socket_.native_handle(); }
   /// Gives the socket up to a link, which keeps TLS if `info` says so.

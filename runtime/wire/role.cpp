@@ -11,6 +11,7 @@
 
 #include "base/resources.hpp"
 #include "transport/interfaces.hpp"
+#include "transport/verbs/settings.hpp"
 
 namespace paceline {
 namespace {
@@ -51,6 +52,7 @@ Options validated(Options options) {
   if (options.transport == Transport::rdma && options.encryption == Encryption::on) {
     throw input_error("encryption is on, which cannot cover RDMA; leave one of the two at auto");
   }
+  options.rdma = verbs::completed(std::move(options.rdma));
   // Ten years stand for any longer time, which could overflow in nanoseconds.
   for (auto* timeout : {&options.timeouts.join, &options.timeouts.silence, &options.timeouts.wait}) {
     *timeout = std::min<std::chrono::milliseconds>(*timeout, std::chrono::years(10));
@@ -68,8 +70,9 @@ awaitable<Environment> host_environment(Options options) {
   const Secret secret = options.secret.empty() ? Secret::of_user() : Secret(options.secret, "Options::secret");
   // Containers may share a host's name and a pid.
   static const auto token = std::random_device()();
-  co_return Environment{loop, real_time(loop), host_network(loop, {secret, options.encryption}, std::move(options.log)),
-                        true, fmt::format("{} {} {}", host_name(), ::getpid(), token)};
+  const NetworkSettings settings{secret, options.encryption, options.rdma, options.rank};
+  co_return Environment{loop, real_time(loop), host_network(loop, settings, std::move(options.log)), true,
+                        fmt::format("{} {} {}", host_name(), ::getpid(), token)};
 }
 
 Error out_of_turn() { return running_error("it sent a message out of turn"); }

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include <rdma/rdma_cma.h>
+#include <infiniband/verbs.h>
 
 namespace {
 
@@ -37,22 +37,22 @@ int counting_post_send(ibv_qp* queue_pair, ibv_send_wr* chain, ibv_send_wr** ref
 
 // By the library's name, since the program loads it for a module alone.
 template <class Function>
-Function* original(const char* library, const char* name) {
-  return reinterpret_cast<Function*>(::dlsym(::dlopen(library, RTLD_NOW), name));
+Function* original(const char* name) {
+  return reinterpret_cast<Function*>(::dlsym(::dlopen("libibverbs.so.1", RTLD_NOW), name));
 }
 
 }  // namespace
 
 // ibv_post_send is inline, and calls through the device's table.
-extern "C" int rdma_create_qp(rdma_cm_id* id, ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
-  auto& post_send = id->verbs->ops.post_send;
+extern "C" ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  auto& post_send = pd->context->ops.post_send;
   if (post_send != counting_post_send) real_post_send = post_send;
   post_send = counting_post_send;
-  return original<decltype(rdma_create_qp)>("librdmacm.so.1", "rdma_create_qp")(id, pd, qp_init_attr);
+  return original<decltype(ibv_create_qp)>("ibv_create_qp")(pd, qp_init_attr);
 }
 
 // Every form of ibv_reg_mr ends here.
 extern "C" ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
   ++counts.registrations;
-  return original<decltype(ibv_reg_mr_iova2)>("libibverbs.so.1", "ibv_reg_mr_iova2")(pd, addr, length, iova, access);
+  return original<decltype(ibv_reg_mr_iova2)>("ibv_reg_mr_iova2")(pd, addr, length, iova, access);
 }

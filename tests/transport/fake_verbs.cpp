@@ -11,6 +11,24 @@ namespace paceline::test {
 using verbs::Request;
 using Access = verbs::Domain::Access;
 
+namespace {
+
+void open_pipe(File& in, File& out) {
+  std::array<int, 2> ends{};
+  check(::pipe2(ends.data(), O_NONBLOCK) == 0, "a pipe can be made");
+  in = File(ends[0]);
+  out = File(ends[1]);
+}
+
+bool drain(const File& pipe) {
+  std::array<char, 64> bytes{};
+  return ::read(pipe.get(), bytes.data(), bytes.size()) > 0;
+}
+
+void ring(const File& pipe) { check(::write(pipe.get(), "!", 1) == 1, "a pipe takes a byte"); }
+
+}  // namespace
+
 struct FakeFabric::Registered final : verbs::Region {
   explicit Registered(std::shared_ptr<FakeFabric> owner) : fabric(std::move(owner)) {}
   Registered(const Registered&) = delete;
@@ -27,19 +45,19 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
  public:
   Pair(std::shared_ptr<FakeFabric> fabric, std::size_t index)
       : fabric_(std::move(fabric)), index_(index), side_(fabric_->sides_[index]) {
-    std::array<int, 2> ends{};
-    check(::pipe2(ends.data(), O_NONBLOCK) == 0, "a pipe can be made");
-    side_ = {.open = true, .events_in = File(ends[0]), .events_out = File(ends[1])};
+    side_ = {.pair = this};
+    open_pipe(side_.events_in, side_.events_out);
   }
   Pair(const Pair&) = delete;
   Pair& operator=(const Pair&) = delete;
   ~Pair() override {
-    side_.open = false;
+    side_.pair = nullptr;
     side_.to_run.clear();
     side_.receives.clear();
   }
 
   verbs::Domain& domain() override { return *this; }
+  [[nodiscard]] std::string port_name() const override { return fmt::format("fake{}:1", index_); }
   [[nodiscard]] std::size_t max_message_bytes() const override { return fabric_->settings_.max_message_bytes; }
   [[nodiscard]] std::size_t max_inline_bytes() const override { return fabric_->settings_.max_inline_bytes; }
 
@@ -88,9 +106,15 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
 
   [[nodiscard]] int event_descriptor() const override { return side_.events_in.get(); }
 
-  bool take_events() override {
-    std::array<char, 64> events{};
-    return ::read(event_descriptor(), events.data(), events.size()) > 0;
+  bool take_events() override { return drain(side_.events_in); }
+
+  [[nodiscard]] int fault_descriptor() const override { return fabric_->faults_in_.get(); }
+
+  void take_faults() override {
+    if (!drain(fabric_->faults_in_)) return;
+    for (const Side& side : fabric_->sides_) {
+      if (side.pair != nullptr) side.pair->on_fault(fabric_->fault_);
+    }
   }
 
  private:
@@ -113,6 +137,15 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
   std::size_t index_;
   Side& side_;
 };
+
+FakeFabric::FakeFabric(boost::asio::io_context& loop, Settings settings) : loop_(loop), settings_(settings) {
+  open_pipe(faults_in_, faults_out_);
+}
+
+void FakeFabric::raise_fault(std::string what_happened) {
+  fault_ = std::move(what_happened);
+  ring(faults_out_);
+}
 
 std::unique_ptr<verbs::QueuePair> FakeFabric::queue_pair(std::size_t side) {
   return std::make_unique<Pair>(shared_from_this(), side);
@@ -152,7 +185,7 @@ void FakeFabric::run(std::size_t side) {
 
 const char* FakeFabric::execute(std::size_t side, const Request& request) {
   Side& peer = sides_[1 - side];
-  if (successes_left == 0 || !peer.open) return "transport retry counter exceeded";
+  if (successes_left == 0 || peer.pair == nullptr) return "transport retry counter exceeded";
   --successes_left;
   if (request.kind == Request::Kind::write) {
     auto* target = reinterpret_cast<std::byte*>(request.remote_address);  // NOLINT(performance-no-int-to-ptr)
@@ -178,7 +211,7 @@ void FakeFabric::complete(std::size_t side, verbs::Completion completion, bool o
   Side& owner = sides_[side];
   EXPECT_LT(owner.completions.size(), verbs::completion_depth) << "the completion queue overran";
   owner.completions.emplace_back(completion, of_send);
-  if (std::exchange(owner.armed, false)) check(::write(owner.events_out.get(), "!", 1) == 1, "a pipe takes a byte");
+  if (std::exchange(owner.armed, false)) ring(owner.events_out);
 }
 
 }  // namespace paceline::test

@@ -27,7 +27,7 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
     std::size_t max_inline_bytes = 200;
   };
 
-  FakeFabric(boost::asio::io_context& loop, Settings settings) : loop_(loop), settings_(settings) {}
+  FakeFabric(boost::asio::io_context& loop, Settings settings);
 
   /// Side 0 is the one that connected.
   [[nodiscard]] std::unique_ptr<verbs::QueuePair> queue_pair(std::size_t side);
@@ -43,6 +43,9 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
   bool runs_nothing = false;
   /// Writes succeed, and change nothing.
   bool loses_writes = false;
+
+  /// Makes the card's descriptor readable, and tells both sides when either reads it.
+  void raise_fault(std::string what_happened);
 
   std::size_t registrations = 0;
   std::size_t requests_posted = 0;
@@ -60,7 +63,6 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
     verbs::Domain::Access access{};
   };
   struct Side {
-    bool open = false;
     bool armed = false;
     bool has_received = false;
     std::deque<verbs::Request> to_run;
@@ -69,6 +71,7 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
     std::deque<std::pair<verbs::Completion, bool>> completions;  // True for a send.
     File events_in;
     File events_out;
+    verbs::QueuePair* pair = nullptr;
   };
 
   [[nodiscard]] bool covers(std::uint32_t key, std::size_t side, std::span<const std::byte> memory,
@@ -82,6 +85,9 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
   std::array<Side, 2> sides_;
   std::map<std::uint32_t, Memory> regions_;  // By local key, which is even; the remote key is one more.
   std::uint32_t next_key_ = 2;
+  File faults_in_;
+  File faults_out_;
+  std::string fault_;
 };
 
 }  // namespace paceline::test

@@ -7,7 +7,6 @@
 #include <boost/asio/co_spawn.hpp>
 
 #include "transport/verbs/verbs_link.hpp"
-#include "transport/verbs/verbs_upgrade.hpp"
 
 namespace paceline::test {
 namespace {
@@ -132,7 +131,7 @@ std::vector<std::byte> copy_of(LocalSpan span) { return {span.data, span.data + 
 
 std::string why_no_rdma() {
   try {
-    (void)load_verbs()->interfaces();
+    (void)require_transport(Transport::rdma);
     return "";
   } catch (const Error& error) {
     return error.what();

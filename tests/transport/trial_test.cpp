@@ -4,6 +4,7 @@
 
 #include "tests/support/expect_error.hpp"
 #include "tests/transport/link_rig.hpp"
+#include "tests/transport/made_up_host.hpp"
 #include "transport/handshake.hpp"
 #include "transport/verbs/verbs_upgrade.hpp"
 
@@ -12,35 +13,26 @@ namespace {
 
 using boost::asio::ip::tcp;
 
-class FakeProvider final : public verbs::Provider {
- public:
-  explicit FakeProvider(std::shared_ptr<FakeFabric> fabric) : fabric_(std::move(fabric)) {}
+struct Connected final : verbs::Connector {
+  explicit Connected(std::unique_ptr<verbs::QueuePair> connected) : queue_pair(std::move(connected)) {}
+  [[nodiscard]] verbs::Greeting greeting() const override { return {}; }
+  void connect(const verbs::Greeting& /*peers*/) override {}
+  std::unique_ptr<verbs::QueuePair> advance() override { return std::move(queue_pair); }
+  [[nodiscard]] int event_descriptor() const override { return -1; }
 
-  std::vector<verbs::Interface> interfaces() override { return {{"127.0.0.1", "fake"}}; }
-  std::unique_ptr<verbs::Connector> listen(const std::string& /*address*/, std::uint64_t /*token*/) override {
-    return std::make_unique<Instant>(fabric_->queue_pair(1));
-  }
-  std::unique_ptr<verbs::Connector> connect(const std::string& /*address*/, std::uint16_t /*port*/,
-                                            std::uint64_t /*token*/) override {
-    return std::make_unique<Instant>(fabric_->queue_pair(0));
-  }
-
- private:
-  struct Instant final : verbs::Connector {
-    explicit Instant(std::unique_ptr<verbs::QueuePair> connected) : queue_pair(std::move(connected)) {}
-    [[nodiscard]] std::uint16_t port() const override { return 1; }
-    [[nodiscard]] int event_descriptor() const override { return -1; }
-    std::unique_ptr<verbs::QueuePair> advance() override { return std::move(queue_pair); }
-
-    std::unique_ptr<verbs::QueuePair> queue_pair;
-  };
-
-  std::shared_ptr<FakeFabric> fabric_;
+  std::unique_ptr<verbs::QueuePair> queue_pair;
 };
 
 class TrialWrite : public LinkRig {
  protected:
-  TrialWrite() { fabric = std::make_shared<FakeFabric>(loop, FakeFabric::Settings{}); }
+  TrialWrite() {
+    fabric = std::make_shared<FakeFabric>(loop, FakeFabric::Settings{});
+    host.add_roce("first", "10.0.0.1");
+    host.open = [this](const verbs::Path& path, bool listens) {
+      before_open(path, listens);
+      return std::make_unique<Connected>(fabric->queue_pair(listens ? 1 : 0));
+    };
+  }
 
   // Returns the connecting side's error, if any.
   std::string open(Transport setting) {
@@ -57,9 +49,10 @@ class TrialWrite : public LinkRig {
   awaitable<void> shake(tcp::socket socket, Transport setting, End& end, std::optional<std::string>& error) {
     const auto time = real_time(loop);
     SocketStream stream(std::move(socket), *time);
-    const auto make_upgrade = [this](Transport transport) {
+    auto cards = host.cards(settings);
+    const auto make_upgrade = [this, &cards](Transport transport) {
       if (transport == Transport::shm) throw input_error("the peer is on another host");
-      return make_verbs_upgrade(loop, std::make_shared<FakeProvider>(fabric));
+      return make_verbs_upgrade(loop, cards);
     };
     Handshake handshake(loop, stream, {secret}, make_upgrade, stream.prepare(setting));
     try {
@@ -70,6 +63,10 @@ class TrialWrite : public LinkRig {
       error = failure.what();
     }
   }
+
+  MadeUpHost host;
+  RdmaSettings settings;
+  std::function<void(const verbs::Path&, bool listens)> before_open = [](const auto& /*path*/, bool /*listens*/) {};
 };
 
 TEST_F(TrialWrite, LeavesAWorkingLink) {
@@ -91,6 +88,40 @@ TEST_F(TrialWrite, ThatNeverArrivesMovesAutoToTcp) {
 TEST_F(TrialWrite, ThatLosesItsDataFailsRdma) {
   fabric->loses_writes = true;
   EXPECT_THAT(open(Transport::rdma), HasSubstr("a trial write lost data; compare the MTUs"));
+}
+
+TEST_F(TrialWrite, ThatFailsMovesToTheNextPairOfPorts) {
+  host.add_roce("second", "10.0.1.1");
+  before_open = [this](const verbs::Path& path, bool /*listens*/) { fabric->loses_writes = path.port.card == "first"; };
+  ASSERT_EQ(open(Transport::rdma), "");
+  EXPECT_THAT(a.link->info().reason,
+              AllOf(HasSubstr("(from second:1 (10.0.1.1) to second:1 (10.0.1.1), since from first:1"),
+                    HasSubstr("lost data)")));
+  start();
+  round_trip();
+}
+
+TEST_F(TrialWrite, WaitsForAPairThatBothSidesCanOpen) {
+  host.add_roce("second", "10.0.1.1");
+  for (const bool listener_fails : {false, true}) {
+    before_open = [=](const verbs::Path& path, bool listens) {
+      if (listens == listener_fails && path.port.card == "first") throw Error("the card is full");
+    };
+    ASSERT_EQ(open(Transport::rdma), "");
+    EXPECT_THAT(a.link->info().reason,
+                HasSubstr(listener_fails ? "the peer says: the card is full" : "), the card is full"));
+    start();
+    round_trip();
+    TearDown();
+  }
+}
+
+TEST_F(TrialWrite, IsNotMadeOnEfaWhereAutoTakesTcp) {
+  host.add_roce("efa", "").port.fabric = verbs::Fabric::datagrams_only;
+  settings.cards = "efa";
+  ASSERT_EQ(open(Transport::automatic), "");
+  EXPECT_EQ(a.link->info().transport, Transport::tcp);
+  EXPECT_THAT(a.link->info().reason, HasSubstr("efa:1 has no reliable connections"));
 }
 
 }  // namespace

@@ -63,10 +63,19 @@ TEST_F(StrictVerbs, AFailedCompletionIsReportedWithItsStatus) {
     fabric->successes_left = successes;
     lend_watched(patterned(4096, Sharing::read));
     run_until([&] { return a.failure && b.failure; });
-    EXPECT_THAT(a.failure, Optional(HasSubstr("retry counter exceeded")));
+    EXPECT_THAT(a.failure, Optional(HasSubstr("on fake0:1 failed: transport retry counter exceeded")));
     EXPECT_TRUE(b.messages.empty()) << "a chunk that did not land whole was announced";
     TearDown();
   }
+}
+
+TEST_F(StrictVerbs, APortThatGoesDownFailsIdleLinksByName) {
+  open({}, 64);
+  while (loop.run_one_for(std::chrono::milliseconds(20)) > 0) continue;  // Until both sleep.
+  fabric->raise_fault("went down");
+  run_until([&] { return a.failure && b.failure; });
+  EXPECT_EQ(a.failure, "RDMA port fake0:1 went down");
+  EXPECT_EQ(b.failure, "RDMA port fake1:1 went down");
 }
 
 TEST_F(StrictVerbs, ArenasAreRegisteredOnceAndOnlyTheInboxIsOpenToThePeer) {

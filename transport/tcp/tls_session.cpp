@@ -207,11 +207,6 @@ std::optional<std::size_t> TlsSession::receive(std::span<const iovec> parts) {
   return total;
 }
 
-std::optional<std::size_t> TlsSession::peek(std::span<std::byte> bytes) {
-  ::ERR_clear_error();
-  return outcome_of_read(::SSL_peek(ssl_.get(), bytes.data(), static_cast<int>(bytes.size())));
-}
-
 std::optional<std::size_t> TlsSession::outcome_of_read(int result) {
   if (result > 0) return result;
   if (::SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ) {

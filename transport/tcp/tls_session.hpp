@@ -37,8 +37,6 @@ class TlsSession {
   /// Writes only bytes that are proven to be the peer's. Returns 0 at the end of the stream, and nothing if the socket
   /// must be waited for.
   [[nodiscard]] std::optional<std::size_t> receive(std::span<const iovec> parts);
-  /// The same, within one record, and leaves the bytes to be received.
-  [[nodiscard]] std::optional<std::size_t> peek(std::span<std::byte> bytes);
 
  private:
   struct Callbacks;

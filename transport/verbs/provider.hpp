@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -62,6 +65,8 @@ class QueuePair {
   virtual ~QueuePair() = default;
 
   [[nodiscard]] virtual Domain& domain() = 0;
+  /// "mlx5_0:1"
+  [[nodiscard]] virtual std::string port_name() const = 0;
   /// The smaller of the two ports' limits.
   [[nodiscard]] virtual std::size_t max_message_bytes() const = 0;
   [[nodiscard]] virtual std::size_t max_inline_bytes() const = 0;
@@ -76,39 +81,91 @@ class QueuePair {
   [[nodiscard]] virtual int event_descriptor() const = 0;
   /// Takes and acknowledges all events, and returns whether there were any.
   virtual bool take_events() = 0;
+
+  /// Can be read when the card has an asynchronous event. A card's queue pairs share it.
+  [[nodiscard]] virtual int fault_descriptor() const = 0;
+  /// Takes the card's events, and calls `on_fault` of each queue pair that one of them ends, which may be another.
+  virtual void take_faults() = 0;
+  std::function<void(const std::string& what_happened)> on_fault;
 };
 
-/// One side of a connection that rdma_cm is setting up.
+/// A GID, or an IP address in that form.
+using Gid = std::array<std::uint8_t, 16>;
+
+enum class Fabric : std::uint8_t {
+  infiniband,
+  roce,
+  iwarp,
+  datagrams_only,  ///< EFA and usNIC, which have no reliable connections.
+};
+
+struct Port {
+  std::string card;
+  std::uint32_t number = 1;
+  Fabric fabric = Fabric::roce;
+  std::string state = "active";
+  std::uint32_t lid = 0;
+  bool needs_global_header = false;
+  std::uint32_t mtu_bytes = 0;
+  std::uint32_t max_message_bytes = 0;
+
+  [[nodiscard]] std::string name() const { return card + ":" + std::to_string(number); }
+};
+
+/// How one side of a connection sends to the other.
+struct Path {
+  Port port;  ///< With the smaller of the two ports' limits.
+  std::uint8_t gid_index = 0;
+  Gid peer_gid{};
+  std::uint16_t peer_lid = 0;
+  /// The IP addresses by which rdma_cm connects. Empty if it does not.
+  std::string address;
+  std::string peer_address;
+
+  std::optional<std::uint8_t> traffic_class;  ///< Unset, rdma_cm takes the host's default.
+  std::uint8_t service_level = 0;
+  std::uint16_t pkey_index = 0;
+  std::uint8_t ack_timeout = 0;
+  std::uint8_t retry_count = 0;
+};
+
+/// What the two sides tell each other over TCP.
+struct Greeting {
+  std::uint32_t number = 0;  ///< Of the queue pair, or of rdma_cm's port.
+  std::uint64_t nonce = 0;   ///< Gives the first packet's sequence number, or is shown to rdma_cm's listener.
+};
+
+/// One side of a connection that is being set up.
 class Connector {
  public:
   virtual ~Connector() = default;
 
-  [[nodiscard]] virtual std::uint16_t port() const = 0;
-  [[nodiscard]] virtual int event_descriptor() const = 0;
+  [[nodiscard]] virtual Greeting greeting() const = 0;
+  virtual void connect(const Greeting& peers) = 0;
   /// Handles the events that wait. Returns the queue pair once it is connected, and null before.
   [[nodiscard]] virtual std::unique_ptr<QueuePair> advance() = 0;
+  [[nodiscard]] virtual int event_descriptor() const = 0;
 };
 
-/// An IP address that rdma_cm maps to a device.
-struct Interface {
-  std::string address;
-  std::string device;
-};
+/// What keeps a fork from moving pages away from under the card.
+enum class ForkSafety : std::uint8_t { kernel, library, none };
 
+/// It and all that it makes belong to one thread, but for regions.
 class Provider {
  public:
   virtual ~Provider() = default;
 
-  /// Never empty: it throws with the cause and the remedy instead.
-  [[nodiscard]] virtual std::vector<Interface> interfaces() = 0;
-  /// Listens on a free port for one peer that shows `token`.
-  [[nodiscard]] virtual std::unique_ptr<Connector> listen(const std::string& address, std::uint64_t token) = 0;
-  [[nodiscard]] virtual std::unique_ptr<Connector> connect(const std::string& address, std::uint16_t port,
-                                                           std::uint64_t token) = 0;
+  [[nodiscard]] virtual ForkSafety fork_safety() const = 0;
+  [[nodiscard]] virtual std::vector<std::string> cards() = 0;
+  [[nodiscard]] virtual std::vector<Port> ports(const std::string& card) = 0;
+  /// Whether rdma_cm maps this IP address to the port.
+  [[nodiscard]] virtual bool has_address(const Port& port, const std::string& address) = 0;
+  /// `listens` is true on one side only.
+  [[nodiscard]] virtual std::unique_ptr<Connector> open(const Path& path, std::uint64_t nonce, bool listens) = 0;
 };
 
 /// The module's one symbol. Its number changes with this header, so that a stale module is refused.
-using ProviderFactory = Provider*();
-constexpr const char* provider_entry = "paceline_verbs_provider_2";
+using ProviderFactory = Provider*(bool relaxed_ordering);
+constexpr const char* provider_entry = "paceline_verbs_provider_3";
 
 }  // namespace paceline::verbs

@@ -47,8 +47,10 @@ void Trial::send(const std::string& peers_word) {
 
 boost::asio::awaitable<void> Trial::run(boost::asio::io_context& loop, std::string peers_word, bool connected_first) {
   const auto failure = [](std::string_view what, Error::Kind kind = Error::Kind::input) {
-    return Error(
-        fmt::format("RDMA connects, but a trial write {}; compare the MTUs of both hosts and the switch", what), kind);
+    return Error(fmt::format("RDMA connects, but a trial write {}; compare the MTUs of both hosts and the switch, or "
+                             "name other rdma.cards",
+                             what),
+                 kind);
   };
   const auto deadline = std::chrono::steady_clock::now() + trial_patience;
   if (connected_first) send(peers_word);  // On iWARP the other side may not.

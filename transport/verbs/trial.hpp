@@ -8,8 +8,8 @@
 
 namespace paceline::verbs {
 
-/// One write each way on a new queue pair. rdma_cm's own packets are small and take another path, so it can connect two
-/// hosts between which no data gets through, as when their MTUs differ.
+/// One write each way on a new queue pair. Connecting sends no data, so it succeeds between two ports that have no
+/// route, or whose switch has a smaller MTU.
 class Trial {
  public:
   /// Posts a receive. If the trial fails, the queue pair must be destroyed before this object.

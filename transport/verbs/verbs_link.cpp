@@ -43,10 +43,14 @@ class VerbsLink final : public CreditLink {
             queue_pair->domain().register_memory(std::as_writable_bytes(std::span(&cells_, 1)), Access::local_write)),
         queue_pair_(std::move(queue_pair)),
         events_(loop, File::duplicate(queue_pair_->event_descriptor()), *this),
+        faults_(loop, File::duplicate(queue_pair_->fault_descriptor()), *this),
         socket_(loop, std::move(socket), *this),
         may_send_(connected_first),
         must_greet_(connected_first) {
     for (std::uint32_t cell = 0; cell < receive_depth; ++cell) post_receive(cell);
+    queue_pair_->on_fault = [this](const std::string& what_happened) {
+      if (!hung_up()) fail(running_error("RDMA port {} {}", queue_pair_->port_name(), what_happened));
+    };
   }
 
   // With nvidia-peermem loaded, a GPU's address registers as any other does.
@@ -155,6 +159,8 @@ class VerbsLink final : public CreditLink {
   bool receive() override {
     if (events_.take_readable() && queue_pair_->take_events()) armed_ = false;
     if (socket_.take_readable()) read_socket();
+    // The card's word explains more than the end of the socket, which the same fault at the peer may have caused.
+    if (faults_.take_readable() || socket_ended_) queue_pair_->take_faults();
     if (take_completions()) return true;
     // On iWARP a send completes before it arrives, so the end of the socket can overtake the goodbye.
     if (socket_ended_ && (heard_goodbye() || !peer_is_polite_)) on_hang_up();
@@ -171,7 +177,10 @@ class VerbsLink final : public CreditLink {
         on_hang_up();
         break;
       }
-      if (completion.failure != nullptr) throw running_error("an RDMA transfer failed: {}", completion.failure);
+      if (completion.failure != nullptr) {
+        queue_pair_->take_faults();
+        throw running_error("an RDMA transfer on {} failed: {}", queue_pair_->port_name(), completion.failure);
+      }
       if ((completion.id & receive_bit) != 0) {
         on_receive(completion.id & ~receive_bit, completion.bytes);
       } else {
@@ -219,6 +228,7 @@ class VerbsLink final : public CreditLink {
       return false;
     }
     events_.watch_readable();
+    faults_.watch_readable();
     if (!socket_ended_) socket_.watch_readable();
     return true;
   }
@@ -230,6 +240,7 @@ class VerbsLink final : public CreditLink {
   // that was accepted in part may hold no signalled request.
   void release() noexcept override {
     events_.close();
+    faults_.close();
     queue_pair_.reset();
     socket_.close();
   }
@@ -241,6 +252,7 @@ class VerbsLink final : public CreditLink {
   std::vector<std::shared_ptr<Arena>> used_;
   std::unique_ptr<verbs::QueuePair> queue_pair_;
   WatchedFile events_;
+  WatchedFile faults_;
   WatchedFile socket_;
   bool armed_ = false;
   bool socket_ended_ = false;

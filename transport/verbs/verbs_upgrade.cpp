@@ -1,92 +1,101 @@
 #include "transport/verbs/verbs_upgrade.hpp"
 
-#include <algorithm>
+#include <sstream>
 
 #include "base/close_on_fork.hpp"
-#include "base/module.hpp"
-#include "transport/address.hpp"
 #include "transport/loop/watched_file.hpp"
+#include "transport/secret.hpp"
+#include "transport/verbs/pairing.hpp"
 #include "transport/verbs/trial.hpp"
 #include "transport/verbs/verbs_link.hpp"
 
 namespace paceline {
 namespace {
 
-// Leaves the handshake time to go on to TCP.
+using verbs::Endpoint;
+
+// These leave the handshake time to go on to TCP. A pair that goes through rdma_cm is the last to be tried.
+constexpr std::size_t max_pairs_tried = 3;
 constexpr std::chrono::seconds connect_patience{5};
-constexpr std::chrono::milliseconds look_interval{20};
 
 class VerbsUpgrade final : public Upgrade {
  public:
-  VerbsUpgrade(boost::asio::io_context& loop, std::shared_ptr<verbs::Provider> provider)
-      : loop_(loop), provider_(std::move(provider)), interfaces_(provider_->interfaces()) {}
+  VerbsUpgrade(boost::asio::io_context& loop, verbs::Cards& cards)
+      : loop_(loop),
+        cards_(cards),
+        our_offer_{.endpoints = cards.endpoints(),
+                   .traffic_class = cards.settings().traffic_class,
+                   .service_level = cards.settings().service_level} {}
 
-  awaitable<void> connect(Offer offer) override {
-    const Address peer = Address::parse(offer.place);
-    connector_ = provider_->connect(peer.host, peer.port, offer.token);
-    dialled_ = peer.host;
-    co_await meet([] { return false; });
-  }
-
-  // The handshake may have come over another card than the RDMA one, as on a cluster with a management network.
-  std::string listen(const std::string& local_host, std::uint64_t token) override {
-    const auto same = std::ranges::find(interfaces_, local_host, &verbs::Interface::address);
-    const auto& host = same != interfaces_.end() ? local_host : interfaces_.front().address;
-    connector_ = provider_->listen(host, token);
-    return Address{host, connector_->port()}.text();
-  }
-
-  awaitable<void> meet(std::function<bool()> peer_gave_up) override {
-    const auto deadline = std::chrono::steady_clock::now() + connect_patience;
-    for (queue_pair_ = connector_->advance(); !queue_pair_; queue_pair_ = connector_->advance()) {
-      const auto now = std::chrono::steady_clock::now();
-      if (peer_gave_up()) throw running_error("the peer could not connect over RDMA");
-      if (now > deadline) throw running_error("no RDMA connection came about in {} s", connect_patience.count());
-      co_await readable_by(loop_, connector_->event_descriptor(), now + look_interval);
-    }
-  }
-
-  std::string prepare_trial() override {
-    trial_ = std::make_unique<verbs::Trial>(*queue_pair_);
-    return trial_->word();
-  }
-
-  awaitable<void> run_trial(std::string peers_word) override {
-    return trial_->run(loop_, std::move(peers_word), !dialled_.empty());
-  }
-
-  std::shared_ptr<Link> make_link(int socket, LinkInfo info) override {
+  awaitable<std::shared_ptr<Link>> run(Negotiation& negotiation, bool connected, int socket, LinkInfo info) override {
+    connected_ = connected;
+    if (connected) our_offer_.turn = cards_.take_turn();
+    their_offer_ = verbs::decode_offer(co_await negotiation.exchange(encode(our_offer_)));
+    const auto route = co_await find_route(negotiation);
     trial_.reset();
-    if (!dialled_.empty()) info.reason += fmt::format(" (through {})", dialled_);
+    info.reason += fmt::format(" ({})", route);
     File copy(close_on_fork([socket] { return File::duplicate(socket).release(); }));
-    return make_verbs_link(loop_, std::move(queue_pair_), std::move(copy), !dialled_.empty(), std::move(info));
+    co_return make_verbs_link(loop_, std::move(queue_pair_), std::move(copy), connected, std::move(info));
   }
 
  private:
+  // Leaves a queue pair that has passed its trial, or throws why the best pair of ports gave none.
+  awaitable<std::string> find_route(Negotiation& negotiation) {
+    auto pairs = connected_ ? rank_pairs(our_offer_, their_offer_) : rank_pairs(their_offer_, our_offer_);
+    pairs.resize(std::min(pairs.size(), max_pairs_tried));
+    std::vector<Error> failures;
+    for (const auto& pair : pairs) {
+      const Endpoint& ours = our_offer_.endpoints[connected_ ? pair.connecting : pair.listening];
+      const Endpoint& theirs = their_offer_.endpoints[connected_ ? pair.listening : pair.connecting];
+      const auto route = fmt::format("from {} to {}", ours.name(), theirs.name());
+      const auto failure = co_await negotiation.attempt(connect(negotiation, ours, theirs));
+      if (!failure && failures.empty()) co_return route;
+      if (!failure) co_return fmt::format("{}, since {}", route, cause_of(failures.front()));
+      failures.emplace_back(fmt::format("{}, {}", route, failure->what()), failure->kind());
+      queue_pair_.reset();
+      trial_.reset();
+      if (ours.uses_cm) break;
+    }
+    throw Error(failures.front());
+  }
+
+  static std::string_view cause_of(const Error& error) {
+    const std::string_view text = error.what();
+    return text.substr(0, text.find(';'));
+  }
+
+  awaitable<void> connect(Negotiation& negotiation, const Endpoint& ours, const Endpoint& theirs) {
+    const auto path = path_between(ours, theirs, cards_.settings(), their_offer_);
+    const auto connector = cards_.provider().open(path, Secret::random_number(), !connected_);
+    verbs::Greeting greeting = connector->greeting();
+    std::istringstream words(co_await negotiation.exchange(fmt::format("{} {}", greeting.number, greeting.nonce)));
+    if (!(words >> greeting.number >> greeting.nonce)) throw running_error("the peer's RDMA greeting is malformed");
+    connector->connect(greeting);
+    const auto deadline = std::chrono::steady_clock::now() + connect_patience;
+    for (queue_pair_ = connector->advance(); !queue_pair_; queue_pair_ = connector->advance()) {
+      if (std::chrono::steady_clock::now() >= deadline) {
+        throw running_error("no RDMA connection came about in {} s", connect_patience.count());
+      }
+      co_await readable_by(loop_, connector->event_descriptor(), deadline);
+    }
+    trial_ = std::make_unique<verbs::Trial>(*queue_pair_);
+    const auto peers_word = co_await negotiation.exchange(trial_->word());
+    co_await trial_->run(loop_, peers_word, connected_);
+  }
+
   boost::asio::io_context& loop_;
-  std::shared_ptr<verbs::Provider> provider_;
-  std::vector<verbs::Interface> interfaces_;
-  std::unique_ptr<verbs::Connector> connector_;
-  std::string dialled_;                  // Empty on the listening side.
+  verbs::Cards& cards_;
+  verbs::Offer our_offer_;
+  verbs::Offer their_offer_;
+  bool connected_ = false;
   std::unique_ptr<verbs::Trial> trial_;  // Its memory outlives the queue pair.
   std::unique_ptr<verbs::QueuePair> queue_pair_;
 };
 
 }  // namespace
 
-std::shared_ptr<verbs::Provider> load_verbs() {
-  if constexpr (PACELINE_VERBS == 0) throw input_error("this build has no RDMA; configure it with -DPACELINE_VERBS=ON");
-  void* entry = nullptr;
-  try {
-    entry = load_module("verbs", verbs::provider_entry);
-  } catch (const Error& error) {
-    throw input_error("{}; RDMA needs it, and the packages libibverbs1 and librdmacm1", error.what());
-  }
-  return std::shared_ptr<verbs::Provider>(reinterpret_cast<verbs::ProviderFactory*>(entry)());
-}
-
-std::unique_ptr<Upgrade> make_verbs_upgrade(boost::asio::io_context& loop, std::shared_ptr<verbs::Provider> provider) {
-  return std::make_unique<VerbsUpgrade>(loop, std::move(provider));
+std::unique_ptr<Upgrade> make_verbs_upgrade(boost::asio::io_context& loop, verbs::Cards& cards) {
+  return std::make_unique<VerbsUpgrade>(loop, cards);
 }
 
 }  // namespace paceline

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <paceline/log.hpp>
+#include <paceline/rdma.hpp>
 #include <paceline/transport.hpp>
 
 namespace paceline {
@@ -50,6 +51,7 @@ struct Options {
 
   Transport transport = Transport::automatic;
   Encryption encryption = Encryption::automatic;
+  RdmaSettings rdma;
   /// Where a shard, or a worker of a ring, listens: by default a free port of its address on the route to the
   /// coordinator.
   std::string address;

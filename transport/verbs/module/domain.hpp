@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "transport/verbs/module/handles.hpp"
 #include "transport/verbs/provider.hpp"
 
@@ -9,7 +7,7 @@ namespace paceline::verbs {
 
 class DeviceDomain final : public Domain, public std::enable_shared_from_this<DeviceDomain> {
  public:
-  explicit DeviceDomain(ibv_context* device);
+  DeviceDomain(std::shared_ptr<ibv_context> context, bool relaxed_ordering);
 
   [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
   [[nodiscard]] std::shared_ptr<Region> register_memory(std::span<std::byte> memory, Access access) override;
@@ -18,17 +16,11 @@ class DeviceDomain final : public Domain, public std::enable_shared_from_this<De
 
  private:
   [[nodiscard]] std::shared_ptr<Region> own(ibv_mr* region, std::size_t bytes);
+  [[nodiscard]] unsigned flags_for(Access access) const;
 
+  std::shared_ptr<ibv_context> context_;
   Handle<ibv_pd, ibv_dealloc_pd> domain_;
-};
-
-/// One domain a device. Which device a connection uses is known only once its address is resolved.
-class Domains {
- public:
-  [[nodiscard]] std::shared_ptr<DeviceDomain> of(ibv_context* device);
-
- private:
-  std::map<ibv_context*, std::shared_ptr<DeviceDomain>> domains_;
+  bool relaxed_ordering_;
 };
 
 /// Explains why the device refused `bytes` of memory, from errno.

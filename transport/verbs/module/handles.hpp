@@ -1,8 +1,9 @@
 #pragma once
 
+#include <dlfcn.h>
 #include <fcntl.h>
-#include <netdb.h>
 
+#include <cstdlib>
 #include <memory>
 
 #include <infiniband/verbs.h>
@@ -30,6 +31,17 @@ using EventChannel = std::shared_ptr<rdma_event_channel>;
 
 inline void require(bool succeeded, const char* action) {
   if (!succeeded) throw running_error("cannot {}: {}", action, errno_text());
+}
+
+/// For the calls that return their error rather than set errno. Providers differ in its sign.
+inline void require_zero(int result, const char* action) {
+  if (result != 0) throw running_error("cannot {}: {}", action, errno_text(std::abs(result)));
+}
+
+/// Null if the host's rdma-core is too old to have it. To link to such a call would keep the module from loading there.
+template <class Function>
+[[nodiscard]] Function* newer_call(const char* name) {
+  return reinterpret_cast<Function*>(::dlsym(RTLD_DEFAULT, name));
 }
 
 template <class Object>

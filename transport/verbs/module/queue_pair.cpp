@@ -1,6 +1,6 @@
 #include "transport/verbs/module/queue_pair.hpp"
 
-#include <cstdlib>
+#include <algorithm>
 
 namespace paceline::verbs {
 namespace {
@@ -15,25 +15,30 @@ ibv_sge piece_of(const Request& request) {
           .lkey = request.local_key};
 }
 
-// These calls return their error rather than set errno, and providers differ in its sign.
-void require_zero(int result, const char* action) {
-  if (result != 0) throw running_error("cannot {}: {}", action, errno_text(std::abs(result)));
-}
-
 }  // namespace
 
-DeviceQueuePair::DeviceQueuePair(EventChannel channel, IdHandle id, std::shared_ptr<DeviceDomain> domain)
-    : channel_(std::move(channel)),
+DeviceQueuePair::DeviceQueuePair(std::shared_ptr<Card> card, const Port& port, EventChannel channel, IdHandle id)
+    : card_(std::move(card)),
+      port_(port),
+      channel_(std::move(channel)),
       id_(std::move(id)),
-      domain_(std::move(domain)),
-      completion_channel_(created(ibv_create_comp_channel(id_->verbs), "create a completion channel")),
-      completions_(ibv_create_cq(id_->verbs, completion_depth, nullptr, completion_channel_.get(), 0)) {
+      domain_(card_->domain(id_ ? id_->verbs : nullptr)),
+      completion_channel_(created(ibv_create_comp_channel(domain_->get()->context), "create a completion channel")),
+      completions_(ibv_create_cq(domain_->get()->context, completion_depth, nullptr, completion_channel_.get(), 0)) {
   if (!completions_) throw pinning_error("create a completion queue", completion_depth * sizeof(ibv_wc));
   make_non_blocking(completion_channel_->fd);
-  ibv_port_attr port{};
-  require_zero(ibv_query_port(id_->verbs, id_->port_num, &port), "query the RDMA port");
-  max_message_bytes_ = port.max_msg_sz;
   create_queue_pair();
+  card_->watch({.owner = this, .port = port_.number, .queue_pair = get(), .completions = completions_.get()});
+}
+
+DeviceQueuePair::~DeviceQueuePair() {
+  card_->forget(this);
+  if (id_) {
+    rdma_disconnect(id());  // Fails harmlessly on an id that never connected.
+    rdma_destroy_qp(id());
+  } else {
+    ibv_destroy_qp(get());
+  }
 }
 
 void DeviceQueuePair::create_queue_pair() {
@@ -46,18 +51,14 @@ void DeviceQueuePair::create_queue_pair() {
                                       .max_recv_sge = 1,
                                       .max_inline_data = inline_bytes},
                               .qp_type = IBV_QPT_RC};
-    if (rdma_create_qp(id(), domain_->get(), &settings) == 0) {
-      queue_pair_.reset(id());
+    if (!id_) queue_pair_ = ibv_create_qp(domain_->get(), &settings);
+    if (id_ && rdma_create_qp(id(), domain_->get(), &settings) == 0) queue_pair_ = id_->qp;
+    if (queue_pair_ != nullptr) {
       max_inline_bytes_ = std::min(inline_bytes, settings.cap.max_inline_data);
       return;
     }
   }
   throw pinning_error("create a queue pair", completion_depth * sizeof(ibv_send_wr));
-}
-
-void DeviceQueuePair::disconnect(rdma_cm_id* id) {
-  rdma_disconnect(id);  // Fails harmlessly on an id that never connected.
-  rdma_destroy_qp(id);
 }
 
 void DeviceQueuePair::post_sends(std::span<const Request> chain) {
@@ -75,14 +76,14 @@ void DeviceQueuePair::post_sends(std::span<const Request> chain) {
     entry.wr.rdma.rkey = request.remote_key;
   }
   ibv_send_wr* refused = nullptr;
-  require_zero(ibv_post_send(id_->qp, requests_.data(), &refused), "post an RDMA request");
+  require_zero(ibv_post_send(get(), requests_.data(), &refused), "post an RDMA request");
 }
 
 void DeviceQueuePair::post_receive(const Request& request) {
   ibv_sge piece = piece_of(request);
   ibv_recv_wr entry{.wr_id = request.id, .sg_list = &piece, .num_sge = 1};
   ibv_recv_wr* refused = nullptr;
-  require_zero(ibv_post_recv(id_->qp, &entry, &refused), "post an RDMA receive");
+  require_zero(ibv_post_recv(get(), &entry, &refused), "post an RDMA receive");
 }
 
 std::size_t DeviceQueuePair::poll(std::span<Completion> completions) {

@@ -1,22 +1,25 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 
-#include "transport/verbs/module/domain.hpp"
+#include "transport/verbs/module/card.hpp"
 
 namespace paceline::verbs {
 
 class DeviceQueuePair final : public QueuePair {
  public:
-  /// `id` must be bound to the domain's device.
-  DeviceQueuePair(EventChannel channel, IdHandle id, std::shared_ptr<DeviceDomain> domain);
+  /// For a connection that rdma_cm makes, `id` is bound to the port.
+  DeviceQueuePair(std::shared_ptr<Card> card, const Port& port, EventChannel channel = {}, IdHandle id = {});
+  DeviceQueuePair(const DeviceQueuePair&) = delete;
+  DeviceQueuePair& operator=(const DeviceQueuePair&) = delete;
+  ~DeviceQueuePair() override;
 
+  [[nodiscard]] ibv_qp* get() const { return queue_pair_; }
   [[nodiscard]] rdma_cm_id* id() const { return id_.get(); }
-  void limit_messages(std::size_t bytes) { max_message_bytes_ = std::min(max_message_bytes_, bytes); }
 
   [[nodiscard]] Domain& domain() override { return *domain_; }
-  [[nodiscard]] std::size_t max_message_bytes() const override { return max_message_bytes_; }
+  [[nodiscard]] std::string port_name() const override { return port_.name(); }
+  [[nodiscard]] std::size_t max_message_bytes() const override { return port_.max_message_bytes; }
   [[nodiscard]] std::size_t max_inline_bytes() const override { return max_inline_bytes_; }
   void post_sends(std::span<const Request> chain) override;
   void post_receive(const Request& request) override;
@@ -24,20 +27,22 @@ class DeviceQueuePair final : public QueuePair {
   void arm() override;
   [[nodiscard]] int event_descriptor() const override { return completion_channel_->fd; }
   bool take_events() override;
+  [[nodiscard]] int fault_descriptor() const override { return card_->event_descriptor(); }
+  void take_faults() override { card_->take_events(); }
 
  private:
-  static void disconnect(rdma_cm_id* id);
   void create_queue_pair();
 
   // Each must be destroyed before those above it.
+  std::shared_ptr<Card> card_;
+  Port port_;
   EventChannel channel_;
   IdHandle id_;
   std::shared_ptr<DeviceDomain> domain_;
   Handle<ibv_comp_channel, ibv_destroy_comp_channel> completion_channel_;
   Handle<ibv_cq, ibv_destroy_cq> completions_;
-  Handle<rdma_cm_id, disconnect> queue_pair_;
+  ibv_qp* queue_pair_ = nullptr;
 
-  std::size_t max_message_bytes_ = 0;
   std::size_t max_inline_bytes_ = 0;
   std::array<ibv_send_wr, send_depth> requests_{};
   std::array<ibv_sge, send_depth> pieces_{};
