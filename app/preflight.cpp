@@ -117,7 +117,7 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
   const Options options = validated(train::options_of(job));
   if (options.transport != Transport::automatic) {
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
-                   [&] { return require_transport(options.transport); });
+                   [&] { return require_transport(options.transport, options.rdma); });
   }
   Run run{train::RunFolder(arguments.out)};
   std::optional<train::Checkpoint> saved;

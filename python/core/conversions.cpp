@@ -34,6 +34,34 @@ std::chrono::milliseconds time_in(nb::handle role, const char* name) {
   return std::chrono::milliseconds(std::llround(std::min(seconds, 1e9) * 1000));
 }
 
+// A bool would pass for a number.
+template <class Value>
+bool try_setting(nb::handle given, Value& value) {
+  return nb::isinstance<nb::bool_>(given) == std::is_same_v<Value, bool> && nb::try_cast(given, value);
+}
+
+template <class Value>
+bool try_setting(nb::handle given, std::optional<Value>& value) {
+  return try_setting(given, value.emplace());
+}
+
+RdmaSettings rdma_of(nb::handle given) {
+  if (!nb::isinstance<nb::dict>(given)) throw input_error("rdma is {}, but must be a dict", nb::repr(given).c_str());
+  RdmaSettings settings;
+  auto fields = settings.fields();
+  fields.push_back({"rdma.near", &settings.near});
+  for (const auto& entry : nb::borrow<nb::dict>(given)) {
+    const std::string name = nb::str(entry.first).c_str();
+    const auto found = std::ranges::find(fields, name, &RdmaSettings::Field::name);
+    if (found == fields.end())
+      throw input_error("rdma has no setting '{}'; see docs/rdma.md for those that it has", name);
+    if (!std::visit([&](auto* value) { return try_setting(entry.second, *value); }, found->value)) {
+      throw input_error("{} cannot be {}", found->key, nb::repr(entry.second).c_str());
+    }
+  }
+  return settings;
+}
+
 template <class Optimizer>
 Rule optimizer_of(nb::handle settings) {
   Optimizer rule;
@@ -84,6 +112,7 @@ Options options_of(nb::handle role) {
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};
   options.transport = transport_called(field<std::string>(role, "transport"));
   options.encryption = encryption_called(field<std::string>(role, "encryption"));
+  options.rdma = rdma_of(role.attr("rdma"));
   return validated(options);  // Before any rank waits for another.
 }
 

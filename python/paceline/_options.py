@@ -1,5 +1,6 @@
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 LATE = 2**32 - 1  # The rank of a worker that joins a running job.
@@ -13,6 +14,7 @@ class Options(TypedDict, total=False):
     job: str
     transport: str
     encryption: str
+    rdma: dict[str, str | int | bool]
     address: str
     advertise: str
     interface: str
@@ -39,6 +41,7 @@ class Role:
     job: str = ""
     transport: str = "auto"
     encryption: str = "auto"
+    rdma: dict[str, str | int | bool] = field(default_factory=dict)
     address: str = ""
     advertise: str = ""
     join_seconds: float = 600  # Scripts load data and models first, and some ranks take much longer.
@@ -46,6 +49,18 @@ class Role:
     wait_seconds: float = 600
     out: str = ""
     trace: bool = False
+
+
+def near_current_gpu(role: Role) -> Role:
+    """It starts no CUDA, which would break a later fork."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized() or not isinstance(role.rdma, dict):
+        return role
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    if not hasattr(gpu, "pci_bus_id"):  # An older PyTorch does not say.
+        return role
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    return replace(role, rdma={"near": address, **role.rdma})
 
 
 def link_settings() -> dict[str, str]:

@@ -12,7 +12,7 @@ from paceline import _core
 from paceline._errors import Error, InputError, log
 from paceline._launchers import Place, find_place
 from paceline._lifetime import Lifetime
-from paceline._options import LATE, Options, Role, link_settings
+from paceline._options import LATE, Options, Role, link_settings, near_current_gpu
 
 _MOST_SHARDS = 1024
 _REFUSAL_SECONDS = 5  # How long a rank that a coordinator elsewhere has refused tries to tell the other ranks.
@@ -70,7 +70,7 @@ class Session:
         if subgroup is not None and given["out"]:
             given["out"] += f"/group-{sys.modules['torch.distributed'].get_global_rank(subgroup, 0)}"
         interface = given.pop("interface", "")
-        role = Role(**given)
+        role = near_current_gpu(Role(**given))
         _core.check_role(role)
         if interface and not role.address:
             role = replace(role, address=_core.address_on(interface))

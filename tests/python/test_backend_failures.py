@@ -99,6 +99,7 @@ def test_bad_arguments_are_refused_and_the_group_goes_on():
             "only all_reduce takes a sparse": lambda: dist.broadcast(one.to_sparse(), 0),
             "no memory of its own": lambda: dist.all_reduce(torch.ones(4, device="meta")),
             "must be a dict with some of": lambda: dist.new_group(pg_options={"speed": 3}),
+            "rdma.retry_count is": lambda: dist.new_group(pg_options={"rdma": {"retry_count": 8}}),
         }
         for text, call in refusals.items():
             with pytest.raises(paceline.InputError, match=text):

@@ -132,6 +132,16 @@ TEST(JobFile, AMistakeIsNamedWithItsLine) {
   EXPECT_THAT(error_in(clean, {"train.epochs=0,5"}), HasSubstr("not \"0,5\""));
 }
 
+TEST(JobFile, RdmaSettingsThatAreLeftOutStayUnset) {
+  const Job job = load(job_text(load(clean + "[rdma]\ncards = 'a:1'\ntraffic_class = 0", {"rdma.all_cards=false"})));
+  const RdmaSettings rdma = train::options_of(job).rdma;
+  EXPECT_EQ(rdma.cards, "a:1");
+  EXPECT_EQ(rdma.traffic_class, 0);
+  EXPECT_EQ(rdma.all_cards, false);
+  EXPECT_EQ(rdma.service_level, std::nullopt);
+  EXPECT_THAT(error_in(clean, {"rdma.service_level=16"}), HasSubstr("must be a whole number from 0 to 15"));
+}
+
 TEST(JobFile, EverySettingIsInTheManualAndEveryShippedFileLoads) {
   const auto manual = read_file(in_source("docs/job-file.md"));
   Job job;

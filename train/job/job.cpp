@@ -129,6 +129,7 @@ Options options_of(const Job& job) {
           .shard_threads = static_cast<std::uint32_t>(cluster.shard_threads),
           .transport = transport_called(cluster.transport),
           .encryption = encryption_called(cluster.encryption),
+          .rdma = job.rdma,
           .chunk_bytes = static_cast<std::size_t>(cluster.chunk_bytes),
           .window = static_cast<std::uint32_t>(cluster.window),
           .gathers_states = false,

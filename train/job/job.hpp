@@ -34,6 +34,8 @@ struct Job {
     double wait_seconds = 600;
   } cluster;
 
+  RdmaSettings rdma;
+
   struct Model {
     std::string name = "mlp";
     std::vector<std::int64_t> hidden{512, 256};

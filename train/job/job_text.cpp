@@ -8,7 +8,10 @@ namespace {
 
 struct ValueText {
   std::string operator()(const std::string* text) const { return text->empty() ? "" : shown(toml::value(*text)); }
-  std::string operator()(const std::optional<double>* value) const { return *value ? fmt::format("{}", **value) : ""; }
+  template <class Value>
+  std::string operator()(const std::optional<Value>* value) const {
+    return *value ? fmt::format("{}", **value) : "";
+  }
   std::string operator()(const std::array<double, 2>* pair) const {
     return fmt::format("[{}]", fmt::join(*pair, ", "));
   }
@@ -36,6 +39,7 @@ std::string job_text(Job job) {
   auto text = fmt::format("version = {}\n", job_version);
   std::string_view section;
   for (const Setting& setting : settings_of(job)) {
+    if (line_of(setting).empty()) continue;
     if (section != section_of(setting.key)) text += fmt::format("\n[{}]\n", section_of(setting.key));
     section = section_of(setting.key);
     text += line_of(setting);

@@ -125,6 +125,10 @@ std::vector<Setting> settings_of(Job& job) {
                       {"log.events", &job.log.events},
                       {"log.trace", &job.log.trace},
                   });
+  for (const auto& field : job.rdma.fields()) {
+    const Range range{static_cast<double>(field.least), static_cast<double>(field.most)};
+    std::visit([&](auto* value) { settings.push_back({field.key, value, range}); }, field.value);
+  }
   return settings;
 }
 

@@ -23,7 +23,8 @@ struct Range {
 struct Setting {
   std::string_view key;
   std::variant<std::int64_t*, double*, std::optional<double>*, std::array<double, 2>*, bool*, std::string*,
-               std::vector<std::int64_t>*, std::vector<std::string>*>
+               std::vector<std::int64_t>*, std::vector<std::string>*, std::optional<std::int64_t>*,
+               std::optional<bool>*>
       value;
   Range range;                            ///< A string that has one may be given as a whole number.
   std::vector<std::string_view> choices;  ///< Empty for a string that is free.

@@ -39,7 +39,10 @@ class Assignment {
   }
 
   void operator()(double* target) const { *target = number(node_, "a number"); }
-  void operator()(std::optional<double>* target) const { *target = number(node_, "a number"); }
+  template <class Value>
+  void operator()(std::optional<Value>* target) const {
+    (*this)(&target->emplace());
+  }
 
   void operator()(std::array<double, 2>* target) const {
     const auto* pair = node_.as_array();

@@ -8,10 +8,10 @@ from typing import Any
 
 from paceline import _core
 from paceline._errors import Error, InputError, log
-from paceline._options import Role, link_settings
+from paceline._options import Role, link_settings, near_current_gpu
 from paceline._store import gather
 
-_OPTIONS = ("transport", "encryption", "advertise", "interface", "silence_seconds")
+_OPTIONS = ("transport", "encryption", "rdma", "advertise", "interface", "silence_seconds")
 _LEAST_JOIN_SECONDS = 5  # A timeout may be meant for collectives alone.
 
 
@@ -21,7 +21,7 @@ def _role_of(options: object, rank: int, on_one_host: bool, token: str) -> Role:
     given: dict[str, Any] = {**link_settings(), **options}
     interface = given.pop("interface", "")
     address = _core.address_on(interface) if interface else _core.listening_address("", on_one_host)
-    return Role(rank=rank, job=token, address=address, **given)
+    return near_current_gpu(Role(rank=rank, job=token, address=address, **given))
 
 
 def _share(exchange: Any, global_ranks: list[int], text: str, error: Error | None) -> list[str]:
