@@ -2,11 +2,13 @@
 
 #include "app/cluster/cluster.hpp"
 #include "app/console.hpp"
+#include "app/rdma_doctor.hpp"
 #include "app/trial_job.hpp"
 #include "models/device_choice.hpp"
 #include "models/gpu_checks.hpp"
 #include "models/network.hpp"
 #include "transport/network.hpp"
+#include "transport/verbs/settings.hpp"
 
 namespace paceline::app {
 namespace {
@@ -52,14 +54,25 @@ std::string check_device(std::string_view device) {
 }
 
 template <class Check>
-bool show(Console& console, std::string_view name, Check check) {
+bool show(Console& console, std::string_view name, Check check, std::size_t width = 5) {
   try {
-    console.line(fmt::format("  {:<5} works  {}", name, check()));
+    console.line(fmt::format("  {:<{}} works  {}", name, width, check()));
     return true;
   } catch (const std::exception& error) {
-    console.line(fmt::format("  {:<5} no     {}", name, error.what()));
+    console.line(fmt::format("  {:<{}} no     {}", name, width, error.what()));
     return false;
   }
+}
+
+void show_rdma(Console& console, const RdmaSettings& settings) {
+  const auto checks =
+      rdma_checks(settings, [](const RdmaSettings& port) { run_trial_job(Transport::rdma, exchange_once, {}, port); });
+  if (checks.empty()) return;
+  const auto set = verbs::to_string(settings);
+  console.line(fmt::format("RDMA, with {}", set.empty() ? "no PACELINE_RDMA_ variable set" : set));
+  std::size_t width = 0;
+  for (const auto& check : checks) width = std::max(width, check.name.size());
+  for (const auto& check : checks) show(console, check.name, check.run, width);
 }
 
 }  // namespace
@@ -67,11 +80,13 @@ bool show(Console& console, std::string_view name, Check check) {
 int doctor_command(const DoctorArguments& arguments) {
   if (const auto launch = detect_launch()) return doctor_as_task(*launch, arguments);
   Console console;
+  const auto rdma = verbs::completed({});
   bool can_send = false;
   console.line("transports, in the order that auto tries them");
   for (const auto transport : {Transport::shm, Transport::rdma, Transport::tcp}) {
     can_send |= show(console, to_string(transport), [&] { return check_transport(transport); });
   }
+  show_rdma(console, rdma);
   bool can_compute = false;
   console.line("devices");
   for (const std::string_view device : {"cpu", "cuda"}) {

@@ -13,10 +13,13 @@ namespace paceline::app {
 
 namespace asio = boost::asio;
 
-void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log) {
+void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log,
+                   const RdmaSettings& rdma) {
   asio::io_context loop;
-  Options options{
-      .secret = Secret::random_text(), .transport = transport, .timeouts = {.join = std::chrono::seconds(10)}};
+  Options options{.secret = Secret::random_text(),
+                  .transport = transport,
+                  .rdma = rdma,
+                  .timeouts = {.join = std::chrono::seconds(10)}};
   std::exception_ptr shards_failure;
   std::promise<void> listening;
   auto listens = listening.get_future();

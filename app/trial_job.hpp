@@ -7,6 +7,7 @@
 namespace paceline::app {
 
 /// Runs a whole job in this process: a coordinator, a shard, and one worker that does `work` and leaves.
-void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log = {});
+void run_trial_job(Transport transport, const std::function<void(blocking::Worker&)>& work, LogSink log = {},
+                   const RdmaSettings& rdma = {});
 
 }  // namespace paceline::app

@@ -1,5 +1,5 @@
-// One role of a job on the public API, for tests that watch real processes from outside. PROBE_SILENCE_S sets that
-// timeout.
+// One role of a job on the public API, for tests that watch real processes from outside. PROBE_SILENCE_S and
+// PROBE_JOIN_S set those timeouts, and PROBE_LOG prints the log.
 //
 //   probe TRANSPORT servers WORKERS SHARDS                   prints its address
 //   probe TRANSPORT stamps ADDRESS RANK WORKERS BOUND STEPS  prints what each read holds
@@ -200,6 +200,10 @@ int main(int count, char** values) try {
   Options options;
   if (const char* seconds = std::getenv("PROBE_SILENCE_S"))
     options.timeouts.silence = std::chrono::seconds(std::stoi(seconds));
+  if (const char* seconds = std::getenv("PROBE_JOIN_S"))
+    options.timeouts.join = std::chrono::seconds(std::stoi(seconds));
+  if (std::getenv("PROBE_LOG") != nullptr)
+    options.log = [](Severity, std::string_view line) { fmt::print(stderr, "{}\n", line); };
   options.transport = transport_called(words.at(0));
   if (words.at(1) == "servers") {
     options.workers = number(2);

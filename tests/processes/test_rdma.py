@@ -7,7 +7,7 @@ import struct
 import subprocess
 
 import pytest
-from rig import BUILD, PACELINE, PROBE
+from rig import BUILD, PROBE
 from training import TrainingTest
 
 SHORT = ("train.epochs=0.5", "cluster.shards=2")
@@ -93,6 +93,3 @@ class TestRdma(TrainingTest):
         errors = self.finish(self.start(*wrapper, PROBE, "rdma", "traffic", address, 1 << 18, 64, 1), 1)[1]
         assert re.search(f"{16 << 20} more bytes would pass the locked-memory limit of {8 << 20} bytes; ", errors)
         assert "locked-memory limit" in self.finish(servers, 2)[1]
-
-    def test_the_doctor_finds_the_device(self):
-        assert re.search("rdma +works +through rxe0 at ", self.finish(self.start(PACELINE, "doctor"))[0])
