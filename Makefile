@@ -49,12 +49,13 @@ test-all:
 test-rdma: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
-	$(IN_GUEST) test_rdma.py
+	$(IN_GUEST) test_rdma.py test_rdma_cards.py::TestCards
 
 test-rdma-long: configure
 	scripts/install-packages guest
 	cmake --build --preset $(PRESET)
 	RDMA_GUEST_TIMEOUT=3600 $(IN_GUEST) test_gpu_rdma.py test_staleness.py test_each_victim.py \
+		test_rdma_cards.py::TestFurtherCases \
 		$(foreach name,failover failures library workloads compression,test_$(name).py::TestOnEveryTransport)
 
 test-cluster: build python

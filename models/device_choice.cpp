@@ -72,6 +72,13 @@ DeviceChoice choose_device(const DeviceRequest& request) {
   return device_choice;
 }
 
+std::string first_choice_of_gpu(std::uint32_t rank) try {
+  const auto all = gpus().list();
+  return all[rank % all.size()].pci_address;
+} catch (const Error&) {
+  return {};
+}
+
 void require_gpu() {
   try {
     (void)gpus().list();

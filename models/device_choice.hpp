@@ -24,6 +24,9 @@ struct DeviceChoice {
 /// Error if the device cannot be had; "auto" takes the CPU then, and its description says why.
 [[nodiscard]] DeviceChoice choose_device(const DeviceRequest& request);
 
+/// The PCI address of the GPU that it would take on an idle host. Empty if there is none.
+[[nodiscard]] std::string first_choice_of_gpu(std::uint32_t rank);
+
 /// Throws Error unless a GPU and NVIDIA's libraries are there. It takes no GPU's memory.
 void require_gpu();
 [[nodiscard]] std::unique_ptr<Backend> gpu_backend(int index, Precision precision);

@@ -34,7 +34,10 @@ awaitable<Hello> CoordinatorLink::connect() {
   election_.follow({0, address_});
   Hello hello = role_.hello();
   // Nobody could ask such a worker for its vote, or reach a shard in its process.
-  if (link.is_behind_nat && hello.kind == RoleKind::worker && !role_.advertising().is_set()) co_return hello;
+  if (link.is_behind_nat && hello.kind == RoleKind::worker && !role_.advertising().is_set()) {
+    role_.log(Severity::info, "this worker is behind NAT or a proxy, and advertises no address, so it has no vote");
+    co_return hello;
+  }
   hello.ballots = advertised(election_.listen(Address{own_host()}));
   hello.can_start_shard = role_.options().start_shard != nullptr;
   co_return hello;
