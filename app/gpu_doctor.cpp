@@ -179,7 +179,7 @@ class GpuDoctor {
     const auto declare = [&](blocking::Worker& worker) {
       path = worker.dense("trial", {{"values", {gpu_page_bytes}}}, Add{}, bsp(), {}, Gpu{gpu}).gpu_path();
     };
-    run_trial_job(Transport::rdma, declare, log);
+    run_trial_job(Transport::rdma, declare, log, {.near = gpus().list().at(static_cast<std::size_t>(gpu)).pci_address});
     if (path != "staging") return verdict(true, fmt::format("{} passed its trial transfer, both ways", path));
     if (explanation.find("failed its trial") != std::string::npos) return verdict(false, explanation);
     console_.line(fmt::format("  absent {}", explanation));

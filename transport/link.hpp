@@ -64,6 +64,7 @@ struct LinkInfo {
   std::uint16_t remote_port = 0;
   bool is_remote = false;  ///< Its bytes may leave this host.
   bool is_encrypted = false;
+  std::string rdma_port;       ///< Of our end, as RdmaSettings::cards names it.
   bool is_behind_nat = false;  ///< The peer sees another address than that of our end.
   bool is_forwarded = false;   ///< We see another than that of its end.
 };

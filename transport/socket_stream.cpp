@@ -16,7 +16,7 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-// An attempt at RDMA may take 7 s of it.
+// An attempt at RDMA may take 9 s of it.
 constexpr std::chrono::seconds handshake_patience{10};
 
 auto into(error_code& error) { return asio::redirect_error(asio::use_awaitable, error); }

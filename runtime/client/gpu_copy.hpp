@@ -63,7 +63,7 @@ class GpuCopy {
 
   awaitable<void> await_idle();
   awaitable<void> run(std::function<void()> task);
-  awaitable<void> try_gpu_direct(std::string host);
+  awaitable<void> try_gpu_direct(std::string port);
   [[nodiscard]] Reach reach(Link& link);
   void take_arrivals();
 
@@ -87,7 +87,8 @@ class GpuCopy {
   std::vector<std::unique_ptr<Event>> events_;  // By tensor.
   std::unique_ptr<Event> closing_;              // Stands for the tensors that were not marked.
 
-  std::unique_ptr<GpuDirectTrial> trial_;  // Kept once it is made, since freeing its memory would wait for the GPU.
+  // By port. They are kept, since freeing their memory would wait for the GPU.
+  std::map<std::string, std::unique_ptr<GpuDirectTrial>> trials_;
   std::string why_no_rdma_;
   std::string why_no_dma_buf_;
   std::string why_peermem_;

@@ -37,13 +37,11 @@ awaitable<void> GpuCopy::open() {
   if (table_.on_ring()) paths_[DevicePath::staging] = "a ring sums on the host";
   if (table_.codec() != nullptr) paths_[DevicePath::staging] = "a codec runs on the host";
   const auto switched_off = why_switched_off();
-  const auto rdma_link = [this]() -> Link* {
-    for (Peer* shard : table_.role().shards()) {
-      if (shard != nullptr && shard->link().info().transport == Transport::rdma) return &shard->link();
-    }
-    return nullptr;
+  const auto is_rdma = [](const Peer* shard) {
+    return shard != nullptr && shard->link().info().transport == Transport::rdma;
   };
-  const bool for_rdma = paths_.empty() && rdma_link() != nullptr;
+  const auto& shards = table_.role().shards();
+  const bool for_rdma = paths_.empty() && std::ranges::any_of(shards, is_rdma);
   if (for_rdma && !switched_off.empty()) why_no_rdma_ = switched_off;
   const std::function<void()> prepare = [this, for_rdma] {
     for (Twins* twins : {&weights_, &gradients_}) {
@@ -52,29 +50,34 @@ awaitable<void> GpuCopy::open() {
     }
   };
   co_await run(prepare);
-  Link* link = for_rdma && !trial_ ? rdma_link() : nullptr;
-  if (link != nullptr && reach(*link).path != DevicePath::staging) co_await try_gpu_direct(link->info().local_host);
+  // NOLINTNEXTLINE(modernize-loop-convert): a failover may change the links meanwhile.
+  for (std::size_t owner = 0; for_rdma && owner < shards.size(); ++owner) {
+    if (!is_rdma(shards[owner]) || reach(shards[owner]->link()).path == DevicePath::staging) continue;
+    const std::string port = shards[owner]->link().info().rdma_port;
+    if (!trials_.contains(port)) co_await try_gpu_direct(port);
+  }
 }
 
 // The trial's memory is made as the table's is, so that the card takes the same path to it.
-awaitable<void> GpuCopy::try_gpu_direct(std::string host) {
-  const std::function<void()> fill = [this] {
+awaitable<void> GpuCopy::try_gpu_direct(std::string port) {
+  auto* trial = &trials_[port];
+  const std::function<void()> fill = [this, trial] {
     Twins source{Arena::allocate(GpuDirectTrial::bytes, Sharing::read)};
     Twins target{Arena::allocate(GpuDirectTrial::bytes, Sharing::write)};
     for (Twins* twins : {&source, &target}) {
       allocate(*twins, GpuDirectTrial::bytes);
       open_to_rdma(*twins);
     }
-    trial_ = std::make_unique<GpuDirectTrial>(source.gpu, target.gpu);
-    trial_->fill(*inward_stream_);
+    *trial = std::make_unique<GpuDirectTrial>(source.gpu, target.gpu);
+    (*trial)->fill(*inward_stream_);
   };
   co_await run(fill);
   WorkerRole& role = table_.role();
-  role.spawn(trial_->transfer(role, std::move(host)));  // Its links must be closed even if this wait is cancelled.
-  const std::function<bool()> has_transferred = [this] { return trial_->has_transferred(); };
+  role.spawn((*trial)->transfer(role, port));  // Its links must be closed even if this wait is cancelled.
+  const std::function<bool()> has_transferred = [trial] { return (*trial)->has_transferred(); };
   co_await role.wait_for(has_transferred, "a trial of GPUDirect");
-  const std::function<void()> verify = [this] {
-    const auto why = refusal_of([&] { trial_->verify(*gpu_.device, *inward_stream_); });
+  const std::function<void()> verify = [this, trial] {
+    const auto why = refusal_of([&] { (*trial)->verify(*gpu_.device, *inward_stream_); });
     if (!why.empty()) why_no_rdma_ = fmt::format("GPUDirect failed its trial transfer: {}", why);
   };
   co_await run(verify);
@@ -108,7 +111,8 @@ Reach GpuCopy::reach(Link& link) {
 
 Arena& GpuCopy::reach(Peer& shard, std::uint32_t owner) {
   Reach worst = reach(shard.link());
-  if (worst.path != DevicePath::staging && !trial_) worst = {DevicePath::staging, "this link has had no trial"};
+  if (worst.path != DevicePath::staging && !trials_.contains(shard.link().info().rdma_port))
+    worst = {DevicePath::staging, "this link's port has had no trial"};
   if (!why_no_dma_buf_.empty() && shard.link().info().transport == Transport::rdma) {
     worst.why = fmt::format("dma-buf: {}{}{}", why_no_dma_buf_, worst.why.empty() ? "" : "; ", worst.why);
   }

@@ -51,9 +51,8 @@ awaitable<void> within_silence(Role& role, std::function<bool()> is_done, const 
   if (!is_done()) throw running_error("{}", complaint);
 }
 
-awaitable<void> connect_ends(TrialEnd& one, TrialEnd& other, std::string host) {
-  Network& network = *one.role.environment().network;
-  const Address any_port{.host = std::move(host)};
+awaitable<void> connect_ends(TrialEnd& one, TrialEnd& other, Network& network) {
+  const Address any_port{.host = "127.0.0.1"};
   const auto listener = network.listen(any_port, Transport::rdma, [&other](std::shared_ptr<Link> link) {
     if (other.link) return;
     other.link = std::move(link);
@@ -83,11 +82,14 @@ void GpuDirectTrial::fill(Stream& stream) {
   stream.wait("the upload for a trial transfer");
 }
 
-awaitable<void> GpuDirectTrial::transfer(Role& role, std::string host) {
+awaitable<void> GpuDirectTrial::transfer(Role& role, std::string port) {
+  NetworkSettings settings{.secret = Secret(Secret::random_text(), "a trial"), .rdma = role.options().rdma};
+  settings.rdma.cards = std::move(port);
+  const auto network = host_network(role.loop(), settings, {});
   TrialEnd at_gpu(role);
   TrialEnd at_host(role);
   try {
-    co_await connect_ends(at_gpu, at_host, std::move(host));
+    co_await connect_ends(at_gpu, at_host, *network);
     for (Arena* arena : {source_.get(), target_.get()}) {
       const Reach reach = at_gpu.link->reach(*arena);
       if (reach.path == DevicePath::staging) throw running_error("{}", reach.why);

@@ -19,8 +19,8 @@ class GpuDirectTrial {
 
   /// Blocks its thread.
   void fill(Stream& stream);
-  /// `host` is this process's address on the card's network. It keeps its failure for verify().
-  awaitable<void> transfer(Role& role, std::string host);
+  /// Through that port, and no other. It keeps its failure for verify().
+  awaitable<void> transfer(Role& role, std::string port);
   [[nodiscard]] bool has_transferred() const { return has_transferred_; }
   /// Blocks its thread. Throws the reason why the card is not to be trusted.
   void verify(GpuDevice& device, Stream& stream);

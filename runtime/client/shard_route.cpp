@@ -85,7 +85,8 @@ class ShardRoute final : public Route, private HostReducer::Shards {
     }
     table_.expose(*shard, is_unsafe_ ? *landed_.back().arena : table_.host_landing());
     table_.prepare_to_send(*shard);
-    for (std::uint32_t chunk = 0; chunk < chunks_.size(); ++chunk) {
+    for (std::uint32_t turn = 0; turn < chunks_.size(); ++turn) {
+      const auto chunk = table_.order()[turn];
       if (chunks_[chunk].owner == owner && requests_[chunk].unanswered) send(chunk);
     }
   }

@@ -109,6 +109,7 @@ class WorkerTable final : public DeclaredTable {
   };
 
   [[nodiscard]] const ChunkRequest& request() const { return request_; }
+  [[nodiscard]] const ChunkOrder& order() const { return order_; }
   /// Null unless the table is compressed.
   [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }
   [[nodiscard]] LocalSpan chunk_weights(std::size_t chunk) const { return chunk_of(*weights_, chunk); }

@@ -183,7 +183,7 @@ class TestFurtherCases(CardsTest):
         assert [" dc" in flags for flags in mappings] == [is_kept_from_children] * 2
 
     @pytest.mark.parametrize(("setting", "flag"), [("", RELAXED_ORDERING), ("false", 0)])
-    def test_payloads_have_relaxed_ordering_and_receives_never(self, setting, flag):
+    def test_payloads_have_relaxed_ordering_and_a_links_receives_do_not(self, setting, flag):
         settings = environment("", cards="rxe0", relaxed_ordering=setting)
         errors = self.exchange(settings | {"VERBS_SHOW_FLAGS": "1"}, settings)
         flags = {int(word) for word in re.findall(r"access (\d+)", errors)}

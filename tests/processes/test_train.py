@@ -134,6 +134,6 @@ class TestTrain(TrainingTest):
 
     def test_the_doctor_tries_each_transport_and_device(self):
         output = self.finish(self.start(PACELINE, "doctor", env=os.environ | {"PACELINE_MODULE_DIR": "/nowhere"}))[0]
-        for name in (*TRANSPORTS, "cpu"):
+        for name in (*TRANSPORTS, "tls", "cpu"):
             assert re.search(f"{name} +works", output)
         assert re.search("rdma +no .*(libibverbs1|-DPACELINE_VERBS=ON)", output)

@@ -57,6 +57,25 @@ TEST(PushOrder, ChangesNoBitEvenIfAShardIsLost) {
   for (const auto& consistency : {bsp(), allreduce()}) EXPECT_EQ(train(consistency, true), train(consistency, false));
 }
 
+TEST(PushOrder, IsKeptByAWorkerThatSendsAgainWhileAnotherHasYetToBegin) {
+  Simulation world(2);
+  const auto work = [&](Worker& worker) -> awaitable<void> {
+    const std::vector<TensorSpec> tensors{{"a", {9000}}, {"b", {9000}}};
+    const Table table = co_await worker.dense("t", tensors, Add{}, bsp());
+    const std::vector<std::size_t> reversed{0, 1};
+    table.set_push_order(reversed);
+    if (worker.rank() == 1) {
+      co_await world.sleep(1s);
+      world.kill("shard 1");
+      co_await world.sleep(2s);
+    }
+    std::ranges::fill(table.gradient(0), 1.0F);
+    co_await table.push_pull(1);
+    EXPECT_EQ(table.weights(0)[8999], 2);
+  };
+  EXPECT_THAT(world.run(job_of(2, 2, 2), work), testing::ElementsAre(testing::Key("shard 1")));
+}
+
 TEST(PushOrder, IsRefusedForATensorThatIsNotThereAndWithinAStep) {
   Simulation world(3);
   const auto work = [&](Worker& worker) -> awaitable<void> {

@@ -143,6 +143,32 @@ TEST_F(CardChoice, TheGidIsRoceV2WithAnIpAddressWhereverItLies) {
               HasSubstr("a0:1 has no GID at rdma.gid_index 3, and would take 103 by itself"));
 }
 
+TEST_F(CardChoice, TheGidOfAnotherContainerIsPassedOver) {
+  auto& gids = a.add_roce("a0", "10.0.0.1").gids;
+  gids.insert(gids.begin() + 2, {"::ffff:10.0.0.77", "RoCE v2"});
+  EXPECT_EQ(a.offer().endpoints[0].name(), "a0:1 (10.0.0.1)");
+}
+
+TEST_F(CardChoice, AfterAFailureComeARailAndThenTwoOtherPorts) {
+  add_four_rails();
+  Offer ours = a.offer();
+  Offer theirs = b.offer();
+  for (std::uint32_t rail = 0; rail < 4; ++rail) {
+    ours.endpoints[rail].distance = rail;
+    theirs.endpoints[rail].distance = 3 - rail;
+  }
+  auto pairs = rank_pairs(ours, theirs);
+  pairs.resize(3);
+  EXPECT_THAT(pairs, ElementsAre(verbs::Pair{0, 3}, verbs::Pair{0, 0}, verbs::Pair{1, 2}));
+}
+
+TEST_F(CardChoice, AFastPortWithNoAddressDoesNotPassOverOneThatHasOne) {
+  for (MadeUpHost* host : {&a, &b}) host->add_roce("fast", "").rate_gbit = 400;
+  a.add_roce("slow", "10.0.0.1").rate_gbit = 100;
+  b.add_roce("slow", "10.0.0.2").rate_gbit = 100;
+  EXPECT_THAT(routes(a.offer(), b.offer(), 1), ElementsAre("slow>slow"));
+}
+
 TEST_F(CardChoice, PortsThatCannotBeUsedAreLeftOutOrNamed) {
   a.add_roce("efa0", "").port.fabric = verbs::Fabric::datagrams_only;
   a.add_infiniband("ib0", 1).port.state = "init";

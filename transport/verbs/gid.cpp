@@ -74,7 +74,7 @@ std::vector<Subnet> own_subnets() {
   return subnets;
 }
 
-// The table has holes, which are wide in a container, as the entries of other network namespaces are hidden.
+// The table has holes. Some drivers hide the entries of other network namespaces, and others list them.
 std::vector<GidEntry> read_gids(const std::filesystem::path& port) {
   std::vector<GidEntry> table;
   for (std::uint32_t index = 0; index < max_entries; ++index) {
@@ -87,9 +87,13 @@ std::vector<GidEntry> read_gids(const std::filesystem::path& port) {
   return table;
 }
 
-GidEntry choose_gid(const std::vector<GidEntry>& table, std::optional<std::int64_t> index) {
+GidEntry choose_gid(const std::vector<GidEntry>& table, std::optional<std::int64_t> index,
+                    const std::vector<Subnet>& own) {
   if (table.empty()) throw input_error("has no GID");
-  const auto rank = [](const GidEntry& entry) { return std::pair(!entry.is_roce_v2, scope_of(entry.gid)); };
+  const auto rank = [&](const GidEntry& entry) {
+    return std::tuple(!entry.is_roce_v2, std::ranges::count(own, entry.gid, &Subnet::address) == 0,
+                      scope_of(entry.gid));
+  };
   if (!index) return std::ranges::min(table, {}, rank);
   const auto found = std::ranges::find(table, *index, &GidEntry::index);
   if (found != table.end()) return *found;

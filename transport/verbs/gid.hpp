@@ -33,7 +33,9 @@ struct GidEntry {
 
 /// The entries that are in use, from a port's folder in sysfs. Old releases of libibverbs cannot tell their types.
 [[nodiscard]] std::vector<GidEntry> read_gids(const std::filesystem::path& port);
-/// RoCE v2, which routers pass, before v1; then by scope. Throws Error if there is none, or none at `index`.
-[[nodiscard]] GidEntry choose_gid(const std::vector<GidEntry>& table, std::optional<std::int64_t> index);
+/// RoCE v2, which routers pass, before v1; then one of our `own` addresses before another container's; then by
+/// scope. Throws Error if there is none, or none at `index`.
+[[nodiscard]] GidEntry choose_gid(const std::vector<GidEntry>& table, std::optional<std::int64_t> index,
+                                  const std::vector<Subnet>& own);
 
 }  // namespace paceline::verbs

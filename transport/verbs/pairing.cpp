@@ -14,6 +14,7 @@ namespace {
 // With all its retries, a link fails after 8.6 s, which is within the silence timeout.
 constexpr std::int64_t default_ack_timeout = 18;
 constexpr std::int64_t default_retry_count = 7;
+constexpr int link_local_doubt = 2;
 
 bool share_subnet(const Endpoint& one, const Endpoint& other) {
   return one.subnet.holds(other.subnet.address) && other.subnet.holds(one.subnet.address);
@@ -27,7 +28,8 @@ bool may_reach(const Endpoint& one, const Endpoint& other) {
 
 // Every Ethernet port has a link-local address, cabled to the peer or not. Smaller is surer.
 int doubt_of(const Endpoint& one, const Endpoint& other) {
-  if (one.port.fabric != Fabric::infiniband && scope_of(one.subnet.address) == Scope::link_local) return 2;
+  if (one.port.fabric != Fabric::infiniband && scope_of(one.subnet.address) == Scope::link_local)
+    return link_local_doubt;
   return share_subnet(one, other) ? 0 : 1;
 }
 
@@ -44,6 +46,22 @@ void rotate(std::vector<Pair>& equals, std::uint32_t turn) {
   for (const Pair& pair : equals) by_port[pair.connecting].push_back(pair);
   const auto& choices = std::next(by_port.begin(), static_cast<std::ptrdiff_t>(turn % by_port.size()))->second;
   std::ranges::rotate(equals, std::ranges::find(equals, choices[turn % choices.size()]));
+}
+
+// Few pairs are tried, so the next ones must not share the first one's fault: rails that are apart, or one bad port.
+void spread_retries(std::vector<Pair>& pairs, bool has_rails) {
+  auto next = pairs.begin() + 1;
+  const auto bring_forward = [&](const auto& suits) {
+    const auto found = std::find_if(next, pairs.end(), suits);
+    if (found != pairs.end()) std::rotate(next++, found, found + 1);
+  };
+  const auto is_on_a_rail = [](const Pair& pair) { return pair.connecting == pair.listening; };
+  if (has_rails && !is_on_a_rail(pairs.front())) bring_forward(is_on_a_rail);
+  bring_forward([&](const Pair& pair) {
+    return std::none_of(pairs.begin(), next, [&](const Pair& tried) {
+      return tried.connecting == pair.connecting || tried.listening == pair.listening;
+    });
+  });
 }
 
 }  // namespace
@@ -64,7 +82,10 @@ std::vector<Pair> rank_pairs(const Offer& connecting, const Offer& listening) {
     throw input_error("no two RDMA ports can reach each other; one side has {}, and the other {}", listed(connecting),
                       listed(listening));
   }
-  const auto best_rate = rate_of(std::ranges::max(pairs, {}, rate_of));
+  const auto merit_of = [&](const Pair& pair) {
+    return std::pair(doubt_of(ours[pair.connecting], theirs[pair.listening]) < link_local_doubt, rate_of(pair));
+  };
+  const auto best_rate = rate_of(std::ranges::max(pairs, {}, merit_of));
   const auto cost_of = [&](const Pair& pair) {
     const Endpoint& one = ours[pair.connecting];
     const Endpoint& other = theirs[pair.listening];
@@ -80,6 +101,7 @@ std::vector<Pair> rank_pairs(const Offer& connecting, const Offer& listening) {
     rotate(equals, connecting.turn);
     pairs.insert(pairs.end(), equals.begin(), equals.end());
   }
+  spread_retries(pairs, ours.size() == theirs.size());
   return pairs;
 }
 

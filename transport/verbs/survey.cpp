@@ -43,7 +43,7 @@ void address(Endpoint& endpoint, Provider& provider, const RdmaSettings& setting
   std::istringstream(read_attribute(folder / "rate")) >> endpoint.rate_gbit;
   endpoint.uses_cm = port.fabric == Fabric::iwarp || settings.rdma_cm.value_or(false);
   if (port.fabric != Fabric::iwarp) {
-    const GidEntry entry = choose_gid(read_gids(folder), settings.gid_index);
+    const GidEntry entry = choose_gid(read_gids(folder), settings.gid_index, machine.subnets);
     endpoint.subnet = subnet_of(entry.gid, machine.subnets);
     endpoint.gid_index = entry.index;
     endpoint.is_roce_v2 = entry.is_roce_v2;

@@ -30,15 +30,22 @@ class VerbsUpgrade final : public Upgrade {
   awaitable<std::shared_ptr<Link>> run(Negotiation& negotiation, bool connected, int socket, LinkInfo info) override {
     connected_ = connected;
     if (connected) our_offer_.turn = cards_.take_turn();
-    their_offer_ = verbs::decode_offer(co_await negotiation.exchange(encode(our_offer_)));
+    if (const auto failure = co_await negotiation.attempt(exchange_offers(negotiation))) throw Error(*failure);
     const auto route = co_await find_route(negotiation);
     trial_.reset();
+    info.rdma_port = port_;
     info.reason += fmt::format(" ({})", route);
     File copy(close_on_fork([socket] { return File::duplicate(socket).release(); }));
     co_return make_verbs_link(loop_, std::move(queue_pair_), std::move(copy), connected, std::move(info));
   }
 
  private:
+  awaitable<void> exchange_offers(Negotiation& negotiation) {
+    const auto ours = encode(our_offer_);
+    const auto theirs = co_await negotiation.exchange(ours);
+    their_offer_ = verbs::decode_offer(theirs);
+  }
+
   // Leaves a queue pair that has passed its trial, or throws why the best pair of ports gave none.
   awaitable<std::string> find_route(Negotiation& negotiation) {
     auto pairs = connected_ ? rank_pairs(our_offer_, their_offer_) : rank_pairs(their_offer_, our_offer_);
@@ -47,6 +54,7 @@ class VerbsUpgrade final : public Upgrade {
     for (const auto& pair : pairs) {
       const Endpoint& ours = our_offer_.endpoints[connected_ ? pair.connecting : pair.listening];
       const Endpoint& theirs = their_offer_.endpoints[connected_ ? pair.listening : pair.connecting];
+      port_ = ours.port.name();
       const auto route = fmt::format("from {} to {}", ours.name(), theirs.name());
       const auto failure = co_await negotiation.attempt(connect(negotiation, ours, theirs));
       if (!failure && failures.empty()) co_return route;
@@ -88,6 +96,7 @@ class VerbsUpgrade final : public Upgrade {
   verbs::Offer our_offer_;
   verbs::Offer their_offer_;
   bool connected_ = false;
+  std::string port_;
   std::unique_ptr<verbs::Trial> trial_;  // Its memory outlives the queue pair.
   std::unique_ptr<verbs::QueuePair> queue_pair_;
 };

@@ -29,7 +29,10 @@ class Sequencer:
         return self._tasks > 0 and current_sequencer() is not self
 
     def add(self, task: Callable[[], None]) -> None:
-        """It must not raise."""
+        """It must not raise. Once the thread has stopped, it runs at once."""
+        if self._thread is not None and self._thread.ident is not None and not self._thread.is_alive():
+            task()
+            return
         with self._lock:
             self._tasks += 1
             self._queue.put(task)
