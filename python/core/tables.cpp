@@ -69,14 +69,14 @@ class OpenStep {
 struct TableHandle {
   // A view holds this handle, and so the memory.
   [[nodiscard]] nb::ndarray<nb::array_api, float> view(std::span<const float> values, bool on_host = false) const {
-    const auto place = on_host ? std::nullopt : gpu;
+    const int index = gpu && !on_host ? gpu->index : -1;
     return {const_cast<float*>(values.data()),
             {values.size()},
             nb::find(*this),
             {},
             nb::dtype<float>(),
-            place ? nb::device::cuda::value : nb::device::cpu::value,
-            place ? place->index : 0};
+            index >= 0 ? nb::device::cuda::value : nb::device::cpu::value,
+            std::max(index, 0)};
   }
 
   [[nodiscard]] OpenStep& open_step() const {

@@ -187,7 +187,8 @@ void HostReducer::share(std::uint32_t chunk, std::span<const std::byte> weights)
 void HostReducer::conclude(std::uint32_t chunk) {
   ChunkState& state = states_[chunk];
   if (!state.outcome || (!state.has_result && peers_.is_whole())) return;
-  const auto outcome = *std::exchange(state.outcome, std::nullopt);
+  const auto outcome = *state.outcome;
+  state.outcome.reset();
   state.way = ChunkState::Way::single;
   state.has_result ? table_.chunk_done(chunk, outcome) : pull(chunk);
 }

@@ -152,6 +152,7 @@ TEST(Stages, ReduceAsOneStageDoes) {
       auto averaged = counting_from(number % 2, count);
       std::vector<std::vector<std::int32_t>> parts;
       std::vector<ByteSpan> inputs;
+      parts.reserve(6);
       for (std::int32_t to = 0; to < 6; ++to)
         parts.push_back(counting_from(number + 10 * to, to == 2 ? 0 : count + to));
       std::ranges::transform(parts, std::back_inserter(inputs), bytes_of);

@@ -53,7 +53,7 @@ struct TlsSession::Callbacks {
     BIO_clear_retry_flags(channel);
     try {
       const auto count = receive_some(session.socket_, {&part, 1});
-      if (count > 0U) return static_cast<int>(*count);
+      if (count && *count > 0) return static_cast<int>(*count);
       session.has_ended_ = count.has_value();
     } catch (const Error& error) {
       session.failure_ = error;
@@ -199,7 +199,7 @@ std::optional<std::size_t> TlsSession::receive(std::span<const iovec> parts) {
     for (std::size_t filled = 0; filled < part.iov_len;) {
       const auto wanted = static_cast<int>(std::min(part.iov_len - filled, record_bytes));
       const auto count = outcome_of_read(::SSL_read(ssl_.get(), static_cast<char*>(part.iov_base) + filled, wanted));
-      if (count.value_or(0) == 0) return total > 0 ? total : count;
+      if (!count || *count == 0) return total > 0 ? total : count;
       filled += *count;
       total += *count;
     }
