@@ -37,7 +37,7 @@ int serve_command(const ServeArguments& arguments) {
     roles.start_coordinator(options, std::nullopt, [&](const std::string& address) {
       console.line(fmt::format("the coordinator listens on {}", address));
       options.coordinator = address;
-      options.address = Address{Address::parse(address).host, Advertising(options).first_port()}.text();
+      options.address = Advertising(options).beside(address);
       for (; options.rank < local_shards; ++options.rank) roles.start_shard(options);
     });
   }

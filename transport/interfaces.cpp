@@ -1,6 +1,5 @@
 #include "transport/interfaces.hpp"
 
-#include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -9,7 +8,6 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <set>
 
 #include <fmt/ranges.h>
@@ -47,13 +45,17 @@ std::string network_identity() {
   return fmt::format("{}/{}", boot.empty() ? host_name() : boot, network_namespace_of(::getpid()));
 }
 
-std::vector<std::string> own_addresses(const std::string& interface) {
+InterfaceList list_interfaces() {
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) throw running_error("cannot list the network interfaces: {}", errno_text());
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  return {first, ::freeifaddrs};
+}
+
+std::vector<std::string> own_addresses(const std::string& interface) {
+  const auto list = list_interfaces();
   std::vector<std::string> addresses;
   std::set<std::string> names;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+  for (const ifaddrs* entry = list.get(); entry != nullptr; entry = entry->ifa_next) {
     names.insert(entry->ifa_name);
     const bool wanted = interface.empty() ? (entry->ifa_flags & IFF_LOOPBACK) == 0 : interface == entry->ifa_name;
     const auto host = numeric_host(entry->ifa_addr);

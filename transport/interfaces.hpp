@@ -1,5 +1,8 @@
 #pragma once
 
+#include <ifaddrs.h>
+
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -12,6 +15,9 @@ namespace paceline {
 [[nodiscard]] std::string network_namespace_of(int process);
 /// Equal in two processes just if they share a loopback interface.
 [[nodiscard]] std::string network_identity();
+
+using InterfaceList = std::unique_ptr<ifaddrs, void (*)(ifaddrs*)>;
+[[nodiscard]] InterfaceList list_interfaces();
 
 /// The addresses that another host might dial, IPv4 first: of every interface that is up, or of the one named. Throws
 /// Error if that one has none.

@@ -15,6 +15,7 @@
 #include "runtime/control/launch.hpp"
 #include "runtime/control/router.hpp"
 #include "runtime/control/status_client.hpp"
+#include "runtime/wire/advertising.hpp"
 #include "transport/interfaces.hpp"
 
 namespace paceline::python {
@@ -109,6 +110,9 @@ void bind_functions(nb::module_& module) {
   module.def("network_identity", &network_identity);
   module.def("notice_text", [](const std::string& listening, nb::handle role) {
     return notice_text(Address::parse(listening), options_of(role));
+  });
+  module.def("address_beside", [](const std::string& listening, nb::handle role) {
+    return Advertising(options_of(role)).beside(listening);
   });
   module.def("address_on", [](const std::string& interface) { return own_addresses(interface).front(); });
   module.def("split_address", [](const std::string& text) {

@@ -27,11 +27,10 @@ def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
         role = replace(role, coordinator=arguments.coordinator, address=arguments.address)
         host.start_shard(replace(role, rank=arguments.shard))
     else:
-        listening = host.start_coordinator(replace(role, coordinator=arguments.address, address=arguments.address))
+        role = replace(role, coordinator=arguments.address, address=arguments.address)
+        listening = host.start_coordinator(role)
         print(f"the coordinator listens on {listening}", flush=True)
-        # With a port to advertise, all count their own from the one that was asked for.
-        first_port = _core.split_address(arguments.address)[1] if _core.split_address(role.advertise)[1] else 0
-        role = replace(role, coordinator=listening, address=f"{listening.rpartition(':')[0]}:{first_port}")
+        role = replace(role, coordinator=listening, address=_core.address_beside(listening, role))
         for rank in range(local_shards):
             host.start_shard(replace(role, rank=rank))
     host.wait_for_servers()

@@ -210,8 +210,7 @@ void WorkerRole::start_spare_shard() {
   Options spare = options();
   spare.rank = Options::next_rank;
   spare.coordinator = router_.coordinator().address();
-  if (!spare.address.empty() && advertising().first_port() == 0)
-    spare.address = Address{Address::parse(spare.address).host}.text();
+  spare.address = advertising().beside(spare.address);
   spare.timeouts.join = {};  // The job may be ending.
   has_spare_ = true;
   if (spare.start_shard) spare.start_shard(spare);

@@ -59,8 +59,7 @@ class FurtherThread {
  public:
   FurtherThread(asio::io_context& first_loop, Options options, std::uint32_t thread, std::shared_ptr<Outcome> outcome) {
     options.rank += thread;
-    if (!options.address.empty() && Advertising(options).first_port() == 0)
-      options.address = Address{Address::parse(options.address).host}.text();
+    options.address = Advertising(options).beside(options.address);
     if (options.log) {
       options.log = [&first_loop, log = options.log](Severity severity, std::string_view line) {
         asio::post(first_loop, [log, severity, text = std::string(line)] { log(severity, text); });

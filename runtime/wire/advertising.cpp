@@ -30,4 +30,8 @@ std::string Advertising::of(const std::string& listening) const {
   return Address{outside_.host, static_cast<std::uint16_t>(outside_.port + port - first_port_)}.text();
 }
 
+std::string Advertising::beside(const std::string& address) const {
+  return address.empty() ? address : Address{Address::parse(address).host, first_port_}.text();
+}
+
 }  // namespace paceline

@@ -20,6 +20,8 @@ class Advertising {
   [[nodiscard]] std::uint16_t first_port() const { return first_port_; }
   /// What to tell the others of a listener.
   [[nodiscard]] std::string of(const std::string& listening) const;
+  /// Options::address for a further role of this process: the host of `address`, and a port that is free to take.
+  [[nodiscard]] std::string beside(const std::string& address) const;
 
  private:
   Address outside_;

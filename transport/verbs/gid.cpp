@@ -1,7 +1,6 @@
 #include "transport/verbs/gid.hpp"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
 #include <net/if.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <cstring>
 
 #include "base/errors.hpp"
+#include "transport/interfaces.hpp"
 #include "transport/verbs/topology.hpp"
 
 namespace paceline::verbs {
@@ -57,13 +57,11 @@ bool Subnet::holds(const Gid& other) const {
 }
 
 std::vector<Subnet> own_subnets() {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) throw running_error("cannot list the network interfaces: {}", errno_text());
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  const auto list = list_interfaces();
   Gid all_ones{};
   all_ones.fill(0xff);
   std::vector<Subnet> subnets;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+  for (const ifaddrs* entry = list.get(); entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr != nullptr && entry->ifa_netmask != nullptr ? entry->ifa_addr->sa_family : 0;
     if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
     Subnet& subnet = subnets.emplace_back(Subnet{bytes_of(*entry->ifa_addr, family, all_ipv4.address), 0});
