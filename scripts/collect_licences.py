@@ -6,6 +6,7 @@ toolkit, and each package gets a folder.
 
 import importlib.metadata
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -84,9 +85,15 @@ def cuda_toolkit(build: Path, headers: set[Path]) -> Iterator[Package]:
             yield Package("cuda-toolkit", files, sorted(licences))
 
 
+def report_missing(problem: str) -> None:
+    if os.environ.get("PACELINE_NEEDS_ALL_LICENCES"):
+        sys.exit(f"error: {problem}")
+    print(f"warning: {problem}", file=sys.stderr)
+
+
 def copy_licences(package: Package, output: Path) -> None:
     if not package.licences:
-        print(f"warning: {package.name} is installed without its licence; install it again", file=sys.stderr)
+        report_missing(f"{package.name} is installed without its licence; install it again, or delete its environment")
     texts: dict[str, dict[bytes, None]] = {}
     for licence in package.licences:
         texts.setdefault(licence.name, {})[licence.read_bytes()] = None
@@ -104,7 +111,7 @@ def main(build: Path, output: Path) -> None:
                 copy_licences(package, output)
             headers -= package.files
     if unknown := sorted(header for header in headers if not header.is_relative_to(SOURCE)):
-        print(f"warning: no package owns {unknown[0]}, so its licence is left out", file=sys.stderr)
+        report_missing(f"no package owns {unknown[0]}, so its licence is left out")
 
 
 if __name__ == "__main__":

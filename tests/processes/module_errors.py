@@ -11,7 +11,7 @@ except Exception as error:
     print(f"verbs: {type(error).__name__}: {error}")
 
 with paceline.Worker(transport="tcp") as worker:
-    tensors = [("tensor", (3,), np.zeros(3, np.float32), 0, False)]
+    tensors = [("tensor", (3,), np.zeros(3, np.float32), 0, False, paceline._core.Halves.NONE, False)]
     try:
         # The public call takes its GPU from a tensor, and none can be made on a GPU that is not there.
         worker._worker.dense("table", tensors, Plan(paceline.Add()), (999, 0))

@@ -34,6 +34,6 @@ def binaries(folder):
 
 
 def assert_module_errors(output):
-    """Only the modules have these messages, so they were loaded and threw."""
+    """The verbs module was loaded and found no card, and the CUDA module threw."""
     assert re.search(r"^verbs: InputError: .*this host has no RDMA device", output, re.MULTILINE), output
     assert re.search(r"^cuda: InputError: .*(has no NVIDIA driver|there is no GPU 999)", output, re.MULTILINE), output

@@ -36,6 +36,8 @@ def libraries_in(file):
     found = {"std" if name in ("__gnu_cxx", "__cxxabiv1") else re.sub(r"_\d+$", "", name) for name in found}
     if b"cudaErrorInsufficientDriver" in content:
         found.add("cudart")
+    if b"OPENSSL_ia32cap" in content:
+        found.add("crypto")
     if b"\0NSt" in content or b"\0St" in content:
         found.add("std")
     if file.parent.name == "paceline.libs":

@@ -81,6 +81,12 @@ def test_it_shares_the_hosts_cpp_runtime_and_verbs_libraries(unpacked):
             assert f" {symbol}@" in imports, name
 
 
+def test_no_other_openssl_in_the_process_can_replace_its_functions(unpacked):
+    symbols = output_of("nm", "--dynamic", unpacked / "paceline/_core.abi3.so")
+    assert "PyInit__core" in symbols
+    assert not re.findall(r" (?:SSL|EVP|OPENSSL)_\w+", symbols)
+
+
 def test_the_cuda_module_serves_turing_and_drivers_for_cuda_12(unpacked):
     module = unpacked / "paceline/modules/libpaceline_cuda.so"
     assert not re.search(r"NEEDED +libcu", output_of("objdump", "-p", module))
@@ -120,6 +126,9 @@ class TestOnOldLibraries(ProcessTest):
         return self.finish(self.start(*loader, self.python, *arguments))[0]
 
     def test_it_trains(self):
+        no_ciphers = self.scratch / "openssl.cnf"  # Its own OpenSSL must read no settings.
+        no_ciphers.write_text("openssl_conf = a\n[a]\nproviders = b\n[b]\nnull = c\n[c]\nactivate = 1\n")
+        self.setenv("OPENSSL_CONF", str(no_ciphers))
         output = self.run_python("-c", FIT_A_LINE, "tcp")
         assert "slope 3.000" in output
         assert set(re.findall(r"/(lib(?:c|stdc\+\+)[-.]\S+)", output)) == {"libc-2.28.so", "libstdc++.so.6.0.24"}
@@ -130,4 +139,6 @@ class TestOnOldLibraries(ProcessTest):
         assert_module_errors(self.run_python(MODULE_ERRORS, libraries=[rdma]))
 
     def test_without_rdma_core_it_names_the_packages(self):
-        assert re.search(r"verbs: InputError: .*libibverbs1 and librdmacm1", self.run_python(MODULE_ERRORS))
+        """The module itself throws this."""
+        output = self.run_python(MODULE_ERRORS)
+        assert re.search(r"verbs: InputError: .*RDMA needs the packages libibverbs1 and librdmacm1", output)
