@@ -23,6 +23,7 @@ paceline_library(runtime
     communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/stages.cpp
     communicator/transfers.cpp
     server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
+    server/shard_table_replies.cpp
     server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
     client/gpu_copy.cpp client/gpu_copy_paths.cpp client/gpu_direct_trial.cpp client/handles.cpp
