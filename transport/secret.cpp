@@ -33,6 +33,10 @@ void start_openssl() {
 #endif
 }
 
+void require_openssl(bool succeeded, std::string_view algorithm) {
+  if (!succeeded) throw input_error("OpenSSL offers no {}; check the providers in its openssl.cnf", algorithm);
+}
+
 Error no_secret(const fs::path& path, std::string_view action) {
   return input_error("cannot {} {}: {}; give every process of the job one {} instead", action, path.string(),
                      errno_text(), secret_variable);
@@ -73,7 +77,8 @@ Secret::Secret(std::string_view text, std::string source) : source_(std::move(so
     throw input_error("the secret in {} must have {} to {} bytes", source_, least_secret_bytes, max_secret_bytes);
   }
   start_openssl();
-  ::SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), key_.data());
+  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+  require_openssl(::SHA256(bytes, text.size(), key_.data()) != nullptr, "SHA-256");
 }
 
 Secret Secret::of_user() {
@@ -94,7 +99,7 @@ Secret Secret::of_user() {
 Secret::Key Secret::random_key() {
   start_openssl();
   Key key{};
-  check(::RAND_bytes(key.data(), sizeof key) == 1, "the system gives random numbers");
+  require_openssl(::RAND_bytes(key.data(), sizeof key) == 1, "random numbers");
   return key;
 }
 

@@ -132,6 +132,12 @@ class TestTrain(TrainingTest):
         self.finish(self.start_training(stdout=terminal, env=os.environ | {"TERM": "xterm"})[0])
         assert re.search(r"\r\[[#.]{20}\] +\d+%", os.read(screen, 65536).decode())
 
+    def test_an_openssl_without_algorithms_is_named(self):
+        settings = self.scratch / "openssl.cnf"
+        settings.write_text("openssl_conf = a\n[a]\nproviders = b\n[b]\nnull = c\n[c]\nactivate = 1\n")
+        launcher = self.start_training(env=os.environ | {"OPENSSL_CONF": str(settings)})[0]
+        assert "check the providers in its openssl.cnf" in self.error_line(launcher, 2)
+
     def test_the_doctor_tries_each_transport_and_device(self):
         output = self.finish(self.start(PACELINE, "doctor", env=os.environ | {"PACELINE_MODULE_DIR": "/nowhere"}))[0]
         for name in (*TRANSPORTS, "tls", "cpu"):
