@@ -5,6 +5,7 @@
 #include <boost/asio/co_spawn.hpp>
 
 #include "bench/cases.hpp"
+#include "transport/loop/poller.hpp"
 #include "transport/network.hpp"
 
 namespace paceline::bench {
@@ -27,8 +28,8 @@ struct Stamp {
 // shared memory nothing else moves the bytes.
 class End final : public Receiver {
  public:
-  explicit End(const Order& order)
-      : window_{order.pieces, order.bytes}, source_(Arena::allocate(order.bytes, Sharing::read)) {
+  End(asio::io_context& loop, const Order& order, bool takes_turns = false)
+      : spin_(loop), window_{order.pieces, order.bytes, takes_turns}, source_(Arena::allocate(order.bytes, Sharing::read)) {
     std::fill_n(source_->span().data, order.bytes, filling);
   }
 
@@ -56,11 +57,12 @@ class End final : public Receiver {
     for (std::size_t at = 0; at < bytes.size(); at += 64) difference |= bytes[at] ^ filling;
     if (stamp.serial != received++ || difference != std::byte{}) throw Error("a message was lost or damaged");
     lease.drop();
-    if (stamp.answer != Stamp::Answer::none)
-      send(stamp.answer == Stamp::Answer::empty ? 0 : bytes.size(), Stamp::Answer::none);
+    if (stamp.answer == Stamp::Answer::none) return spin_.interrupt();
+    send(stamp.answer == Stamp::Answer::empty ? 0 : bytes.size(), Stamp::Answer::none);
   }
   void on_failure(const Error& error) override { failure = error; }
 
+  SpinBreaker spin_;
   Window window_;
   std::shared_ptr<Arena> source_;
   std::array<UnwatchedDone, 2 * burst> transfers_;  // Twice, since an answer may come before the last Done.
@@ -76,7 +78,7 @@ void measure_link(benchmark::State& state, const Site& site, const Order& order,
   const auto partner = site.start(order);
   asio::io_context loop(1);
   const auto network = host_network(loop, {Secret::of_user()}, {});
-  const auto end = std::make_unique<End>(order);
+  const auto end = std::make_unique<End>(loop, order, messages == 1);
   asio::co_spawn(loop, connect(*network, partner->address(), order.transport, *end), rethrow);
   while (!end->link) loop.run_one();
 
@@ -99,7 +101,7 @@ void echo(const Order& order) {
   if (order.pieces > max_slots || order.bytes > std::size_t{64} << 20) throw input_error("the window is too large");
   asio::io_context loop(1);
   const auto network = host_network(loop, {Secret::of_user()}, {});
-  const auto end = std::make_unique<End>(order);
+  const auto end = std::make_unique<End>(loop, order);
   auto listener = network->listen(Address::parse(order.address), order.transport, [&](std::shared_ptr<Link> link) {
     if (!end->link) end->start(std::move(link));
   });

@@ -7,7 +7,7 @@ paceline_library(transport
     address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp negotiation.cpp
     secret.cpp socket_stream.cpp transport.cpp
     loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
-    tcp/tcp_link.cpp tcp/tls_session.cpp
+    tcp/congestion.cpp tcp/tcp_link.cpp tcp/tls_session.cpp
     verbs/cards.cpp verbs/gid.cpp verbs/offer.cpp verbs/pairing.cpp verbs/settings.cpp verbs/survey.cpp
     verbs/topology.cpp verbs/trial.cpp verbs/verbs_link.cpp verbs/verbs_upgrade.cpp
   PUBLIC paceline::base Boost::headers Threads::Threads

@@ -67,6 +67,8 @@ void CreditLink::put(const Header& header, LocalSpan payload, RemoteSpan target,
   submit(done);
 }
 
+void CreditLink::cork() { is_corked_ = true; }
+
 void CreditLink::fail(const Error& error) {
   if (failed() || ended_) return;
   failure_ = error;
@@ -95,7 +97,12 @@ CreditLink::LaneState& CreditLink::lane_state(Lane lane) {
   return *lanes_[lane];
 }
 
-// Sends at once, while the payload is still in cache.
+// Small answers to a batch of arrivals leave together. A large one goes at once, while it is still in cache and so that
+// the link is not idle meanwhile. On shared memory a batch saves nothing.
+bool CreditLink::may_wait(const Frame& frame) const {
+  return landing_ != Landing::in_place && (is_corked_ || (is_receiving_ && is_small(frame)));
+}
+
 void CreditLink::submit(Done& done) {
   check(done.notes.frame.lane < max_lanes, "a lane is within the limit");
   done.notes.busy = true;
@@ -106,7 +113,7 @@ void CreditLink::submit(Done& done) {
   outbox.push(done);
   try {
     admit(outbox);
-    if (receiver_ != nullptr) transmit();
+    if (receiver_ != nullptr && !may_wait(done.notes.frame)) transmit();
   } catch (const Error& error) {
     fail(error);
   }
@@ -130,6 +137,7 @@ Done& CreditLink::take_frame() {
     done.notes.frame.freed_lane = owing_.back();
     done.notes.frame.freed_slots = lanes_[owing_.back()]->inbox.take_owed();
     owing_.pop_back();
+    is_credit_due_ &= !owing_.empty();
   }
   in_flight_.push(done);
   return done;
@@ -147,7 +155,9 @@ void CreditLink::frame_sent() {
 
 void CreditLink::give_back(Lane lane, std::uint8_t slot) noexcept {
   if (ended_) return;
-  if (lanes_[lane]->inbox.give_back(slot)) owing_.push_back(lane);
+  Inbox& inbox = lanes_[lane]->inbox;
+  if (inbox.give_back(slot)) owing_.push_back(lane);
+  is_credit_due_ |= inbox.is_credit_due();
   wake();
 }
 
@@ -187,7 +197,8 @@ void CreditLink::deliver(const Frame& frame, std::span<const std::byte> payload)
       admit(lanes_[frame.lane]->outbox);
       break;
     case FrameType::lend:
-      lanes_[frame.lane]->inbox.lease(frame.slot);
+      lanes_[frame.lane]->inbox.lease(frame.slot, landing_ == Landing::in_place && !is_small(frame));
+      is_credit_due_ |= lanes_[frame.lane]->inbox.is_credit_due();
       receiver_->on_message(header, Lease(payload, {shared_from_this(), this}, frame.lane, frame.slot));
       break;
     case FrameType::put:
@@ -219,11 +230,13 @@ bool CreditLink::poll() {
 }
 
 bool CreditLink::exchange() {
+  is_receiving_ = true;  // If it throws, nothing more is sent.
   bool moved = receive();
+  is_receiving_ = is_corked_ = false;
   moved |= complete(finished_, true);
   if (failed()) return true;
   // Credits ride on other frames, and get their own only when nothing else is leaving.
-  if (!owing_.empty() && ready_.empty() && !credit_.notes.busy && !heard_goodbye_) send_own(credit_, {});
+  if (is_credit_due_ && ready_.empty() && !credit_.notes.busy && !heard_goodbye_) send_own(credit_, {});
   say_goodbye();
   moved |= transmit();
   return complete(finished_, true) || moved;
@@ -243,16 +256,16 @@ void CreditLink::say_goodbye() {
 }
 
 bool CreditLink::complete(TransferQueue& queue, bool sent) {
+  if (queue.empty()) return false;
   // What these calls send is completed on a later turn, so a sender that never stops cannot hold the loop.
   TransferQueue batch = std::exchange(queue, {});
-  const bool any = !batch.empty();
   while (!batch.empty()) {
     Done& done = batch.pop();
     done.notes.busy = false;
     --unfinished_;
     done.on_done(sent);
   }
-  return any;
+  return true;
 }
 
 void CreditLink::end() {

@@ -27,6 +27,7 @@ class CreditLink : public Link, public Pollable {
   [[nodiscard]] Reach reach(Arena& on_device) override;
   void lend(const Header& header, LocalSpan payload, Done& done) final;
   void put(const Header& header, LocalSpan payload, RemoteSpan target, Done& done) final;
+  void cork() final;
   void fail(const Error& error) final;
   awaitable<void> close() final;
 
@@ -80,6 +81,7 @@ class CreditLink : public Link, public Pollable {
   void submit(Done& done);
   void send_own(Done& done, const Frame& frame);
   void admit(Outbox& outbox);
+  [[nodiscard]] bool may_wait(const Frame& frame) const;
   bool exchange();
   void say_goodbye();
   bool complete(TransferQueue& queue, bool sent);
@@ -102,6 +104,9 @@ class CreditLink : public Link, public Pollable {
   UnwatchedDone goodbye_;
 
   std::optional<Error> failure_;
+  bool is_corked_ = false;
+  bool is_receiving_ = false;
+  bool is_credit_due_ = false;  // On some lane of owing_.
   bool closing_ = false;
   bool said_goodbye_ = false;
   bool heard_goodbye_ = false;

@@ -10,6 +10,7 @@
 #include "transport/handshake.hpp"
 #include "transport/shm/shm_upgrade.hpp"
 #include "transport/socket_stream.hpp"
+#include "transport/tcp/congestion.hpp"
 #include "transport/verbs/settings.hpp"
 #include "transport/verbs/verbs_upgrade.hpp"
 
@@ -133,6 +134,7 @@ tcp::acceptor open_acceptor(asio::io_context& loop, const Address& address) {
     acceptor.non_blocking(true);
     acceptor.set_option(tcp::acceptor::reuse_address(true));
     if (address.host == "::") acceptor.set_option(asio::ip::v6_only(false));
+    postpone_pacing(acceptor.native_handle());
     acceptor.bind(endpoint);
     acceptor.listen();
     ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);

@@ -66,6 +66,16 @@ std::span<std::byte> Inbox::slot(const Frame& frame) const {
   return {memory().subspan(frame.slot * stride_, frame.bytes).data, frame.bytes};
 }
 
+void Inbox::lease(std::uint8_t slot, bool is_in_place) {
+  leased_ |= 1U << slot;
+  in_place_ = is_in_place ? in_place_ | 1U << slot : in_place_ & ~(1U << slot);
+}
+
+bool Inbox::is_credit_due() const {
+  const bool is_full = (leased_ | owed_) == (std::uint64_t{1} << window_.slots) - 1;
+  return owed_ != 0 && (!window_.delays_credits || is_full || (owed_ & in_place_) != 0);
+}
+
 bool Inbox::give_back(std::uint8_t slot) {
   leased_ &= ~(1U << slot);
   return std::exchange(owed_, owed_ | 1U << slot) == 0;

@@ -53,9 +53,12 @@ class Inbox {
   void check_lend(const Frame& frame) const;
   [[nodiscard]] std::span<std::byte> slot(const Frame& frame) const;
 
-  void lease(std::uint8_t slot) { leased_ |= 1U << slot; }
+  /// `is_in_place` if the sender's memory is on loan, until the credit returns.
+  void lease(std::uint8_t slot, bool is_in_place);
   /// Returns whether this is the first credit owed since take_owed.
   bool give_back(std::uint8_t slot);
+  /// Whether the sender may be waiting for a credit that is owed.
+  [[nodiscard]] bool is_credit_due() const;
   [[nodiscard]] std::uint32_t take_owed() { return std::exchange(owed_, 0); }
 
  private:
@@ -64,6 +67,7 @@ class Inbox {
   std::shared_ptr<Arena> arena_;
   std::uint32_t leased_ = 0;
   std::uint32_t owed_ = 0;
+  std::uint32_t in_place_ = 0;
 };
 
 }  // namespace paceline

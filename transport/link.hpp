@@ -102,6 +102,9 @@ class Link {
   /// The bytes land, then the header arrives.
   virtual void put(const Header& header, LocalSpan payload, RemoteSpan target, Done& done) = 0;
 
+  /// What is sent from now until the loop next polls the link may wait for that, to share a system call or a doorbell.
+  virtual void cork() = 0;
+
   /// Ends the link without waiting for the peer. The first error is the one reported.
   virtual void fail(const Error& error) = 0;
   /// Delivers what either side has sent, then ends the link; fails it if the peer stops answering. When this

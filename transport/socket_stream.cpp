@@ -7,6 +7,7 @@
 
 #include "base/close_on_fork.hpp"
 #include "transport/network.hpp"
+#include "transport/tcp/congestion.hpp"
 #include "transport/tcp/tcp_link.hpp"
 
 namespace paceline {
@@ -59,6 +60,7 @@ awaitable<void> SocketStream::connect(Address address) {
   for (const auto& candidate : candidates) {
     (void)socket_.close(error);
     close_on_fork([&] { return socket_.open(candidate.protocol(), error) ? -1 : socket_.native_handle(); });
+    if (!error) postpone_pacing(descriptor());
     if (!error) co_await socket_.async_connect(candidate, into(error));
     if (!error || !abandoned_.empty()) break;
   }
@@ -74,13 +76,7 @@ LinkInfo SocketStream::prepare(Transport setting) {
   throw_on(error);
   // TCP joins a socket to itself when it dials a free local port that is also the port it was given.
   if (local == remote) throw running_error("nobody listens there");
-#ifdef __linux__
-  // Within a host nothing can be congested, and a congestion control that paces, such as BBR, only costs time: a third
-  // or more of a large transfer. Reno is the one that every kernel has and lets anyone choose.
-  constexpr std::string_view unpaced = "reno";
-  if (local.address() == remote.address())
-    ::setsockopt(descriptor(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
-#endif
+  choose_congestion_control(descriptor(), local.address() == remote.address() || remote.address().is_loopback());
   return {.transport = setting,
           .local_host = text_of(local.address()),
           .remote_host = text_of(remote.address()),

@@ -33,11 +33,13 @@ void ProgressEngine::begin(std::function<void()> start) {
     --unstarted_;
     start();
   });
+  spin_.interrupt();
 }
 
 void ProgressEngine::finish(Flag& is_done) {
   --unfinished_;
   is_done = true;
+  spin_.interrupt();
   if (waiters_ == 0) return;
   const std::scoped_lock lock(mutex_);
   changed_.notify_all();
@@ -66,6 +68,7 @@ bool ProgressEngine::wait(const Flag& is_done, SteadyClock::duration limit) {
   run_loop(lock, [&] {
     while (!is_done && context_.run_one_until(deadline) > 0) {
     }
+    spin_.interrupt();
     context_.poll_one();  // The last credits are still to leave, and a peer may wait for those.
   });
   return is_done;

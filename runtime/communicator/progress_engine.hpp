@@ -10,6 +10,8 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 
+#include "transport/loop/poller.hpp"
+
 namespace paceline::communication {
 
 /// An event loop that is run by a thread which waits for it, since waking another thread would take longer than a small
@@ -42,6 +44,7 @@ class ProgressEngine {
 
   boost::asio::io_context context_{1};
   boost::asio::executor_work_guard<boost::asio::io_context::executor_type> guard_{context_.get_executor()};
+  SpinBreaker spin_{context_};
   std::atomic<std::size_t> unstarted_ = 0;
   std::atomic<std::size_t> unfinished_ = 0;
   std::atomic<std::size_t> waiters_ = 0;  // For the loop, or for what another thread finishes on it.

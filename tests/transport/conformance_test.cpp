@@ -110,6 +110,39 @@ TEST_P(Conformance, CreditsHoldTheSenderWhileTheReceiverStalls) {
   for (std::uint64_t tag = 0; tag < 1000; ++tag) ASSERT_EQ(b.messages[tag].tag, tag);
 }
 
+TEST_P(Conformance, DelayedCreditsNeverLeaveASenderWaiting) {
+  b.link->open_inbox(1, {.slots = 3, .slot_bytes = large, .delays_credits = true});
+  const auto source = patterned(large, Sharing::read);
+  for (std::uint64_t tag = 0; tag < 10; ++tag) a.lend(1, tag, source.subspan(0, 8));
+  run_until([&] { return b.messages.size() == 10; });
+  a.lend(1, 10, source);  // On shared memory, it is done only when its credit is back.
+  run_until([&] { return a.all_done(); });
+}
+
+TEST_P(Conformance, WhatIsSentAfterCorkingLeavesWithoutAFurtherCall) {
+  b.link->open_inbox(1, {4, large});
+  round_trip();
+  while (loop.run_one_for(std::chrono::milliseconds(5)) > 0) continue;  // Until both sleep.
+  a.link->cork();
+  for (std::uint64_t tag = 0; tag < 3; ++tag) a.lend(1, tag, patterned(large, Sharing::read));
+  run_until([&] { return b.messages.size() == 3 && a.all_done(); });
+}
+
+// TCP reads ahead after a short payload, so heads and payloads straddle the end of its buffer.
+TEST_P(Conformance, ABacklogOfShortAndLongPayloadsArrivesWhole) {
+  b.link->open_inbox(1, {max_slots, large});
+  round_trip();
+  const auto source = patterned(large, Sharing::read);
+  std::vector<std::size_t> sizes;
+  for (std::size_t size = 8000; size < 8300; ++size) sizes.insert(sizes.end(), {size % 7, size, size % 5 * 9000});
+  for (const auto size : sizes) a.lend(1, size, source.subspan(size % 100, size));
+  run_until([&] { return b.messages.size() == sizes.size() || b.failure; });
+  ASSERT_EQ(b.failure, std::nullopt);
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    ASSERT_TRUE(b.messages[i].bytes == copy_of(source.subspan(sizes[i] % 100, sizes[i]))) << i;
+  }
+}
+
 TEST_P(Conformance, AFullLaneHoldsBackNoOther) {
   b.holds_leases = true;
   b.link->open_inbox(0, {1, 8});

@@ -65,10 +65,12 @@ class FakeFabric::Pair final : public verbs::QueuePair, private verbs::Domain {
     boost::asio::post(fabric_->loop_, [fabric = fabric_, index = index_] {
       if (!fabric->runs_only_before_arming && !fabric->runs_nothing) fabric->run(index);
     });
+    ++fabric_->doorbells;
     for (const Request& request : chain) {
       if (fabric_->posts_left == 0) throw Error("the card refused a request");
       --fabric_->posts_left;
       ++fabric_->requests_posted;
+      fabric_->requests_signalled += request.signalled ? 1 : 0;
       EXPECT_LT(side_.slots.size(), verbs::send_depth) << "the send queue overflowed";
       EXPECT_TRUE(index_ == 0 || side_.has_received) << "the side that accepted sent first";
       EXPECT_TRUE(fabric_->covers(request.local_key, index_, request.memory, Access::source));

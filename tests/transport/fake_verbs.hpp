@@ -49,6 +49,8 @@ class FakeFabric : public std::enable_shared_from_this<FakeFabric> {
 
   std::size_t registrations = 0;
   std::size_t requests_posted = 0;
+  std::size_t requests_signalled = 0;
+  std::size_t doorbells = 0;
   std::size_t events_missed = 0;
   /// Whether the device may yet read this memory.
   [[nodiscard]] bool may_touch(std::span<const std::byte> memory) const;

@@ -34,11 +34,12 @@ TEST_F(StrictVerbs, APayloadOfMorePiecesThanTheSendQueueHoldsGoesThrough) {
 
 TEST_F(StrictVerbs, ACompletionBetweenTheLastPollAndArmingIsNotLost) {
   open({}, 64);
-  const auto target = b.link->expose(patterned(64, Sharing::write));
+  const auto source = patterned(8192, Sharing::read);  // A small one asks for no completion.
+  const auto target = b.link->expose(patterned(8192, Sharing::write));
   // The first put's completion uses up the armed event. The second is sent from its Done, and runs as `a` arms again.
-  a.put(0, {}, target).then = [&] {
+  a.put(0, source, target).then = [&] {
     fabric->runs_only_before_arming = true;
-    a.put(1, {}, target);
+    a.put(1, source, target);
   };
   run_until([&] { return b.messages.size() == 2 && a.all_done(); });
   EXPECT_GT(fabric->events_missed, 0U);
@@ -98,6 +99,26 @@ TEST_F(StrictVerbs, AChunkTakesTwoRequestsAndASmallMessageOne) {
   EXPECT_EQ(fabric->requests_posted, before + 2);
   a.lend(1, 0, source.subspan(0, small_payload_bytes));
   EXPECT_EQ(fabric->requests_posted, before + 3);
+}
+
+TEST_F(StrictVerbs, FewSmallMessagesAskForACompletion) {
+  open({}, 64);
+  const auto before = fabric->requests_signalled;
+  for (int trip = 0; trip < 160; ++trip) round_trip();
+  EXPECT_EQ(fabric->requests_signalled - before, 2 * 160 / 16);
+}
+
+TEST_F(StrictVerbs, ACorkedBatchRingsOneDoorbellAndSoDoItsSmallAnswers) {
+  open({}, 64);
+  const auto source = patterned(8192, Sharing::read);
+  const auto in_a = a.link->expose(patterned(64, Sharing::write));
+  const auto in_b = b.link->expose(patterned(8192, Sharing::write));
+  b.after_message = [&] { b.put(0, source.subspan(0, 64), in_a); };
+  const auto before = fabric->doorbells;
+  a.link->cork();
+  for (int put = 0; put < 8; ++put) a.put(0, source, in_b);
+  run_until([&] { return a.messages.size() == 8 && a.all_done(); });
+  EXPECT_EQ(fabric->doorbells - before, 2U);
 }
 
 TEST_F(StrictVerbs, MemoryThatCannotBeRegisteredIsAnError) {

@@ -1,5 +1,7 @@
 #include "transport/loop/poller.hpp"
 
+#include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include <boost/asio/post.hpp>
@@ -24,11 +26,15 @@ class Poller final : public asio::execution_context::service {
     if (!std::exchange(scheduled_, true)) schedule();
   }
 
+  void interrupt() { interrupted_.store(true, std::memory_order_relaxed); }
+
  private:
   using Time = std::chrono::steady_clock;
 
   // Other handlers wait at most this long behind a spin; each turn of the loop between spins costs a system call.
   static constexpr std::chrono::microseconds turn_time{4};
+  // Polls that find nothing, between two looks at the clock. On shared memory a look costs more than a poll.
+  static constexpr std::size_t idle_polls = 16;
 
   void shutdown() override {
     stopped_ = true;
@@ -39,33 +45,50 @@ class Poller final : public asio::execution_context::service {
     asio::post(loop_, placed_in(memory_, [this] { run(); }));
   }
 
+  // A coroutine that a Signal resumes runs in here too, and what it throws is for the caller of the loop.
   void run() {
-    const auto start = Time::now();
-    while (true) {
-      // NOLINTNEXTLINE(modernize-loop-convert): polling one may wake another, which grows the list.
-      for (std::size_t i = 0; i < awake_.size(); ++i) {
-        Pollable& pollable = *awake_[i];
-        pollable.busy_ = false;
-        if (pollable.poll()) pollable.busy_ = true;
-      }
-      const auto now = Time::now();
-      if (put_idle_to_sleep(now) || awake_.empty() || now - start > turn_time) break;
+    try {
+      take_turn();
+    } catch (...) {
+      schedule();
+      throw;
     }
     scheduled_ = !awake_.empty();
     if (scheduled_) schedule();
   }
 
-  // Returns whether any was busy, and so may have given the loop other handlers to run.
+  // Without a spin, a turn is one pass, so that a simulation's order owes nothing to the real time.
+  void take_turn() {
+    const auto start = Time::now();
+    for (bool spins = false;;) {
+      for (std::size_t polls = awake_.size(); !poll_each() && spins && polls < idle_polls;) polls += awake_.size();
+      const auto now = Time::now();
+      spins = put_idle_to_sleep(now);
+      if (!spins || now - start > turn_time || interrupted_.load(std::memory_order_relaxed)) break;
+    }
+    interrupted_.store(false, std::memory_order_relaxed);
+  }
+
+  // Returns whether any is busy.
+  bool poll_each() {
+    // NOLINTNEXTLINE(modernize-loop-convert): polling one may wake another, which grows the list.
+    for (std::size_t i = 0; i < awake_.size(); ++i) {
+      Pollable& pollable = *awake_[i];
+      pollable.busy_ = false;
+      if (pollable.poll()) pollable.busy_ = true;
+    }
+    return std::ranges::any_of(awake_, [](const auto& pollable) { return pollable->busy_; });
+  }
+
+  // Returns whether any may spin.
   bool put_idle_to_sleep(Time::time_point now) {
-    bool any_busy = false;
+    bool any_spins = false;
     for (std::size_t i = 0; i < awake_.size();) {
       Pollable& pollable = *awake_[i];
-      if (pollable.busy_) {
-        any_busy = true;
-        pollable.busy_at_ = now;
-      }
-      const bool stays = pollable.busy_ || (pollable.worth_spinning() && spin_.allows(now, pollable.busy_at_));
-      if (stays || !pollable.prepare_to_sleep()) {
+      if (pollable.busy_) pollable.busy_at_ = now;
+      const bool spins = pollable.worth_spinning() && spin_.allows(now, pollable.busy_at_);
+      any_spins |= spins;
+      if (spins || pollable.busy_ || !pollable.prepare_to_sleep()) {
         ++i;
       } else {
         pollable.awake_ = false;
@@ -73,13 +96,14 @@ class Poller final : public asio::execution_context::service {
         awake_.erase(awake_.begin() + static_cast<std::ptrdiff_t>(i));
       }
     }
-    return any_busy;
+    return any_spins;
   }
 
   asio::io_context& loop_;
   std::vector<std::shared_ptr<Pollable>> awake_;
   SpinPolicy spin_;
   HandlerMemory memory_{};
+  std::atomic<bool> interrupted_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;
 };
@@ -90,5 +114,9 @@ void Pollable::wake() {
   busy_ = true;
   if (!awake_) poller_.add(*this);
 }
+
+SpinBreaker::SpinBreaker(asio::io_context& loop) : poller_(asio::use_service<Poller>(loop)) {}
+
+void SpinBreaker::interrupt() const { poller_.interrupt(); }
 
 }  // namespace paceline

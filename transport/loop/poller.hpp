@@ -39,4 +39,17 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   bool busy_ = false;
 };
 
+/// A loop that spins does so for some microseconds in one handler. This is for a caller of `run_one`, who wants to see
+/// a result as soon as it is there.
+class SpinBreaker {
+ public:
+  explicit SpinBreaker(boost::asio::io_context& loop);
+
+  /// Has that handler, or the next, return when it has polled each pollable once. Any thread.
+  void interrupt() const;
+
+ private:
+  Poller& poller_;
+};
+
 }  // namespace paceline

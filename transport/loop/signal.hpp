@@ -16,16 +16,17 @@ class Signal {
   Signal& operator=(const Signal&) = delete;
   ~Signal();
 
-  /// Resumes all who wait now.
+  /// Has the loop resume all who wait now.
   void notify();
 
+  /// Also returns if the coroutine is cancelled, whose next await then throws.
   boost::asio::awaitable<void> wait();
   /// For a drain, which must run to its end even in a cancelled coroutine. Also returns after `limit` of real time.
   boost::asio::awaitable<void> wait_uncancellable(std::chrono::steady_clock::duration limit);
 
  private:
-  struct Timer;
-  std::unique_ptr<Timer> timer_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace paceline

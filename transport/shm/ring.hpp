@@ -14,12 +14,22 @@ struct Ring {
   /// Twice the widest window, so that one table's pushes and credits never wait for room.
   static constexpr std::uint64_t size = 2ULL * max_slots;
 
+  /// The reader tells its count only at multiples of this, since each telling costs a fence.
+  static constexpr std::uint64_t read_stride = 8;
+
+  /// The reader watches the number, which shares a cache line with the frame. A count of the ring's own would be one
+  /// more line to fetch, before any other.
+  struct alignas(64) Slot {
+    std::atomic<std::uint64_t> number;  ///< Of the frames written up to and with this one.
+    Frame frame;
+    decltype(Cell::payload) payload;
+  };
+
   // Each has a cache line of its own, as they are written by different sides at different times.
-  alignas(64) std::atomic<std::uint64_t> written;
   alignas(64) std::atomic<std::uint64_t> read;
   alignas(64) std::atomic<std::uint32_t> reader_sleeps;
   alignas(64) std::atomic<std::uint32_t> writer_sleeps;
-  std::array<Cell, size> cells;
+  std::array<Slot, size> slots;
 };
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 

@@ -15,7 +15,7 @@ namespace {
 // Two for each lane are all that the runtime shares.
 constexpr std::size_t max_shared_arenas = 4 * max_lanes;
 // Frames in one turn, so that a busy link starves no other.
-constexpr int cells_per_turn = 8;
+constexpr int frames_per_turn = 8;
 
 class ShmLink final : public CreditLink {
  public:
@@ -37,19 +37,20 @@ class ShmLink final : public CreditLink {
   bool transmit() override {
     const auto before = written_;
     while (has_frame() && has_room()) {
-      fill(out_.cells[written_ % Ring::size], take_frame().notes);
+      Ring::Slot& slot = out_.slots[written_ % Ring::size];
+      fill(slot, take_frame().notes);
+      slot.number.store(++written_);
       frame_sent();
-      out_.written.store(++written_);
     }
     if (written_ == before) return false;
     rouse_peer(out_.reader_sleeps);
     return true;
   }
 
-  void fill(Cell& cell, Done::Notes& notes) {
+  void fill(Ring::Slot& slot, Done::Notes& notes) {
     const LocalSpan& payload = notes.payload;
     if (is_small(notes.frame)) {
-      std::copy_n(payload.data, payload.bytes, cell.payload.data());
+      std::copy_n(payload.data, payload.bytes, slot.payload.data());
     } else if (notes.frame.type == FrameType::lend) {
       const RemoteSpan shared = publish(payload);
       notes.frame.region = shared.key;
@@ -59,29 +60,38 @@ class ShmLink final : public CreditLink {
       if (target.arena->sharing() != Sharing::write) throw running_error("it exposed memory that is read-only");
       std::memcpy(target.data, payload.data, payload.bytes);
     }
-    cell.frame = notes.frame;
+    slot.frame = notes.frame;
   }
 
   bool receive() override {
     const bool roused = socket_.take_readable();
     if (roused) read_socket();
     int count = 0;
-    for (; count < cells_per_turn && in_.written.load() != read_ && !failed(); ++count) read_cell();
-    if (count > 0) rouse_peer(in_.writer_sleeps);
+    for (; count < frames_per_turn && has_arrival() && !failed(); ++count) read_slot();
     if (count == 0 && socket_ended_) on_hang_up();
     return count > 0 || roused;
   }
 
-  void read_cell() {
-    const Cell& cell = in_.cells[read_ % Ring::size];
-    const Frame frame = cell.frame;  // The peer could change the original after we checked it.
+  [[nodiscard]] bool has_arrival() const { return in_.slots[read_ % Ring::size].number.load() == read_ + 1; }
+
+  void read_slot() {
+    const Ring::Slot& slot = in_.slots[read_ % Ring::size];
+    // Its further cache lines are at the other core, and so are fetched side by side.
+    const auto bytes = offsetof(Ring::Slot, payload) + (is_small(slot.frame) ? slot.frame.bytes : 0);
+    for (std::size_t at = 64; at < std::min(bytes, sizeof slot); at += 64) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(&slot) + at);
+    }
+    const Frame frame = slot.frame;  // The peer could change the original after we checked it.
     std::span<std::byte> place = landing_place(frame);
     if (is_small(frame)) {
-      std::copy_n(cell.payload.data(), place.size(), place.data());
+      std::copy_n(slot.payload.data(), place.size(), place.data());
     } else if (frame.type == FrameType::lend) {
       place = {peer_memory(frame.region, frame.offset, frame.bytes).data, frame.bytes};
     }
-    in_.read.store(++read_);
+    if (++read_ % Ring::read_stride == 0) {
+      in_.read.store(read_);
+      rouse_peer(in_.writer_sleeps);
+    }
     deliver(frame, place);
   }
 
@@ -96,7 +106,7 @@ class ShmLink final : public CreditLink {
     if (!socket_ended_) socket_.watch_readable();
     in_.reader_sleeps.store(1);
     if (has_frame()) out_.writer_sleeps.store(1);
-    return in_.written.load() == read_ && !(has_frame() && has_room());
+    return !has_arrival() && !(has_frame() && has_room());
   }
 
   void read_socket() {

@@ -13,6 +13,8 @@ namespace {
 constexpr std::size_t write_batch = 16;
 // Reads in one turn, so that a busy link starves no other.
 constexpr int read_batch = 4;
+// Up to about here, copying a payload out of a buffer costs less than a read of its own.
+constexpr std::size_t read_ahead_bytes = std::size_t{8} << 10;
 
 class TcpLink final : public CreditLink {
  public:
@@ -53,15 +55,30 @@ class TcpLink final : public CreditLink {
       add(done->notes.payload.data, done->notes.payload.bytes);
     }
     const auto filled = std::span(parts).first(count);
-    return tls_ ? tls_->send(filled) : send_some(socket_.get(), filled);
+    return tls_ ? tls_->send(filled) : send_in_clear(filled);
   }
 
-  // Each read asks for the rest of the current payload and for the head of the next frame, and never for more.
+  // For few bytes, copying them into one piece costs less than the kernel's reading of a list.
+  std::size_t send_in_clear(std::span<const iovec> parts) {
+    std::array<std::byte, sizeof(Cell)> joined;  // NOLINT(*-member-init)
+    std::size_t bytes = 0;
+    for (const iovec& part : parts) {
+      if (part.iov_len > joined.size() - bytes) return send_some(socket_.get(), parts);
+      std::memcpy(&joined[bytes], part.iov_base, part.iov_len);
+      bytes += part.iov_len;
+    }
+    const iovec whole{joined.data(), bytes};
+    return send_some(socket_.get(), {&whole, 1});
+  }
+
+  // Each read asks for the rest of the current payload, and for the head of the next frame. Only after a short payload
+  // does it ask for more, so a stream of chunks lands where it belongs without a copy.
   bool receive() override {
     for (int reads = 0; reads < read_batch; ++reads) {
       if (stream_ended_ || failed()) return reads > 0;
-      std::array<iovec, 2> parts{{{payload_.data() + payload_read_, payload_.size() - payload_read_},
-                                  {reinterpret_cast<std::byte*>(&next_) + next_read_, sizeof next_ - next_read_}}};
+      const auto room = (reads_ahead_ ? buffer_.size() : sizeof(Frame)) - buffered_;
+      const std::array<iovec, 2> parts{
+          {{payload_.data() + payload_read_, payload_.size() - payload_read_}, {buffer_.data() + buffered_, room}}};
       const auto wanted = std::span(parts).subspan(parts[0].iov_len == 0 ? 1 : 0);
       const auto read = tls_ ? tls_->receive(wanted) : receive_some(socket_.get(), wanted);
       if (!read) return reads > 0;
@@ -72,19 +89,28 @@ class TcpLink final : public CreditLink {
       }
       const auto of_payload = std::min(*read, parts[0].iov_len);
       payload_read_ += of_payload;
-      next_read_ += *read - of_payload;
+      buffered_ += *read - of_payload;
       if (of_payload > 0 && payload_read_ == payload_.size()) finish_frame();
-      if (next_read_ < sizeof next_) return true;  // A short read: the socket is empty.
-      if (!failed()) begin_frame();
+      take_buffered();
+      if (*read - of_payload < room) return true;  // A short read: the socket is empty.
     }
     return true;
   }
 
-  void begin_frame() {
-    current_ = next_;
-    next_read_ = 0;
-    payload_ = landing_place(current_);
-    if (payload_.empty()) finish_frame();
+  // Leaves at most the start of a head.
+  void take_buffered() {
+    auto rest = std::span(buffer_).first(buffered_);
+    while (rest.size() >= sizeof(Frame) && !failed()) {
+      std::memcpy(static_cast<void*>(&current_), rest.data(), sizeof(Frame));
+      payload_ = landing_place(current_);
+      if (!payload_.empty()) reads_ahead_ = payload_.size() <= read_ahead_bytes;
+      payload_read_ = std::min(payload_.size(), rest.size() - sizeof(Frame));
+      std::copy_n(rest.data() + sizeof(Frame), payload_read_, payload_.data());
+      rest = rest.subspan(sizeof(Frame) + payload_read_);
+      if (payload_read_ == payload_.size()) finish_frame();
+    }
+    std::memmove(buffer_.data(), rest.data(), rest.size());
+    buffered_ = rest.size();
   }
 
   void finish_frame() {
@@ -111,8 +137,9 @@ class TcpLink final : public CreditLink {
   Frame current_;
   std::span<std::byte> payload_;
   std::size_t payload_read_ = 0;
-  Frame next_;
-  std::size_t next_read_ = 0;
+  std::array<std::byte, sizeof(Frame) + read_ahead_bytes> buffer_{};
+  std::size_t buffered_ = 0;
+  bool reads_ahead_ = true;
   bool stream_ended_ = false;
 };
 

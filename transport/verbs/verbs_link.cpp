@@ -21,6 +21,8 @@ constexpr std::uint64_t receive_bit = std::uint64_t{1} << 63;
 // Receives are returned with other frames, or alone once this many are owed. The peer's last one is kept for such a
 // frame; otherwise both sides could be left owing credits that neither can send.
 constexpr std::uint32_t credit_threshold = receive_depth / 2;
+// Hardware frees send slots only up to a completion that was polled, so even small frames ask for one now and then.
+constexpr std::uint32_t most_unsignalled = send_depth / 4;
 constexpr std::size_t completion_batch = 16;
 
 struct Cells {
@@ -105,10 +107,21 @@ class VerbsLink final : public CreditLink {
     std::size_t count = 0;
     for (; posted_ - completed_ < send_depth && next_request(chain_[count]); ++count) chain_[count].id = posted_++;
     if (count == 0) return false;
-    // Hardware frees send slots only up to a completion that was polled, so every chain ends in one.
-    chain_[count - 1].signalled = true;
+    if (awaited_ > 0 || sending_ != nullptr || posted_ - signalled_ >= most_unsignalled) {
+      chain_[count - 1].signalled = true;
+      signalled_ = posted_;
+    }
     queue_pair_->post_sends(std::span(chain_).first(count));
+    for (; copied_ > 0; --copied_) frame_sent();
     return true;
+  }
+
+  // A small frame has been copied, so its sender need not hear of the card, unless that would overtake another frame.
+  // The goodbye must have arrived before we hang up.
+  void end_frame(const Frame& frame) {
+    const bool is_awaited = awaited_ > 0 || !is_small(frame) || frame.type == FrameType::goodbye;
+    ends_frame_[posted_ % send_depth] = is_awaited;
+    ++(is_awaited ? awaited_ : copied_);
   }
 
   bool next_request(Request& request) {
@@ -121,7 +134,7 @@ class VerbsLink final : public CreditLink {
       request = write_request();
     } else if (sending_ != nullptr) {
       request = send_request(sending_->frame, is_small(sending_->frame) ? sending_->payload : LocalSpan{});
-      ends_frame_[posted_ % send_depth] = true;
+      end_frame(sending_->frame);
       sending_ = nullptr;
     } else if ((owed_receives_ >= credit_threshold || must_greet_) && peer_receives_ > 0) {
       --peer_receives_;
@@ -193,7 +206,9 @@ class VerbsLink final : public CreditLink {
   void on_sent_through(std::uint64_t id) {
     check(id >= completed_ && id < posted_, "sends complete in order");
     for (; completed_ <= id; ++completed_) {
-      if (std::exchange(ends_frame_[completed_ % send_depth], false)) frame_sent();
+      if (!std::exchange(ends_frame_[completed_ % send_depth], false)) continue;
+      --awaited_;
+      frame_sent();
     }
   }
 
@@ -263,7 +278,10 @@ class VerbsLink final : public CreditLink {
   bool must_greet_;
 
   std::uint64_t posted_ = 0;
+  std::uint64_t signalled_ = 0;
   std::uint64_t completed_ = 0;
+  std::uint32_t copied_ = 0;   // Frames of this chain that are sent once it is posted.
+  std::uint32_t awaited_ = 0;  // Frames that are sent once the card says so.
   std::array<Request, send_depth> chain_;
   std::array<bool, send_depth> ends_frame_{};
   const Done::Notes* sending_ = nullptr;
