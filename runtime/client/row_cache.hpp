@@ -8,8 +8,9 @@
 
 namespace paceline {
 
-/// A worker's copies of rows, each with the shard's clock from when it was fetched. When it is full, a row that has not
-/// been read since the hand last came round makes way.
+/// A worker's copies of rows, each with the shard's clock from when it was fetched. When it is full, it takes only a
+/// row that is fetched for the second time, as TinyLFU's doorkeeper does: storing one costs about as much as fetching
+/// it, and most are not read again. A row that has not been read since the hand last came round then makes way.
 class RowCache {
  public:
   RowCache(std::size_t width, std::uint64_t max_bytes)
@@ -32,13 +33,14 @@ class RowCache {
   /// `rows` are those of the keys at `places`.
   void put(std::span<const RowKey> keys, std::span<const std::size_t> places, const std::byte* rows, Clock stamp) {
     const auto row_bytes = width_ * sizeof(float);
-    for (std::size_t at = 0; at < places.size() && capacity_ > 0; ++at) {
-      const RowKey key = keys[places[at]];
-      float* record = records_.size() < capacity_ ? records_.add(key).first : records_.find(key);
-      if (record == nullptr) record = make_room(key);
+    const auto key_at = [&](std::size_t at) { return keys[places[at]]; };
+    records_.find_each(capacity_ > 0 ? places.size() : 0, key_at, [&](std::size_t at, float* record) {
+      // It was looked up ahead, and may since have made way.
+      if (record == nullptr || key_of(record) != key_at(at)) record = admit(key_at(at));
+      if (record == nullptr) return;
       set_tag(record, {stamp.value, 1, 0});
       std::memcpy(record + row_offset, rows + at * row_bytes, row_bytes);
-    }
+    });
   }
 
   /// Keeps its rows holding this worker's own updates: it adds increments, and forgets a row that has a gradient.
@@ -63,6 +65,7 @@ class RowCache {
     std::uint64_t was_read : 1;
   };
   static constexpr std::size_t row_offset = key_floats + sizeof(Tag) / sizeof(float);
+  static constexpr std::size_t bits_per_row = 16;
 
   [[nodiscard]] static Tag tag_of(const float* record) {
     Tag tag{};
@@ -71,6 +74,24 @@ class RowCache {
   }
 
   static void set_tag(float* record, Tag tag) { std::memcpy(record + key_floats, &tag, sizeof tag); }
+
+  // Returns null if the key is turned away.
+  [[nodiscard]] float* admit(RowKey key) {
+    if (records_.size() < capacity_) return records_.add(key).first;
+    if (!note_fetch(key)) return nullptr;
+    float* record = records_.find(key);  // A batch may name it twice.
+    return record != nullptr ? record : make_room(key);
+  }
+
+  // Returns whether it was among the last `capacity_` or so, but for a few in a hundred that share a bit.
+  [[nodiscard]] bool note_fetch(RowKey key) {
+    if (fetches_++ % capacity_ == 0) fetched_.assign(std::bit_ceil(capacity_ * bits_per_row), false);
+    auto bit = fetched_[scrambled(~key) & (fetched_.size() - 1)];
+    const bool was_set = bit;
+    bit = true;
+    return was_set;
+  }
+
   [[nodiscard]] float* make_room(RowKey key) {
     while (true) {
       const auto place = std::exchange(hand_, (hand_ + 1) % capacity_);
@@ -87,6 +108,8 @@ class RowCache {
   Records records_;
   std::size_t capacity_;
   std::size_t hand_ = 0;
+  std::vector<bool> fetched_;  // Made when the cache is first full.
+  std::uint64_t fetches_ = 0;
 };
 
 }  // namespace paceline
