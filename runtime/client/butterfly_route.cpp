@@ -15,6 +15,7 @@ class ButterflyRoute final : public Route {
     const auto& members = table.role().view().members;
     const std::size_t place = table.role().group().place();
     const auto power = std::bit_floor(members.size());
+    all_swap_ = power == members.size();
     const auto add = [&](std::size_t other, Kind kind) { swaps_.push_back({members[other], kind, other < place}); };
     if (place >= power) {
       add(place - power, Kind::hand_over);
@@ -34,8 +35,9 @@ class ButterflyRoute final : public Route {
       table_.prepare_to_send(*swap.peer);
       swap.peer->link().prepare(*sums_);
       if (swap.kind == Kind::hand_back) continue;
-      // Two slots, so that a message need not wait for the credit of the last operation's.
-      swap.peer->link().open_inbox(lane_of_table(table_.index()), {2, table_.layout().bytes});
+      // The peer is at most one operation ahead. With a third slot it never waits, so its credits ride on our sums.
+      swap.peer->link().open_inbox(lane_of_table(table_.index()),
+                                   {.slots = 3, .slot_bytes = table_.layout().bytes, .delays_credits = true});
     }
   }
 
@@ -95,19 +97,32 @@ class ButterflyRoute final : public Route {
       if (!std::exchange(swap.arrived, false)) return;
       const Partial theirs = partial_of(swap.incoming, swap.lease);
       const Partial ours = swap.kind == Kind::hand_over ? Partial{} : sum_;
+      const auto parts = swap.peer_is_first ? std::array{theirs, ours} : std::array{ours, theirs};
+      if (all_swap_ && next_ + 1 == swaps_.size()) {  // The rule adds them on its way, which saves a pass.
+        ++next_;
+        sent_ = false;
+        conclude(parts);
+        return swap.lease.drop();
+      }
       const auto to = sums_->span().subspan(next_ * table_.layout().bytes, table_.layout().chunks[0].bytes());
-      sum_ = swap.peer_is_first ? reduction_.combine(0, theirs, ours, to) : reduction_.combine(0, ours, theirs, to);
+      sum_ = reduction_.combine(0, parts[0], parts[1], to);
       swap.lease.drop();
     }
-    const bool applied = reduction_.conclude(0, std::array{sum_});
+    conclude({&sum_, 1});
+  }
+
+  void conclude(std::span<const Partial> parts) {
+    const bool applied = reduction_.conclude(0, parts);
     table_.chunk_changed(0);
-    reduction_.chunk_done(0, sum_.counted, refused_ || !applied, sum_.cut_due);
+    const auto counted = parts.front().counted + (parts.size() > 1 ? parts.back().counted : 0);
+    reduction_.chunk_done(0, counted, refused_ || !applied, parts.front().cut_due || parts.back().cut_due);
   }
 
   WorkerTable& table_;
   Reduction reduction_;
   std::vector<Swap> swaps_;
   std::shared_ptr<Arena> sums_;
+  bool all_swap_ = false;  // No member is handed the total, so all can make it in the same other way.
 
   Partial sum_;
   std::size_t next_ = 0;  // Past the end between operations.

@@ -22,10 +22,8 @@ awaitable<Result> holding(std::shared_ptr<void> /*owner*/, awaitable<Result> wor
   co_return co_await std::move(work);
 }
 
-awaitable<StepResult> run(TablePointer table, Operation operation, std::uint64_t samples) {
-  table->role().require_usable();
-  table->begin(operation, samples);
-  co_return co_await table->finish();
+awaitable<StepResult> run(const TablePointer& table, Operation operation, std::uint64_t samples) {
+  return table->finish(table, operation, samples);
 }
 
 // A ring's members have the stored weights already.
@@ -116,7 +114,7 @@ void Step::unused(std::size_t tensor) {
 
 awaitable<StepResult> Step::finish() {
   WorkerTable& table = unfinished(table_);
-  return holding(std::move(table_), table.finish());
+  return table.finish(std::move(table_));
 }
 
 std::span<const float> Table::weights(std::size_t tensor) const {

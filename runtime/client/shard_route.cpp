@@ -128,6 +128,8 @@ class ShardRoute final : public Route, private HostReducer::Shards {
     Request& request = requests_[chunk];
     LocalSpan gradient = request.message.is_sum != 0 ? reducer_->sum_of(chunk) : table_.chunk_gradient(chunk);
     if (request.message.used == 0) gradient = {};
+    // A code or a sum takes a while to make, and the one before should be on its way meanwhile.
+    if (chunks_.size() > shards_.size() && codec_ == nullptr && reducer_ == nullptr) shard->link().cork();
     table_.lend(*shard, request.message, request.code.value_or(gradient),
                 request.message.clock == table_.request().clock ? request.transfer : request.late_pull);
     request.message.is_resent = 1;

@@ -250,7 +250,7 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples) {
   has_read_ = false;
   result_ = {};
   role_.progress().note_progress();
-  began_ = role_.age();
+  began_ = role_.event_time();
   for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
   if (gpu_) gpu_->begin();
   route_->begin();
@@ -332,10 +332,14 @@ void WorkerTable::count_down() {
   if (--unfinished_ == 0) role_.notify();
 }
 
-// Not a coroutine, since a further frame would be allocated in every step. The deadline starts afresh with each call.
-awaitable<void> WorkerTable::await_progress() {
+void WorkerTable::send_rest() {
   if (!std::exchange(finishing_, true) && gpu_) gpu_->mark_the_rest();
   send_ready();
+}
+
+// The deadline starts afresh with each call.
+awaitable<void> WorkerTable::await_progress() {
+  send_rest();
   progressed_ = false;
   return role_.until([this] { return is_over() || progressed_; }, role_.backstop(),
                      [this] { return role_.overdue(waits_for_gpu() ? "its GPU" : route_->awaited()); });
@@ -358,10 +362,31 @@ awaitable<void> WorkerTable::fetch() {
   if (!conclude()) throw PeerLost("the ring is broken");
 }
 
-awaitable<StepResult> WorkerTable::finish() {
+// Most steps are over after one wait, and make no other frame than this one and that wait's, which Asio recycles.
+awaitable<StepResult> WorkerTable::finish(std::shared_ptr<void> /*owner*/, std::optional<Operation> operation,
+                                          std::uint64_t samples) {
+  if (operation) {
+    role_.require_usable();
+    begin(*operation, samples);
+  }
   const ChunkRequest step = request_;
   const auto began = began_;
-  auto computed = role_.age();
+  const auto computed = role_.event_time();
+  try {
+    send_rest();
+    if (!is_over() && !role_.failure()) co_await role_.next_change();
+    const bool is_plain = is_over() && !role_.failure() && !is_cut_short() && route_->must_reopen() == nullptr;
+    if (!is_plain || !conclude()) co_await see_through(step);
+  } catch (const boost::system::system_error&) {
+    role_.abort_as_cancelled();
+    throw;
+  }
+  if (role_.events().is_open()) record_step(step, began, computed);
+  if (pushes(step.operation)) clock_ = step.clock + 1;
+  co_return result_;
+}
+
+awaitable<void> WorkerTable::see_through(ChunkRequest step) {
   while (true) {
     co_await await_progress();
     if (!is_over()) continue;
@@ -375,16 +400,18 @@ awaitable<StepResult> WorkerTable::finish() {
     begin(step.operation);  // Some survivor has yet to take this step. The old ring has spoilt our gradient.
     result_.chunks_dropped = step.samples > 0 ? layout_.chunks.size() : 0;
   }
+}
+
+void WorkerTable::record_step(const ChunkRequest& step, std::chrono::microseconds began,
+                              std::chrono::microseconds computed) {
   computed = std::max(computed, gpu_ended_);  // The program had only given the GPU its work.
   const auto wait = role_.age() - computed;
   if (pushes(step.operation)) {
     const auto staleness = step.operation == Operation::push ? std::nullopt : std::optional(result_.staleness);
     role_.events().record(EventLog::Step{began, index_, step.clock, step.samples, computed - began, wait, staleness});
-    clock_ = step.clock + 1;
   } else {
     role_.events().record(EventLog::Pull{computed, index_, step.clock, wait, result_.staleness});
   }
-  co_return result_;
 }
 
 }  // namespace paceline

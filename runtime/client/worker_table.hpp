@@ -95,8 +95,10 @@ class WorkerTable final : public DeclaredTable {
   /// Any thread.
   void mark(std::uint32_t place, Mark mark);
   /// Sends what is left, and waits until every chunk is done and no link reads our memory.
-  /// If the ring breaks, it has it formed again.
-  awaitable<StepResult> finish();
+  /// If the ring breaks, it has it formed again. It holds `owner` meanwhile, and first begins `operation` if there is
+  /// one: a further coroutine for either would be allocated in every step.
+  awaitable<StepResult> finish(std::shared_ptr<void> owner, std::optional<Operation> operation = {},
+                               std::uint64_t samples = 0);
   /// Reads the stored weights at a barrier. Throws PeerLost if the ring breaks.
   awaitable<void> fetch();
 
@@ -157,7 +159,10 @@ class WorkerTable final : public DeclaredTable {
   void arrange_chunks();
   void send_ready();
   [[nodiscard]] bool is_over() const { return (unfinished_ == 0 || is_cut_short()) && !waits_for_gpu(); }
+  void send_rest();
   awaitable<void> await_progress();
+  awaitable<void> see_through(ChunkRequest step);
+  void record_step(const ChunkRequest& step, std::chrono::microseconds began, std::chrono::microseconds computed);
   [[nodiscard]] bool conclude();
   Done& count_up(Transfer& transfer, LocalSpan payload);
   void count_down();

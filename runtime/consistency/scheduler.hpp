@@ -66,6 +66,8 @@ class Scheduler {
   /// Changes whenever a read that is held may have come free.
   [[nodiscard]] std::uint64_t turn() const { return turn_; }
 
+  /// Whether on_push() has a use for the time.
+  [[nodiscard]] bool times_pushes() const { return stretch_ > 0 || policy_ != nullptr; }
   void on_push(Rank worker, Version lowest_read = 0, double seconds = 0);
   /// Empty if nothing may happen now. This and the next throw Error if the user's policy fails.
   [[nodiscard]] std::optional<Ruling> take_ruling();

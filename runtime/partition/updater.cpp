@@ -148,6 +148,7 @@ Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution
     update.samples += part.samples;
     position = std::max(position, part.position);
   }
+  if (!stores()) return update;  // A mean has no rate.
   // A single push stands for its share of a round: in the warm-up, and in AdamW's decay, which is no part of the push.
   const double share = round_share(plan_, occasion.members, occasion.pushes);
   const auto round_samples = static_cast<std::uint64_t>(std::round(static_cast<double>(update.samples) / share));

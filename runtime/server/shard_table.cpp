@@ -187,7 +187,8 @@ void ShardTable::take_push(std::uint32_t chunk, Rank worker) {
   request.peak = partition_->updater().inspect(chunks_[chunk], gradient_of(chunk, worker), request.message.used);
   if (!std::isfinite(request.peak)) refuse(chunk, worker, "it holds NaN or infinity");
   // A refused push still ends its worker's clock, so that nobody waits for it.
-  states_[chunk].scheduler.on_push(worker, request.message.lowest_read, seconds(role_.age()));
+  Scheduler& scheduler = states_[chunk].scheduler;
+  scheduler.on_push(worker, request.message.lowest_read, scheduler.times_pushes() ? seconds(role_.age()) : 0);
 }
 
 void ShardTable::refuse(std::uint32_t chunk, Rank worker, std::string_view why) {

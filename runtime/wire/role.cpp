@@ -241,12 +241,14 @@ awaitable<void> Role::until(std::function<bool()> ready, Duration limit, std::fu
     try {
       co_await changed_.wait();
     } catch (const boost::system::system_error&) {
-      abort(running_error("{} was cancelled in the middle of an operation", name()));
+      abort_as_cancelled();
       throw;
     }
   }
   if (failure_) throw Error(*failure_);
 }
+
+void Role::abort_as_cancelled() { abort(running_error("{} was cancelled in the middle of an operation", name())); }
 
 void Role::set_tick() {
   tick_alarm_ = environment_.time->set_alarm(tick_time, [this] { tick(); });

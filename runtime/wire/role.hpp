@@ -61,6 +61,8 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   [[nodiscard]] Duration uptime() const { return uptime_; }
   /// Since the role was made.
   [[nodiscard]] std::chrono::microseconds age() const;
+  /// The same, or zero if there is no event log to take it, since reading the time costs a tenth of a small step.
+  [[nodiscard]] Microseconds event_time() const { return events_.is_open() ? age() : Microseconds(); }
   /// Unless the job is traced, these two do not even read the time.
   [[nodiscard]] Microseconds span_start() const { return events_.takes_spans() ? age() : Microseconds(); }
   void record_span(Microseconds start, std::size_t table, ChunkId chunk) {
@@ -73,7 +75,11 @@ class Role : public std::enable_shared_from_this<Role>, protected Peer::Handler 
   /// fails the job with `complaint`.
   awaitable<void> until(std::function<bool()> ready, Duration limit = Duration::max(),
                         std::function<std::string()> complaint = {});
-  /// The same, until backstop().
+  /// Returns at the next notify() or tick. Unlike until(), which must follow if that was not enough, it takes no frame.
+  awaitable<void> next_change() { return changed_.wait(); }
+  /// For a wait that has thrown because its coroutine is cancelled.
+  void abort_as_cancelled();
+  /// As until(), up to backstop().
   awaitable<void> wait_for(std::function<bool()> ready, const std::string& awaited) {
     return until(std::move(ready), backstop(), [this, awaited] { return overdue(awaited); });
   }

@@ -6,6 +6,7 @@
 //   probe TRANSPORT rows ADDRESS RANK WORKERS BOUND STEPS    the same for a sparse table, and then the cache's hits
 //   probe TRANSPORT traffic ADDRESS CHUNK_BYTES CHUNKS STEPS
 //   probe TRANSPORT bursts ADDRESS CHUNK_BYTES CHUNKS STEPS  the same, and again for each line of its input
+//   probe TRANSPORT rounds ADDRESS RANK WORKERS MODE STEPS   of 256 bytes, from a coroutine, by bsp or allreduce
 //   probe TRANSPORT abandon|blocked|fork ADDRESS             see each below
 //   probe TRANSPORT flood ADDRESS                            1,000 small pushes at once, for each line of its input
 //   probe TRANSPORT plugged ADDRESS NAME                     one push under that plugin; prints the weight
@@ -103,6 +104,16 @@ void make_traffic(Options options, std::size_t chunk_bytes, std::size_t chunks, 
     say(table.weights(0).back());
   } while (repeats && std::getline(std::cin, line));
   worker.leave();
+}
+
+asio::awaitable<void> make_rounds(Options options, Consistency consistency, std::size_t steps) {
+  Worker worker = co_await Worker::join(options);
+  const std::vector<TensorSpec> tensors{{"a", {64}}};
+  const Table table = co_await worker.dense("t", tensors, Add{}, consistency);
+  table.gradient(0).back() = 1;
+  while (table.clock() < steps) co_await table.push_pull(1);
+  say(table.weights(0).back());
+  co_await worker.leave();
 }
 
 // Exits without leaving, and without running its destructors.
@@ -217,6 +228,13 @@ int main(int count, char** values) try {
     options.workers = number(4);
     words[1] == "rows" ? push_stamps_to_rows(options, number(5), number(6))
                        : push_stamps(options, number(5), number(6));
+  }
+  if (words[1] == "rounds") {
+    options.rank = number(3);
+    options.workers = number(4);
+    asio::io_context loop(1);
+    asio::co_spawn(loop, make_rounds(options, words.at(5) == "bsp" ? bsp() : allreduce(), number(6)), rethrow);
+    loop.run();
   }
   if (words[1] == "traffic" || words[1] == "bursts")
     make_traffic(options, number(3), number(4), number(5), words[1] == "bursts");

@@ -12,7 +12,7 @@ from training import TrainingTest
 
 SHORT = ("train.epochs=0.5", "cluster.shards=2")
 RNR_COUNTERS = ("rcvd_rnr_err", "send_rnr_err", "retry_rnr_exceeded_err")
-VERBS_CALLS = struct.Struct("qq")  # Work requests and registrations.
+VERBS_CALLS = struct.Struct("5q")  # Work requests, those inline, those signalled, doorbells, and registrations.
 
 
 class TestRdma(TrainingTest):
@@ -61,10 +61,8 @@ class TestRdma(TrainingTest):
         environment = os.environ | counter | {"PROBE_SILENCE_S": "36000"}
         return self.start(PROBE, "rdma", *arguments, env=environment, stdin=subprocess.PIPE)
 
-    @pytest.mark.parametrize(("chunk_bytes", "chunks", "steps", "each"), [(65536, 24, 20, 2), (256, 1, 480, 1)])
-    def test_a_chunk_takes_two_work_requests_a_small_message_one_and_nothing_is_registered(
-        self, chunk_bytes, chunks, steps, each
-    ):
+    def count_verbs_calls(self, chunk_bytes, chunks, steps):
+        """Returns the shard's and the worker's, for each step."""
         files = [self.scratch / role for role in ("shard", "worker")]
         servers = self.start_counted(files[0], "servers", 1, 1)
         worker = self.start_counted(files[1], "bursts", servers.stdout.readline().strip(), chunk_bytes, chunks, steps)
@@ -73,11 +71,23 @@ class TestRdma(TrainingTest):
         before = [VERBS_CALLS.unpack(file.read_bytes()) for file in files]
         print(file=worker.stdin, flush=True)
         assert worker.stdout.readline() == f"{2 * steps}\n"
-        for file, (requests, registrations) in zip(files, before, strict=True):
-            assert registrations > 0
-            assert VERBS_CALLS.unpack(file.read_bytes()) == (requests + each * chunks * steps, registrations), file.name
+        after = [VERBS_CALLS.unpack(file.read_bytes()) for file in files]
         self.finish(worker)
         self.finish(servers)
+        assert all(counts[-1] > 0 for counts in before)
+        counts = [[(b - a) / steps for a, b in zip(*side, strict=True)] for side in zip(before, after, strict=True)]
+        print(f"{chunks} x {chunk_bytes} B: {counts}")
+        return counts
+
+    def test_a_small_push_pull_is_one_inline_request_each_way_and_one_in_16_is_signalled(self):
+        assert self.count_verbs_calls(256, 1, 480) == [[1, 1, 1 / 16, 1, 0]] * 2
+
+    def test_a_chunk_takes_two_work_requests_a_window_one_doorbell_and_nothing_is_registered(self):
+        shard, worker = self.count_verbs_calls(65536, 24, 20)
+        for requests, inlined, signalled, doorbells, registrations in (shard, worker):
+            assert (requests, inlined, registrations) == (48, 24, 0)
+            assert signalled <= doorbells <= 24
+        assert worker[3] <= 1 + 24 - 8  # The other chunks leave as their credits come.
 
     def test_a_low_locked_memory_limit_is_explained(self):
         without_the_privilege = ("setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")

@@ -1,5 +1,6 @@
-"""Valgrind's DHAT as an outside witness: what further steps add to a process's copies and allocations."""
+"""Valgrind as an outside witness: what further steps add to a process's copies, allocations and system calls."""
 
+import collections
 import json
 import re
 
@@ -10,6 +11,15 @@ CHUNK_BYTES = 65536
 STEPS = 20
 # These allocate by the clock, whatever is sent: a role's tick, and Highway timing itself as it loads.
 BY_THE_CLOCK = re.compile("Role::set_tick|TimerResolution")
+# How often these are called depends on how long the loop waits.
+WAITING = re.compile("clock_gettime|epoll_.*|pread64|timerfd_settime")
+SYSTEM_CALL = re.compile(r"\) sys_(\w+).*?--> (?:\[pre-\w+\] )?(Success|Failure)", re.DOTALL)
+
+
+def calls_in(log):
+    """Those that succeeded, so no read that found nothing."""
+    calls = SYSTEM_CALL.findall(log.read_text(errors="replace"))
+    return collections.Counter(name for name, result in calls if result == "Success" and not WAITING.fullmatch(name))
 
 
 def total_in(report):
@@ -51,3 +61,38 @@ class TestZeroCopy(ProcessTest):
         print(f"{transport}: allocations a chunk: {per_chunk:.4f}")
         # Each tick also wakes a wait, and a longer run has more of them.
         assert per_chunk < 0.1
+
+
+@pytest.mark.parametrize("mode", ["bsp", "allreduce"])
+class TestSmallSteps(ProcessTest):
+    FURTHER_STEPS = 2000
+
+    def reports(self, flags, transport, mode):
+        """Returns those of a short and of a long run, for each process that steps or serves."""
+        self.setenv("PROBE_SILENCE_S", "36000")  # So that there is no heartbeat.
+        probe = ["valgrind", *flags, PROBE, transport]
+        count, shards = (1, 1) if mode == "bsp" else (2, 0)
+        runs = []
+        for steps in (10, 10 + self.FURTHER_STEPS):
+            servers = self.start(*(probe if shards else probe[-2:]), "servers", count, shards)
+            address = servers.stdout.readline().strip()
+            workers = [self.start(*probe, "rounds", address, rank, count, mode, steps) for rank in range(count)]
+            assert [int(self.finish(worker)[0]) for worker in workers] == [count * steps] * count
+            self.finish(servers)
+            runs.append([self.scratch / f"report.{process.pid}" for process in workers + [servers] * shards])
+        return zip(*runs, strict=True)
+
+    @pytest.mark.parametrize("transport", TRANSPORTS)
+    def test_nothing_is_allocated(self, transport, mode):
+        for few, many in self.reports(["--tool=dhat", "--dhat-out-file=report.%p"], transport, mode):
+            each = (total_in(many)[1] - total_in(few)[1]) / self.FURTHER_STEPS
+            print(f"{transport}, {mode}: allocations a step: {each:.3f}")
+            assert each < 0.1
+
+    def test_over_tcp_it_is_one_send_and_one_read(self, mode):
+        for few, many in self.reports(["--tool=none", "--trace-syscalls=yes", "--log-file=report.%p"], "tcp", mode):
+            each = {name: count / self.FURTHER_STEPS for name, count in (calls_in(many) - calls_in(few)).items()}
+            print(f"{mode}: system calls a step: {each}")
+            assert each.pop("sendto") == pytest.approx(1, abs=0.02)
+            assert 0.5 <= each.pop("recvfrom") < 1.02  # A read may find the messages of two steps.
+            assert sum(each.values()) < 0.02

@@ -1,4 +1,4 @@
-// Preloaded into a process, it counts the work requests on send queues and the registrations that reach libibverbs.
+// Preloaded into a process, it counts what reaches libibverbs for send queues, and the registrations.
 // The counts lie in the file VERBS_COUNTS, so that a test can read them at any time.
 
 #include <dlfcn.h>
@@ -15,6 +15,9 @@ namespace {
 
 struct Counts {
   std::atomic<std::int64_t> requests;
+  std::atomic<std::int64_t> inlined;
+  std::atomic<std::int64_t> signalled;
+  std::atomic<std::int64_t> doorbells;
   std::atomic<std::int64_t> registrations;
 };
 
@@ -31,7 +34,12 @@ Counts& counts = map_counts();
 decltype(ibv_context_ops::post_send) real_post_send = nullptr;
 
 int counting_post_send(ibv_qp* queue_pair, ibv_send_wr* chain, ibv_send_wr** refused) {
-  for (const ibv_send_wr* request = chain; request != nullptr; request = request->next) ++counts.requests;
+  ++counts.doorbells;
+  for (const ibv_send_wr* request = chain; request != nullptr; request = request->next) {
+    ++counts.requests;
+    if ((request->send_flags & IBV_SEND_INLINE) != 0) ++counts.inlined;
+    if ((request->send_flags & IBV_SEND_SIGNALED) != 0) ++counts.signalled;
+  }
   return real_post_send(queue_pair, chain, refused);
 }
 
