@@ -7,10 +7,10 @@ import argparse
 import json
 import statistics
 import sys
+from functools import partial
 
-from compare import BENCH, WITH_RENO, output_of
+from alternations import BENCH, REPEATS, WITH_RENO, Comparison, alternate, output_of, print_table, shown_median
 
-ROUNDS = 3
 SEEDS = 5
 EPOCHS = {"mlp": 2, "cnn": 1}
 OPTIMIZERS = {"SGD": ("--lr=0.05",), "AdamW": ("--adamw", "--lr=0.001")}
@@ -25,12 +25,14 @@ def train(*flags: str) -> tuple[float, float]:
 
 
 def compare_speed() -> None:
-    print("| 2 workers, `bsp` | DDP, samples/s | Ours ÷ DDP |\n|---|---|---|")
+    comparison, rows = Comparison(), []
     for model, epochs in EPOCHS.items():
-        flags = (f"--model={model}", f"--epochs={epochs}")
-        pairs = [(train(*flags)[0], train(*flags, "--wrapper=bsp")[0]) for _ in range(ROUNDS)]
-        ratios = ", ".join(f"{ours / theirs:.2f}" for theirs, ours in pairs)
-        print(f"| `{model}` | {statistics.median(theirs for theirs, _ in pairs):,.0f} | {ratios} |", flush=True)
+        script = partial(train, f"--model={model}", f"--epochs={epochs}")
+        turns = alternate({"ours": partial(script, "--wrapper=bsp"), "ddp": script}, REPEATS)
+        ours, theirs = ([speed for speed, _ in side] for side in turns.values())
+        rows.append([f"`{model}`", shown_median(ours), shown_median(theirs), comparison.ratio(ours, theirs)])
+    print_table(["2 workers, `bsp`", "Ours, samples/s", "DDP, samples/s", "Ours ÷ DDP"], rows)
+    print(comparison.verdict())
 
 
 def compare_under_a_straggler() -> None:

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import re
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from alternations import REPEATS, Comparison, print_table, shown_median
 from numpy.typing import NDArray
 
 import paceline
@@ -127,18 +127,14 @@ def time_round(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=REPEATS)
     arguments = parser.parse_args()
     random = np.random.default_rng(0)
     keys = random.integers(2**64, size=arguments.rows, dtype=np.uint64)
     rows = random.random((BATCH, WIDTH), np.float32)
     pieces = np.split(keys, range(BATCH, len(keys), BATCH))
 
-    print(
-        "| Rule | Cache | Pull, rows/s | ÷ MGET | Push, rows/s | ÷ MSET | Memory ÷ rows and state |\n"
-        + "|---" * 7
-        + "|"
-    )
+    comparison, table_rows = Comparison(), []
     with redis_server() as (peer, redis):
         for piece in pieces:
             redis.exchange(*Redis.commands(piece, rows[: len(piece)]))
@@ -153,14 +149,15 @@ def main() -> None:
                     time_round(table, redis, [random.choice(keys, BATCH) for _ in range(BATCHES_PER_ROUND)], rows)
                     for _ in range(arguments.rounds)
                 ]
+                pulls, gets, pushes, sets = zip(*rounds, strict=True)
                 cells = [f"`{type(rule).__name__}`", f"{cache_mib} MiB"]
-                for ours in (0, 2):
-                    cells.append(f"{statistics.median(rates[ours] for rates in rounds):,.0f}")
-                    cells.append(f"{statistics.median(rates[ours] / rates[ours + 1] for rates in rounds):.2f}")
-                print(
-                    f"| {' | '.join(cells)} | {peak_bytes(shard) / (arrays * len(keys) * ROW_BYTES):.2f} |", flush=True
-                )
-        print(f"\nRedis took {peak_bytes(peer) / (len(keys) * ROW_BYTES):.2f} times the rows' memory.")
+                for ours, theirs in ((pulls, gets), (pushes, sets)):
+                    cells += [shown_median(ours), comparison.ratio(ours, theirs)]
+                table_rows.append([*cells, f"{peak_bytes(shard) / (arrays * len(keys) * ROW_BYTES):.2f}"])
+        head = ["Rule", "Cache", "Pull, rows/s", "÷ MGET", "Push, rows/s", "÷ MSET", "Memory ÷ rows and state"]
+        print_table(head, table_rows)
+        print(f"Redis took {peak_bytes(peer) / (len(keys) * ROW_BYTES):.2f} times the rows' memory.")
+    print(comparison.verdict())
 
 
 if __name__ == "__main__":

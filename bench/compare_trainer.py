@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 
-from compare import BENCH, output_of
+from alternations import BENCH, output_of
 
 SEEDS = 3
 DELAYS_MS = (50, 100)

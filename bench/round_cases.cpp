@@ -135,7 +135,7 @@ void register_round_cases(const Site& site, Transport transport) {
     return benchmark::RegisterBenchmark(name.c_str(), measure, site, order)->Unit(benchmark::kMicrosecond);
   };
   for (const auto& [family, shards] : {std::pair{"push_pull", 1U}, std::pair{"all_reduce", 0U}}) {
-    for (const std::uint64_t bytes : {std::int64_t{256}, 64 * kib, mib, 16 * mib, 100 * mib}) {
+    for (const std::uint64_t bytes : {std::int64_t{256}, 4 * kib, 64 * kib, mib, 16 * mib, 100 * mib}) {
       add(family, std::to_string(bytes), {.workers = 2 - shards, .shards = shards, .bytes = bytes});
     }
   }

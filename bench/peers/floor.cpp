@@ -1,7 +1,8 @@
 // The floor for a push-pull round: two spinning processes with no protocol. The client sends a gradient; the server
 // subtracts it from its weights and sends them back. It is the fastest such program that we know, not a proof.
 //
-// Prints "push_pull/<transport>/<bytes> <median microseconds>" lines. bench/compare.py builds it for this processor.
+// `floor TEST BYTES ROUNDS` prints the median and the 99th percentile of a round, in microseconds. The tests `tcp` and
+// `shm` are that round; `loopback` and `memcpy` move the bytes once. bench/compare.py builds it for this processor.
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -11,11 +12,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <string>
+#include <string_view>
 #include <vector>
 
 namespace {
@@ -49,7 +54,7 @@ void receive_all(int socket, float* data, size_t count) {
 }
 
 template <class Round>
-void report(const char* transport, size_t count, int rounds, Round round) {
+void report(int rounds, Round round) {
   std::vector<double> times;
   for (int i = 0; i < rounds; ++i) {
     const auto start = std::chrono::steady_clock::now();
@@ -57,12 +62,11 @@ void report(const char* transport, size_t count, int rounds, Round round) {
     times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
   }
   std::ranges::sort(times);
-  std::printf("push_pull/%s/%zu %.3f\n", transport, count * sizeof(float), times[times.size() / 2]);
-  std::fflush(stdout);
+  std::printf("%.3f %.3f\n", times[times.size() / 2], times[times.size() * 99 / 100]);
   wait(nullptr);
 }
 
-void over_tcp(size_t count, int rounds) {
+std::array<int, 2> connected_pair() {
   sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
@@ -74,7 +78,11 @@ void over_tcp(size_t count, int rounds) {
   const int server = accept(listener, nullptr, nullptr);
   const int on = 1;
   for (int end : {client, server}) setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  return {client, server};
+}
 
+void over_tcp(size_t count, int rounds) {
+  const auto [client, server] = connected_pair();
   if (fork() == 0) {
     std::vector<float> weights(count), inbox(chunk_floats);
     for (int i = 0; i < rounds; ++i) {
@@ -88,19 +96,44 @@ void over_tcp(size_t count, int rounds) {
     _exit(0);
   }
   std::vector<float> gradient(count, 1.0F), weights(count);
-  report("tcp", count, rounds, [&](int) {
+  report(rounds, [&, socket = client](int) {
     const size_t size = count * sizeof(float);
     const size_t piece = chunk_floats * sizeof(float);
     const auto* out = reinterpret_cast<const char*>(gradient.data());
     auto* in = reinterpret_cast<char*>(weights.data());
     for (size_t sent = 0, received = 0; received < size;) {
       if (sent < size && sent - received < window_chunks * piece) {
-        sent += moved(send(client, out + sent, std::min(piece, size - sent), MSG_DONTWAIT));
+        sent += moved(send(socket, out + sent, std::min(piece, size - sent), MSG_DONTWAIT));
       }
-      received += moved(recv(client, in + received, size - received, MSG_DONTWAIT));
+      received += moved(recv(socket, in + received, size - received, MSG_DONTWAIT));
     }
   });
-  for (int end : {listener, client, server}) close(end);
+}
+
+void stream_over_tcp(size_t count, int rounds) {
+  const auto [client, server] = connected_pair();
+  const bool is_server = fork() == 0;
+  std::vector<float> values(count, 1.0F);
+  if (is_server) {
+    for (int i = 0; i < rounds; ++i) {
+      receive_all(server, values.data(), count);
+      send_all(server, values.data(), 1);
+    }
+    _exit(0);
+  }
+  report(rounds, [&, socket = client](int) {
+    for (size_t at = 0; at < count; at += chunk_floats) send_all(socket, &values[at], std::min(chunk_floats, count - at));
+    receive_all(socket, values.data(), 1);
+  });
+}
+
+void copy_in_memory(size_t count, int rounds) {
+  std::vector<float> from(count, 1.0F), to(count);
+  report(rounds, [&](int) {
+    std::memcpy(to.data(), from.data(), count * sizeof(float));
+    from.swap(to);
+  });
+  require(to.back() == 1, "memcpy");
 }
 
 void over_shared_memory(size_t count, int rounds) {
@@ -123,20 +156,21 @@ void over_shared_memory(size_t count, int rounds) {
     }
     _exit(0);
   }
-  report("shm", count, rounds, [&](int i) {
+  report(rounds, [&](int i) {
     pushed.store(i);
     while (pulled.load() != i) {
     }
   });
-  munmap(page, bytes);
 }
 
 }  // namespace
 
-int main() {
-  for (auto [bytes, rounds] :
-       {std::pair{256, 5000}, {64 << 10, 2000}, {1 << 20, 400}, {16 << 20, 40}, {100 << 20, 15}}) {
-    over_tcp(bytes / sizeof(float), rounds);
-    over_shared_memory(bytes / sizeof(float), rounds);
-  }
+int main(int count, char** words) {
+  require(count == 4, "usage: floor tcp|shm|loopback|memcpy BYTES ROUNDS");
+  const std::string_view test = words[1];
+  const auto measure = test == "tcp"        ? over_tcp
+                       : test == "shm"      ? over_shared_memory
+                       : test == "loopback" ? stream_over_tcp
+                                            : copy_in_memory;
+  measure(std::stoul(words[2]) / sizeof(float), std::stoi(words[3]));
 }
