@@ -32,7 +32,9 @@ GROWTHS = {
 }
 MPIRUN = ("mpirun", "--allow-run-as-root", "-n", 2, "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo")
 # The client tries once, so it waits until the server listens.
-UCX_PAIR = 'ucx_perftest >/dev/null & until [ -n "$(ss -Hltn)" ]; do kill -0 $! || exit; done; ucx_perftest 127.0.0.1 "$@"'
+UCX_PAIR = (
+    'ucx_perftest >/dev/null & until [ -n "$(ss -Hltn)" ]; do kill -0 $! || exit; done; ucx_perftest 127.0.0.1 "$@"'
+)
 
 
 class Times(NamedTuple):
@@ -129,13 +131,20 @@ def compare_bandwidth(run: Run) -> None:
     for transport, limit in zip(TRANSPORTS, ("loopback", "memcpy"), strict=True):
         sides = {"ours": partial(run.ours, f"push_pull/{transport}/{size}"), "limit": partial(run.floor, limit, size)}
         times = alternate(sides, run.repeats)
-        ours, theirs = ([ways * size / turn.median_us / 1e3 for turn in times[name]] for name, ways in zip(sides, (2, 1), strict=True))
-        rows.append([transport, shown_median(ours), f"{limit}, {shown_median(theirs)}", run.comparison.ratio(ours, theirs)])
+        ours, theirs = (
+            [ways * size / turn.median_us / 1e3 for turn in times[name]]
+            for name, ways in zip(sides, (2, 1), strict=True)
+        )
+        rows.append(
+            [transport, shown_median(ours), f"{limit}, {shown_median(theirs)}", run.comparison.ratio(ours, theirs)]
+        )
     print_table([f"`push_pull` of {SIZES[size]}, GB/s", "Ours, both ways", "Beside", "Ratio"], rows)
 
 
 def ddp_speed(model: str) -> float:
-    lines = output_of(*WITH_RENO, sys.executable, BENCH / "peers/ddp_train.py", "--model", model, "--epochs", EPOCHS[model])
+    lines = output_of(
+        *WITH_RENO, sys.executable, BENCH / "peers/ddp_train.py", "--model", model, "--epochs", EPOCHS[model]
+    )
     return float(statistics.harmonic_mean(json.loads(line)["samples_per_second"] for line in lines.splitlines()))
 
 
@@ -149,7 +158,9 @@ def our_speed(build: Path, model: str, settings: list[str]) -> float:
 def compare_training(run: Run) -> None:
     rows = []
     for model, variants in TRAININGS.items():
-        ours = {f"`{model}`{name}": partial(our_speed, run.build, model, settings) for name, settings in variants.items()}
+        ours = {
+            f"`{model}`{name}": partial(our_speed, run.build, model, settings) for name, settings in variants.items()
+        }
         speeds = alternate({"ddp": partial(ddp_speed, model), **ours}, run.repeats)
         theirs = speeds.pop("ddp")
         for name, speed in speeds.items():

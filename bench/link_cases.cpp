@@ -29,7 +29,9 @@ struct Stamp {
 class End final : public Receiver {
  public:
   End(asio::io_context& loop, const Order& order, bool takes_turns = false)
-      : spin_(loop), window_{order.pieces, order.bytes, takes_turns}, source_(Arena::allocate(order.bytes, Sharing::read)) {
+      : spin_(loop),
+        window_{order.pieces, order.bytes, takes_turns},
+        source_(Arena::allocate(order.bytes, Sharing::read)) {
     std::fill_n(source_->span().data, order.bytes, filling);
   }
 

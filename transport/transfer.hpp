@@ -10,7 +10,8 @@ namespace paceline {
 struct Window {
   std::uint32_t slots = 0;
   std::uint64_t slot_bytes = 0;
-  /// Whether a credit waits for a frame to ride on, as long as the sender needs none. For a lane of turns, not a stream.
+  /// Whether a credit waits for a frame to ride on, as long as the sender needs none. For a lane of turns, not a
+  /// stream.
   bool delays_credits = false;
 };
 

@@ -122,7 +122,8 @@ void stream_over_tcp(size_t count, int rounds) {
     _exit(0);
   }
   report(rounds, [&, socket = client](int) {
-    for (size_t at = 0; at < count; at += chunk_floats) send_all(socket, &values[at], std::min(chunk_floats, count - at));
+    for (size_t at = 0; at < count; at += chunk_floats)
+      send_all(socket, &values[at], std::min(chunk_floats, count - at));
     receive_all(socket, values.data(), 1);
   });
 }

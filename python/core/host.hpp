@@ -57,12 +57,12 @@ class Host {
   void require_running() const;
 
   /// Runs what `start` returns on the loop, and waits for it without the GIL.
-  auto wait(const auto& start) {
+  auto wait(const auto& start, std::chrono::microseconds spin = {}) {
     require_running();
     const LogsOnExit logs{*this};
     const nanobind::gil_scoped_release others_run;
     interrupts_ = {};
-    return loop_->wait(start());
+    return loop_->wait(start(), spin);
   }
   auto call(auto function) {
     return wait([&] { return detail::call(std::move(function)); });

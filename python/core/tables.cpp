@@ -28,6 +28,10 @@ using Slots = std::map<std::string, std::map<std::string, Floats>>;
 using Purpose = WorkerRole::Purpose;
 using Path = std::filesystem::path;
 
+// The end of a small model's step is this near. A thread that slept through it would come back late, and often on
+// another core, whose cache has nothing of the model.
+constexpr std::chrono::milliseconds step_spin{2};
+
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
@@ -299,7 +303,7 @@ void bind_table(nb::module_& module) {
       .def("begin", &TableHandle::begin)
       .def("ready", [](Self self, std::size_t tensor) { self.mark(tensor, true); })
       .def("unused", [](Self self, std::size_t tensor) { self.mark(tensor, false); })
-      .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }); })
+      .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }, step_spin); })
       .def("push_pull",
            [](Self self, Count samples) { return self.host->wait([&] { return self.table->push_pull(samples); }); })
       .def("push", [](Self self, Count samples) { return self.host->wait([&] { return self.table->push(samples); }); })

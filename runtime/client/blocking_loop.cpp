@@ -11,6 +11,7 @@ namespace {
 
 namespace asio = boost::asio;
 using asio::awaitable;
+using namespace std::chrono_literals;
 
 constexpr std::chrono::milliseconds look_interval{50};
 
@@ -44,12 +45,16 @@ void Loop::abandon() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Loop::wait(awaitable<void> work) {
+void Loop::wait(awaitable<void> work, std::chrono::microseconds spin) {
   std::exception_ptr failure;
   std::promise<void> ended;
   const auto end = ended.get_future();
   asio::co_spawn(context_, catch_into(std::move(work), failure),
                  [ended = std::move(ended)](const std::exception_ptr& /*none*/) mutable { ended.set_value(); });
+  const auto spin_end = std::chrono::steady_clock::now() + spin;
+  while (std::chrono::steady_clock::now() < spin_end && end.wait_for(0s) == std::future_status::timeout) {
+    std::this_thread::yield();
+  }
   while (meanwhile_ && end.wait_for(look_interval) == std::future_status::timeout) meanwhile_();
   end.wait();
   if (failure) std::rethrow_exception(failure);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -26,12 +27,13 @@ class Loop {
   /// Stops it for good, whatever is under way. That cannot be destroyed, so its memory is never freed.
   void abandon();
 
-  void wait(boost::asio::awaitable<void> work);
+  /// For `spin` it only yields its core, and then it sleeps.
+  void wait(boost::asio::awaitable<void> work, std::chrono::microseconds spin = {});
 
   template <class Result>
-  Result wait(boost::asio::awaitable<Result> work) {
+  Result wait(boost::asio::awaitable<Result> work, std::chrono::microseconds spin = {}) {
     std::optional<Result> result;
-    wait(keep(std::move(work), result));
+    wait(keep(std::move(work), result), spin);
     return std::move(result).value();  // NOLINT(*-optional-access): it is set unless the wait threw.
   }
 

@@ -14,8 +14,9 @@ namespace paceline {
 /// Returns how many bytes the socket took.
 [[nodiscard]] inline std::size_t send_some(int socket, std::span<const iovec> parts) {
   const msghdr message{.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
-  const auto count = parts.size() == 1 ? ::send(socket, parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL | MSG_DONTWAIT)
-                                       : ::sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+  const auto count = parts.size() == 1
+                         ? ::send(socket, parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL | MSG_DONTWAIT)
+                         : ::sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
   if (count >= 0) return static_cast<std::size_t>(count);
   // The peer's last words may still wait to be read, so a broken connection is for the reading side to report.
   if (would_block() || errno == EPIPE || errno == ECONNRESET) return 0;
