@@ -39,7 +39,7 @@ def alternate(sides: Mapping[str, Callable[[], Result]], repeats: int) -> dict[s
 
 
 def interval_of(values: Iterable[float]) -> tuple[float, float]:
-    """Holds the true median with at least 90%, whatever the distribution. Up to 7 values, it is their whole range."""
+    """From 5 values on, it holds the true median with 90%, whatever the distribution. Up to 7, it is their range."""
     ordered = sorted(values)
     count, left_out = len(ordered), 0
     while 2 * sum(math.comb(count, below) for below in range(left_out + 2)) / 2**count <= 0.1:
@@ -79,7 +79,7 @@ class Comparison:
         form = form or "{:.2f}".format
         ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
         low, high = interval_of(ratios)
-        is_unclear = high > WIDEST_INTERVAL * low
+        is_unclear = len(ratios) < REPEATS or high > WIDEST_INTERVAL * low
         self._ratios += 1
         self._unclear += is_unclear
         return f"**{form(statistics.median(ratios))}** ({form(low)} to {form(high)}){' ?' if is_unclear else ''}"

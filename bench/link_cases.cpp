@@ -25,7 +25,7 @@ struct Stamp {
 };
 
 // Either end. It checks the order of what arrives, and reads a byte of each cache line, as any use of it would: on
-// shared memory nothing else moves the bytes.
+// shared memory nothing else touches a large payload.
 class End final : public Receiver {
  public:
   End(asio::io_context& loop, const Order& order, bool takes_turns = false)

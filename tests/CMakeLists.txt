@@ -60,7 +60,8 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/look_ahead_test.cpp runtime/membership_test.cpp
       runtime/failover_test.cpp runtime/ledger_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
       runtime/simulated_link.cpp runtime/simulation.cpp
-      runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/rows_test.cpp runtime/updater_test.cpp
+      runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/row_cache_test.cpp
+      runtime/sparse/rows_test.cpp runtime/updater_test.cpp
     USES paceline::runtime paceline::kernels paceline::report hwy::hwy rapidcheck)
 endif()
 

@@ -22,6 +22,9 @@ class Done {
   /// The payload's memory is the caller's again. `sent` is false if the link ended first.
   virtual void on_done(bool sent) = 0;
 
+  /// Whether on_done must wait until cutting the link can no longer lose it. On RDMA that costs a completion.
+  bool must_outlive_cut = false;
+
   struct Notes {
     Frame frame;
     LocalSpan payload;

@@ -61,6 +61,7 @@ void report(int rounds, Round round) {
     round(i);
     times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
   }
+  times.erase(times.begin());  // It has touched every page.
   std::ranges::sort(times);
   std::printf("%.3f %.3f\n", times[times.size() / 2], times[times.size() * 99 / 100]);
   wait(nullptr);
@@ -173,5 +174,5 @@ int main(int count, char** words) {
                        : test == "shm"      ? over_shared_memory
                        : test == "loopback" ? stream_over_tcp
                                             : copy_in_memory;
-  measure(std::stoul(words[2]) / sizeof(float), std::stoi(words[3]));
+  measure(std::stoul(words[2]) / sizeof(float), 1 + std::stoi(words[3]));
 }

@@ -19,13 +19,13 @@ def measure(rank: int, store: str, size: int, rounds: int) -> None:
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     values = torch.zeros(size // 4)
     times = []
-    for _ in range(rounds):
+    for _ in range(1 + rounds):
         values[-1] = rank + 1
         start = time.perf_counter()
         dist.all_reduce(values)
         times.append(1e6 * (time.perf_counter() - start))
     assert values[-1] == 3
-    times.sort()
+    times = sorted(times[1:])  # The first has touched every page.
     if rank == 0:
         print(f"{times[rounds // 2]:.3f} {times[rounds * 99 // 100]:.3f}", flush=True)
     dist.destroy_process_group()

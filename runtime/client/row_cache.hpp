@@ -8,16 +8,17 @@
 
 namespace paceline {
 
-/// A worker's copies of rows, each with the shard's clock from when it was fetched. When it is full, it takes only a
-/// row that is fetched for the second time, as TinyLFU's doorkeeper does: storing one costs about as much as fetching
-/// it, and most are not read again. A row that has not been read since the hand last came round then makes way.
+/// A worker's copies of rows, each with the shard's clock from when it was fetched. When it is full, a row that has not
+/// been read since the hand last came round makes way. Storing a row costs about as much as fetching it, so while few
+/// rows are read twice, a full cache takes one only at its second fetch, as TinyLFU's doorkeeper does.
 class RowCache {
  public:
   RowCache(std::size_t width, std::uint64_t max_bytes)
       : width_(width),
         records_(row_offset + width),
-        capacity_(std::min<std::uint64_t>(max_bytes / (records_.record_bytes() + Records::index_bytes),
-                                          std::numeric_limits<std::uint32_t>::max())) {}
+        capacity_(
+            std::min<std::uint64_t>(max_bytes / (records_.record_bytes() + Records::index_bytes + bits_per_row / 4),
+                                    std::numeric_limits<std::uint32_t>::max())) {}
 
   /// Calls `visit(i, row, lag)` for each key in turn, with a null row unless there is one within `most_lag`.
   void read(std::span<const RowKey> keys, Clock now, std::uint64_t most_lag, const auto& visit) {
@@ -26,6 +27,7 @@ class RowCache {
       const Tag tag = record != nullptr ? tag_of(record) : Tag{};
       if (tag.is_valid == 0 || now.value - tag.stamp > most_lag) return visit(at, nullptr, 0);
       set_tag(record, {tag.stamp, 1, 1});
+      ++repeats_;
       visit(at, record + row_offset, now.value - tag.stamp);
     });
   }
@@ -65,7 +67,9 @@ class RowCache {
     std::uint64_t was_read : 1;
   };
   static constexpr std::size_t row_offset = key_floats + sizeof(Tag) / sizeof(float);
-  static constexpr std::size_t bits_per_row = 16;
+  static constexpr std::size_t bits_per_row = 16;  // Or up to twice that, for a power of two.
+  // With fewer repeats than one for so many new rows, storing them all costs more than it saves.
+  static constexpr std::uint64_t rows_per_repeat = 8;
 
   [[nodiscard]] static Tag tag_of(const float* record) {
     Tag tag{};
@@ -77,15 +81,22 @@ class RowCache {
 
   // Returns null if the key is turned away.
   [[nodiscard]] float* admit(RowKey key) {
+    ++new_rows_;
     if (records_.size() < capacity_) return records_.add(key).first;
-    if (!note_fetch(key)) return nullptr;
+    const bool is_repeat = note_fetch(key);
+    repeats_ += is_repeat ? 1 : 0;
+    if (!is_repeat && repeats_ * rows_per_repeat < new_rows_) return nullptr;
     float* record = records_.find(key);  // A batch may name it twice.
     return record != nullptr ? record : make_room(key);
   }
 
   // Returns whether it was among the last `capacity_` or so, but for a few in a hundred that share a bit.
   [[nodiscard]] bool note_fetch(RowKey key) {
-    if (fetches_++ % capacity_ == 0) fetched_.assign(std::bit_ceil(capacity_ * bits_per_row), false);
+    if (fetches_++ % capacity_ == 0) {
+      fetched_.assign(std::bit_ceil(capacity_ * bits_per_row), false);
+      repeats_ /= 2;
+      new_rows_ /= 2;
+    }
     auto bit = fetched_[scrambled(~key) & (fetched_.size() - 1)];
     const bool was_set = bit;
     bit = true;
@@ -110,6 +121,9 @@ class RowCache {
   std::size_t hand_ = 0;
   std::vector<bool> fetched_;  // Made when the cache is first full.
   std::uint64_t fetches_ = 0;
+  // Both fade, so that they tell of the last few times `capacity_` fetches.
+  std::uint64_t new_rows_ = 0;
+  std::uint64_t repeats_ = 0;
 };
 
 }  // namespace paceline

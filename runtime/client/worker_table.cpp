@@ -377,8 +377,8 @@ awaitable<StepResult> WorkerTable::finish(std::shared_ptr<void> /*owner*/, std::
     if (!is_over() && !role_.failure()) co_await role_.next_change();
     const bool is_plain = is_over() && !role_.failure() && !is_cut_short() && route_->must_reopen() == nullptr;
     if (!is_plain || !conclude()) co_await see_through(step);
-  } catch (const boost::system::system_error&) {
-    role_.abort_as_cancelled();
+  } catch (const boost::system::system_error& error) {
+    if (error.code() == boost::asio::error::operation_aborted) role_.abort_as_cancelled();
     throw;
   }
   if (role_.events().is_open()) record_step(step, began, computed);

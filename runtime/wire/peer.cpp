@@ -31,6 +31,7 @@ std::string Identity::name() const {
 
 Peer::Peer(boost::asio::io_context& loop, std::shared_ptr<Link> link, Handler& handler)
     : link_(std::move(link)), handler_(handler), place_(link_->info().remote_host), flushed_(loop) {
+  must_outlive_cut = true;  // A role that fails cuts the link once its last message is done.
   link_->open_inbox(control_lane, control_window);
   link_->start(*this);
 }

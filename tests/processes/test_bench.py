@@ -3,11 +3,28 @@
 import contextlib
 import json
 import socket
+import sys
 
-from rig import BUILD, TRANSPORTS, ProcessTest
+from rig import BUILD, SOURCE, TRANSPORTS, ProcessTest
+
+sys.path.append(str(SOURCE / "bench"))
+from alternations import Comparison, interval_of
 
 BENCH = BUILD / "bin/paceline-bench"
 FAMILIES = ("push_pull", "all_reduce", "small_tensors", "link_ping_pong", "link_stream")
+
+
+def test_an_interval_is_that_of_the_sign_test():
+    assert [interval_of(range(1, count + 1)) for count in (5, 7, 8, 20)] == [(1, 5), (1, 7), (2, 7), (6, 15)]
+
+
+def test_a_ratio_is_of_each_turn_and_a_wide_or_short_one_is_called_unclear():
+    comparison = Comparison()
+    assert comparison.ratio([2, 4, 6, 8, 11], [1, 2, 3, 5, 5]) == "**2.00** (1.60 to 2.20)"
+    assert "marked ?" not in comparison.verdict()
+    assert comparison.ratio([1, 1, 1, 1, 2], [1] * 5) == "**1.00** (1.00 to 2.00) ?"
+    assert comparison.ratio([1], [1]).endswith("?")
+    assert "too noisy to tell the 2 of 3 ratios" in comparison.verdict()
 
 
 class TestBench(ProcessTest):

@@ -119,6 +119,15 @@ TEST_P(Conformance, DelayedCreditsNeverLeaveASenderWaiting) {
   run_until([&] { return a.all_done(); });
 }
 
+TEST_P(Conformance, ADelayedCreditLeavesWhenHeldLeasesFillTheWindow) {
+  b.link->open_inbox(1, {.slots = 3, .slot_bytes = 8, .delays_credits = true});
+  a.lend(1, 0, {});
+  run_until([&] { return b.messages.size() == 1; });
+  b.holds_leases = true;
+  for (std::uint64_t tag = 1; tag < 4; ++tag) a.lend(1, tag, {});
+  run_until([&] { return b.messages.size() == 4; });
+}
+
 TEST_P(Conformance, WhatIsSentAfterCorkingLeavesWithoutAFurtherCall) {
   b.link->open_inbox(1, {4, large});
   round_trip();

@@ -20,7 +20,7 @@ bool give(const File& socket, std::string_view name) {
 TEST(Congestion, OnlyOneThatPacesIsPostponed) {
   for (const auto& [name, at_the_start] : {std::pair{"cubic", "cubic"}, std::pair{"bbr", "reno"}}) {
     const File socket = new_socket();
-    if (!give(socket, name)) continue;
+    if (!give(socket, name)) GTEST_SKIP() << "this system does not let us choose " << name;
     postpone_pacing(socket.get());
     EXPECT_EQ(congestion_control_of(socket.get()), at_the_start);
   }

@@ -108,6 +108,20 @@ TEST_F(StrictVerbs, FewSmallMessagesAskForACompletion) {
   EXPECT_EQ(fabric->requests_signalled - before, 2 * 160 / 16);
 }
 
+TEST_F(StrictVerbs, ASmallMessageThatMustOutliveACutIsDoneOnlyOnceTheCardHasSentIt) {
+  open({}, 64);
+  fabric->runs_nothing = true;
+  const Transfer& usual = a.lend(1, 0, {});
+  Transfer& last = a.transfers.emplace_back();
+  last.must_outlive_cut = true;
+  a.link->lend(Header::of(1, 1), {}, last);
+  run_until([&] { return usual.sent.has_value(); });
+  EXPECT_EQ(last.sent, std::nullopt);
+  fabric->runs_nothing = false;
+  round_trip();
+  EXPECT_EQ(last.sent, true);
+}
+
 TEST_F(StrictVerbs, ACorkedBatchRingsOneDoorbellAndSoDoItsSmallAnswers) {
   open({}, 64);
   const auto source = patterned(8192, Sharing::read);

@@ -119,14 +119,16 @@ class VerbsLink final : public CreditLink {
   // A small frame has been copied, so its sender need not hear of the card, unless that would overtake another frame.
   // The goodbye must have arrived before we hang up.
   void end_frame(const Frame& frame) {
-    const bool is_awaited = awaited_ > 0 || !is_small(frame) || frame.type == FrameType::goodbye;
+    const bool is_awaited = awaited_ > 0 || !is_small(frame) || must_arrive_ || frame.type == FrameType::goodbye;
     ends_frame_[posted_ % send_depth] = is_awaited;
     ++(is_awaited ? awaited_ : copied_);
   }
 
   bool next_request(Request& request) {
     if (sending_ == nullptr && has_frame() && peer_receives_ > 1) {
-      sending_ = &take_frame().notes;
+      Done& done = take_frame();
+      sending_ = &done.notes;
+      must_arrive_ = done.must_outlive_cut;
       --peer_receives_;
       written_ = is_small(sending_->frame) ? sending_->frame.bytes : 0;
     }
@@ -285,6 +287,7 @@ class VerbsLink final : public CreditLink {
   std::array<Request, send_depth> chain_;
   std::array<bool, send_depth> ends_frame_{};
   const Done::Notes* sending_ = nullptr;
+  bool must_arrive_ = false;
   std::uint64_t written_ = 0;
 
   std::uint32_t peer_receives_ = receive_depth;

@@ -163,11 +163,8 @@ TEST(SparseBound, AReadThatTheCacheCanServeSendsNothing) {
     waited.clear();
     waited.push_back(co_await waits(7, 1));
     waited.push_back(co_await waits(7, 0));
-    EXPECT_THAT(waited, testing::ElementsAre(false, true));
-    waited.clear();
-    // Once it is full, 9 gets in at its second fetch, in place of the row that has not been read again.
-    for (const RowKey key : std::array<RowKey, 7>{8, 7, 9, 9, 7, 9, 8}) waited.push_back(co_await waits(key));
-    EXPECT_THAT(waited, testing::ElementsAre(true, false, true, true, false, false, true));
+    for (const RowKey key : std::array<RowKey, 5>{8, 7, 9, 7, 8}) waited.push_back(co_await waits(key));
+    EXPECT_THAT(waited, testing::ElementsAre(false, true, true, false, true, false, true));
   });
   EXPECT_THAT(errors, testing::IsEmpty());
 }
