@@ -6,6 +6,8 @@
 #include <boost/asio/post.hpp>
 #include <gmock/gmock.h>
 
+#include "transport/loop/poller.hpp"
+
 namespace paceline::test {
 namespace {
 
@@ -64,17 +66,20 @@ TEST_F(Signals, ACancelledWaiterResumesAloneAndItsNextWaitThrows) {
   EXPECT_THROW(rethrow(failure), boost::system::system_error);
 }
 
-TEST_F(Signals, AWaiterThatThrowsFromTheLoopLosesNoOthersNotification) {
-  const auto fail = [&]() -> awaitable<void> {
-    co_await signal->wait();
-    throw std::runtime_error("the first");
+TEST_F(Signals, AnExceptionFromTheLoopLosesNoNotification) {
+  struct Thrower final : Pollable {
+    explicit Thrower(asio::io_context& loop) : Pollable(loop) {}
+    bool poll() override { return std::exchange(has_thrown, true) ? false : throw std::runtime_error("once"); }
+    bool prepare_to_sleep() override { return true; }
+    [[nodiscard]] bool worth_spinning() const override { return false; }
+    bool has_thrown = false;
   };
-  spawn(fail());
-  spawn(note_wakes(2, 1));
+  spawn(note_wakes(1, 1));
+  std::make_shared<Thrower>(loop)->wake();
   signal->notify();
   EXPECT_THROW(loop.poll(), std::runtime_error);
   loop.poll();
-  EXPECT_THAT(woken, ElementsAre(2));
+  EXPECT_THAT(woken, ElementsAre(1));
 }
 
 TEST_F(Signals, WaitersThatWakeEachOtherLetOtherHandlersRun) {
