@@ -14,7 +14,8 @@ MEGABITS = 100
 
 def formula_seconds(workers: int, shards: int, size: int) -> float:
     """What the busiest link must carry each way, over its bandwidth."""
-    busiest = size * max(1, workers / shards) if shards else 2 * size * (workers - 1) / workers
+    copies = workers + (shards > 1)  # One goes to a backup.
+    busiest = size * max(1, copies / shards) if shards else 2 * size * (workers - 1) / workers
     return busiest * 8 / (MEGABITS * 1e6)
 
 
