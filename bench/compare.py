@@ -22,7 +22,7 @@ TRANSPORTS = ("tcp", "shm")
 SECONDS = 0.3
 # Both sides train for this many epochs.
 EPOCHS = {"mlp": 3, "cnn": 1}
-TRAININGS = {
+TRAININGS: dict[str, dict[str, list[str]]] = {
     "mlp": {"": [], ", held to TCP": ["cluster.transport=tcp"], ", mode `allreduce`": ["consistency.mode=allreduce"]},
     "cnn": {"": []},
 }
@@ -62,8 +62,8 @@ class Run:
         return peer(self.build / "floor", test, size, rounds_for(size))
 
     def versus(self, ours: list[Times], theirs: list[Times]) -> list[str]:
-        medians = [[times.median_us for times in side] for side in (ours, theirs)]
-        return [shown_times(theirs), self.comparison.ratio(*medians)]
+        ratio = self.comparison.ratio((turn.median_us for turn in ours), (turn.median_us for turn in theirs))
+        return [shown_times(theirs), ratio]
 
 
 def rounds_for(size: int) -> int:

@@ -34,7 +34,7 @@ class Signals : public testing::Test {
   }
 
   asio::io_context loop;
-  std::optional<Signal> signal{loop};
+  std::unique_ptr<Signal> signal = std::make_unique<Signal>(loop);
   std::vector<int> woken;
 };
 
