@@ -71,14 +71,16 @@ TEST(Group, MessagesOfAnySizeReachTheirSubsetsInOrder) {
 TEST(Group, ALossAtAnyMomentGivesAWholeMessageOrNoneAndHoldsNobody) {
   const auto text = text_of_size(std::size_t{10} << 20);
   std::map<bool, int> outcomes;
-  for (std::uint64_t seed = 0; seed < (PACELINE_SANITIZED ? 6 : 30); ++seed) {
+  constexpr int seeds = PACELINE_SANITIZED ? 6 : 30;
+  const Duration slice = Duration(40ms) / seeds;  // One for each seed, so that even a few cover the whole transfer.
+  for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(seed);
     Simulation world(seed);
     const std::string victim = std::array{"worker 0", "worker 1", "shard 1"}.at(seed % 3);
     const auto errors = world.run(job_of(4, 2), [&](Worker& worker) -> awaitable<void> {
       co_await worker.dense("t", toy_tensors, Add{}, bsp());
       if (worker.rank() == 0) {
-        world.schedule("", world.random_duration(40ms), [&] { world.kill(victim); });
+        world.schedule("", seed * slice + world.random_duration(slice), [&] { world.kill(victim); });
         const std::set<std::uint32_t> ranks{1, 2, 3};
         co_await worker.send(ranks, text);
       } else if (worker.rank() < 3) {  // The last never takes it.
