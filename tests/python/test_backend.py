@@ -330,10 +330,9 @@ def test_threads_use_groups_of_their_own_at_once(transport):
 
 def test_subgroups_and_a_second_start_work_and_leave_no_thread_or_file_behind(tmp_path):
     def script(rank):
-        def resources():
-            return [len(list(Path("/proc/self", each).iterdir())) for each in ("task", "fd")]
+        def count(kind):
+            return len(list(Path("/proc/self", kind).iterdir()))
 
-        counts = []
         for attempt in range(3):
             pair = dist.new_group([0, 2])
             if rank != 1:
@@ -343,8 +342,12 @@ def test_subgroups_and_a_second_start_work_and_leave_no_thread_or_file_behind(tm
             dist.all_reduce(torch.ones(100_000), async_op=True).get_future().wait()
             del pair
             dist.destroy_process_group()
-            counts.append(resources())
+            assert threading.active_count() == 1
+            if attempt == 1:
+                threads, files = count("task"), count("fd")
+            elif attempt == 2:
+                assert count("fd") == files
+                wait_for(lambda most=threads: count("task") <= most)  # The kernel may still list a joined thread.
             dist.init_process_group("paceline", f"file://{tmp_path}/store-{attempt}", rank=rank, world_size=3)
-        assert counts[1] == counts[2]
 
     run(script, 3)
