@@ -28,6 +28,6 @@ paceline_library(runtime
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
     client/gpu_copy.cpp client/gpu_copy_paths.cpp client/gpu_direct_trial.cpp client/handles.cpp
     client/host_reducer.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp client/shard_route.cpp
-    client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
+    client/table_step.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
