@@ -26,6 +26,10 @@ def wait_for(condition):
     return value
 
 
+def proc_entries(kind):
+    return len(list(Path("/proc/self", kind).iterdir()))
+
+
 def take_device():
     if (device := os.environ["TEST_DEVICE"]) != "cpu":
         torch.set_default_device(device)

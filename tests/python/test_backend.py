@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import hear, results, tell, wait_for
+from ranks import hear, proc_entries, results, tell, wait_for
 
 import paceline.torch  # noqa: F401
 
@@ -330,9 +330,6 @@ def test_threads_use_groups_of_their_own_at_once(transport):
 
 def test_subgroups_and_a_second_start_work_and_leave_no_thread_or_file_behind(tmp_path):
     def script(rank):
-        def count(kind):
-            return len(list(Path("/proc/self", kind).iterdir()))
-
         for attempt in range(3):
             pair = dist.new_group([0, 2])
             if rank != 1:
@@ -344,10 +341,11 @@ def test_subgroups_and_a_second_start_work_and_leave_no_thread_or_file_behind(tm
             dist.destroy_process_group()
             assert threading.active_count() == 1
             if attempt == 1:
-                threads, files = count("task"), count("fd")
+                threads, files = proc_entries("task"), proc_entries("fd")
             elif attempt == 2:
-                assert count("fd") == files
-                wait_for(lambda most=threads: count("task") <= most)  # The kernel may still list a joined thread.
+                assert proc_entries("fd") == files
+                # The kernel may still list a joined thread.
+                wait_for(lambda most=threads: proc_entries("task") <= most)
             dist.init_process_group("paceline", f"file://{tmp_path}/store-{attempt}", rank=rank, world_size=3)
 
     run(script, 3)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks import PATIENCE_S, hear, results, tell, wait_for
+from ranks import PATIENCE_S, hear, proc_entries, results, tell, wait_for
 
 import paceline
 from paceline import _session
 
 
 def resources():
-    counts = [len(list(Path("/proc/self", kind).iterdir())) for kind in ("fd", "task")]
+    counts = [proc_entries(kind) for kind in ("fd", "task")]
     return np.array([*counts, Path("/proc/self/maps").read_text().count("memfd:paceline")])
 
 

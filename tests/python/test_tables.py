@@ -3,13 +3,12 @@
 import gc
 import itertools
 import math
-import os
 import time
 
 import numpy as np
 import pytest
 import torch
-from ranks import die, outcomes, results
+from ranks import die, outcomes, proc_entries, results
 
 import paceline
 
@@ -167,7 +166,7 @@ def test_many_jobs_in_a_row_leave_no_descriptor_or_thread():
                 worker.dense("t", {"w": np.zeros(5000)}).push_pull()
             del worker
             gc.collect()
-            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])  # noqa: PTH208
+            counts.append([proc_entries(kind) for kind in ("fd", "task")])
         return counts
 
     for counts in results(run, 2):
