@@ -2,8 +2,9 @@ find_package(CLI11 REQUIRED CONFIG)
 find_package(nlohmann_json REQUIRED CONFIG)
 
 add_executable(paceline
-  arguments.cpp child.cpp console.cpp doctor.cpp gpu_doctor.cpp launcher.cpp main.cpp model_commands.cpp preflight.cpp rdma_doctor.cpp
-  report.cpp role_process.cpp roles.cpp running_job.cpp serve.cpp simulate.cpp split.cpp train_command.cpp trial_job.cpp
+  arguments.cpp batches.cpp child.cpp console.cpp doctor.cpp gpu_doctor.cpp launcher.cpp main.cpp model_commands.cpp
+  preflight.cpp rdma_doctor.cpp report.cpp
+  role_process.cpp roles.cpp running_job.cpp serve.cpp simulate.cpp split.cpp train_command.cpp trial_job.cpp
   cluster/doctor_task.cpp cluster/rendezvous.cpp cluster/train_task.cpp)
 target_include_directories(paceline PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(paceline PRIVATE PACELINE_VERSION="${PROJECT_VERSION}")

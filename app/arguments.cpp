@@ -71,6 +71,17 @@ CLI::App* add_split(CLI::App& command, SplitArguments& arguments) {
   return split;
 }
 
+CLI::App* add_batches(CLI::App& command, BatchesArguments& arguments) {
+  auto* batches = command.add_subcommand("batches", "Hold a job's data, and stream batches to workers that have none");
+  batches->add_option("JOB", arguments.job_file, "The job file, in TOML")->required()->type_name("");
+  add_overrides(batches, arguments.overrides, "Change a setting of the job file");
+  batches->add_option("--listen", arguments.listen, "By default a free port of loopback")->type_name("HOST[:PORT]");
+  batches->add_option("--certificate", arguments.certificate, "Write the root certificate, for other Flight clients")
+      ->type_name("FILE");
+  batches->footer("Example:\n  paceline batches conf/fashion-mlp.toml --listen 0.0.0.0:7200");
+  return batches;
+}
+
 CLI::App* add_report(CLI::App& command, ReportArguments& arguments) {
   auto* report = command.add_subcommand("report", "Make a run's report again, or one with several runs side by side");
   report->add_option("RUN", arguments.runs, "A run's folder; it may still be going")->required()->type_name("");
@@ -100,6 +111,7 @@ CLI::App* add_serve(CLI::App& command, ServeArguments& arguments) {
       ->check(CLI::IsMember(std::vector<std::string>(encryption_names().begin(), encryption_names().end())));
   serve->add_option("--advertise", arguments.advertise, "How the others reach this process, if not at --address")
       ->type_name("HOST[:PORT]");
+  serve->add_option("--metrics", arguments.metrics, "Where to serve a page for Prometheus")->type_name("HOST:PORT");
   const CLI::Range seconds(1.0, 1e7);
   serve->add_option("--join-seconds", arguments.join_seconds, "How long to wait for all roles")->check(seconds);
   serve->add_option("--wait-seconds", arguments.wait_seconds, "When to evict a stuck worker")->check(seconds);
@@ -184,6 +196,8 @@ int run_command_line(int count, char** words) {
   auto* predict = add_predict(command, applying);
   SplitArguments splitting;
   auto* split = add_split(command, splitting);
+  BatchesArguments batching;
+  auto* batches = add_batches(command, batching);
   ReportArguments reporting;
   auto* report = add_report(command, reporting);
   ServeArguments serving;
@@ -214,6 +228,7 @@ int run_command_line(int count, char** words) {
   role->add_option("folder", process.folder)->required();
   role->add_option("coordinator", process.coordinator)->required();
   role->add_option("job", process.job_name)->required();
+  role->add_option("launcher", process.launcher)->required();
   role->add_option("shards_lost", process.setbacks.shards_lost);
   role->add_option("coordinators_lost", process.setbacks.coordinators_lost);
   role->add_option("samples_redone", process.setbacks.samples_redone);
@@ -230,6 +245,7 @@ int run_command_line(int count, char** words) {
   if (*eval) return eval_command(applying);
   if (*predict) return predict_command(applying);
   if (*split) return split_command(splitting);
+  if (*batches) return batches_command(batching);
   if (*report) return report_command(reporting);
   if (*serve) return serve_command(serving);
   if (*simulate) return simulate_command(simulating);

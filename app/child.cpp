@@ -4,31 +4,16 @@
 
 #include <array>
 #include <csignal>
-#include <filesystem>
 
 #include "app/child_message.hpp"
-
-#ifdef __linux__
-#include <sys/prctl.h>
-#endif
+#include "base/system.hpp"
 
 namespace paceline::app {
 namespace {
 
 constexpr int status_cannot_run = 127;
 
-// By its real path, so that the process is listed under the program's name.
-std::string own_program(const std::string& called_as) {
-  std::error_code unknown;
-  const auto path = std::filesystem::read_symlink("/proc/self/exe", unknown);
-  return unknown ? called_as : path.string();
-}
-
-[[noreturn]] void become(const std::string& program, std::vector<std::string>& words, int reports, pid_t parent) {
-#ifdef __linux__
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-#endif
-  if (::getppid() != parent) ::_exit(status_cannot_run);  // It died before the line above.
+[[noreturn]] void become(const std::string& program, std::vector<std::string>& words, int reports) {
   for (const int number : {SIGINT, SIGHUP}) std::signal(number, SIG_IGN);
   ::dup2(reports, message_descriptor);
   ::fcntl(message_descriptor, F_SETFD, 0);
@@ -49,11 +34,12 @@ Child::Child(std::vector<std::string> words) {
     ::fcntl(end, F_SETFD, FD_CLOEXEC);
     ::fcntl(end, F_SETFL, O_NONBLOCK);
   }
-  const auto program = own_program(words.front());
-  const pid_t parent = ::getpid();
+  // By its real path, so that the process is listed under the program's name.
+  const auto path = own_program();
+  const auto program = path.empty() ? words.front() : path.string();
   pid_ = ::fork();
   if (pid_ < 0) throw running_error("cannot start a process: {}", errno_text());
-  if (pid_ == 0) become(program, words, childs_end.get(), parent);
+  if (pid_ == 0) become(program, words, childs_end.get());
 }
 
 Child::~Child() { kill(); }

@@ -39,6 +39,7 @@ struct RoleArguments {
   std::string folder;
   std::string coordinator;
   std::string job_name;
+  int launcher = 0;  ///< Its pid.
   train::Setbacks setbacks;
 };
 int role_command(const RoleArguments& arguments);
@@ -64,6 +65,7 @@ struct ServeArguments {
   std::string transport = "auto";
   std::string encryption = "auto";
   std::string advertise;
+  std::string metrics;
   double join_seconds = 600;
   double wait_seconds = 600;
   std::vector<std::string> plugins;
@@ -108,6 +110,15 @@ struct SplitArguments {
   std::string out = "split.csv";
 };
 int split_command(const SplitArguments& arguments);
+
+struct BatchesArguments {
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::string listen = "127.0.0.1";
+  std::string certificate;
+};
+/// It ends only by a signal.
+int batches_command(const BatchesArguments& arguments);
 
 struct ReportArguments {
   std::vector<std::string> runs;

@@ -101,7 +101,7 @@ void Launcher::start(const std::string& role, std::uint32_t rank) {
   processes_.emplace_back(
       role, rank,
       std::vector{program_, std::string("role"), role, std::to_string(rank),
-                  std::filesystem::absolute(folder_.path()).string(), address_, job_name_,
+                  std::filesystem::absolute(folder_.path()).string(), address_, job_name_, std::to_string(::getpid()),
                   std::to_string(ending_.setbacks.shards_lost), std::to_string(ending_.setbacks.coordinators_lost),
                   std::to_string(ending_.setbacks.samples_redone)});
 }

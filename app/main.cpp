@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <iostream>
 
 #include <paceline/error.hpp>
@@ -24,6 +25,7 @@ int run_and_explain(int count, char** words) {
 }  // namespace paceline::app
 
 int main(int count, char** words) {
+  ::setenv("GRPC_VERBOSITY", "NONE", 0);  // Its log has a line for each failed handshake.
   const int status = paceline::app::run_and_explain(count, words);
   std::cout.flush();
   std::fflush(nullptr);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "app/cluster/rendezvous.hpp"
 #include "runtime/consistency/plan.hpp"
 #include "runtime/consistency/scheduler.hpp"
 #include "runtime/wire/role.hpp"
@@ -119,6 +120,7 @@ Run prepare_run(const TrainArguments& arguments, const train::Job& job, Console&
     train::blaming(fmt::format("cluster.transport is {}", job.cluster.transport),
                    [&] { return require_transport(options.transport, options.rdma); });
   }
+  if (!options.metrics.empty()) train::blaming("cluster.metrics", [&] { try_to_listen(options.metrics); });
   Run run{train::RunFolder(arguments.out)};
   std::optional<train::Checkpoint> saved;
   if (arguments.resume) {

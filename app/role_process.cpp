@@ -8,6 +8,7 @@
 #include "app/console.hpp"
 #include "app/launcher.hpp"
 #include "app/roles.hpp"
+#include "base/system.hpp"
 #include "train/job/job_file.hpp"
 
 namespace paceline::app {
@@ -33,10 +34,9 @@ int run_role(const RoleArguments& arguments) {
 
   Roles roles(tell_launcher);
   bool stopping = false;
-  const pid_t launcher = ::getppid();
   roles.catch_signals({SIGTERM, SIGXCPU, stop_signal}, [&](int number) {
     if (number == SIGXCPU) {
-      ::kill(launcher, number);  // Which has the job saved.
+      ::kill(arguments.launcher, number);  // Which has the job saved.
     } else if (number == stop_signal) {
       stopping = true;
       roles.spare();
@@ -65,6 +65,7 @@ int run_role(const RoleArguments& arguments) {
 }  // namespace
 
 int role_command(const RoleArguments& arguments) {
+  end_with_parent(arguments.launcher);
   try {
     return run_role(arguments);
   } catch (const std::exception& error) {

@@ -90,6 +90,11 @@ void Roles::leave_job() {
   if (const auto shard = late_shard_.lock()) ask_to_leave(*shard);
 }
 
+void Roles::hand_over() {
+  requests_.leaves = hands_over_ = true;
+  if (!worker_runs_) loop_.stop();
+}
+
 void Roles::start_worker(const train::Job& job, Options options, const train::RunFolder& folder,
                          const train::Setbacks& setbacks) {
   options.log = log();
@@ -105,6 +110,7 @@ void Roles::start_worker(const train::Job& job, Options options, const train::Ru
                    // After a failure, its links are still telling the others why.
                    if (!failure && std::exchange(worker_runs_, false)) count_down();
                    if (failure) on_failure(failure);
+                   if (hands_over_) loop_.stop();
                  });
 }
 
@@ -173,6 +179,7 @@ void Roles::die_after(std::chrono::duration<double> delay, int number) {
     if (spared) return;
     std::signal(number, SIG_DFL);
     std::raise(number);
+    std::_Exit(status_signal_base + number);  // A container's first process outlives that.
   });
 }
 

@@ -24,6 +24,8 @@ class Roles final : private train::Observer {
   [[nodiscard]] LogSink log() const;
   /// The worker goes after its step, or a late shard at the next cut, and the job goes on.
   void leave_job();
+  /// The worker goes after its step, and run() then returns. Backups and an election replace the other roles.
+  void hand_over();
 
   /// With a folder, it keeps processes.json current, and leaves the report to whoever sees the whole run end.
   void start_coordinator(Options options, std::optional<train::RunFolder> folder, OnListening on_listening);
@@ -74,6 +76,7 @@ class Roles final : private train::Observer {
   double epochs_ = 0;
   std::size_t running_ = 0;
   bool worker_runs_ = false;
+  bool hands_over_ = false;
   std::optional<Error> failure_;
 };
 

@@ -19,6 +19,7 @@ int serve_command(const ServeArguments& arguments) {
                                .wait = train::milliseconds_in(arguments.wait_seconds)},
                   .run_folder = arguments.out,
                   .trace = arguments.trace,
+                  .metrics = arguments.metrics,
                   .plugins = {arguments.plugins.begin(), arguments.plugins.end()}};
   const auto local_shards = arguments.local_shards.value_or(arguments.shards);
   if (local_shards > arguments.shards) {

@@ -10,7 +10,7 @@
 
 namespace paceline {
 
-#ifdef __linux__
+#ifndef PACELINE_POSIX_ONLY
 namespace {
 
 // The mark is the signal that the file would send under O_ASYNC, which we never set. It ends with the file, whoever

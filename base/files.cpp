@@ -8,6 +8,7 @@
 #include <random>
 
 #include "base/errors.hpp"
+#include "base/system.hpp"
 
 namespace paceline {
 
@@ -64,7 +65,7 @@ Draft::~Draft() {
 }
 
 void Draft::commit(Sync sync) {
-  if ((sync == Sync::to_disk && ::fsync(descriptor_) != 0) || std::rename(draft_.c_str(), path_.c_str()) != 0)
+  if ((sync == Sync::to_disk && !sync_to_disk(descriptor_)) || std::rename(draft_.c_str(), path_.c_str()) != 0)
     throw write_error(path_);
   const int folder =
       sync == Sync::to_disk ? ::open(fs::absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC) : -1;

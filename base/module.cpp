@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/errors.hpp"
+#include "base/system.hpp"
 
 namespace paceline {
 namespace {
@@ -33,9 +34,8 @@ std::vector<std::filesystem::path> module_folders() {
       return {file.parent_path() / "modules"};
     }
   }
-  std::error_code unknown;
-  const auto program = std::filesystem::read_symlink("/proc/self/exe", unknown);
-  if (unknown) return {};
+  const auto program = own_program();
+  if (program.empty()) return {};
   return {program.parent_path().parent_path() / "lib" / "paceline"};
 }
 

@@ -1,12 +1,13 @@
 #include "base/resources.hpp"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 #include <thread>
 #include <vector>
+
+#include "base/system.hpp"
 
 namespace paceline {
 namespace {
@@ -38,9 +39,7 @@ std::uint64_t usable_memory_bytes(const std::filesystem::path& root) {
 
 std::uint32_t usable_cores(const std::filesystem::path& root) {
   std::int64_t cores = std::max(std::thread::hardware_concurrency(), 1U);
-#ifdef __linux__
-  if (cpu_set_t allowed; ::sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-#endif
+  if (const auto allowed = allowed_cpus(); !allowed.empty()) cores = std::ssize(allowed);
   for (const auto& folder : cgroup_folders(root, "cpu")) {
     std::int64_t quota_us = 0;
     std::int64_t period_us = 0;

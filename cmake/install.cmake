@@ -18,12 +18,19 @@ install(FILES ${PROJECT_BINARY_DIR}/paceline-config.cmake ${PROJECT_BINARY_DIR}/
   DESTINATION lib/cmake/paceline)
 
 # Libraries from outside the system's folders, as of conda or CUDA, are still found afterwards.
-foreach(target paceline paceline_verbs paceline_cuda paceline_cudnn)
+foreach(target paceline paceline_arrow paceline_verbs paceline_cuda paceline_cudnn)
   if(TARGET ${target})
     set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
     install(TARGETS ${target} RUNTIME DESTINATION bin LIBRARY DESTINATION lib/paceline)
   endif()
 endforeach()
+
+if(TARGET paceline_arrow AND NOT arrow_FOUND)  # The wheel's libraries go along, so that build/ may be deleted.
+  set_target_properties(paceline_arrow PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH OFF)
+  install(FILES ${wheels_libraries} DESTINATION lib/paceline)
+  file(GLOB arrows_licences ${fetched}/pyarrow-*.dist-info/licenses/*)
+  install(FILES ${arrows_licences} DESTINATION share/doc/paceline/licences/arrow)
+endif()
 
 install(DIRECTORY conf DESTINATION share/paceline)
 install(FILES README.md DESTINATION share/doc/paceline)

@@ -37,13 +37,20 @@ void copy_changed(const Values& values, Augmentation augmentation, std::uint64_t
   }
 }
 
-}  // namespace
+// Of remote samples, with one request.
+std::vector<std::byte> download(const Samples& from, std::span<const std::uint32_t> samples) {
+  std::vector<std::byte> values(samples.size() * from.values.row_bytes());
+  from.values.remote->read(from.subset(samples).rows, values);
+  return values;
+}
 
-void gather(const Samples& from, const Draw& draw, Augmentation augmentation, std::span<std::byte> values) {
+// `downloaded` is null unless they are remote.
+void copy_samples(const Samples& from, const std::byte* downloaded, const Draw& draw, Augmentation augmentation,
+                  std::span<std::byte> values) {
   const auto bytes = from.values.row_bytes();
   check(draw.samples.size() * bytes <= values.size(), "the samples fit the batch");
   for (std::size_t row = 0; row < draw.samples.size(); ++row) {
-    const std::byte* sample = from.row(draw.samples[row]);
+    const std::byte* sample = downloaded != nullptr ? downloaded + row * bytes : from.row(draw.samples[row]);
     if (augmentation.crop > 0 || augmentation.flip) {
       copy_changed(from.values, augmentation, scrambled(draw.seed + row), sample, &values[row * bytes]);
     } else {
@@ -52,12 +59,18 @@ void gather(const Samples& from, const Draw& draw, Augmentation augmentation, st
   }
 }
 
+}  // namespace
+
+void gather(const Samples& from, const Draw& draw, Augmentation augmentation, std::span<std::byte> values) {
+  copy_samples(from, from.values.remote ? download(from, draw.samples).data() : nullptr, draw, augmentation, values);
+}
+
 BatchQueue::BatchQueue(const Samples& from, std::unique_ptr<Sampler> sampler, std::size_t batch,
                        Augmentation augmentation)
     : from_(from), sampler_(std::move(sampler)), augmentation_(augmentation) {
   const auto batch_bytes = batch * from.values.row_bytes();
   ring_.resize(std::clamp<std::size_t>(ring_bytes / batch_bytes, 2, max_ring_batches));
-  for (Batch& slot : ring_) slot = {sampler_->next(batch), std::vector<std::byte>(batch_bytes)};
+  for (Batch& each : ring_) each = {sampler_->next(batch), std::vector<std::byte>(batch_bytes)};
   thread_ = std::thread(&BatchQueue::work, this);
 }
 
@@ -74,16 +87,17 @@ const Batch& BatchQueue::front() {
   std::unique_lock lock(mutex_);
   if (gathered_ == popped_) {
     const auto start = Time::now();
-    changed_.wait(lock, [this] { return gathered_ > popped_; });
+    changed_.wait(lock, [this] { return gathered_ > popped_ || failure_; });
+    if (gathered_ == popped_) std::rethrow_exception(failure_);
     wait_seconds_ += std::chrono::duration<double>(Time::now() - start).count();
   }
-  return ring_[popped_ % ring_.size()];
+  return slot(popped_);
 }
 
 void BatchQueue::pop(std::span<const float> losses) {
   const auto& samples = front().draw.samples;
   sampler_->note(samples, losses);
-  ring_[popped_ % ring_.size()].draw = sampler_->next(samples.size());
+  slot(popped_).draw = sampler_->next(samples.size());
   const std::lock_guard lock(mutex_);
   // Waking the thread costs as much as a batch, so it sleeps until half are gone.
   if (gathered_ - ++popped_ == ring_.size() / 2) changed_.notify_all();
@@ -91,21 +105,39 @@ void BatchQueue::pop(std::span<const float> losses) {
 
 double BatchQueue::take_wait_seconds() { return std::exchange(wait_seconds_, 0); }
 
-void BatchQueue::work() {
-  bool reads_disk = true;
+void BatchQueue::gather_remote(std::uint64_t first, std::uint64_t end) {
+  Part samples;
+  for (auto at = first; at < end; ++at) std::ranges::copy(slot(at).draw.samples, std::back_inserter(samples));
+  const auto values = download(from_, samples);
+  for (std::size_t offset = 0; first < end; offset += slot(first++).values.size())
+    copy_samples(from_, &values[offset], slot(first).draw, augmentation_, slot(first).values);
+}
+
+void BatchQueue::gather_local(Batch& batch) {
+  const auto start = Time::now();
+  if (reads_disk_) from_.fetch(batch.draw.samples);
+  gather(from_, batch.draw, augmentation_, batch.values);
+  reads_disk_ = Time::now() - start > disk_time * batch.draw.samples.size();
+}
+
+void BatchQueue::work() try {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stops_ || gathered_ < popped_ + ring_.size(); });
     if (stops_) return;
-    Batch& batch = ring_[gathered_ % ring_.size()];
+    const auto first = gathered_;
+    const auto end = from_.values.remote ? popped_ + ring_.size() : first + 1;
     lock.unlock();
-    const auto start = Time::now();
-    if (reads_disk) from_.fetch(batch.draw.samples);
-    gather(from_, batch.draw, augmentation_, batch.values);
-    reads_disk = Time::now() - start > disk_time * batch.draw.samples.size();
+    from_.values.remote ? gather_remote(first, end) : gather_local(slot(first));
     lock.lock();
-    if (gathered_++ == popped_) changed_.notify_all();
+    if (std::exchange(gathered_, end) == popped_) changed_.notify_all();
+    // A request costs far more than a batch, so the next waits until it can be a large one.
+    if (from_.values.remote) changed_.wait(lock, [this] { return stops_ || gathered_ - popped_ <= ring_.size() / 2; });
   }
+} catch (const std::exception&) {
+  const std::lock_guard lock(mutex_);
+  failure_ = std::current_exception();
+  changed_.notify_all();
 }
 
 }  // namespace paceline::data

@@ -31,7 +31,7 @@ class BatchQueue {
   BatchQueue& operator=(const BatchQueue&) = delete;
   ~BatchQueue();
 
-  /// Waits until it is gathered. Valid until pop().
+  /// Waits until it is gathered, or throws what kept it from that. Valid until pop().
   [[nodiscard]] const Batch& front();
   /// Takes the losses of the front batch's samples.
   void pop(std::span<const float> losses);
@@ -39,19 +39,24 @@ class BatchQueue {
   [[nodiscard]] double take_wait_seconds();
 
  private:
+  [[nodiscard]] Batch& slot(std::uint64_t number) { return ring_[number % ring_.size()]; }
   void work();
+  void gather_local(Batch& batch);
+  void gather_remote(std::uint64_t first, std::uint64_t end);
 
   const Samples& from_;
   std::unique_ptr<Sampler> sampler_;
   Augmentation augmentation_;
   std::vector<Batch> ring_;
   double wait_seconds_ = 0;
+  bool reads_disk_ = true;  // The thread's.
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::uint64_t popped_ = 0;
   std::uint64_t gathered_ = 0;
   bool stops_ = false;
+  std::exception_ptr failure_;
   std::thread thread_;
 };
 

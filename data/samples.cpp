@@ -77,6 +77,7 @@ Samples Samples::subset(std::span<const std::uint32_t> samples) const {
 }
 
 void Samples::fetch(std::span<const std::uint32_t> samples) const {
+  if (values.remote) return;
   const auto page = static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
   for (auto next = samples.begin(); next != samples.end();) {
     const std::byte* start = row(*next++);

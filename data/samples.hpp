@@ -23,11 +23,24 @@ struct Shape {
   friend bool operator==(Shape, Shape) = default;
 };
 
+/// The values of a set that a batch service holds. Methods wait for a service that is gone, and then throw Error.
+class RemoteValues {
+ public:
+  virtual ~RemoteValues() = default;
+
+  /// `to` has just the size of those rows of the source.
+  virtual void read(std::span<const std::uint32_t> rows, std::span<std::byte> to) = 0;
+  /// These two are those of strata.hpp, for the training set.
+  virtual Part find_strata(std::string_view sharding, std::size_t clusters, std::uint64_t seed) = 0;
+  virtual Part find_subclasses(const Part& part, std::uint64_t seed) = 0;
+};
+
 /// Samples' values, row after row, as bytes or as floats. Copies share the memory, which may be a mapped file.
 struct Values {
   std::shared_ptr<const void> memory;
   Shape shape;
   bool are_floats = false;
+  std::shared_ptr<RemoteValues> remote;  ///< In place of the memory.
 
   [[nodiscard]] std::size_t row_bytes() const { return shape.count() * (are_floats ? sizeof(float) : 1); }
   [[nodiscard]] const std::byte* row(std::size_t number) const {

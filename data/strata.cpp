@@ -76,6 +76,10 @@ Strata find_strata(std::string_view sharding, const Samples& samples, const Norm
     strata.of = sharding == "stratified" ? samples.labels : Part(samples.size());
     return strata;
   }
+  if (samples.values.remote) {
+    strata.of = samples.values.remote->find_strata(sharding, clusters, seed);
+    return strata;
+  }
   const Part all = every_sample(samples.size());
   if (clusters == 0) {
     const auto classes = grouped(all, samples.labels);
@@ -94,6 +98,7 @@ Strata find_strata(std::string_view sharding, const Samples& samples, const Norm
 
 std::vector<std::uint32_t> find_subclasses(const Samples& samples, const Normalisation& normalisation, Part part,
                                            std::uint64_t seed) {
+  if (samples.values.remote) return samples.values.remote->find_subclasses(part, seed);
   std::ranges::sort(part);
   const Samples own = samples.subset(part);
   std::mt19937_64 random(seed);

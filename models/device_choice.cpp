@@ -1,5 +1,6 @@
 #include "models/device_choice.hpp"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -18,8 +19,9 @@ constexpr std::size_t most_turns = 1024;
 // A claim is a socket's name in Linux's abstract namespace, so it leaves no file and ends with its process, however
 // that ends. It never listens. Returns null if another process has it.
 std::shared_ptr<void> claim(const GpuInfo& gpu, std::size_t turn) {
-  const int descriptor = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int descriptor = ::socket(AF_UNIX, SOCK_STREAM, 0);
   if (descriptor < 0) throw running_error("cannot claim a GPU: {}", errno_text());
+  ::fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   std::shared_ptr<void> held(new int(descriptor), [](const int* owned) {
     ::close(*owned);
     delete owned;

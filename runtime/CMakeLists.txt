@@ -13,9 +13,9 @@ paceline_library(runtime
     partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
     control/barrier_tasks.cpp control/coordinator.cpp control/coordinator_link.cpp
     control/coordinator_members.cpp control/coordinator_takeover.cpp control/council.cpp
-    control/election.cpp control/job_state.cpp control/launch.cpp control/placement.cpp control/rendezvous.cpp
-    control/router.cpp control/running_jobs.cpp control/shard_events.cpp control/state_parts.cpp
-    control/state_replicator.cpp control/status_client.cpp
+    control/election.cpp control/job_state.cpp control/launch.cpp control/metrics.cpp control/placement.cpp
+    control/pod.cpp control/rendezvous.cpp control/router.cpp control/running_jobs.cpp control/shard_events.cpp
+    control/state_parts.cpp control/state_replicator.cpp control/status_client.cpp
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/host_peers.cpp collective/neighbours.cpp

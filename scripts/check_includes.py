@@ -32,6 +32,7 @@ MAY_USE: dict[str, set[str]] = {
     "models": {"kernels"},
     "data": set(),
     "data/readers": {"data"},
+    "data/arrow": {"data", "data/readers", "transport"},
     "train": {"models", "data", "data/readers"},
     "app": {"models", "data", "data/readers", "train", *LIBRARY},
     "bench": LIBRARY,
@@ -49,6 +50,7 @@ WITHOUT_ASIO = {
     "models",
     "data",
     "data/readers",
+    "data/arrow",
 }
 SUFFIXES = {".cpp", ".hpp", ".cu"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+)[>"]')

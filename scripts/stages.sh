@@ -1,6 +1,6 @@
 # For .ci/run and scripts/test-all to source. A failed stage does not stop the others, and finish lists the failures.
 cd "$(dirname "$0")/.." || exit
-strict=CMAKE_FLAGS="-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DPACELINE_CUDA=ON"
+strict=CMAKE_FLAGS="-DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DPACELINE_ARROW=ON -DPACELINE_CUDA=ON"
 failures=()
 trap 'exit 130' INT
 

@@ -100,8 +100,12 @@ if(PACELINE_TRAINER)
       train/progress_test.cpp train/run_folder_test.cpp train/saved_model_test.cpp train/straggler_test.cpp
     USES paceline::train rapidcheck)
   paceline_test_program(passes SOURCES processes/passes.cpp USES paceline::models)
-  foreach(name advertising checkpoints compression failover failures gpu own_data includes joining local_steps manual
-      modes report resuming_tables sandbox simulate strangers workloads)
+  add_library(mock_resolver MODULE processes/mock_resolver.cpp)
+  target_link_libraries(mock_resolver PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(optional_modules mock_resolver)  # The Python tests need it too.
+  foreach(name advertising batches checkpoints compression failover failures gpu own_data includes joining local_steps
+      manual metrics modes pods report
+      resuming_tables sandbox simulate strangers workloads)
     paceline_process_tests(${name})
   endforeach()
   foreach(name bad_input library train)
@@ -113,8 +117,10 @@ if(PACELINE_TRAINER AND PACELINE_INSTALL)
   paceline_process_tests(install)
 endif()
 
-if(on_linux)
+if(PACELINE_LINUX)
   add_subdirectory(gpu)
+elseif(on_linux AND PACELINE_TRAINER)
+  paceline_process_tests(posix transports)
 endif()
 
 if(PACELINE_BENCH)

@@ -28,8 +28,8 @@ double mean_loss(const models::Score& score) {
 // whatever lies below. The threads that this one starts inherit the mask.
 void keep_signals_off_this_thread() {
   sigset_t signals;
-  ::sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&signals, fault);
+  sigfillset(&signals);  // On macOS these two are macros.
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
@@ -46,7 +46,7 @@ class NetworkTraining final : public TrainingLoop {
   awaitable<std::size_t> prepare() override {
     co_await run_on(compute_, keep_signals_off_this_thread);
     co_await run_on(compute_, [this] {
-      trainer_ = std::make_unique<Trainer>(job, worker.rank(), folder);
+      trainer_ = std::make_unique<Trainer>(job, worker.rank(), folder, log);
       writer_.set_record(trainer_->problem().dataset);
     });
     log_device(trainer_->device_choice());

@@ -39,7 +39,9 @@ data::Settings data_settings(const Job& job) {
           job.data.test,
           {{.shape = shape_of(job), .label = job.data.label}, job.data.ignore, job.data.keep},
           job.data.test_share,
-          job.data.validation.value_or(0)};
+          job.data.validation.value_or(0),
+          // A worker that waited for all of wait_seconds would be evicted before it could say why.
+          {milliseconds_in(job.cluster.join_seconds), milliseconds_in(job.cluster.wait_seconds / 2)}};
 }
 
 data::Dataset dataset_of(const data::Settings& settings, const std::optional<data::Record>& record,

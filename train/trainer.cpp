@@ -18,17 +18,19 @@ models::DeviceRequest device_request_of(const Job& job, std::uint32_t rank) {
 }
 
 // Workers that began at different times must agree on it.
-data::Dataset data_of_the_run(const Job& job, const RunFolder& folder) {
+data::Dataset data_of_the_run(const Job& job, const RunFolder& folder, const LogSink& log) {
   const auto record = folder.read_record();
   if (!record) throw input_error("{} has lost its data.json; resume the run", folder.path().string());
-  auto dataset = dataset_of(data_settings(job), record, [](Severity, std::string_view /*the launcher has said it*/) {});
+  auto settings = data_settings(job);
+  settings.patience.log = log;
+  auto dataset = dataset_of(settings, record, [](Severity, std::string_view /*the launcher has said it*/) {});
   if (dataset.train_source == record->train_source && dataset.test_source == record->test_source) return dataset;
   throw input_error("{} has grown since the job started; stop the job and resume it", job.data.path);
 }
 
 }  // namespace
 
-Trainer::Trainer(const Job& job, std::uint32_t rank, const RunFolder& folder)
+Trainer::Trainer(const Job& job, std::uint32_t rank, const RunFolder& folder, const LogSink& log)
     : batching_(job.data.batches),
       seed_(static_cast<std::uint64_t>(job.train.seed)),
       batch_size_(static_cast<std::size_t>(job.train.batch)),
@@ -36,7 +38,7 @@ Trainer::Trainer(const Job& job, std::uint32_t rank, const RunFolder& folder)
       rule_(rule_of(job)),
       augmentation_{static_cast<std::size_t>(job.data.crop), job.data.flip},
       device_choice_(blaming("model.device", [&] { return models::choose_device(device_request_of(job, rank)); })),
-      problem_(job, data_of_the_run(job, folder)),
+      problem_(job, data_of_the_run(job, folder, log)),
       split_(keeps_split(job)
                  ? data::read_split(folder.split_file(), problem_.dataset.train, problem_.dataset.source_rows, seed_)
                  : make_split(job, problem_.dataset)),

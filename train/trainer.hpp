@@ -16,7 +16,7 @@ namespace paceline::train {
 class Trainer {
  public:
   /// Throws Error, naming the setting, if the data, the model or the device cannot be had.
-  Trainer(const Job& job, std::uint32_t rank, const RunFolder& folder);
+  Trainer(const Job& job, std::uint32_t rank, const RunFolder& folder, const LogSink& log);
 
   /// Says where the parameters lie. Call it before the rest, and again when a stage starts. With `local_steps`, it
   /// learns on weights of its own, and its optimizer starts afresh.

@@ -4,8 +4,8 @@ find_package(OpenSSL 3 REQUIRED)
 
 paceline_library(transport
   SOURCES
-    address.cpp arena.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp lane.cpp negotiation.cpp
-    secret.cpp socket_stream.cpp transport.cpp
+    acceptor.cpp address.cpp arena.cpp credentials.cpp credit_link.cpp handshake.cpp host_network.cpp interfaces.cpp
+    key_exchange.cpp lane.cpp metrics_server.cpp negotiation.cpp secret.cpp socket_stream.cpp transport.cpp
     loop/poller.cpp loop/signal.cpp loop/spin_policy.cpp loop/time_source.cpp loop/watched_file.cpp
     tcp/congestion.cpp tcp/tcp_link.cpp tcp/tls_session.cpp
     verbs/cards.cpp verbs/gid.cpp verbs/offer.cpp verbs/pairing.cpp verbs/settings.cpp verbs/survey.cpp

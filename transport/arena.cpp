@@ -39,7 +39,7 @@ File shareable_file([[maybe_unused]] std::size_t bytes) {
 }  // namespace
 
 void prefer_huge_pages([[maybe_unused]] std::span<std::byte> memory) {
-#ifdef MADV_HUGEPAGE
+#ifndef PACELINE_POSIX_ONLY
   constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
   void* start = memory.data();
   auto bytes = memory.size();
@@ -55,7 +55,7 @@ void require_shareable_memory() {
 std::shared_ptr<Arena> Arena::allocate(std::size_t bytes, Sharing sharing) {
   File file = sharing == Sharing::none ? File() : shareable_file(bytes);
   void* data = map_or_throw(bytes, PROT_READ | PROT_WRITE, file);
-#ifdef MADV_DONTFORK
+#ifndef PACELINE_POSIX_ONLY
   // Before Linux 5.9, a write after a fork would move a private page away from under the RDMA card.
   if (sharing == Sharing::none) ::madvise(data, mapped_bytes(bytes), MADV_DONTFORK);
 #endif
@@ -94,7 +94,7 @@ Arena::~Arena() {
 void Arena::renew() {
   ++renewals_;
   registrations_.clear();
-#ifdef MADV_REMOVE
+#ifndef PACELINE_POSIX_ONLY
   if (file_) ::madvise(data_, mapped_bytes(bytes_), MADV_REMOVE);  // Or the peers' mappings would keep the old pages.
 #endif
   if (file_) file_ = shareable_file(bytes_);

@@ -16,7 +16,7 @@ void CreditLink::open_inbox(Lane lane, Window window) {
   if (failed() || ended_) return;
   const bool written = landing_ == Landing::written_into_inbox && window.slot_bytes > small_payload_bytes;
   const auto stored_bytes =
-      landing_ == Landing::in_place ? std::min(window.slot_bytes, small_payload_bytes) : window.slot_bytes;
+      landing_ == Landing::in_place ? std::min<std::size_t>(window.slot_bytes, small_payload_bytes) : window.slot_bytes;
   auto& state = lane_state(lane);
   state.inbox.open(window, stored_bytes, written ? Sharing::write : Sharing::none);
   const Grant grant{.inbox = written ? publish(state.inbox.memory()) : RemoteSpan{},

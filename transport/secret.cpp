@@ -12,6 +12,7 @@
 #include <fmt/ranges.h>
 
 #include "transport/file.hpp"
+#include "transport/openssl.hpp"
 
 namespace paceline {
 namespace {
@@ -31,10 +32,6 @@ void start_openssl() {
 #else
   ::OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 #endif
-}
-
-void require_openssl(bool succeeded, std::string_view algorithm) {
-  if (!succeeded) throw input_error("OpenSSL offers no {}; check the providers in its openssl.cnf", algorithm);
 }
 
 Error no_secret(const fs::path& path, std::string_view action) {
@@ -82,7 +79,12 @@ Secret::Secret(std::string_view text, std::string source) : source_(std::move(so
 }
 
 Secret Secret::of_user() {
-  if (const char* text = std::getenv(secret_variable); text != nullptr && *text != '\0') return {text, secret_variable};
+  const char* given = std::getenv(secret_variable);
+  return of_user(given != nullptr ? given : "");
+}
+
+Secret Secret::of_user(std::string_view given) {
+  if (!given.empty()) return {given, secret_variable};
   const auto path = private_folder() / "secret";
   if (::access(path.c_str(), F_OK) != 0) make_secret_file(path);
   const File file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));

@@ -22,6 +22,8 @@ class Secret {
   Secret(std::string_view text, std::string source);
   /// From the environment, or else from the user's private file, which is made on first use. Throws Error.
   [[nodiscard]] static Secret of_user();
+  /// The same, as if the variable held `given`.
+  [[nodiscard]] static Secret of_user(std::string_view given);
 
   [[nodiscard]] static Key random_key();
   [[nodiscard]] static std::uint64_t random_number();

@@ -16,6 +16,7 @@ awaitable<Address> start_coordinator(Roles& roles, Options options, std::string 
   };
   const auto listening = std::make_shared<Listening>(roles.loop());
   try_to_listen(options.coordinator);  // The coordinator's own attempt would come too late to be this one's error.
+  if (!options.metrics.empty()) try_to_listen(options.metrics);
   const auto listed = folder.empty() ? std::nullopt : std::optional(train::RunFolder(folder));
   roles.start_coordinator(options, listed, [listening](const std::string& address) {
     listening->address = address;
@@ -49,7 +50,8 @@ std::string listening_address(const Site& site, bool on_one_host) {
   return on_one_host ? "127.0.0.1" : every_address();
 }
 
-awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options options, RendezvousEntry entry) {
+awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options options, RendezvousEntry entry,
+                                Pod* pod) {
   entry.task = launch.task;
   entry.tasks = launch.tasks;
   options.job = launch.key;
@@ -64,7 +66,9 @@ awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options 
   if (launch.task == 0) {
     options.coordinator = listening_address(site, launch.on_one_host);
     Address address = co_await start_coordinator(roles, options, entry.folder);
-    if (site.coordinator.empty()) notice.emplace(address, options);
+    options.coordinator = address.text();
+    if (pod != nullptr) pod->announce(options);
+    if (pod == nullptr && site.coordinator.empty()) notice.emplace(address, options);
     if (address.is_wildcard()) address.host = "127.0.0.1";
     options.coordinator = address.text();
   } else if (site.coordinator.empty()) {
@@ -85,6 +89,7 @@ awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options 
     }
     co_await rendezvous_of_tasks(roles.loop(), options, entry);
   }
+  if (pod != nullptr) pod->announce(options);
   options.shard_threads = result.shard_threads;
   co_return TaskPlace{result, options};
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "app/roles.hpp"
-#include "runtime/control/launch.hpp"
+#include "runtime/control/pod.hpp"
 #include "runtime/wire/control.hpp"
 
 namespace paceline::app {
@@ -27,6 +27,8 @@ struct TaskPlace : RendezvousResult {
 };
 
 /// Task 0 starts the coordinator among `roles`; all find it, and learn their places. Throws any task's error.
-awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options options, RendezvousEntry entry);
+/// With a `pod`, that tells the others where the coordinator is.
+awaitable<TaskPlace> find_tasks(Roles& roles, Launch launch, Site site, Options options, RendezvousEntry entry,
+                                Pod* pod = nullptr);
 
 }  // namespace paceline::app

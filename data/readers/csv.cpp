@@ -1,5 +1,4 @@
-#include <fmt/format.h>
-
+#include "base/errors.hpp"
 #include "data/readers/formats.hpp"
 #include "data/readers/table_samples.hpp"
 
@@ -38,8 +37,13 @@ void read_file(const Entry& file, const Wishes& wishes, const LogSink& log, Coll
 void read_csv(const Source& source, Collector& to) {
   const LogSink log = [&to](Severity severity, std::string_view text) { to.note(severity, std::string(text)); };
   Wishes wishes = to.wishes();
-  if (wishes.is_users()) to.layout() = wishes.layout = infer_layout(source.files, wishes, Target::classes, log);
-  for (const Entry& file : source.files) read_file(file, wishes, log, to);
+  // Spark writes parts with no rows, whose lists have no length.
+  auto files = source.files;
+  const KnownNames names = known_names(wishes, Target::classes);
+  std::erase_if(files, [&](const Entry& file) { return is_columnar(file) && Table(file, names).first_rows().empty(); });
+  if (files.empty()) throw input_error("{} is empty", source.files.front().name());
+  if (wishes.is_users()) to.layout() = wishes.layout = infer_layout(files, wishes, Target::classes, log);
+  for (const Entry& file : files) read_file(file, wishes, log, to);
 }
 
 }  // namespace paceline::data

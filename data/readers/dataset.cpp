@@ -1,5 +1,7 @@
 #include "data/readers/dataset.hpp"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -7,6 +9,7 @@
 #include <boost/unordered/unordered_flat_set.hpp>
 
 #include "base/errors.hpp"
+#include "data/readers/arrow_module.hpp"
 #include "data/readers/cache.hpp"
 #include "data/readers/classes.hpp"
 #include "data/readers/text.hpp"
@@ -25,6 +28,8 @@ Contents read(const Source& source, const Wishes& wishes, const LogSink& log) {
 }
 
 Sources find(const std::filesystem::path& path, const LogSink& log) {
+  if (is_service(path.string()))
+    throw input_error("{} is a batch service, which only data.path can name", path.string());
   Sources sources = find_sources(path);
   if (const auto& unused = sources.unused; !unused.empty()) {
     log(Severity::info, unused.size() == 1
@@ -221,10 +226,18 @@ void review_scale(const Samples& samples, const Schema& schema, const std::strin
       fmt::format("the training images are bytes, but {} has other values; see that they go from 0 to 255", origin));
 }
 
+std::string id_of(const Record& record, std::span<const SampleId> train, std::span<const SampleId> test) {
+  const auto text = text_of(record);
+  auto hash = XXH3_64bits(text.data(), text.size());
+  for (const auto ids : {train, test}) hash = XXH3_64bits_withSeed(ids.data(), ids.size_bytes(), hash);
+  return fmt::format("{:016x}", hash);
+}
+
 }  // namespace
 
 Dataset load_dataset(const Settings& settings, const LogSink& log) {
   const auto origin = settings.path.string();
+  if (is_service(origin)) return arrow_module(origin).connect(settings, nullptr, log);
   const Sources sources = find(settings, log);
   Contents train = read(sources.train, settings.wishes, log);
   Contents test = read_test_set(sources, train.layout, settings, log);
@@ -243,16 +256,19 @@ Dataset load_dataset(const Settings& settings, const LogSink& log) {
   review_labels(dataset, origin, log);
   const auto ids = ids_of(train.hashes, dataset.train.labels);
   dataset.train_source = Fingerprint(ids);
-  dataset.test_source = Fingerprint(ids_of(test.hashes, dataset.test.labels));
+  const auto test_ids = ids_of(test.hashes, dataset.test.labels);
+  dataset.test_source = Fingerprint(test_ids);
   hold_out_shares(dataset, settings, ids, log);
   dataset.copies_of_held = count_copies(dataset, train.hashes);
   dataset.schema.normalisation = normalisation_of(dataset.train, train.layout);
   review_scale(dataset.test, dataset.schema, "the test set", log);
+  dataset.id = id_of(dataset, ids, test_ids);
   return dataset;
 }
 
 Dataset load_dataset(const Settings& settings, const Record& record, const LogSink& log) {
   const auto origin = settings.path.string();
+  if (is_service(origin)) return arrow_module(origin).connect(settings, &record, log);
   const Sources sources = find(settings, log);
   require_same_settings(settings, record, sources.test.has_value());
   const Layout& layout = record.schema.layout;
@@ -294,6 +310,7 @@ Dataset load_dataset(const Settings& settings, const Record& record, const LogSi
   if (const auto added = test_ids.size() - record.test_source.count; added > 0) {
     log(Severity::warning, fmt::format("the test set has {} more samples than the run had", added));
   }
+  dataset.id = id_of(dataset, ids, test_ids);
   return dataset;
 }
 

@@ -102,7 +102,7 @@ bool has_all(const Row& row, std::span<const std::string> names) {
 
 }  // namespace
 
-Start find_start(const std::deque<Row>& rows, const KnownNames& known_names) {
+TableStart find_start(const std::deque<Row>& rows, const KnownNames& known_names) {
   const auto width = width_of(rows);
   const auto numeric = numeric_columns(rows, width);
   const auto data =

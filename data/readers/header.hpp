@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,7 @@ struct Row {
 };
 
 /// How a table starts: with some titles, and then perhaps a header.
-struct Start {
+struct TableStart {
   std::size_t titles = 0;
   bool has_header = false;
   std::size_t width = 0;
@@ -23,9 +24,12 @@ struct Start {
 struct KnownNames {
   std::vector<std::string> any;  ///< A row with one of these is the header, unless it is like the rows below.
   std::vector<std::string> all;  ///< A row with all of these is the header, whatever else it is like.
+
+  /// For a Parquet or Arrow file, whose header is known. Empty if all columns are wanted.
+  std::function<bool(const std::string&)> is_wanted;
 };
 
 /// From its first rows, none of which is empty.
-[[nodiscard]] Start find_start(const std::deque<Row>& rows, const KnownNames& known_names);
+[[nodiscard]] TableStart find_start(const std::deque<Row>& rows, const KnownNames& known_names);
 
 }  // namespace paceline::data

@@ -227,7 +227,7 @@ Ratings read_ratings(const Entry& file, const RatingColumns& columns, const LogS
   RatingList list(file.name());
   NumberLines lines(file);
   // Within the first few lines, since a title may come before it.
-  for (int line = 0; line < 4 && lines.next(true); ++line) {
+  for (int line = 0; line < 4 && !is_columnar(file) && lines.next(true); ++line) {
     if (!lower(lines.words().front()).ends_with("%matrixmarket")) continue;
     read_matrix_market(lines, list);
     return list.finish(log);

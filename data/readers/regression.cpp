@@ -100,7 +100,8 @@ Regression from_table(const Entry& file, Wishes wishes, const LogSink& log) {
 
 Regression read_regression(const Entry& file, const Wishes& wishes, const LogSink& log) {
   const auto name = lower(file.path.filename().string());
-  const bool is_a_table = name.find(".csv") != std::string::npos || name.find(".tsv") != std::string::npos;
+  const bool is_a_table =
+      is_columnar(file) || name.find(".csv") != std::string::npos || name.find(".tsv") != std::string::npos;
   return !is_a_table && looks_like_libsvm(file) ? from_libsvm(file, wishes.layout) : from_table(file, wishes, log);
 }
 

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "base/errors.hpp"
+#include "data/readers/columnar.hpp"
+#include "data/readers/folders.hpp"
 #include "data/readers/formats.hpp"
 #include "data/readers/text.hpp"
 
@@ -13,9 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Words = std::initializer_list<std::string_view>;
-
-// It also ends a loop of links.
-constexpr int max_depth = 8;
 
 enum class Role : std::uint8_t { train, test, validation, none };
 
@@ -52,8 +51,19 @@ class Name {
   [[nodiscard]] bool is_values() const {
     return (has({"x", "image", "images", "data", "features", "inputs"}) && !has({"names"})) || text == "arr_0.npy";
   }
+  [[nodiscard]] bool is_columnar() const {
+    return is_one_of(extension, {".parquet", ".pq", ".arrow", ".arrows", ".feather"});
+  }
+  // As Spark, Dask, pyarrow, DuckDB and Hugging Face name them.
+  [[nodiscard]] bool is_part() const {
+    const auto is_number = [](const std::string& word) { return word.find_first_not_of("0123456789") == word.npos; };
+    const bool is_numbered =
+        words_.size() == 3 && is_number(words_[1]) && (words_[0] == "data" || words_[0].size() == 32);
+    return has({"part", "batch"}) || (is_columnar() && (is_numbered || text.find("-of-0") != std::string::npos));
+  }
   [[nodiscard]] bool is_image() const { return is_one_of(extension, {".png", ".jpg", ".jpeg", ".jpe", ".jfif"}); }
   [[nodiscard]] std::optional<Format> format() const {
+    if (is_columnar()) return Format::csv;
     if (extension == ".npy" || text.ends_with("ubyte") || has({"idx", "idx1", "idx2", "idx3", "idx4"})) {
       return Format::arrays;
     }
@@ -80,30 +90,9 @@ class Name {
   std::vector<std::string> words_;
 };
 
-bool is_folder(const fs::path& path) {
-  std::error_code counts_as_file;
-  return fs::is_directory(path, counts_as_file);
-}
-
 Error holds_both(const Entry& one, const Entry& other) {
   return input_error("there are both {} and {}; keep one data set in a folder, or name the file", one.name(),
                      other.name());
-}
-
-// In order, without the files that systems hide there.
-std::vector<fs::path> list_folder(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> paths;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    const auto name = lower(entry.path().filename().string());
-    const bool is_hidden = name.starts_with('.') || name.starts_with("~$") ||
-                           is_one_of(name, {"__macosx", "_success", "thumbs.db", "desktop.ini"});
-    std::error_code is_kept;  // A broken link is named when it is read.
-    if (!is_hidden && !entry.is_other(is_kept)) paths.push_back(entry.path());
-  }
-  if (error) throw input_error("cannot read the folder {}: {}", folder.string(), error.message());
-  std::ranges::sort(paths);
-  return paths;
 }
 
 std::vector<Entry> class_name_files(const fs::path& folder) {
@@ -134,11 +123,11 @@ Source arrays_among(const std::vector<Entry>& entries, std::vector<std::string>&
 Source source_among(const std::vector<Entry>& entries, std::vector<std::string>& unused) {
   const auto format_of = [](const Entry& entry) {
     const auto format = Name(entry).format();
-    return format ? *format : looks_like_libsvm(entry) ? Format::libsvm : Format::csv;
+    return format ? *format : !is_columnar(entry) && looks_like_libsvm(entry) ? Format::libsvm : Format::csv;
   };
   Source source{format_of(entries.front()), entries};
   for (const Entry& entry : std::span(entries).subspan(1)) {
-    const bool is_part = source.format == Format::arrays || Name(entry).has({"part", "batch"});
+    const bool is_part = source.format == Format::arrays || Name(entry).is_part();
     if (!is_part || format_of(entry) != source.format) throw holds_both(entries.front(), entry);
   }
   if (source.format == Format::cifar) source.class_names = class_name_files(entries.front().path.parent_path());
@@ -208,7 +197,7 @@ Sources in_file(const fs::path& file) {
   if (name.extension == ".npz") return among(arrays_in(file));
   if (name.is_image()) return {{.format = Format::images, .files = {{file}}, .folder = file.parent_path()}};
   if (is_one_of(name.extension,
-                {".xls", ".xlsx", ".ods", ".parquet", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".json"})) {
+                {".xls", ".xlsx", ".ods", ".orc", ".avro", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".json"})) {
     throw input_error("{} is in a format that is not read; unpack it, or save it as CSV", file.string());
   }
   std::vector<Entry> entries{{file}};
@@ -230,6 +219,8 @@ Sources in_folder(const fs::path& folder, int depth) {
   std::size_t image_folders = 0;
   bool has_images = false;
   const auto paths = list_folder(folder);
+  require_plain_table(paths);
+  if (auto parts = partitioned_files(paths); !parts.empty()) return {{Format::csv, std::move(parts)}};
   const auto is_image = [](const fs::path& path) { return Name({path}).is_image(); };
   for (const auto& path : paths) {
     const Name name({path});
@@ -257,7 +248,8 @@ Sources in_folder(const fs::path& folder, int depth) {
   }
   if (!is_divided && !(files.empty() && guessed.empty())) return among(files.empty() ? guessed : files);
   if (folders.empty() || depth == max_depth) {
-    throw input_error("{} holds no data: no IDX, CIFAR, NumPy, CSV or LIBSVM file, and no images", folder.string());
+    throw input_error("{} holds no data: no IDX, CIFAR, NumPy, CSV, Parquet, Arrow or LIBSVM file, and no images",
+                      folder.string());
   }
   if (folders.size() == 1 && folders.begin()->second.size() == 1) {
     return in_folder(folders.begin()->second.front().path, depth + 1);

@@ -12,6 +12,8 @@ namespace paceline::data {
 struct Entry {
   std::filesystem::path path;
   std::string member;
+  /// The columns that its folders stand for, as in `year=2024/`, with their values.
+  std::vector<std::pair<std::string, std::string>> partitions;
 
   [[nodiscard]] std::string name() const { return member.empty() ? path.string() : path.string() + ":" + member; }
 };

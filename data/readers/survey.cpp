@@ -1,5 +1,7 @@
 #include "data/readers/survey.hpp"
 
+#include <set>
+
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
@@ -97,7 +99,7 @@ class Survey {
   // A further part may have the columns in another order.
   [[nodiscard]] std::vector<std::size_t> places_in(const Table& part) const {
     const bool goes_by_name = !part.header().empty() && !table_.header().empty();
-    if (!goes_by_name && part.width() != table_.width()) {
+    if ((!goes_by_name || part.is_columnar()) && part.width() != table_.width()) {
       throw input_error("{} has {} columns, but {} has {}", part.name(), part.width(), table_.name(), table_.width());
     }
     std::vector<std::size_t> places(table_.width());
@@ -218,6 +220,16 @@ KnownNames known_names(const Wishes& wishes, Target target) {
   }
   if (!names.all.empty()) names.any.push_back(names.all.back());
   if (wishes.is_users() && !layout.label.empty() && !number_in(layout.label)) names.all.push_back(layout.label);
+  std::set<std::string> wanted{folded(layout.label)};  // With the lists and structs that they are in.
+  for (const auto& name : names.all) {
+    for (auto end = name.size(); end > 0 && end != std::string::npos; end = name.find_last_of(".[", end - 1))
+      wanted.insert(folded(name.substr(0, end)));
+  }
+  const bool wants_all = wishes.is_users() || names.all.empty();
+  names.is_wanted = [wanted = std::move(wanted), wants_all, ignored = wishes.ignored](const std::string& name) {
+    const auto is_it = [&](const std::string& other) { return folded(other) == folded(name); };
+    return std::ranges::none_of(ignored, is_it) && (wants_all || wanted.contains(folded(name)));
+  };
   return names;
 }
 

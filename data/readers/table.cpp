@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
+#include "data/readers/arrow_module.hpp"
 #include "data/readers/cells.hpp"
 #include "data/readers/separator.hpp"
 
@@ -32,16 +33,37 @@ bool could_be_thousands(std::string_view cell, std::size_t mark) {
 
 }  // namespace
 
-Table::Table(const Entry& entry, const KnownNames& known_names) : lines_(entry) {
+Table::Table(const Entry& entry, const KnownNames& known_names) : name_(entry.name()) {
+  data::is_columnar(entry) ? open_columnar(entry, known_names) : open_text(entry, known_names);
+}
+
+void Table::open_columnar(const Entry& entry, const KnownNames& known_names) {
+  const auto every = [](const std::string& /*name*/) { return true; };
+  columnar_ = arrow_module(name_).open(entry, known_names.is_wanted ? known_names.is_wanted : every);
+  for (const auto& name : columnar_->names()) header_.emplace_back(trimmed(name));
+  width_ = header_.size();
+  if (width_ == 0) throw input_error("{} has no columns", name());
+  index_header();
+  const auto rows = std::clamp(max_cells / width_, least_first_lines, first_line_count);
+  for (Row row; first_rows_.size() < rows && parse(row);) first_rows_.push_back(row);
+}
+
+void Table::index_header() {
+  for (std::size_t column = 0; column < header_.size(); ++column)
+    by_folded_name_.emplace(folded(header_[column]), column);
+}
+
+void Table::open_text(const Entry& entry, const KnownNames& known_names) {
+  lines_ = std::make_unique<Lines>(entry);
   std::size_t bytes = 0;
   while (first_lines_.size() < (bytes < first_line_bytes ? first_line_count : least_first_lines) &&
-         lines_.next(line_)) {
+         lines_->next(line_)) {
     if (line_.find_first_not_of("\t;|, ") == std::string::npos) {
-      if (!trimmed(line_).empty()) empty_rows_.push_back(lines_.number());
+      if (!trimmed(line_).empty()) empty_rows_.push_back(lines_->number());
       continue;
     }
     bytes += line_.size();
-    first_lines_.emplace_back(lines_.number(), line_);
+    first_lines_.emplace_back(lines_->number(), line_);
   }
   choose_separator(known_names);
   for (Row row; !first_lines_.empty() && parse(row);) first_rows_.push_back(row);
@@ -69,7 +91,7 @@ void Table::choose_separator(const KnownNames& known_names) {
 }
 
 void Table::take_header(const KnownNames& known_names) {
-  const Start start = find_start(first_rows_, known_names);
+  const TableStart start = find_start(first_rows_, known_names);
   const auto rows = first_rows_.begin();
   const auto after_titles = rows + static_cast<std::ptrdiff_t>(start.titles);
   titles_.assign(rows, after_titles);
@@ -77,8 +99,7 @@ void Table::take_header(const KnownNames& known_names) {
   if (start.has_header) {
     header_ = after_titles->cells;
     if (header_.front().starts_with("# ")) header_.front().erase(0, 2);  // As NumPy writes it.
-    for (std::size_t column = 0; column < header_.size(); ++column)
-      by_folded_name_.emplace(folded(header_[column]), column);
+    index_header();
   }
   first_rows_.erase(rows, after_titles + (start.has_header ? 1 : 0));
 }
@@ -157,8 +178,8 @@ std::string Table::describe(std::size_t column) const {
 
 bool Table::next_line(std::string& line, std::size_t& number) {
   if (first_lines_.empty()) {
-    const bool has_one = lines_.next(line);
-    number = lines_.number();
+    const bool has_one = lines_->next(line);
+    number = lines_->number();
     return has_one;
   }
   std::tie(number, line) = std::move(first_lines_.front());
@@ -166,20 +187,34 @@ bool Table::next_line(std::string& line, std::size_t& number) {
   return true;
 }
 
-bool Table::parse(Row& row) {
-  while (next_line(line_, row.line)) {
-    std::string more;
-    for (std::size_t lines = 1, number = 0; !split_line(line_, separator_, row.cells); ++lines) {
-      if (lines == max_lines_in_a_row || line_.size() > max_table_row_bytes || !next_line(more, number)) {
-        throw fault(row, "a quote is never closed");
-      }
-      line_ += "\n" + more;
+bool Table::split_next_line(Row& row) {
+  if (!next_line(line_, row.line)) return false;
+  std::string more;
+  for (std::size_t lines = 1, number = 0; !split_line(line_, separator_, row.cells); ++lines) {
+    if (lines == max_lines_in_a_row || line_.size() > max_table_row_bytes || !next_line(more, number)) {
+      throw fault(row, "a quote is never closed");
     }
-    if (row.cells.size() > max_cells) throw fault(row, fmt::format("it has more than {} cells", max_cells));
+    line_ += "\n" + more;
+  }
+  if (row.cells.size() > max_cells) throw fault(row, fmt::format("it has more than {} cells", max_cells));
+  return true;
+}
+
+bool Table::take_columnar_row(Row& row) {
+  if (!columnar_->next(row.cells)) return false;
+  row.line = ++columnar_rows_;
+  for (auto& cell : row.cells) {
+    if (const auto text = trimmed(cell); text.size() != cell.size()) cell = std::string(text);
+  }
+  return true;
+}
+
+bool Table::parse(Row& row) {
+  while (columnar_ ? take_columnar_row(row) : split_next_line(row)) {
     row.fields = row.cells.size();
     while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
     if (!row.cells.empty()) return true;
-    if (!trimmed(line_).empty()) empty_rows_.push_back(row.line);
+    if (columnar_ || !trimmed(line_).empty()) empty_rows_.push_back(row.line);
   }
   return false;
 }

@@ -7,6 +7,7 @@
 #include <paceline/error.hpp>
 #include <paceline/log.hpp>
 
+#include "data/readers/columnar.hpp"
 #include "data/readers/header.hpp"
 #include "data/readers/lines.hpp"
 #include "data/readers/text.hpp"
@@ -14,12 +15,14 @@
 namespace paceline::data {
 
 /// A CSV or TSV file as people save it. It finds the separator, any titles and the header in the first rows, and skips
-/// empty rows and repeats of the header. Methods throw Error, naming the file and the row.
+/// empty rows and repeats of the header. A Parquet or Arrow file has the cells that it would have as CSV. Methods throw
+/// Error, naming the file and the row.
 class Table {
  public:
   Table(const Entry& entry, const KnownNames& known_names);
 
-  [[nodiscard]] const std::string& name() const { return lines_.name(); }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] bool is_columnar() const { return columnar_ != nullptr; }
   /// The rows above the header, or above the data.
   [[nodiscard]] const std::vector<Row>& titles() const { return titles_; }
   /// Empty if there is none.
@@ -67,13 +70,21 @@ class Table {
   };
 
   [[nodiscard]] Error absent(std::string_view wanter, std::string_view column) const;
+  void open_text(const Entry& entry, const KnownNames& known_names);
+  void open_columnar(const Entry& entry, const KnownNames& known_names);
+  void index_header();
   void choose_separator(const KnownNames& known_names);
   void take_header(const KnownNames& known_names);
   bool next_line(std::string& line, std::size_t& number);
+  bool split_next_line(Row& row);
+  bool take_columnar_row(Row& row);
   bool parse(Row& row);
   void require_clear_marks() const;
 
-  Lines lines_;
+  std::string name_;
+  std::unique_ptr<Lines> lines_;  // Or else the next.
+  std::unique_ptr<ColumnarFile> columnar_;
+  std::size_t columnar_rows_ = 0;
   std::deque<std::pair<std::size_t, std::string>> first_lines_;
   std::deque<Row> first_rows_;
   std::string line_;

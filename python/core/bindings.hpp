@@ -16,6 +16,7 @@ void bind_tables(nanobind::module_& module);
 /// The calls behind the torch.distributed backend.
 void bind_communicator(nanobind::module_& module);
 /// The calls behind paceline.torch.Sampler.
+void bind_clusters(nanobind::module_& module);
 void bind_dealing(nanobind::module_& module);
 
 }  // namespace paceline::python

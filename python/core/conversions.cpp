@@ -107,6 +107,7 @@ Options options_of(nb::handle role) {
   read(role, "job", options.job);
   read(role, "address", options.address);
   read(role, "advertise", options.advertise);
+  read(role, "metrics", options.metrics);
   options.run_folder = field<std::string>(role, "out");
   read(role, "trace", options.trace);
   options.timeouts = {time_in(role, "join_seconds"), time_in(role, "silence_seconds"), time_in(role, "wait_seconds")};

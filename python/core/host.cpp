@@ -90,9 +90,8 @@ struct Host::Servers : std::enable_shared_from_this<Servers> {
     if (failure) throw Error(*failure);
   }
 
-  awaitable<Worker> join(Options options, OnListening on_new_coordinator) {
-    Environment environment = co_await environment_for(options);
-    environment.on_new_coordinator = std::move(on_new_coordinator);
+  awaitable<Worker> join(Options options) {
+    const Environment environment = co_await environment_for(options);
     options.start_shard = [weak = weak_from_this()](const Options& spare) {
       if (const auto self = weak.lock()) self->spawn(self->serve(spare, {}), false);
     };
@@ -145,6 +144,11 @@ Options Host::heard(Options options) const {
   options.log = [journal = journal_](Severity severity, std::string_view line) {
     const std::scoped_lock lock(journal->mutex);
     journal->lines.emplace_back(severity, line);
+  };
+  options.on_new_coordinator = [journal = journal_, tell = on_new_coordinator](const std::string& address) {
+    if (tell) tell(address);
+    const std::scoped_lock lock(journal->mutex);
+    journal->new_coordinator = address;
   };
   return options;
 }
@@ -200,11 +204,7 @@ bool Host::wait_for_servers_at_exit() {
 
 Worker Host::join(Options options) {
   options = heard(std::move(options));
-  const OnListening note = [journal = journal_](const std::string& address) {
-    const std::scoped_lock lock(journal->mutex);
-    journal->new_coordinator = address;
-  };
-  return wait([&] { return servers_->join(options, note); });
+  return wait([&] { return servers_->join(options); });
 }
 
 std::string Host::new_coordinator() const {

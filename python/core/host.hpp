@@ -50,7 +50,7 @@ class Host {
   /// Ends the roles without leaving, as the death of this process would. The coordinator of a job that has not
   /// started first tells it `cause`.
   void halt(const Error& cause);
-  /// With our log.
+  /// With our log, and with new_coordinator() kept current.
   [[nodiscard]] Options heard(Options options) const;
   [[nodiscard]] boost::asio::io_context& context() const { return loop_->context(); }
   /// Throws Error once halted, and in a forked child.
@@ -70,6 +70,8 @@ class Host {
 
   /// While there is one, tasks that have no other way to find the coordinator read it.
   std::optional<Notice> notice;
+  /// For the roles that start from now on.
+  std::function<void(const std::string&)> on_new_coordinator;
 
  private:
   struct Journal;

@@ -83,6 +83,9 @@ void bind_host(nb::module_& module) {
              }
              return reports;
            })
+      .def(
+          "ask_to_stop",
+          [](Host& host, nb::handle role) { host.wait([options = options_of(role)] { return ask_to_stop(options); }); })
       .def("join", &join_job)
       .def("servers_end_within", &Host::servers_end_within)
       .def("wait_for_servers", &Host::wait_for_servers)
@@ -140,6 +143,7 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   paceline::python::bind_tables(module);
   paceline::python::bind_rows(module);
   paceline::python::bind_functions(module);
+  paceline::python::bind_clusters(module);
   paceline::python::bind_dealing(module);
   paceline::python::bind_communicator(module);
 }

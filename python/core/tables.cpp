@@ -212,7 +212,9 @@ void bind_worker(nb::module_& module) {
       .def_prop_ro("rank", [](Self self) { return self.worker->rank(); })
       .def_prop_ro("live_workers", [](Self self) { return self.role().group().live_workers(); })
       .def("members", [](Self self) { return self.host->call([&] { return self.worker->members(); }); })
+      .def("asked_to_stop", [](Self self) { return self.host->call([&] { return self.worker->asked_to_stop(); }); })
       .def("lost", [](Self self) { return self.host->call([&] { return self.worker->lost(); }); })
+      .def("set_samples", [](Self self, std::uint64_t samples) { self.role().progress().set_samples(samples); })
       .def("set_blocked",
            [](Self self, bool is_blocked) { self.host->call([&] { self.role().set_blocked(is_blocked); }); })
       .def("reduce_on_host", [](Self self) { self.host->call([&] { self.role().reduce_on_host(); }); })

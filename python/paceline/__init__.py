@@ -13,6 +13,7 @@ from paceline._worker import Table, Worker
 if TYPE_CHECKING:
     from paceline import accelerate as accelerate
     from paceline import lightning as lightning
+    from paceline import spark as spark
     from paceline import torch as torch
     from paceline import transformers as transformers
 
@@ -36,6 +37,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "transformers", "accelerate", "lightning"):
+    if name in ("torch", "transformers", "accelerate", "lightning", "spark"):
         return importlib.import_module(f"paceline.{name}")
     raise AttributeError(f"module 'paceline' has no attribute '{name}'")

@@ -14,8 +14,9 @@ from paceline._options import Role
 
 
 def serve(host: _core.Host, arguments: argparse.Namespace) -> None:
-    settings = ("workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds", "out", "trace")
-    role = Role(**{name: getattr(arguments, name) for name in (*settings, "replicas", "encryption", "advertise")})
+    settings = ["workers", "min_workers", "shards", "job", "transport", "join_seconds", "wait_seconds", "out", "trace"]
+    settings += ["replicas", "encryption", "advertise", "metrics"]
+    role = Role(**{name: getattr(arguments, name) for name in settings})
     local_shards = role.shards if arguments.local_shards is None else arguments.local_shards
     if (arguments.shard is None) != (arguments.coordinator is None):
         raise InputError("--shard and --coordinator need each other")
@@ -70,6 +71,7 @@ def parser() -> argparse.ArgumentParser:
     add("--encryption", default="auto", choices=("auto", "on", "off"), help="with auto, for TCP between hosts")
     advertised = os.environ.get("PACELINE_ADVERTISE", "")
     add("--advertise", default=advertised, metavar="HOST[:PORT]", help="how the others reach this process")
+    add("--metrics", default="", metavar="HOST:PORT", help="where to serve a page for Prometheus")
     add("--join-seconds", type=float, default=Role.join_seconds, help="how long to wait for all roles")
     add("--wait-seconds", type=float, default=Role.wait_seconds, help="when to evict a stuck worker")
     add("--out", default="", metavar="DIR", help="the workers' run folder, for event logs and the report")

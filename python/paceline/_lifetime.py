@@ -156,6 +156,13 @@ def _close_all(exits_properly: bool) -> None:
         lifetime.end_background_calls()
 
 
+def close_all() -> None:
+    """For a process that goes on to other work. It leaves every job, and waits for those that need its shard."""
+    for end in (Lifetime.leave, Lifetime.close):
+        for lifetime in list(_open):
+            end(lifetime)
+
+
 def is_failure(error: BaseException) -> bool:
     return not (isinstance(error, SystemExit) and not error.code)
 

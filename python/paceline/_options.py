@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     wait_seconds: float
     out: str | os.PathLike[str]
     trace: bool
+    metrics: str
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Role:
     wait_seconds: float = 600
     out: str = ""
     trace: bool = False
+    metrics: str = ""
 
 
 def near_current_gpu(role: Role) -> Role:

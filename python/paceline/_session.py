@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
-from paceline import _core
+from paceline import _core, _pod
 from paceline._errors import Error, InputError, log
 from paceline._launchers import Place, find_place
 from paceline._lifetime import Lifetime
@@ -79,6 +79,7 @@ class Session:
         self.lifetime = Lifetime(self)
         self._host = self.lifetime.host
         self._records = bool(role.out)
+        self._can_save = False
         with self.lifetime.halting_on_error():
             if role.coordinator:
                 role = self._connect(role, options.get("rank"))
@@ -132,6 +133,8 @@ class Session:
 
         if place.gather and len(counts := set(place.gather(str(role.shards)))) > 1:
             raise InputError(f"the ranks ask for {' and '.join(sorted(counts))} shards; give all the same `shards`")
+        if place.is_pod:
+            return self._join_pods(role, named)
         on_one_host = len(set(place.gather(_core.network_identity()))) == 1 if place.gather else place.on_one_host
         notice = ""
         if place.rank == 0:
@@ -158,6 +161,33 @@ class Session:
         if place.rank < role.shards:
             self._host.start_shard(role)
         return role
+
+    def _join_pods(self, role: Role, address: str) -> Role:
+        pod, has_shard = _pod.own_pod(), role.rank < role.shards
+        _pod.follow(self)
+        found, has_started = pod.find_job(self._host, _as_client(role))
+        if has_started:
+            log.info("pod %d joins the running job at %s", role.rank, found)
+            role = replace(role, coordinator=found, rank=LATE)
+        else:
+            if not found:
+                wanted = replace(role, coordinator=_core.listening_address(address, False))
+                listening = self._host.start_coordinator(wanted)
+                pod.announce(self._host, replace(role, coordinator=listening))
+                found = self._host.find_coordinator(_as_client(role), _core.notice_text(listening, role))
+            role = replace(role, coordinator=self._host.find_route(replace(_as_client(role), coordinator=found)))
+        pod.announce(self._host, role)
+        if has_shard:
+            self._host.start_shard(role)
+        return role
+
+    def asked_to_stop(self) -> bool:
+        self._can_save = True
+        return not self.lifetime.has_left and self.worker.asked_to_stop()
+
+    def client_if_it_can_save(self) -> Role | None:
+        """Only a script that looks at asked_to_stop() would."""
+        return self._client if self._can_save and not self.lifetime.has_left else None
 
     def has_lost_rank_0(self) -> bool:
         return self.worker.lost() > 0 and 0 not in self.worker.members()

@@ -143,6 +143,11 @@ class Worker:
         """Where further workers can join."""
         return self._session.coordinator
 
+    @property
+    def asked_to_stop(self) -> bool:
+        """Whether pods are terminating that the job cannot do without. All workers should then save, and exit."""
+        return self._session.asked_to_stop()
+
     def dense(
         self,
         name: str,

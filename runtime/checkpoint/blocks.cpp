@@ -61,7 +61,7 @@ void require_shapes(const TableSpec& spec, const TableState& state) {
 void BlockList::add(DenseBlock start, std::span<const float> values, std::size_t count) {
   constexpr std::size_t most = block_bytes / sizeof(float);
   for (; start.offset < count || start.offset == 0; start.offset += most) {
-    pieces_.emplace_back([start, values, size = std::min(most, count - start.offset)] {
+    pieces_.emplace_back([start, values, size = std::min<std::size_t>(most, count - start.offset)] {
       DenseBlock block = start;
       values.empty() ? block.values.resize(size)
                      : block.values.assign(&values[start.offset], &values[start.offset] + size);

@@ -4,6 +4,7 @@
 
 #include <paceline/checkpoint.hpp>
 
+#include "base/system.hpp"
 #include "runtime/wire/archive.hpp"
 
 namespace paceline {
@@ -136,10 +137,7 @@ std::uint64_t CheckpointWriter::write(const auto&... values) {
       cached_bytes_ += static_cast<std::size_t>(count);
       if (cached_bytes_ < max_cached_bytes) continue;
       cached_bytes_ = 0;
-#ifdef POSIX_FADV_DONTNEED
-      if (::fdatasync(file_.get()) != 0) throw Error(errno_text());
-      ::posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
-#endif
+      if (!drop_from_cache(file_.get())) throw Error(errno_text());
     }
   });
   writer(values...);
@@ -160,7 +158,7 @@ void CheckpointWriter::add(const std::vector<Block>& blocks) {
 
 std::uint64_t CheckpointWriter::finish(const std::vector<Part>& parts) {
   const auto checksum = write(false, parts);
-  if (::fsync(file_.get()) != 0) throw Error(errno_text());
+  if (!sync_to_disk(file_.get())) throw Error(errno_text());
   return checksum;
 }
 

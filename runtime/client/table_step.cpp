@@ -162,7 +162,10 @@ awaitable<StepResult> WorkerTable::finish(std::shared_ptr<void> /*owner*/, std::
     throw;
   }
   if (role_.events().is_open()) record_step(step, began, computed);
-  if (pushes(step.operation)) clock_ = step.clock + 1;
+  if (pushes(step.operation)) {
+    clock_ = step.clock + 1;
+    role_.progress().note_step(index_, result_.staleness, result_.bytes_pushed);
+  }
   co_return result_;
 }
 

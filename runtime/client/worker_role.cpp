@@ -325,7 +325,7 @@ void WorkerRole::on_tick(Duration elapsed) {
   if (!report) return;
   if (!tables_.empty()) {
     report->clock = tables_.front()->clock();
-    report->samples = tables_.front()->samples();
+    report->samples = std::max(report->samples, tables_.front()->samples());
   }
   router_.coordinator().send(*report);
 }

@@ -142,6 +142,7 @@ awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples, float rate) 
   const auto now = role_.age();
   role_.events().record(
       EventLog::Step{began_, index_, clock_, samples, now - began_ - waited_, waited_, result_.staleness, reads});
+  role_.progress().note_step(index_, result_.staleness, result_.bytes_pushed);
   began_ = now;
   waited_ = {};
   clock_ = clock_ + 1;

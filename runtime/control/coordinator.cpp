@@ -8,6 +8,8 @@ namespace paceline {
 awaitable<void> Coordinator::serve() {
   hooks_.succession ? inherit(*hooks_.succession) : make_slots();
   const auto listening = listen(Address::parse(options().coordinator), Transport::tcp);
+  hooks_.succession ? metrics_.reopen(job_.settings.metrics, Address::parse(listening).host)
+                    : metrics_.open(options().metrics);
   const auto address = advertising().of(listening);
   const Hello own = hello();
   processes_.add({RoleKind::coordinator, 0, own.host, own.pid, address});
@@ -49,7 +51,7 @@ awaitable<void> Coordinator::start_job(std::string address) {
                                       fmt::join(absent(), ", "), seconds(options().timeouts.join));
                  });
   start_.settings = {options().min_workers, options().replicas, options().timeouts.wait.count(),
-                     hooks_.workers_can_save};
+                     hooks_.workers_can_save, options().metrics};
   start_.shard_threads = options().shard_threads;
   start_.process = environment().process;
   replicator_.begin(std::move(address));
@@ -162,6 +164,7 @@ void Coordinator::relay(std::vector<Rank> to, Control message) {
 }
 
 void Coordinator::on_tick(Duration elapsed) {
+  metrics_.on_tick(elapsed);
   note_pause();
   since_pause_ += elapsed;
   if (since_pause_ > options().timeouts.silence) pause_.reset();

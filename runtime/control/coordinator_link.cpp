@@ -130,7 +130,7 @@ awaitable<void> CoordinatorLink::rejoin() {
   hello.rejoins = true;
   hello.promised = election_.promised();
   peer_->send(hello);
-  if (const auto& tell = role_.environment().on_new_coordinator) tell(address_);
+  if (const auto& tell = role_.options().on_new_coordinator) tell(address_);
   on_rejoin_();
 }
 

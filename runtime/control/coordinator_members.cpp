@@ -47,7 +47,8 @@ Status Coordinator::status() const {
           view.lost,
           view.shards_lost,
           view.coordinators_lost,
-          static_cast<std::uint32_t>(std::ranges::count_if(job_.placement.partitions, lacks_backup))};
+          static_cast<std::uint32_t>(std::ranges::count_if(job_.placement.partitions, lacks_backup)),
+          std::ranges::all_of(job_.placement.partitions, [](const auto& entry) { return entry.second.is_whole; })};
 }
 
 void Coordinator::list(RoleKind kind, std::uint32_t rank, const JobState::Member& member) {

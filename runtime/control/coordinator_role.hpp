@@ -3,6 +3,7 @@
 #include "runtime/control/coordinator.hpp"
 #include "runtime/control/election.hpp"
 #include "runtime/control/link_reports.hpp"
+#include "runtime/control/metrics.hpp"
 #include "runtime/control/process_list.hpp"
 #include "runtime/control/rendezvous_server.hpp"
 #include "runtime/control/state_replicator.hpp"
@@ -79,6 +80,7 @@ class Coordinator final : public Role {
   std::vector<event::LateWorker> early_;  // They came before the start.
   JobState job_;
   StateReplicator replicator_{*this, job_, [this] { on_stuck(); }};
+  MetricsPage metrics_{*this, [this] { return status(); }};
 
   std::vector<Peer*> workers_;  // By rank, which is never used twice.
   std::vector<Peer*> shards_;

@@ -31,6 +31,7 @@ struct JobState {
     std::uint32_t replicas = 0;  ///< As Options has it, but 2 if the job began with backups.
     std::int64_t wait_ms = 0;
     bool workers_can_save = false;
+    std::string metrics;
   };
   /// A worker, or a thread of a shard.
   struct Member {

@@ -18,6 +18,9 @@ namespace {
 
 // Slurm numbers the steps that are not srun's, such as salloc's shell, from here up.
 constexpr std::uint32_t first_special_step = 0xFFFFFFF0;
+// Each pod has a port of its own, since pods on a host's network may share one node.
+constexpr std::uint32_t first_pod_port = 7100;
+constexpr std::string_view pytorch_job_master = "-master-0";
 
 // Other launchers, and halves of those that we know. A rank counts from 0, and a size may be that of one host alone.
 struct Sign {
@@ -146,6 +149,22 @@ std::optional<Launch> from_srun() {
   return Launch{"srun", *task, *tasks, key, number_in("SLURM_STEP_NUM_NODES") == 1U};
 }
 
+std::optional<std::uint32_t> first_number_in(std::initializer_list<const char*> variables) {
+  const auto* found =
+      std::ranges::find_if(variables, [](const char* variable) { return std::getenv(variable) != nullptr; });
+  return found == variables.end() ? std::nullopt : number_in(*found);
+}
+
+// The first is JOB-0.SERVICE in an Indexed Job or a TrainJob, and JOB-master-0 in a PyTorchJob. Empty if it is neither.
+std::string pod_name(std::string_view first, std::uint32_t task) {
+  const auto label = first.substr(0, first.find('.'));
+  const auto domain = first.substr(label.size());
+  if (!label.ends_with("-0")) return "";
+  if (task > 0 && label.ends_with(pytorch_job_master) && text_in("JOB_COMPLETION_INDEX").empty())
+    return fmt::format("{}-worker-{}{}", label.substr(0, label.size() - pytorch_job_master.size()), task - 1, domain);
+  return fmt::format("{}{}{}", label.substr(0, label.size() - 1), task, domain);
+}
+
 Error unsupported(const char* variable) {
   return input_error(
       "{0} is {1}, so this seems to be one of several ranks, but the launcher is unknown or has set only some of its "
@@ -169,11 +188,41 @@ void require_alone(bool is_known_launch) {
 
 }  // namespace
 
+std::optional<Launch> detect_pods() {
+  // A launcher in the pod, such as torchrun, has its own ranks.
+  const bool has_launcher = !text_in("RANK").empty() && !text_in("LOCAL_RANK").empty();
+  if (text_in("KUBERNETES_SERVICE_HOST").empty() || has_launcher) return std::nullopt;
+  const auto task = first_number_in({"RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX"});
+  // An elastic job has a range there, and needs torchrun.
+  const auto nodes = number_of(text_in("PET_NNODES"));
+  const auto tasks = nodes ? nodes : number_in("WORLD_SIZE");
+  if (!task || tasks.value_or(0) < 2) return std::nullopt;
+  const auto first = text_in("MASTER_ADDR").empty() ? text_in("PET_MASTER_ADDR") : text_in("MASTER_ADDR");
+  // RANK alone does not say how the other pods are named. A script then finds them as it does under torchrun.
+  const bool is_known =
+      first.find(pytorch_job_master) != std::string_view::npos || !text_in("JOB_COMPLETION_INDEX").empty();
+  if (!text_in("RANK").empty() && (!is_known || pod_name(first, 0).empty())) return std::nullopt;
+  if (pod_name(first, 0).empty()) {
+    throw input_error(
+        "this is one of {} pods, so MASTER_ADDR must be the first one's name, as in JOB-0.SERVICE, not '{}'", *tasks,
+        first);
+  }
+  if (*task >= *tasks) throw input_error("this is pod {} of {}; give WORLD_SIZE the Job's completions", *task, *tasks);
+  const std::uint64_t port = number_in("PACELINE_POD_PORT").value_or(first_pod_port);
+  if (port == 0 || port + *tasks > 65536)
+    throw input_error("PACELINE_POD_PORT is {}, but the ports of {} pods must lie from 1 to 65535", port, *tasks);
+  Launch launch{"Kubernetes", *task, *tasks, key_of(first)};
+  for (std::uint32_t pod = 0; pod < *tasks; ++pod)
+    launch.pods.push_back(fmt::format("{}:{}", pod_name(first, pod), port + pod));
+  return launch;
+}
+
 // srun comes last, since the others may run inside a Slurm step.
 std::optional<Launch> detect_launch() {
   auto launch = from_mpirun();
   if (!launch) launch = from_hydra();
   if (!launch) launch = from_srun();
+  if (!launch) launch = detect_pods();
   if (!launch || launch->tasks == 1) {
     require_alone(launch.has_value());
     return std::nullopt;

@@ -10,22 +10,22 @@ class StatusClient final : public Role {
   StatusClient(Environment environment, Options options)
       : Role(std::move(environment), std::move(options), {RoleKind::client}) {}
 
-  awaitable<void> run(const Control* call) { return start(visit(call)); }
+  awaitable<void> run(Identity whom, const Control* call) { return start(visit(whom, call)); }
 
   std::optional<Status> status;
   std::optional<RendezvousResult> result;
+  std::optional<PodStatus> pod_status;
 
  private:
-  awaitable<void> visit(const Control* call) {
+  awaitable<void> visit(Identity whom, const Control* call) {
     const Timeouts& timeouts = options().timeouts;
-    const Identity identity{RoleKind::coordinator};
-    Peer* coordinator = co_await reach(identity, options().coordinator, Transport::tcp, timeouts.join);
+    Peer* coordinator = co_await reach(whom, options().coordinator, Transport::tcp, timeouts.join);
     coordinator->send(hello());
     if (call != nullptr) coordinator->send(*call);
     co_await until(
         [&] {
           return call != nullptr && std::holds_alternative<RendezvousEntry>(*call) ? result.has_value()
-                                                                                   : status.has_value();
+                                                                                   : status || pod_status;
         },
         timeouts.join + timeouts.silence,
         [&] { return fmt::format("{} did not answer in time; look at that process", coordinator->name()); });
@@ -35,6 +35,8 @@ class StatusClient final : public Role {
   void on_message(Peer& peer, Control message) override {
     if (auto* answer = std::get_if<Status>(&message)) {
       status = std::move(*answer);
+    } else if (auto* pods = std::get_if<PodStatus>(&message)) {
+      pod_status = std::move(*pods);
     } else if (auto* outcome = std::get_if<RendezvousResult>(&message)) {
       result = std::move(*outcome);
       peer.expect_end();
@@ -46,10 +48,11 @@ class StatusClient final : public Role {
   [[nodiscard]] bool is_in_job() const override { return false; }
 };
 
-awaitable<std::shared_ptr<StatusClient>> visit(Options options, const Control* call) {
+awaitable<std::shared_ptr<StatusClient>> visit(Options options, const Control* call,
+                                               Identity whom = {RoleKind::coordinator}) {
   const Environment environment = co_await host_environment(options);
   const auto client = std::make_shared<StatusClient>(environment, options);
-  co_await client->run(call);
+  co_await client->run(whom, call);
   co_return client;
 }
 
@@ -93,6 +96,14 @@ std::vector<std::string> lines_of(const Status& status) {
 awaitable<Status> ask_status(Options options) {
   const auto client = co_await visit(options, nullptr);
   co_return client->status.value_or(Status{});
+}
+
+awaitable<PodStatus> ask_pod_status(Options options, std::uint32_t pod) {
+  const Identity whom{RoleKind::pod, pod};
+  const auto client = co_await visit(options, nullptr, whom);
+  if (!client->pod_status)
+    throw input_error("{} is a coordinator, and no pod; set PACELINE_POD_PORT", options.coordinator);
+  co_return client->pod_status.value_or(PodStatus());
 }
 
 awaitable<void> ask_to_stop(Options options) {

@@ -7,6 +7,8 @@
 namespace paceline {
 
 awaitable<Status> ask_status(Options options);
+/// Of the pod that `options.coordinator` names.
+awaitable<PodStatus> ask_pod_status(Options options, std::uint32_t pod);
 /// A table, for people.
 [[nodiscard]] std::vector<std::string> lines_of(const Status& status);
 /// Returns once every task has made this call.

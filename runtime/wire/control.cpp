@@ -53,6 +53,7 @@ std::string_view to_string(RoleKind kind) {
   if (kind == RoleKind::worker) return "worker";
   if (kind == RoleKind::rank) return "rank";
   if (kind == RoleKind::client) return "client";
+  if (kind == RoleKind::pod) return "pod";
   return kind == RoleKind::shard ? "shard" : "coordinator";
 }
 

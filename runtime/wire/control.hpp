@@ -158,6 +158,15 @@ struct Welcome {
 /// A worker is `blocked` while its program waits for other ranks outside this job.
 enum class Activity : std::uint8_t { between_steps, computing, waiting, at_cut, blocked };
 
+/// What a worker has done so far. Its times are from a look in each tick, since its first step.
+struct Totals {
+  std::uint64_t steps = 0;      ///< Of the first table, as is their staleness.
+  std::uint64_t staleness = 0;  ///< The sum.
+  std::uint64_t bytes_pushed = 0;
+  double seconds = 0;
+  double wait_seconds = 0;
+};
+
 /// Worker to coordinator, a few times a second.
 struct ProgressReport {
   Activity activity = Activity::between_steps;
@@ -165,6 +174,7 @@ struct ProgressReport {
   Clock clock;         ///< Of the first table, as are the samples.
   std::uint64_t samples = 0;
   double wait_fraction = 0;  ///< Of the last few seconds.
+  Totals totals;
 };
 
 /// Coordinator to a client, as the answer to its Hello.
@@ -186,6 +196,13 @@ struct Status {
   std::uint32_t shards_lost = 0;
   std::uint32_t coordinators_lost = 0;
   std::uint32_t without_backup = 0;  ///< Partitions.
+  bool outlives_a_shard = false;     ///< Every partition has a whole backup.
+};
+
+/// From a Kubernetes pod, as the answer to a Hello.
+struct PodStatus {
+  std::map<std::string, std::string> coordinators;  ///< Of each job that it has been in, by name.
+  bool is_terminating = false;
 };
 
 /// From each task of a cluster's launcher, before they have their roles.
@@ -219,10 +236,11 @@ struct Mismatch {
   std::string call;
 };
 
-using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply,
-                             Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
-                             RendezvousResult, Stop, ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement,
-                             Record, BackupNews, Council, StateCopy, StateSeen, Ballot, Vote, RowUsage, Mismatch>;
+using Control =
+    std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply, Eviction,
+                 RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry, RendezvousResult, Stop,
+                 ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement, Record, BackupNews, Council, StateCopy,
+                 StateSeen, Ballot, Vote, RowUsage, Mismatch, PodStatus>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

@@ -76,8 +76,8 @@ std::vector<Layout::Overlap> Layout::overlaps(const DenseBlock& block) const {
   for (; chunk != chunks.end() && chunk->offset < end; ++chunk) {
     for (std::size_t at = 0; at < chunk->segments.size(); ++at) {
       const auto start = chunk->offset + chunk->segments[at].offset;
-      const auto first = std::max(begin, start);
-      const auto last = std::min(end, start + chunk->segments[at].count);
+      const auto first = std::max<std::size_t>(begin, start);
+      const auto last = std::min<std::size_t>(end, start + chunk->segments[at].count);
       const auto index = static_cast<std::size_t>(chunk - chunks.begin());
       if (first < last) found.push_back({index, at, first - chunk->offset, first - begin, last - first});
     }

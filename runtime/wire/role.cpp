@@ -49,6 +49,8 @@ Options validated(Options options) {
   }
   if (options.replicas > 2) throw input_error("replicas is {}, but must be 1 or 2", options.replicas);
   (void)Advertising(options);
+  if (!options.metrics.empty() && Address::parse(options.metrics).port == 0)
+    throw input_error("metrics is '{}', but must be HOST:PORT", options.metrics);
   if (options.transport == Transport::rdma && options.encryption == Encryption::on) {
     throw input_error("encryption is on, which cannot cover RDMA; leave one of the two at auto");
   }

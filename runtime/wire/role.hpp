@@ -23,8 +23,6 @@ struct Environment {
   bool has_threads = true;
   std::string process;  ///< See Hello.
   std::string host;     ///< See HostSlot.
-  /// Told the address of each coordinator that follows the first.
-  OnListening on_new_coordinator;
   /// Told of one that starts on this loop.
   std::function<void(const std::weak_ptr<Role>&)> on_leading;
 };

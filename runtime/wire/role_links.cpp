@@ -69,7 +69,7 @@ awaitable<Peer*> Role::reach(Identity whom, std::string address, Transport trans
       if (is_moot && is_moot()) co_return nullptr;
       if (error.kind() == Error::Kind::input || uptime_ - start >= patience) {
         std::string remedy = error.kind() == Error::Kind::input ? "" : "; see that it runs there, behind no firewall";
-        if (!remedy.empty() && whom.kind != RoleKind::coordinator)
+        if (!remedy.empty() && whom.kind != RoleKind::coordinator && whom.kind != RoleKind::pod)
           remedy += ", or give it PACELINE_ADVERTISE if another address leads to it";
         throw Error(fmt::format("{} cannot reach {} ({}): {}{}", name(), whom.name(), address, error.what(), remedy),
                     error.kind());

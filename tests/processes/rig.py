@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import random
+import socket
 import subprocess
 import tempfile
 import time
@@ -22,6 +24,16 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def free_port(count=1):
+    """The first of so many in a row, below those that the system hands out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
 
 
 class ProcessTest:

@@ -5,12 +5,7 @@ import socket
 import socketserver
 import threading
 
-from rig import PACELINE, PROBE, ProcessTest
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+from rig import PACELINE, PROBE, ProcessTest, free_port
 
 
 def pass_on(source, target):

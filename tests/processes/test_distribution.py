@@ -16,8 +16,9 @@ from rig import BUILD, SOURCE, ProcessTest
 
 ENTER = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && mount --rbind /sys "$0/sys" && exec chroot "$@"'
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libbenchmark-dev libssl-dev
-    libxxhash-dev libzip-dev libpng-dev libjpeg-dev libexif-dev libicu-dev libboost1.81-dev"""
+ARM64_LIBRARIES = """libfmt-dev libhwy-dev libdnnl-dev zlib1g-dev libtomlplusplus-dev libssl-dev
+    libxxhash-dev libzip-dev libpng-dev libjpeg-dev libexif-dev libicu-dev libboost1.81-dev libgtest-dev
+    libgmock-dev librapidcheck-dev"""
 
 
 @pytest.fixture(scope="module")
@@ -90,14 +91,23 @@ class TestFreshDebian:
         self.run_in(root, "mv /usr/bin/apt-get.off /usr/bin/apt-get")
         self.assert_readme_works(self.run_in(root, block("sh"), "nobody"))
 
-    def test_it_compiles_for_arm64(self):
+    def test_arm64_under_qemu(self):
+        """An emulated program cannot start another, so the trainer's tasks are started as srun would."""
         root = self.new_root()
         packages = " ".join(f"{name}:arm64" for name in ARM64_LIBRARIES.split())
         script = f"""dpkg --add-architecture arm64; apt-get -qq update
-            DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {packages} \\
-                g++-aarch64-linux-gnu cmake ninja-build pkg-config libcli11-dev nlohmann-json3-dev
-            cmake --preset arm64; cmake --build --preset arm64; aarch64-linux-gnu-readelf -h build/arm64/bin/paceline"""
-        assert re.search(r"Machine: +AArch64", self.run_in(root, script))
+            DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {packages} qemu-user \\
+                g++-aarch64-linux-gnu cmake ninja-build pkg-config libcli11-dev nlohmann-json3-dev python3-pytest \\
+                dataset-fashion-mnist fortunes
+            cmake --preset arm64; cmake --build --preset arm64; ctest --preset arm64 --parallel 2
+            export SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_STEP_NUM_NODES=1
+            for task in 0 1 2; do
+                SLURM_PROCID=$task qemu-aarch64 build/arm64/bin/paceline train conf/fashion-mlp.toml \\
+                    --set train.epochs=0.3 --set 'model.hidden=[32]' &
+            done; wait"""
+        output = self.run_in(root, script)
+        assert "100% tests passed" in output
+        assert float(re.search(r"done: test accuracy (.*)%, ", output)[1]) > 78
 
 
 class TestFetchContent(ProcessTest):

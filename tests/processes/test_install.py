@@ -33,6 +33,6 @@ class TestInstalled(ProcessTest):
         names = re.findall(
             r"^  ([a-z]+) ", re.split("subcommands:", self.output_of("--help"), flags=re.IGNORECASE)[1], re.MULTILINE
         )
-        assert len(names) == 10
+        assert len(names) == 11
         for name in names:
             assert re.search(rf"Example.*:\s+.*paceline {name}", self.output_of(name, "--help"))

@@ -7,6 +7,7 @@
 
 #include "base/errors.hpp"
 #include "base/resources.hpp"
+#include "data/readers/dataset.hpp"
 #include "data/strata.hpp"
 #include "train/job/stages.hpp"
 
@@ -28,7 +29,7 @@ std::string absolute_path(const std::string& path) {
 }
 
 void complete(Job::Data& data) {
-  data.path = absolute_path(data.path);
+  if (!data::is_service(data.path)) data.path = absolute_path(data.path);
   if (!data.test.empty()) data.test = absolute_path(data.test);
   if (std::ranges::count(data::sharding_names(), data.sharding) == 0) data.sharding = absolute_path(data.sharding);
   if (data.shape.size() > 3) {
@@ -56,6 +57,7 @@ void complete_workload(Job& job) {
   }
   if (job.cluster.compression != "none")
     throw input_error("cluster.compression is for networks, and {} sends only rows", name);
+  if (data::is_service(job.data.path)) throw input_error("a batch service is for networks, and {} reads files", name);
   if (job.model.device == "cuda") throw input_error("model.device is cuda, but {} runs only on a CPU", name);
   if (name == "mf" && job.optimizer.name != "sgd") {
     throw input_error("optimizer.name is {}, but mf is trained by sgd", job.optimizer.name);
@@ -135,6 +137,7 @@ Options options_of(const Job& job) {
           .gathers_states = false,
           .timeouts = {.join = milliseconds_in(cluster.join_seconds), .wait = milliseconds_in(cluster.wait_seconds)},
           .trace = job.log.trace,
+          .metrics = cluster.metrics,
           .plugins = std::move(plugins)};
 }
 

@@ -27,6 +27,7 @@ struct Job {
     std::string address;
     std::string interface;
     std::string coordinator;
+    std::string metrics;
     std::int64_t chunk_bytes = static_cast<std::int64_t>(Options().chunk_bytes);
     std::int64_t window = 0;
     std::int64_t cache_bytes = std::int64_t{64} << 20;

@@ -62,6 +62,7 @@ std::vector<Setting> settings_of(Job& job) {
       {"cluster.address", &job.cluster.address},
       {"cluster.interface", &job.cluster.interface},
       {"cluster.coordinator", &job.cluster.coordinator},
+      {"cluster.metrics", &job.cluster.metrics},
       {"cluster.chunk_bytes", &job.cluster.chunk_bytes, {4096, 64 << 20}},
       {"cluster.window", &job.cluster.window, {0, 32}},
       {"cluster.cache_bytes", &job.cluster.cache_bytes, {0, 0x1p40}},

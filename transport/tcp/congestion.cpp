@@ -16,7 +16,7 @@ constexpr std::string_view unpaced = "reno";
 bool paces(const std::string& name) { return name.starts_with("bbr"); }
 
 void set_congestion_control([[maybe_unused]] int socket, [[maybe_unused]] std::string_view name) {
-#ifdef __linux__
+#ifndef PACELINE_POSIX_ONLY
   ::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
 #endif
 }
@@ -25,7 +25,7 @@ void set_congestion_control([[maybe_unused]] int socket, [[maybe_unused]] std::s
 
 std::string congestion_control_of([[maybe_unused]] int socket) {
   std::array<char, 17> name{};  // The kernel's have at most 16 bytes.
-#ifdef __linux__
+#ifndef PACELINE_POSIX_ONLY
   socklen_t length = name.size() - 1;
   ::getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
 #endif

@@ -1,13 +1,12 @@
 #include "transport/verbs/survey.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <sstream>
 
 #include <fmt/ranges.h>
 
 #include "base/errors.hpp"
+#include "base/system.hpp"
 #include "transport/verbs/settings.hpp"
 
 namespace paceline::verbs {
@@ -88,17 +87,7 @@ std::vector<SurveyedPort> allowed_ports(Provider& provider, const std::string& l
 
 }  // namespace
 
-Machine this_machine() {
-  Machine machine{"/sys", own_subnets()};
-#ifdef __linux__
-  if (cpu_set_t allowed; ::sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    for (unsigned cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (CPU_ISSET(cpu, &allowed)) machine.cpus.push_back(cpu);
-    }
-  }
-#endif
-  return machine;
-}
+Machine this_machine() { return {"/sys", own_subnets(), allowed_cpus()}; }
 
 std::vector<SurveyedPort> survey(Provider& provider, const RdmaSettings& settings, const Machine& machine) {
   const auto gpu = settings.near.empty() ? Location() : locate(machine.sysfs / "bus/pci/devices" / settings.near);

@@ -8,6 +8,7 @@ import torch
 from paceline._errors import InputError
 from paceline._options import Options
 from paceline.torch import _backend
+from paceline.torch._batches import Batches
 from paceline.torch._copies import forget_copies_of
 from paceline.torch._embedding import Embedding, EmbeddingBag
 from paceline.torch._job import Job
@@ -17,7 +18,7 @@ from paceline.torch._replica import Replica, Stateful
 from paceline.torch._sampler import Sampler
 from paceline.torch._steps import open_jobs
 
-__all__ = ["Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
+__all__ = ["Batches", "Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
 _WRAPPERS = (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)

@@ -238,6 +238,7 @@ class Averager:
         self._views.restore()
         replica.embeddings.after_round(self.workers)
         replica.samples += totals.samples
+        self._worker.set_samples(replica.samples)
         shared.take_samples()
         self._rounds += 1
         self._was_evaluating = self._is_evaluating

@@ -74,11 +74,15 @@ struct Options {
   std::filesystem::path run_folder;
   /// Whether the log has each chunk and update too, and the coordinator writes trace.json.
   bool trace = false;
+  /// "HOST:PORT" at which the coordinator serves a page for Prometheus, to anyone; nowhere if empty.
+  std::string metrics;
   /// A file in which the coordinator, wherever it comes to run, lists the job's processes. It then writes no report.
   std::filesystem::path process_list;
   /// If a worker has this, it may be asked to pass the options that it is given to run_shard(), when too few shards are
   /// left for backups. That shard must run until the job ends.
   std::function<void(const Options&)> start_shard;
+  /// Told, on the role's loop, the address of each coordinator that follows the first.
+  std::function<void(const std::string&)> on_new_coordinator;
   /// The libraries that a shard may load a Policy from.
   std::vector<std::filesystem::path> plugins;
 };
