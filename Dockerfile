@@ -8,7 +8,7 @@ FROM ${BASE} AS trainer
 WORKDIR /usr/src/paceline
 COPY . .
 RUN apt-get -qq update && apt-get -qq install --no-install-recommends ca-certificates make \
-    && make build wheel CMAKE_FLAGS=-DPACELINE_TESTS=OFF \
+    && make build wheel CMAKE_FLAGS="-DPACELINE_ARROW=ON -DPACELINE_TESTS=OFF" \
     && cmake --install build/release --prefix /usr/local \
     && cp -r build/wheel /usr/local/share/paceline/wheel \
     && rm -rf build /root/.cache /var/lib/apt/lists/*

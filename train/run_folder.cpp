@@ -83,8 +83,8 @@ RunFolder RunFolder::existing(const fs::path& path) {
 }
 
 void RunFolder::reopen(const Job& job) const {
-  replace_file(job_file(), [&](std::ostream& file) { file << job_text(job); });
   for (const char* outdated : {"summary.json", "processes.json"}) fs::remove(path_ / outdated);
+  replace_file(job_file(), [&](std::ostream& file) { file << job_text(job); });
 }
 
 bool RunFolder::is_finished() const {

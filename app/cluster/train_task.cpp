@@ -93,11 +93,14 @@ class Task {
     }
   }
 
-  // A finished run that is given more epochs is not done, and one that was not to be resumed is another's.
+  // A finished run of other settings is for the first pod to resume or refuse. That removes the summary before it
+  // changes the job file, so this reads them the other way round.
   [[nodiscard]] bool is_done() const {
     const train::RunFolder folder(arguments_.out);
-    if (!folder.is_finished()) return false;
-    return folder_ || (arguments_.resume && train::load_job(folder.job_file()).train.epochs >= job_.train.epochs);
+    if (folder_ || !folder.is_finished()) return folder.is_finished();
+    train::Job saved = train::load_job(folder.job_file());
+    saved.cluster = job_.cluster;
+    return arguments_.resume && train::job_text(saved) == train::job_text(job_) && folder.is_finished();
   }
 
   // Pods take their shards in order. The run's job file counts, whatever has become of ours.

@@ -54,7 +54,8 @@ List list_at(const arrow::Array& array, std::int64_t index) {
 bool is_spark_vector(const arrow::DataType& type) {
   std::string names;
   for (const auto& field : type.fields()) names += field->name() + ' ';
-  return names == spark_vector && type.field(size_field)->type()->id() == arrow::Type::INT32 &&
+  return names == spark_vector && type.num_fields() == values_field + 1 &&
+         type.field(size_field)->type()->id() == arrow::Type::INT32 &&
          holds_lists(*type.field(indices_field)->type()) && holds_lists(*type.field(values_field)->type()) &&
          type.field(indices_field)->type()->field(0)->type()->id() == arrow::Type::INT32;
 }

@@ -12,10 +12,17 @@ constexpr int max_depth = 8;
 /// In order, without the files that systems hide there.
 [[nodiscard]] std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
 
-/// Takes a folder's listing. Throws if its files are not simply the table: if it is still being written, or has a log
-/// that says which of them count.
-void require_plain_table(std::span<const std::filesystem::path> paths);
-/// The Parquet and Arrow files under those of a listing's folders that have names such as `year=2024`.
-[[nodiscard]] std::vector<Entry> partitioned_files(std::span<const std::filesystem::path> paths);
+/// Throws if a folder's files are not simply the table: if it is still being written, or has a log that says which of
+/// them count.
+void require_plain_table(const std::filesystem::path& folder);
+/// Throws if they have names such as `train-00000-of-00003.parquet`, and some are missing.
+void require_every_shard(std::span<const Entry> files);
+
+struct Partitions {
+  std::vector<Entry> files;                   ///< Parquet or Arrow, under folders such as `year=2024`.
+  std::vector<std::filesystem::path> others;  ///< Other files under those, and other folders.
+};
+/// Takes a folder's listing.
+[[nodiscard]] Partitions partitions_among(std::span<const std::filesystem::path> paths);
 
 }  // namespace paceline::data

@@ -192,6 +192,26 @@ void add_images(const fs::path& folder, Sources& sources, int depth) {
   if (sources.train.files.size() == before) sources.unused.push_back(folder.string());
 }
 
+// `beside` are the files of data in their folder.
+Sources partitioned(const Partitions& partitions, const std::vector<Entry>& beside) {
+  if (!beside.empty() || !partitions.others.empty()) {
+    throw input_error(
+        "{} lies among the partitions of a table, but is no Parquet or Arrow file in one of them; move it",
+        beside.empty() ? partitions.others.front().string() : beside.front().name());
+  }
+  std::map<Role, Entry> examples;
+  for (const Entry& file : partitions.files) {
+    examples.try_emplace(Name(file).role(), file);
+    for (const auto& [key, value] : file.partitions) examples.try_emplace(Name({value}).role(), file);
+  }
+  for (const Role role : {Role::test, Role::validation}) {
+    if (!examples.contains(Role::train) || !examples.contains(role)) continue;
+    throw input_error("{} is for training and {} is not; give data.path and data.test a folder each",
+                      examples[Role::train].name(), examples[role].name());
+  }
+  return {{Format::csv, partitions.files}};
+}
+
 Sources in_file(const fs::path& file) {
   const Name name({file});
   if (name.extension == ".npz") return among(arrays_in(file));
@@ -219,8 +239,7 @@ Sources in_folder(const fs::path& folder, int depth) {
   std::size_t image_folders = 0;
   bool has_images = false;
   const auto paths = list_folder(folder);
-  require_plain_table(paths);
-  if (auto parts = partitioned_files(paths); !parts.empty()) return {{Format::csv, std::move(parts)}};
+  require_plain_table(folder);
   const auto is_image = [](const fs::path& path) { return Name({path}).is_image(); };
   for (const auto& path : paths) {
     const Name name({path});
@@ -237,6 +256,10 @@ Sources in_folder(const fs::path& folder, int depth) {
       guessed.push_back({path});
     }
   }
+  const Partitions partitions = partitions_among(paths);
+  const auto is_for_training = [](const Entry& file) { return Name(file).role() == Role::train && !is_columnar(file); };
+  if (!partitions.files.empty() && std::ranges::none_of(files, is_for_training))
+    return partitioned(partitions, files.empty() ? guessed : files);
   // CIFAR has a class called "train", so a folder of that name that holds images itself is a class.
   const auto train = folders.find(Role::train);
   const bool is_divided =
@@ -246,7 +269,13 @@ Sources in_folder(const fs::path& folder, int depth) {
     add_images(folder, sources, 0);
     return sources;
   }
-  if (!is_divided && !(files.empty() && guessed.empty())) return among(files.empty() ? guessed : files);
+  if (!is_divided && !(files.empty() && guessed.empty())) {
+    Sources sources = among(files.empty() ? guessed : files);
+    require_every_shard(sources.train.files);
+    if (sources.test) require_every_shard(sources.test->files);
+    std::ranges::transform(partitions.files, std::back_inserter(sources.unused), &Entry::name);
+    return sources;
+  }
   if (folders.empty() || depth == max_depth) {
     throw input_error("{} holds no data: no IDX, CIFAR, NumPy, CSV, Parquet, Arrow or LIBSVM file, and no images",
                       folder.string());

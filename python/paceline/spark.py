@@ -29,8 +29,6 @@ _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.2
 _PIECE_BYTES = 1 << 24  # Of a result. A cell of Spark ends at 2 GiB.
 _MAX_EXCEPTION_BYTES = 1 << 16
-# Spark passes on only the text of a failure.
-_FAILURE = re.compile(r"paceline's record of this failure: ([A-Za-z0-9+/=]+)")
 
 
 def run(
@@ -57,14 +55,16 @@ def run(
     _require_slots(spark, workers, slots_seconds)
     frame = spark.range(0, workers, 1, workers) if data is None else data.repartition(workers)
     takes_data = data is not None
+    # Spark passes on only the text of a failure. That may quote the data, which must not pass for a record.
+    marker = f"record {secrets.token_hex(16)}: "
 
     def task(batches: Iterator[pyarrow.RecordBatch]) -> Iterator[pyarrow.RecordBatch]:
-        return _run_task(function, batches, takes_data)
+        return _run_task(function, batches, takes_data, marker)
 
     try:
         rows = frame.mapInArrow(task, "rank int, piece binary", barrier=True).collect()
     except Exception as failure:
-        if found := _FAILURE.search(str(failure)):
+        if found := re.search(marker + "([A-Za-z0-9+/=]+)", str(failure)):
             raise _exception_in(found[1]) from None
         raise
     return [pickle.loads(b"".join(row.piece for row in rows if row.rank == rank)) for rank in range(workers)]
@@ -87,7 +87,7 @@ def _require_slots(spark: SparkSession, workers: int, seconds: float) -> None:
 
 
 def _run_task(
-    function: Callable[..., object], batches: Iterator[pyarrow.RecordBatch], takes_data: bool
+    function: Callable[..., object], batches: Iterator[pyarrow.RecordBatch], takes_data: bool, marker: str
 ) -> Iterator[pyarrow.RecordBatch]:
     context = BarrierTaskContext.get()
     rank, size = context.partitionId(), len(context.getTaskInfos())
@@ -104,7 +104,7 @@ def _run_task(
     except BaseException as error:
         if isinstance(error, SystemExit):
             error = Error(f"the function called sys.exit({error.code!r}); return from it instead")
-        raise Error(f"worker {rank} failed; paceline's record of this failure: {_record_of(error, rank)}") from error
+        raise Error(f"worker {rank} failed; {marker}{_record_of(error, rank)}") from error
     for start in range(0, len(result), _PIECE_BYTES):
         piece = result[start : start + _PIECE_BYTES]
         yield pyarrow.record_batch({"rank": pyarrow.array([rank], pyarrow.int32()), "piece": [piece]})

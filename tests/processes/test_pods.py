@@ -73,6 +73,13 @@ class TestPods(StrikingTest):
             assert "has finished" in self.finish(self.pod(1, *COLOCATED, kind=kind))[0]
             shutil.rmtree(self.out)
 
+    def test_a_finished_run_of_other_settings_is_resumed_or_refused(self):
+        self.resolve()
+        for setting, status in (("train.epochs=1", 0), ("train.epochs=2", 0), ("model.hidden=[8]", 2)):
+            for pod in self.pods(*COLOCATED, setting):
+                assert ("cannot resume" in self.finish(pod, status)[1]) == (status == 2)
+        assert summary_of(self.out)["epoch"] == 2
+
     def test_replacements_rejoin_whoever_has_the_coordinator(self):
         pods = self.pods_under_way(*COLOCATED, *ENDLESS)
         pods[0].terminate()

@@ -78,14 +78,43 @@ def test_folders_of_parts_and_of_partitions():
     pq.write_to_dataset(table, "partitions", partition_cols=["label"])
     assert outcome("partitions") == expected
 
-    pq.write_table(table, "partitions/more.parquet")
-    assert "more.parquet lies beside the partitions" in error_of("partitions")
-    for name, words in (("_delta_log", "Delta Lake"), ("_temporary", "still being written")):
-        folder(parts / name)
-        assert words in error_of(parts)
-        (parts / name).rmdir()
-    pq.write_table(table.append_column("new", table["flag"]), parts / "train-00003-of-00003.parquet")
+    pq.write_table(table.append_column("new", table["flag"]), parts / "train-00002-of-00003.parquet")
     assert "has 10 columns, but" in error_of(parts)
+    (parts / "train-00002-of-00003.parquet").unlink()
+    assert "is one of 3 files, but its folder has 2" in error_of(parts)
+
+
+@pytest.mark.parametrize(
+    ("added", "path", "words"),
+    [
+        ("more.parquet", "", "more.parquet lies among the partitions"),
+        ("test.csv", "", "test.csv lies among"),
+        ("extra/part-0.parquet", "", "extra lies among"),
+        ("y=2/out.parquet/part-0.parquet", "", "out.parquet lies among"),
+        ("y=3/part-0.csv", "", "part-0.csv lies among"),
+        ("y=2/test.parquet", "", "test.parquet is not"),
+        ("y=test/part-0.parquet", "", "y=test/part-0.parquet is not"),
+        ("y=2/_temporary/0", "", "y=2 is still being written"),
+        ("y=2/_started_7", "", "y=2 is still being written"),
+        ("y=2/_committed_7", "", "y=2 has a log"),
+        ("_delta_log/0.json", "", "Delta Lake"),
+        ("_delta_log/0.json", "y=1", "Delta Lake"),
+        ("metadata/v1.metadata.json", "", "Iceberg"),
+    ],
+)
+def test_a_folder_whose_files_are_not_just_the_table_is_refused(added, path, words):
+    for name in ("y=1/train.parquet", "y=2/train.parquet", added):
+        file = folder(Path("table", name).parent) / Path(name).name
+        frame().to_parquet(file) if name.endswith(".parquet") else file.write_text('{"removed": ["train.parquet"]}')
+    assert words in error_of(Path("table", path))
+
+
+def test_partitions_beside_a_training_file_are_not_its_table():
+    frame().to_csv(folder("data") / "train.csv", index=False)
+    frame()[:40].to_parquet(folder("data/lr=0.1") / "predictions.parquet")
+    output = train("data").stdout
+    assert "predictions.parquet is not used" in output
+    assert f"of the {ROWS} samples" in output
 
 
 def test_lists_and_structs():
@@ -118,6 +147,7 @@ def test_columns_that_are_no_inputs_must_be_ignored():
             [["a"] * (1 + row // 10) for row in range(ROWS)],
             "row 11: column 'other' has 2 values, but an earlier row has 1",
         ),
+        ([{"type size indices values": b"\xff"}] * ROWS, "row 1: column 'other.type size indices values' holds"),
         ([b"\xff\xd8"] * ROWS, "row 1: column 'other' holds binary"),
         (pa.array([{"a": 1}] * ROWS, pa.map_(pa.string(), pa.int8())), "row 1: column 'other' holds map"),
     ):

@@ -102,7 +102,7 @@ def test_a_workers_exception_comes_to_the_driver(spark):
     def function():
         torch.distributed.init_process_group("gloo")
         if torch.distributed.get_rank() == 1:
-            raise OwnError("the loss is NaN")
+            raise OwnError(f"the loss is NaN; record {32 * '0'}: AAAA")  # As if it quoted the data.
         torch.distributed.barrier()
 
     with pytest.raises(OwnError, match="the loss is NaN") as raised:
