@@ -77,8 +77,8 @@ test-spark: build python
 # Debian's package of Prometheus would start a daemon.
 test-prometheus: build
 	test -d build/prometheus || { mkdir -p build/prometheus.part && cd build/prometheus.part && \
-		apt-get -qq -o APT::Sandbox::User="$$(id -un)" download prometheus promtool && \
-		for package in *.deb; do dpkg -x $$package . || exit; done && mv ../prometheus.part ../prometheus; }
+		apt-get -qq -o APT::Sandbox::User="$$(id -un)" download prometheus && \
+		dpkg -x prometheus_*.deb . && mv ../prometheus.part ../prometheus; }
 	PATH="$(CURDIR)/build/prometheus/usr/bin:$$PATH" $(PYTEST) --no-skips test_prometheus.py
 
 test-large: configure

@@ -12,7 +12,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
   core/clusters.cpp core/communicator.cpp core/conversions.cpp core/dealing.cpp core/host.cpp core/interrupts.cpp
   core/module.cpp core/rows.cpp core/tables.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(_core PRIVATE paceline::runtime paceline::data paceline::kernels fmt::fmt OpenSSL::Crypto)
+target_link_libraries(_core PRIVATE paceline::communicator paceline::data paceline::kernels fmt::fmt OpenSSL::Crypto)
 # PyTorch's process may hold other versions of our libraries' symbols.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 

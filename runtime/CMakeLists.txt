@@ -19,9 +19,6 @@ paceline_library(runtime
     checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
     checkpoint/transfer.cpp
     collective/group.cpp collective/host_peers.cpp collective/neighbours.cpp
-    communicator/channel.cpp communicator/collective_queue.cpp communicator/communicator.cpp
-    communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/stages.cpp
-    communicator/transfers.cpp
     server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
     server/shard_table_replies.cpp
     server/shard_threads.cpp
@@ -31,3 +28,13 @@ paceline_library(runtime
     client/table_step.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+# Apart, since only the Python package needs it.
+paceline_library(communicator
+  SOURCES
+    communicator/channel.cpp communicator/collective_queue.cpp communicator/communicator.cpp
+    communicator/point_to_point.cpp communicator/progress_engine.cpp communicator/stages.cpp
+    communicator/transfers.cpp
+  PUBLIC paceline::runtime
+  PRIVATE paceline::kernels PkgConfig::paceline_xxhash)
+set_target_properties(paceline_communicator PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -41,7 +41,7 @@ target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELIN
 
 paceline_unit_tests(api_tests transports
   SOURCES runtime/communicator_test.cpp runtime/pinned_test.cpp runtime/public_api_test.cpp
-  USES paceline::runtime paceline::kernels)
+  USES paceline::communicator paceline::kernels)
 
 paceline_unit_tests(data_tests data
   SOURCES data/batches_test.cpp data/sampler_test.cpp data/sharding_test.cpp USES paceline::data rapidcheck)
