@@ -17,7 +17,7 @@ LEFT_OUT = ("bench", "examples", "tests", "data/arrow")
 HEADERS = """CLI boost fmt hwy jconfig.h jerror.h jmorecfg.h jpeglib.h libexif nlohmann oneapi openssl png.h pngconf.h
     pnglibconf.h toml++ unicode xxhash.h zconf.h zip.h zipconf.h zlib.h"""
 THEIR_SYMBOLS = re.compile(
-    r"__Z.{0,6}(3fmt|3hwy|4toml|\d+icu_\d)|_(dnnl|exif|jpeg|omp|png|zip)_|_u\w+_\d\d$|_gz|_XXH"
+    r"__Z.{0,6}(3fmt|3hwy|4toml|\d+icu_\d)|_(dnnl|exif|jpeg|omp|png|zip)_|_[uU]\w+_\d\d$|_gz|_XXH"
     r"|_(ASN1|BIO|CRYPTO|ERR|EVP|OPENSSL|PEM|PKCS5|RAND|SSL|TLS|X509|X509V3)_|_HMAC$|_SHA256$"
 )
 
