@@ -19,6 +19,9 @@ std::filesystem::path own_program() {
 
 void end_with_parent(pid_t parent) {
   std::thread([parent] {
+    sigset_t signals;
+    sigfillset(&signals);
+    ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     while (::getppid() == parent) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     ::kill(::getpid(), SIGKILL);
   }).detach();

@@ -35,8 +35,11 @@ endfunction()
 paceline_unit_tests(transport_tests transports
   SOURCES transport/conformance_test.cpp transport/fake_verbs.cpp transport/handshake_test.cpp transport/link_rig.cpp
     transport/encryption_test.cpp transport/card_choice_test.cpp transport/made_up_host.cpp transport/trial_test.cpp
-    transport/congestion_test.cpp transport/signal_test.cpp transport/verbs_link_test.cpp
+    transport/signal_test.cpp transport/verbs_link_test.cpp
   USES paceline::transport)
+if(PACELINE_LINUX)
+  target_sources(transport_tests PRIVATE transport/congestion_test.cpp)
+endif()
 target_compile_definitions(transport_tests PRIVATE PACELINE_SHM=$<BOOL:${PACELINE_SHM}>)
 
 paceline_unit_tests(api_tests transports
