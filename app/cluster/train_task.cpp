@@ -156,7 +156,7 @@ class Task {
 
   void save_and_stop() {
     try {
-      options_ = aimed_at_training(folder_->path(), options_);  // The coordinator may have moved.
+      if (folder_) options_ = aimed_at_training(folder_->path(), options_);  // The coordinator may have moved.
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job has not started, or is over.
     }
     roles_.stop_job(options_);

@@ -22,6 +22,7 @@ constexpr int size_field = 1;
 constexpr int indices_field = 2;
 constexpr int values_field = 3;
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): no temporary comes here.
 const arrow::DataType& stored(const arrow::DataType& type) {
   return type.id() == arrow::Type::EXTENSION ? *static_cast<const arrow::ExtensionType&>(type).storage_type() : type;
 }
@@ -30,6 +31,7 @@ const arrow::Array& stored(const arrow::Array& array) {
   return array.type_id() == arrow::Type::EXTENSION ? *static_cast<const arrow::ExtensionArray&>(array).storage()
                                                    : array;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 bool holds_lists(const arrow::DataType& type) {
   return type.id() == arrow::Type::LIST || type.id() == arrow::Type::LARGE_LIST ||

@@ -26,11 +26,11 @@ class Columns {
   Columns(std::string name, const arrow::DataType& type, const ColumnFilter& is_wanted, int depth = 0);
 
   /// Takes the length of each list from the first that is not null. Returns whether all are known by now.
-  bool measure(const arrow::Array& array);
+  bool measure(const arrow::Array& outer);
   [[nodiscard]] std::size_t width() const;
   void add_names(const std::string& prefix, std::vector<std::string>& names) const;
   /// Leaves the cells of nulls as they are. The places rise.
-  void fill(const arrow::Array& array, std::vector<Place> places, std::span<std::string> cells) const;
+  void fill(const arrow::Array& outer, std::vector<Place> places, std::span<std::string> cells) const;
 
  private:
   enum class Kind : std::uint8_t { text, skipped, list, fields, spark_vector };

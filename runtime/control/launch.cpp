@@ -195,8 +195,8 @@ std::optional<Launch> detect_pods() {
   const auto task = first_number_in({"RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX"});
   // An elastic job has a range there, and needs torchrun.
   const auto nodes = number_of(text_in("PET_NNODES"));
-  const auto tasks = nodes ? nodes : number_in("WORLD_SIZE");
-  if (!task || tasks.value_or(0) < 2) return std::nullopt;
+  const auto tasks = nodes ? *nodes : number_in("WORLD_SIZE").value_or(0);
+  if (!task || tasks < 2) return std::nullopt;
   const auto first = text_in("MASTER_ADDR").empty() ? text_in("PET_MASTER_ADDR") : text_in("MASTER_ADDR");
   // RANK alone does not say how the other pods are named. A script then finds them as it does under torchrun.
   const bool is_known =
@@ -204,15 +204,15 @@ std::optional<Launch> detect_pods() {
   if (!text_in("RANK").empty() && (!is_known || pod_name(first, 0).empty())) return std::nullopt;
   if (pod_name(first, 0).empty()) {
     throw input_error(
-        "this is one of {} pods, so MASTER_ADDR must be the first one's name, as in JOB-0.SERVICE, not '{}'", *tasks,
+        "this is one of {} pods, so MASTER_ADDR must be the first one's name, as in JOB-0.SERVICE, not '{}'", tasks,
         first);
   }
-  if (*task >= *tasks) throw input_error("this is pod {} of {}; give WORLD_SIZE the Job's completions", *task, *tasks);
+  if (*task >= tasks) throw input_error("this is pod {} of {}; give WORLD_SIZE the Job's completions", *task, tasks);
   const std::uint64_t port = number_in("PACELINE_POD_PORT").value_or(first_pod_port);
-  if (port == 0 || port + *tasks > 65536)
-    throw input_error("PACELINE_POD_PORT is {}, but the ports of {} pods must lie from 1 to 65535", port, *tasks);
-  Launch launch{"Kubernetes", *task, *tasks, key_of(first)};
-  for (std::uint32_t pod = 0; pod < *tasks; ++pod)
+  if (port == 0 || port + tasks > 65536)
+    throw input_error("PACELINE_POD_PORT is {}, but the ports of {} pods must lie from 1 to 65535", port, tasks);
+  Launch launch{"Kubernetes", *task, tasks, key_of(first)};
+  for (std::uint32_t pod = 0; pod < tasks; ++pod)
     launch.pods.push_back(fmt::format("{}:{}", pod_name(first, pod), port + pod));
   return launch;
 }
