@@ -9,3 +9,7 @@ add_executable(paceline
 target_include_directories(paceline PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(paceline PRIVATE PACELINE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(paceline PRIVATE paceline::train paceline::report CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+
+# CLI11 takes longer to optimise than all the rest, and runs once.
+set_source_files_properties(arguments.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+set_target_properties(paceline PROPERTIES UNITY_BUILD_BATCH_SIZE 12)
