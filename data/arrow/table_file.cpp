@@ -179,6 +179,7 @@ class TableFile final : public ColumnarFile {
     block_rows_ = std::min(1 + block_cells / (width_ + 1), static_cast<std::size_t>(batch_->num_rows() - next_row_));
     block_.assign(block_rows_ * width_, {});
     std::vector<Columns::Place> places;
+    places.reserve(block_rows_);
     for (std::size_t row = 0; row < block_rows_; ++row) places.push_back({next_row_++, row * width_});
     for (std::size_t at = 0; at < order_.size(); ++at) {
       fields_[at].fill(*batch_->column(order_[at]), places, block_);

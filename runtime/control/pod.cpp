@@ -138,7 +138,12 @@ awaitable<std::optional<Pod::Found>> Pod::find_job(Options options, std::functio
     std::string trouble = "the first pod has not started it";
     for (const PodAnswer& answer : *answers) {
       if (answer.found) co_return answer.found;
-      if (answer.failure && answer.failure->kind() == Error::Kind::input) throw Error(*answer.failure);
+      const std::optional<Error> refusal = answer.failure;
+      if (!refusal || refusal->kind() != Error::Kind::input) continue;
+      // Either may be the one with the wrong secret, so the other is given the time to ask, and to say so too.
+      pause.expires_after(answer_time);
+      co_await pause.async_wait(asio::use_awaitable);
+      throw Error(refusal.value_or(Error("")));
     }
     if (launch_.task == 0 && std::ranges::all_of(*answers, is_in_none)) co_return Found();
     const auto failed =

@@ -136,8 +136,8 @@ class TestPods(StrikingTest):
         assert "MASTER_ADDR must be the first" in self.error_line(self.pod(1, MASTER_ADDR="job.test"), 2)
         assert "this is pod 3 of 3" in self.error_line(self.pod(3), 2)
         assert "started 3 tasks, but the job needs 5" in self.error_line(self.pod(0, "cluster.workers=4"), 2)
-        self.pod(0)
-        assert "secret" in self.error_line(self.pod(1, PACELINE_SECRET="another-secret-of-the-tests"), 2)
+        for pod in (self.pod(0), self.pod(1, PACELINE_SECRET="another-secret-of-the-tests")):
+            assert "secret" in self.error_line(pod, 2)
 
     def test_an_indexed_job_of_separate_runs_stays_that(self):
         variables = os.environ | self.variables | {"JOB_COMPLETION_INDEX": "1"}
