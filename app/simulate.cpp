@@ -73,18 +73,20 @@ OrderedJson simulate(const train::Job& job, ClusterModel cluster, StepSeconds st
   double start = 0;
   const auto clocks = static_cast<double>(cluster.clocks);
   for (const train::Stage& stage : train::stages_of(job)) {
-    const std::uint64_t each = std::max(stage.local_steps, 1U);
+    const double each = std::max(stage.local_steps, 1U) / (stage.streams ? stage.consistency.fragments : 1.0);
     const double share = std::max(stage.latest - start, 0.0);
     start += share;
-    cluster.clocks = static_cast<std::uint64_t>(std::ceil(share * clocks / static_cast<double>(each) - 1e-9));
+    cluster.clocks = static_cast<std::uint64_t>(std::ceil(share * clocks / each - 1e-9));
+    cluster.streams = stage.streams;
     cluster.step_seconds = [&](Rank rank, Clock clock) {
       double seconds = 0;
-      for (std::uint64_t step = 0; step < each; ++step) seconds += step_seconds(rank, clock.value * each + step);
+      const auto first = clock.value * stage.steps_at(0);
+      for (std::uint64_t step = 0; step < stage.steps_at(clock.value); ++step) seconds += step_seconds(rank, first + step);
       return seconds;
     };
     const Forecast part =
         forecast(cluster, stage.consistency, make_policy(stage.consistency, train::options_of(job).plugins));
-    steps += static_cast<double>(part.pushes * each);
+    steps += static_cast<double>(part.pushes) * each;
     total += part;
   }
   const auto ratio = [](auto part, auto whole) { return static_cast<double>(part) / static_cast<double>(whole); };

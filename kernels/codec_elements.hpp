@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -113,6 +114,72 @@ struct Sift {
     taken[to] = own[at];
     places[to] = static_cast<std::uint16_t>(at);
     own[at] = 0;
+  }
+};
+
+/// The values that share a scale under int8 and int4.
+constexpr std::size_t scale_group = 64;
+
+/// Each group has a scale in bf16 and `bytes` of codes, and the last is filled up with zeros. A code is its multiple of
+/// the scale plus `zero`. Under int4, a byte has a value of the group's first half, and above it one of the second.
+///
+/// A multiple of such a scale is exact, so a fused multiply-add changes no bit.
+template <int Bits>
+struct IntegerCode {
+  static constexpr int zero = 1 << (Bits - 1);
+  static constexpr std::size_t bytes = scale_group * Bits / 8;
+
+  /// Rounded up, so that `peak` is in range. It is 0 for values so small that its reciprocal could overflow.
+  PACELINE_ANYWHERE static std::uint16_t scale_for(float peak) {
+    if (peak < 0x1p-100F) return 0;
+    return static_cast<std::uint16_t>((scalar::same_bits<std::uint32_t>(peak / (zero - 1)) + 0xFFFF) >> 16);
+  }
+  PACELINE_ANYWHERE static float value_of(std::uint16_t scale) {
+    return scalar::same_bits<float>(std::uint32_t{scale} << 16);
+  }
+};
+
+/// With an index for each group of `count` finite values. Leaves in each value what its code lacks.
+template <int Bits>
+struct Quantise {
+  float* values = nullptr;
+  std::uint16_t* scales = nullptr;
+  std::uint8_t* codes = nullptr;
+  std::size_t count = 0;
+
+  PACELINE_ANYWHERE void operator()(std::size_t group) const {
+    using Format = IntegerCode<Bits>;
+    float* own = values + group * scale_group;
+    const std::size_t left = count - group * scale_group;
+    float peak = 0;
+    for (std::size_t at = 0; at < scale_group && at < left; ++at) peak = ::fmaxf(peak, ::fabsf(own[at]));
+    scales[group] = Format::scale_for(peak);
+    const float scale = Format::value_of(scales[group]);
+    const float reciprocal = scale > 0 ? 1 / scale : 0;
+    for (std::size_t at = 0; at < scale_group; ++at) {
+      const int multiple = at < left ? static_cast<int>(::rintf(own[at] * reciprocal)) : 0;
+      if (at < left) own[at] -= static_cast<float>(multiple) * scale;
+      const int code = multiple + Format::zero;
+      std::uint8_t& byte = codes[group * Format::bytes + at % Format::bytes];
+      byte = static_cast<std::uint8_t>(at < Format::bytes ? code : byte | code << 4);
+    }
+  }
+};
+
+template <int Bits>
+struct Dequantise {
+  const std::uint16_t* scales = nullptr;
+  const std::uint8_t* codes = nullptr;
+  float* values = nullptr;
+  bool adds = false;
+
+  PACELINE_ANYWHERE void operator()(std::size_t at) const {
+    using Format = IntegerCode<Bits>;
+    const std::size_t group = at / scale_group;
+    const int byte = codes[group * Format::bytes + at % Format::bytes];
+    const int code = (at % scale_group < Format::bytes ? byte : byte >> 4) & (2 * Format::zero - 1);
+    const float value = static_cast<float>(code - Format::zero) * Format::value_of(scales[group]);
+    values[at] = adds ? values[at] + value : value;
   }
 };
 

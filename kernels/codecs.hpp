@@ -11,6 +11,11 @@ void run_vectors(std::size_t count, const Narrow<Half::bf16>& kernel);
 void run_vectors(std::size_t count, const Narrow<Half::fp16>& kernel);
 void run_vectors(std::size_t count, const Widen<Half::bf16>& kernel);
 void run_vectors(std::size_t count, const Widen<Half::fp16>& kernel);
+/// All groups.
+void run_vectors(const Quantise<8>& kernel);
+void run_vectors(const Quantise<4>& kernel);
+void run_vectors(std::size_t count, const Dequantise<8>& kernel);
+void run_vectors(std::size_t count, const Dequantise<4>& kernel);
 
 /// To work in, for blocks of up to `count`.
 struct SiftSpace {

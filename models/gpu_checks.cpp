@@ -116,6 +116,18 @@ void run_codecs(Trial& trial) {
   trial.keep({values, sums, taken});
 }
 
+template <int Bits>
+void run_integer_codec(Trial& trial) {
+  const auto values = trial.drawn(count);
+  const auto sums = trial.drawn(count);
+  const auto groups = (count + kernels::scale_group - 1) / kernels::scale_group;
+  auto* scales = reinterpret_cast<std::uint16_t*>(trial.blank(groups).data());
+  auto* codes = reinterpret_cast<std::uint8_t*>(trial.blank(groups * kernels::scale_group).data());
+  trial.backend.stream().run(groups, kernels::Quantise<Bits>{values.data(), scales, codes, count});
+  trial.backend.stream().run(count, kernels::Dequantise<Bits>{scales, codes, sums.data(), true});
+  trial.keep({values, sums});
+}
+
 template <class Step>
 std::function<void(Trial&)> run_update(Step step) {
   return [step](Trial& trial) {
@@ -211,6 +223,8 @@ std::vector<Check> check_kernels(Backend& backend) {
   return {compare("cast, transpose, fill and bias", backend, tolerance, run_moves),
           compare("cross-entropy", backend, tolerance, run_loss),
           compare("the codecs", backend, 0, run_codecs),
+          compare("int8", backend, 0, run_integer_codec<8>),
+          compare("int4", backend, 0, run_integer_codec<4>),
           compare("SGD", backend, tolerance, run_update(kernels::SgdStep{0.1F, 0.9F, 0.01F, true})),
           compare("Adam", backend, tolerance, run_update(kernels::AdamStep{0.1F, 0.1F, 0.01F, 2, 1e-3F, 0.01F, 0.99F})),
           compare("AdaGrad", backend, tolerance, run_update(kernels::AdaGradStep{0.1F, 1e-3F, 0.01F}))};

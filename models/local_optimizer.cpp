@@ -33,11 +33,29 @@ void LocalOptimizer::update(std::size_t parameter, const kernels::UpdateStep& st
 }
 
 // A step of plain SGD at a rate of 1 is a subtraction.
+void LocalOptimizer::subtract(std::span<float> from, const float* values) {
+  stream_.run(from.size(), kernels::Update<kernels::SgdStep>{{.rate = 1}, values, from.data()});
+}
+
 void LocalOptimizer::write_change(std::size_t parameter) {
   const Tensor& tensor = tensors_[parameter];
   const std::span change(tensor.shared.gradient, tensor.weights.count);
   copy(stream_, change, std::span(tensor.shared.weights, change.size()));
-  stream_.run(change.size(), kernels::Update<kernels::SgdStep>{{.rate = 1}, tensor.weights.data(), change.data()});
+  subtract(change, tensor.weights.data());
+}
+
+void LocalOptimizer::send_change(std::size_t parameter) {
+  Tensor& tensor = tensors_[parameter];
+  if (tensor.sent.count == 0) tensor.sent = device_.allocate<float>(tensor.weights.count);
+  copy(stream_, tensor.sent.span(), tensor.weights.span());
+  write_change(parameter);
+}
+
+void LocalOptimizer::merge(std::size_t parameter) {
+  const Tensor& tensor = tensors_[parameter];
+  subtract(tensor.sent.span(), tensor.weights.data());
+  copy(stream_, tensor.weights.span(), std::span(tensor.shared.weights, tensor.weights.count));
+  subtract(tensor.weights.span(), tensor.sent.data());
 }
 
 std::vector<float> LocalOptimizer::download(std::span<const float> array, std::span<float> pinned) {

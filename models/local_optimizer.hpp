@@ -21,6 +21,10 @@ class LocalOptimizer {
   void update(std::size_t parameter, const kernels::UpdateStep& step);
   /// Writes the weights at begin() less those of now as the table's gradient.
   void write_change(std::size_t parameter);
+  /// The same, for a change that travels while the steps go on.
+  void send_change(std::size_t parameter);
+  /// Once the table has the answer: takes its weights, and keeps the steps since send_change().
+  void merge(std::size_t parameter);
 
   /// A tensor's arrays on the host. An empty one stands for how it starts.
   struct State {
@@ -44,7 +48,10 @@ class LocalOptimizer {
     Array<float> gradient;
     Array<float> first;
     Array<float> second;
+    Array<float> sent;  // The weights at send_change().
   };
+
+  void subtract(std::span<float> from, const float* values);
 
   Device& device_;
   Stream& stream_;

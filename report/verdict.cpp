@@ -136,7 +136,9 @@ Finding blame_communication(const Account& account) {
   const RoleLog::Plan& plan = plan_with_most(account, &TimeSplit::communication);
   std::string advice = "A larger batch or local steps would exchange less often.";
   if (plan.is_remote) {
-    if (plan.compression == "none" && plan.mode != "allreduce") advice = "Set compression to bf16 or top-k. " + advice;
+    advice += " On a slow link, streaming-diloco with int4 hides that behind the computing.";
+    if (plan.compression == "none" && plan.mode != "allreduce" && plan.mode != "gossip")
+      advice = "Set compression to bf16, int8 or top-k. " + advice;
     if (!account.shards.empty() && account.shards.size() < account.hosts.size()) {
       advice += " A shard on each host would spread the traffic.";
     }

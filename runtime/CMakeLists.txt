@@ -23,6 +23,7 @@ paceline_library(runtime
     server/shard_table_replies.cpp
     server/shard_threads.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
+    client/gossip_route.cpp
     client/gpu_copy.cpp client/gpu_copy_paths.cpp client/gpu_direct_trial.cpp client/handles.cpp
     client/host_reducer.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp client/shard_route.cpp
     client/table_step.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp

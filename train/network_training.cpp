@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <csignal>
+#include <numeric>
 #include <thread>
 
 #include <fmt/ranges.h>
@@ -35,7 +36,7 @@ void keep_signals_off_this_thread() {
 
 // Elsewhere no run repeats its bits, and a worker that is interrupted just pushes the steps that it has taken.
 bool needs_vote(const Stage& stage) {
-  return stage.local_steps > 0 && stage.consistency.in_rounds && !stage.consistency.quorum && !stage.consistency.plugin;
+  return stage.local_steps > 0 && !stage.streams && stage.consistency.in_rounds && !stage.consistency.quorum && !stage.consistency.plugin;
 }
 
 class NetworkTraining final : public TrainingLoop {
@@ -195,7 +196,9 @@ class NetworkTraining final : public TrainingLoop {
     for (bool cut_due = false; !cut_due && table.samples() < end;) {
       if (requests.leaves) co_return;
       saves = call_cut_if_due(saves);
-      auto stepping = stage().local_steps > 0 ? take_local_steps(table, start) : step(table);
+      auto stepping = stage().streams           ? stream_fragment(table, start, end)
+                      : stage().local_steps > 0 ? take_local_steps(table, start)
+                                                : step(table);
       cut_due = co_await std::move(stepping);
       if (recent_.samples > 0 && show_progress(table.samples(), start, mean_loss(recent_))) recent_ = {};
     }
@@ -221,7 +224,7 @@ class NetworkTraining final : public TrainingLoop {
     const auto batch = batch_of(job, worker.rank());
     const auto taken = trainer_->unpushed_steps();
     trainer_->take_share(at.share, at.samples * batch / at.all_batches + taken * batch);
-    const auto number = at.clock * std::max(stage().local_steps, 1U) + taken;
+    const auto number = at.clock * stage().steps_at(0) + taken;
     std::this_thread::sleep_for(straggler_delay(job, worker.rank(), number));
   }
 
@@ -239,22 +242,38 @@ class NetworkTraining final : public TrainingLoop {
     co_return count_push(result, computed, table);
   }
 
-  awaitable<bool> take_local_steps(Table table, Time::time_point turn_start) {
-    const auto began = Time::now();
-    const StepContext at = context_of(table);
+  awaitable<void> restore_local_state() {
     if (auto state = std::exchange(local_state_, std::nullopt)) {
       co_await run_on(compute_, [&] { trainer_->restore_local_state(std::move(*state)); });
     }
+  }
+
+  awaitable<void> take_local_step(Table table, StepContext at, Time::time_point turn_start) {
+    const auto position = [&] { return at.samples + trainer_->unpushed_steps() * at.all_batches; };
+    const auto score = co_await run_on(compute_, [&] {
+      get_ready(at);
+      return trainer_->learn_locally(rate_factor(schedule_of(job, epoch_samples_), position(), at.all_batches));
+    });
+    count_score(score, table);
+    if (show_progress(position(), turn_start, mean_loss(recent_))) recent_ = {};
+  }
+
+  awaitable<bool> push_local_steps(Table table, Time::time_point began, Time::time_point computed) {
+    Step step = table.begin(batch_of(job, worker.rank()) * trainer_->unpushed_steps(),
+                            std::chrono::duration_cast<std::chrono::microseconds>(computed - began));
+    co_await run_on(compute_,
+                    [&] { trainer_->write_change([&step](std::size_t parameter) { step.ready(parameter); }); });
+    const StepResult result = co_await step.finish();
+    co_return count_push(result, computed, table);
+  }
+
+  awaitable<bool> take_local_steps(Table table, Time::time_point turn_start) {
+    const auto began = Time::now();
+    const StepContext at = context_of(table);
+    co_await restore_local_state();
     const auto is_whole = [this] { return trainer_->unpushed_steps() >= stage().local_steps; };
     for (bool stops = false; !stops && !is_whole(); stops = must_stop() || requests.leaves) {
-      const auto score = co_await run_on(compute_, [&] {
-        get_ready(at);
-        const auto position = at.samples + trainer_->unpushed_steps() * at.all_batches;
-        return trainer_->learn_locally(rate_factor(schedule_of(job, epoch_samples_), position, at.all_batches));
-      });
-      count_score(score, table);
-      const auto samples = at.samples + trainer_->unpushed_steps() * at.all_batches;
-      if (show_progress(samples, turn_start, mean_loss(recent_))) recent_ = {};
+      co_await take_local_step(table, at, turn_start);
     }
     const auto computed = Time::now();
     if (needs_vote(stage())) {
@@ -264,12 +283,37 @@ class NetworkTraining final : public TrainingLoop {
         co_return true;
       }
     }
-    Step step = table.begin(batch_of(job, worker.rank()) * trainer_->unpushed_steps(),
-                            std::chrono::duration_cast<std::chrono::microseconds>(computed - began));
-    co_await run_on(compute_,
-                    [&] { trainer_->write_change([&step](std::size_t parameter) { step.ready(parameter); }); });
-    const StepResult result = co_await step.finish();
-    co_return count_push(result, computed, table);
+    co_return co_await push_local_steps(table, began, computed);
+  }
+
+  // One fragment travels during its share of the local steps. Nothing is on its way when this returns, and the clock
+  // says which fragment is next, so a cut changes no bit. At `end`, the table gets all that it lacks.
+  awaitable<bool> stream_fragment(Table table, Time::time_point turn_start, std::uint64_t end) {
+    const StepContext at = context_of(table);
+    co_await restore_local_state();
+    const auto steps_sent = trainer_->unpushed_steps();
+    const auto fragment = static_cast<std::uint32_t>(at.clock % stage().consistency.fragments);
+    std::vector<std::size_t> parameters(trainer_->problem().parameters.size());
+    std::iota(parameters.rbegin(), parameters.rend(), 0);
+    std::erase_if(parameters, [&](std::size_t parameter) { return table.fragment_of(parameter) != fragment; });
+    std::optional<Step> step;
+    if (steps_sent > 0) {
+      step.emplace(table.begin_fragment(fragment, batch_of(job, worker.rank()) * steps_sent));
+      co_await run_on(compute_, [&] {
+        trainer_->send_change(parameters, [&step](std::size_t parameter) { step->ready(parameter); });
+      });
+    }
+    for (auto left = stage().steps_at(at.clock); left > 0; --left) co_await take_local_step(table, at, turn_start);
+    bool cut_due = false;
+    if (step) {
+      const auto computed = Time::now();
+      const StepResult result = co_await step->finish();
+      co_await run_on(compute_, [&] { trainer_->merge(parameters, steps_sent); });
+      cut_due = count_push(result, computed, table);
+    }
+    if (requests.leaves || table.samples() + trainer_->unpushed_steps() * at.all_batches >= end)
+      cut_due |= co_await push_local_steps(table, Time::now(), Time::now());
+    co_return cut_due;
   }
 
   void count_score(const models::Score& score, const Table& table) {

@@ -117,6 +117,18 @@ void Trainer::write_change(const std::function<void(std::size_t)>& on_ready) {
   unpushed_steps_ = 0;
 }
 
+void Trainer::send_change(std::span<const std::size_t> parameters, const std::function<void(std::size_t)>& on_ready) {
+  for (const auto parameter : parameters) {
+    local_->send_change(parameter);
+    on_ready(parameter);
+  }
+}
+
+void Trainer::merge(std::span<const std::size_t> parameters, std::uint64_t steps) {
+  for (const auto parameter : parameters) local_->merge(parameter);
+  unpushed_steps_ -= steps;
+}
+
 TableState Trainer::local_state() {
   TableState state{.clock = unpushed_steps_};
   for (std::size_t at = 0; at < problem_.parameters.size(); ++at) {

@@ -31,6 +31,10 @@ class Trainer {
   [[nodiscard]] std::uint64_t unpushed_steps() const { return unpushed_steps_; }
   /// Writes what those have changed as the gradient.
   void write_change(const std::function<void(std::size_t parameter)>& on_ready);
+  /// The same for some parameters, while the steps go on.
+  void send_change(std::span<const std::size_t> parameters, const std::function<void(std::size_t parameter)>& on_ready);
+  /// Takes the answer to that, which has counted so many `steps`.
+  void merge(std::span<const std::size_t> parameters, std::uint64_t steps);
   /// The local optimizer's state, and any unpushed steps; docs/formats.md describes it.
   [[nodiscard]] TableState local_state();
   void restore_local_state(TableState state);

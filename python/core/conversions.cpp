@@ -137,6 +137,7 @@ Plan plan_of(nb::handle plan) {
   Plan result{rule_of(plan.attr("rule")), mode_preset(field<std::string>(plan, "consistency"), settings)};
   read(plan, "push_scale", result.consistency.push_scale);
   read(plan, "momentum_warmup_updates", result.schedule.momentum_warmup_updates);
+  read(plan, "fragments", result.consistency.fragments);
   read(plan, "look_ahead", result.consistency.look_ahead);
   result.consistency.correction = correction_called(field<std::string>(plan, "correction"));
   result.consistency.compression = {codec_called(field<std::string>(plan, "compression")),

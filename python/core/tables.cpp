@@ -38,8 +38,8 @@ nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text
 // The loop begins it while the program goes on, which saves each step a round trip between their threads.
 class OpenStep {
  public:
-  void begin(const Table& table, std::uint64_t samples) {
-    noting_failure([&] { step_.emplace(table.begin(samples)); });
+  void begin(const Table& table, std::uint64_t samples, std::optional<std::uint32_t> fragment) {
+    noting_failure([&] { step_.emplace(fragment ? table.begin_fragment(*fragment, samples) : table.begin(samples)); });
     has_begun_ = step_.has_value();
   }
 
@@ -59,10 +59,13 @@ class OpenStep {
   }
 
   awaitable<StepResult> finish() {
+    is_of_a_fragment = false;
     if (failure_) throw Error(*failure_);
     if (!step_) throw input_error("no step is under way");
     co_return co_await step_->finish();
   }
+
+  std::atomic<bool> is_of_a_fragment = false;  ///< Until it is finished. The program goes on meanwhile.
 
  private:
   std::optional<Step> step_;
@@ -90,10 +93,12 @@ struct TableHandle {
   }
 
   // On a GPU a mark records an event, which must not fall behind later work.
-  void begin(std::uint64_t samples) {
+  void begin(std::uint64_t samples, std::optional<std::uint32_t> fragment) {
     host->require_running();
+    if (step && step->is_of_a_fragment) throw input_error("a fragment of this table is under way; finish that first");
     step = of_this_process<OpenStep>();
-    const auto start = [step = step, table = table, samples] { step->begin(*table, samples); };
+    step->is_of_a_fragment = fragment.has_value();
+    const auto start = [step = step, table = table, samples, fragment] { step->begin(*table, samples, fragment); };
     gpu ? host->call(start) : boost::asio::post(host->context(), start);
   }
 
@@ -302,7 +307,8 @@ void bind_table(nb::module_& module) {
       .def_prop_ro("clock", [](Self self) { return self.table->clock(); })
       .def_prop_ro("samples", [](Self self) { return self.table->samples(); })
       .def("skip_look_ahead", [](Self self, bool skips) { self.table->skip_look_ahead(skips); })
-      .def("begin", &TableHandle::begin)
+      .def("fragment_of", [](Self self, std::size_t tensor) { return self.table->fragment_of(tensor); })
+      .def("begin", &TableHandle::begin, nb::arg(), nb::arg("fragment").none() = nb::none())
       .def("ready", [](Self self, std::size_t tensor) { self.mark(tensor, true); })
       .def("unused", [](Self self, std::size_t tensor) { self.mark(tensor, false); })
       .def("finish", [](Self self) { return self.host->wait([&] { return self.open_step().finish(); }, step_spin); })

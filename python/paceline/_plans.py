@@ -63,3 +63,4 @@ class Plan:
     top_k_share: float = 0.01
     look_ahead: float | None = None
     momentum_warmup_updates: int = 0
+    fragments: int = 1

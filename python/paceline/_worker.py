@@ -4,7 +4,8 @@ import contextlib
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, SupportsFloat, Unpack
 
@@ -52,6 +53,10 @@ class Table:
         self.gradients: Mapping[str, Array] = MappingProxyType(
             {key: self._home.view(table.gradient(at), values.shape) for at, (key, values) in places}
         )
+        self.fragments: Sequence[Sequence[str]] = [
+            [key for at, key in enumerate(initial) if table.fragment_of(at) == fragment]
+            for fragment in range(plan.fragments)
+        ]
         for at, (key, array) in enumerate(self.weights.items()):
             on_host = None if self._home.gpu else np.asarray(table.weights(at))
             calls.writes.add(f"tensor '{key}' in table '{name}'", array, on_host)
@@ -82,6 +87,30 @@ class Table:
                 if key not in gradients:
                     self._table.unused(at)
             return self._after(self._table.finish())
+
+    @contextlib.contextmanager
+    def exchanging(self, fragment: int, gradients: Mapping[str, Array], *, samples: int = 1) -> Iterator[None]:
+        """push_pull() for the tensors that `self.fragments[fragment]` names, while the block runs.
+
+        Until it ends, make no other call on this table, and leave those tensors' weights and gradients alone.
+        """
+        if fragment not in range(len(self.fragments)):
+            raise InputError(f"the table has {len(self.fragments)} fragments, so there is no fragment {fragment}")
+        if set(gradients) != set(names := self.fragments[fragment]):
+            raise InputError(f"fragment {fragment} has the tensors {sorted(names)}, but got {sorted(gradients)}")
+        self._write(gradients, samples)
+        with self._calls.on(self._name):
+            self._table.begin(samples, fragment)
+            self._calls.writes.steps_under_way += 1
+            for at, key in enumerate(self.gradients):
+                if key in gradients:
+                    self._table.ready(at)
+        try:
+            yield
+        finally:
+            with self._calls.on(self._name):
+                self._calls.writes.steps_under_way -= 1
+                self._after(self._table.finish())
 
     def push(self, gradients: Mapping[str, Array] | None = None, *, samples: int = 1) -> _core.StepResult:
         """Ends the clock without reading, and needs every tensor. With 0 samples, it only moves the clock on."""
@@ -163,6 +192,7 @@ class Worker:
         compression: str = "none",
         top_k_share: float = 0.01,
         look_ahead: float | None = None,
+        fragments: int = 1,
     ) -> Table:
         """Declares a table. Every worker makes this call, and all start from rank 0's values.
 
@@ -173,7 +203,7 @@ class Worker:
             rule, consistency, staleness, stretch, quorum, push_scale, correction, compression, top_k_share, look_ahead
         )
         with self._declaring(name):
-            table = Table(self._worker, self._cuts, self._calls, name, tensors, plan)
+            table = Table(self._worker, self._cuts, self._calls, name, tensors, replace(plan, fragments=fragments))
         is_at_start = not (self._cuts.has_pushed or self._session.is_late)
         if is_at_start and not isinstance(rule, Mean) and self._session.has_lost_rank_0():
             self._worker.refuse(f"rank 0 was lost before table '{name}' had its values; start the job again")

@@ -15,7 +15,7 @@ constexpr std::size_t blocks_in_flight = 32;
 }  // namespace
 
 std::vector<Identity> PlacedTable::sources(bool residuals) const {
-  auto all = is_replicated() ? std::vector{owners.front()} : owners;
+  auto all = is_replicated(spec) && !has_diverged ? std::vector{owners.front()} : owners;
   if (residuals && is_compressed(spec.plan)) all.insert(all.end(), members.begin(), members.end());
   return all;
 }
@@ -112,10 +112,10 @@ Installer::Installer(Router& router, std::vector<PlacedTable> tables) : router_(
   for (const PlacedTable& table : tables_) {
     const auto& owners = table.owners;
     auto& holders = holders_[table.index];
-    const bool is_replicated = table.is_replicated();
+    const bool all_own_it = is_replicated(table.spec);
     const bool has_backups = has_ring_backups(table.spec, owners.size());
-    if (is_replicated) holders = {owners};
-    for (std::size_t place = 0; !is_replicated && place < owners.size(); ++place) {
+    if (all_own_it) holders = {owners};
+    for (std::size_t place = 0; !all_own_it && place < owners.size(); ++place) {
       holders.push_back({owners[place]});
       if (has_backups) holders.back().push_back(owners[(place + 1) % owners.size()]);
     }

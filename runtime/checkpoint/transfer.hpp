@@ -12,7 +12,6 @@ namespace paceline {
 struct PlacedTable {
   /// The owners that together have each value once, and with `residuals` the workers that have those.
   [[nodiscard]] std::vector<Identity> sources(bool residuals) const;
-  [[nodiscard]] bool is_replicated() const { return spec.plan.consistency.on_ring && suits_butterfly(spec); }
 
   std::uint32_t index = 0;
   TableSpec spec;
@@ -21,6 +20,7 @@ struct PlacedTable {
   Clock clock;
   std::uint64_t samples = 0;
   std::vector<Identity> backups;  ///< Of a closed ring: they stand in for owners that are gone.
+  bool has_diverged = false;      ///< Each owner has all of it, but with values of its own.
 };
 
 /// Some tables as they were at one moment, while training goes on. It can be read once. The owners let go when this is

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/client/gossip_route.hpp"
 #include "runtime/client/worker_role.hpp"
 #include "runtime/client/worker_rows.hpp"
 
@@ -27,7 +28,7 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
       .at = age(),
       .table = table.index(),
       .mode = mode_of(consistency),
-      .waits = consistency.staleness || consistency.plugin || (consistency.quorum && consistency.quorum->distinct),
+      .waits = (consistency.staleness && !gossips(consistency)) || consistency.plugin || (consistency.quorum && consistency.quorum->distinct),
       .bound = consistency.plugin ? std::nullopt : consistency.staleness,
       .compression = codec_names()[static_cast<std::size_t>(consistency.compression.codec)],
       .transport = "none",
@@ -60,9 +61,15 @@ awaitable<void> WorkerRole::barrier(Purpose& purpose) {
   at_cut_ = true;
   progress_.note_progress();
   rest();  // Others may be waiting there for us.
+  co_await finish_exchanges();
   copy_ = {};
   for (const WorkerTable* table : dense_) table->add_to(copy_);
   co_await arrive(purpose.arrival, purpose, true);
+  for (WorkerTable* table : dense_) {
+    const auto diverged = view().diverged.find(static_cast<std::uint32_t>(table->index()));
+    if (table->gossip_route() == nullptr || diverged == view().diverged.end()) continue;
+    table->set_samples(table->samples() - table->gossip_route()->counted_samples() + diverged->second);
+  }
   if (!view().repairs) (states_ = view().states).resize(view().workers);
   if (const auto& table = view().new_table) {  // Ours, as the coordinator fitted it to the network.
     if (table->tensors.size() != purpose.places.size()) throw running_error("the coordinator announced another table");
@@ -102,6 +109,10 @@ awaitable<void> WorkerRole::arrive(Arrival arrival, const Purpose& purpose, bool
   if (std::ranges::all_of(moving_, [](const auto& entry) { return entry.second.is_known; })) arrival.copy = copy_;
   for (const auto& table : tables_)
     arrival.clocks.push_back(table->clock() + (is_first && table.get() == purpose.stepping ? 1 : 0));
+  for (const WorkerTable* table : dense_) {
+    if (const GossipRoute* route = table->gossip_route(); route != nullptr && is_first)
+      arrival.gossip_samples[static_cast<std::uint32_t>(table->index())] = route->samples_to_report();
+  }
   if (purpose.load != nullptr) {
     arrival.loaded_clocks = arrival.clocks;
     for (const auto& table : as_saved(placed({}), *purpose.load->outline))
@@ -154,7 +165,7 @@ awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
     is_done = false;
   }
   for (WorkerTable* table : dense_) {
-    if (table->on_ring() && (restores || !purpose.arrival.new_table || table == dense_.back())) co_await table->fetch();
+    if (table->on_ring() && !table->gossips() && (restores || !purpose.arrival.new_table || table == dense_.back())) co_await table->fetch();
   }
   if (!is_done) throw PeerLost("an owner is lost");
 }
@@ -162,7 +173,7 @@ awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
 awaitable<void> WorkerRole::read(Purpose& purpose) {
   for (WorkerRows* table : sparse_) co_await table->catch_up();
   for (WorkerTable* table : dense_) {
-    if (!table->on_ring()) co_await table->fetch();
+    if (!table->on_ring() || table->gossips()) co_await table->fetch();
   }
   if (purpose.pins) purpose.pinned = co_await pin(*purpose.pins);
   if (purpose.snapshot) purpose.snapshot = co_await purpose.pinned->snapshot(std::move(*purpose.snapshot));

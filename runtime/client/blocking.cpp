@@ -9,6 +9,9 @@ StepResult Step::finish() { return loop_->wait(step_.finish()); }
 Step Table::begin(std::uint64_t samples) {
   return {loop_, loop_->call([&] { return table_.begin(samples); })};
 }
+Step Table::begin_fragment(std::uint32_t fragment, std::uint64_t samples) {
+  return {loop_, loop_->call([&] { return table_.begin_fragment(fragment, samples); })};
+}
 StepResult Table::push_pull(std::uint64_t samples) { return loop_->wait(table_.push_pull(samples)); }
 StepResult Table::push(std::uint64_t samples) { return loop_->wait(table_.push(samples)); }
 StepResult Table::pull() { return loop_->wait(table_.pull()); }

@@ -135,7 +135,7 @@ std::uint32_t GpuCopy::bring_out(std::uint32_t first, std::uint32_t end, bool se
     // What is ready must not wait for a later layer.
     if (turn > first && !std::ranges::all_of(chunks_[chunk].segments, has_fired)) break;
     for (const Segment& segment : chunks_[chunk].segments) event_of(segment).wait("a layer's backward pass");
-    if (!sends || direct_[chunk]) continue;
+    if (!sends || direct_[chunk] || !table_.covers(chunk)) continue;
     copy_chunk(*outward_stream_, *gradients_.host, *gradients_.gpu, chunk);
     bytes += chunks_[chunk].bytes();
   }

@@ -135,6 +135,16 @@ Step Table::begin(std::uint64_t samples, std::chrono::microseconds computed) con
   return Step(table_);
 }
 
+Step Table::begin_fragment(std::uint32_t fragment, std::uint64_t samples) const {
+  table_->role().require_usable();
+  table_->begin_fragment(fragment, samples);
+  return Step(table_);
+}
+
+std::uint32_t Table::fragment_of(std::size_t tensor) const {
+  return table_->layout().tensor_fragments[table_->place_of(tensor)];
+}
+
 awaitable<StepResult> Table::push_pull(std::uint64_t samples) const {
   return run(table_, Operation::push_pull, samples);
 }

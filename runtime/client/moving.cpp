@@ -1,4 +1,5 @@
 // How tables get other owners at a barrier: for a new plan, a new ring, or shards that come and go.
+#include "runtime/checkpoint/block_means.hpp"
 #include "runtime/client/worker_role.hpp"
 #include "runtime/client/worker_rows.hpp"
 
@@ -41,11 +42,17 @@ awaitable<void> WorkerRole::begin_move(WorkerTable& table, Moving& moving, bool 
 // Empty if the loader's weights are all that there is to restore.
 std::optional<PlacedTable> WorkerRole::copies_left_of(PlacedTable ring) const {
   const auto members = std::exchange(ring.owners, {});
-  const auto is_left = [this](const Identity& one) {
-    return std::ranges::binary_search(router_.workers(), Rank{one.rank});
-  };
-  if (ring.is_replicated()) ring.owners = {{RoleKind::worker, options().rank}};
-  for (std::size_t place = 0; !ring.is_replicated() && place < members.size(); ++place) {
+  const auto is_left = [this](const Identity& one) { return is_live(Rank{one.rank}); };
+  ring.has_diverged = gossips(ring.spec.plan.consistency) && view().diverged.contains(ring.index);
+  if (ring.has_diverged) {
+    std::ranges::copy_if(members, std::back_inserter(ring.owners), is_left);
+    return ring;
+  }
+  if (is_replicated(ring.spec)) {
+    ring.owners = {{RoleKind::worker, options().rank}};
+    return ring;
+  }
+  for (std::size_t place = 0; place < members.size(); ++place) {
     const Identity& backup = members[(place + 1) % members.size()];
     if (is_left(members[place])) {
       ring.owners.push_back(members[place]);
@@ -78,8 +85,11 @@ awaitable<void> WorkerRole::restore(const DeclaredTable& table, const Moving& mo
     PinnedTables pinned(router_);
     const bool is_retired = was_on_ring || !view().old_partitions;
     co_await pinned.pin(std::vector(1, *source), is_retired);
+    BlockMeans means(source->has_diverged ? source->owners.size() : 1);
     for (auto reply = co_await pinned.next(); reply; reply = co_await pinned.next()) {
-      for (Block& block : reply->blocks) co_await add(std::move(block));
+      for (Block& block : reply->blocks) {
+        if (auto mean = means.add(std::move(block))) co_await add(std::move(*mean));
+      }
     }
   } else {
     BlockList list;

@@ -56,7 +56,7 @@ Partial Reduction::sum(std::uint32_t chunk, const Partial& first, const Partial&
   return {to, all.used, all.samples, first.counted + second.counted, first.cut_due || second.cut_due};
 }
 
-bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
+bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts, Occasion occasion) {
   const ChunkRequest& request = table_.request();
   const bool is_ours = chunks_[chunk].owner == owner_;
   DensePartition& partition = is_ours ? *table_.dense_partition() : *table_.backup();
@@ -70,7 +70,7 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts) {
     contributions.at(i) = {{}, values, parts[i].used, parts[i].samples, request.position, peak};
   }
   partition.preserve(places_[chunk]);
-  if (finite && partition.updater().apply(places_[chunk], std::span(contributions).first(parts.size()), {}))
+  if (finite && partition.updater().apply(places_[chunk], std::span(contributions).first(parts.size()), occasion))
     return true;
   if (is_ours) report_refusal(chunk, false);
   return false;
@@ -86,7 +86,7 @@ void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
   WorkerRole& role = table_.role();
   const Rank rank{role.options().rank};
   role.events().record(EventLog::Refusal{role.age(), table_.index(), ChunkId{chunk}, rank, table_.clock()});
-  if (std::exchange(last_warned_, operation_) == operation_) return;
+  if (std::exchange(last_warned_, table_.clock()) == table_.clock()) return;
   const auto& name = table_.spec().name;
   const auto clock = table_.clock().value;
   role.log(Severity::warning,

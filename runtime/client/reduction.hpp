@@ -13,7 +13,7 @@ struct Partial {
   bool cut_due = false;
 };
 
-/// The arithmetic and the bookkeeping that the ring and the butterfly share. It does no I/O. A fetch is a round to
+/// The arithmetic and the bookkeeping that the routes among workers share. It does no I/O. A fetch is a round to
 /// which nobody contributes, so that all get each owner's weights.
 class Reduction {
  public:
@@ -32,7 +32,7 @@ class Reduction {
   [[nodiscard]] Partial sum(std::uint32_t chunk, const Partial& first, const Partial& second, LocalSpan to) const;
 
   /// Ends the operation for a chunk, and leaves the result in the weights. Returns false if refused.
-  [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts);
+  [[nodiscard]] bool conclude(std::uint32_t chunk, std::span<const Partial> parts, Occasion occasion = {});
   /// Tells the table, given the samples that all workers counted.
   void chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refused, bool cut_due);
 
@@ -50,7 +50,7 @@ class Reduction {
   std::uint32_t owner_;
   std::vector<std::uint32_t> places_;  // Of each chunk, among its owner's.
   std::uint64_t operation_ = 0;
-  std::uint64_t last_warned_ = 0;
+  std::optional<Clock> last_warned_;
 };
 
 [[nodiscard]] Partial partial_of(const RingMessage& message, const Lease& lease);

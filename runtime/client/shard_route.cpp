@@ -36,6 +36,7 @@ class ShardRoute final : public Route, private HostReducer::Shards {
     if (reducer_ != nullptr) return reducer_->on_ready(chunk, used);
     ChunkRequest message = table_.request();
     message.used = used;
+    if (!table_.covers(chunk)) message.operation = Operation::push;
     request(chunk, message, table_.chunk_gradient(chunk));
   }
 

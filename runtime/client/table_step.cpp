@@ -17,6 +17,7 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples) {
   if (!push_order_.empty() && ordered_in_ != role_.view().epoch) arrange_chunks();
   busy_ = true;
   finishing_ = false;
+  fragment_.reset();
   request_ = {.operation = operation,
               .skips_look_ahead = skips_look_ahead_ ? std::uint8_t{1} : std::uint8_t{0},
               .epoch = role_.view().epoch,
@@ -34,6 +35,18 @@ void WorkerTable::begin(Operation operation, std::uint64_t samples) {
   for (auto& mark : marks_) mark.store(Mark::none, std::memory_order_relaxed);
   if (gpu_) gpu_->begin();
   route_->begin();
+}
+
+void WorkerTable::begin_fragment(std::uint32_t fragment, std::uint64_t samples) {
+  if (on_ring()) throw input_error("table '{}' has no shards, so it travels only as a whole", spec_.name);
+  if (const auto fragments = spec_.plan.consistency.fragments; fragment >= fragments) {
+    throw input_error("table '{}' has {} fragments, so there is no fragment {}", spec_.name, fragments, fragment);
+  }
+  begin(Operation::push_pull, samples);
+  fragment_ = fragment;
+  for (std::uint32_t place = 0; place < marks_.size(); ++place) {
+    if (layout_.tensor_fragments[place] != fragment) mark(place, Mark::unused);
+  }
 }
 
 void WorkerTable::mark(std::uint32_t place, Mark mark) {
@@ -106,9 +119,13 @@ Done& WorkerTable::count_up(Transfer& transfer, LocalSpan payload) {
   return transfer;
 }
 
-void WorkerTable::count_down() {
+void WorkerTable::note_progress() {
   progressed_ = true;
   role_.progress().note_progress();
+}
+
+void WorkerTable::count_down() {
+  note_progress();
   if (--unfinished_ == 0) role_.notify();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/client/gossip_route.hpp"
 #include "runtime/client/worker_rows.hpp"
 
 namespace paceline {
@@ -156,6 +157,10 @@ awaitable<void> WorkerRole::replan(std::shared_ptr<WorkerTable> table, Plan plan
     throw input_error("a new plan for table '{}' must keep its compression, which its chunks are cut for",
                       table->spec().name);
   }
+  if (plan.consistency.fragments != table->spec().plan.consistency.fragments) {
+    throw input_error("a new plan for table '{}' must keep its fragments, which its chunks are cut for",
+                      table->spec().name);
+  }
   Purpose purpose;
   purpose.arrival.replan = {static_cast<std::uint32_t>(table->index()), plan};
   co_await cut(std::move(state), purpose);
@@ -176,17 +181,33 @@ awaitable<void> WorkerRole::leave() {
 // very call to return, so it waits for them only so long.
 awaitable<void> WorkerRole::ask_to_leave() {
   while (!has_left_) {
+    at_cut_ = true;
     rest();
+    const bool has_gossiped = co_await finish_exchanges();
     neighbours_.halt(true);
     events().flush();
-    router_.coordinator().send(leave_.emplace());
-    at_cut_ = true;
+    router_.coordinator().send(leave_.emplace(Leave{.has_gossiped = has_gossiped}));
     co_await until([this, asked_at = uptime()] { return !leave_ || uptime() - asked_at > options().timeouts.silence; });
+    if (leave_ && has_gossiped) {
+      log(Severity::warning, fmt::format("the others came to no cut, so {} leaves with the part of its last steps "
+                                         "that gossip had not passed on", name()));
+    }
     if (leave_) router_.coordinator().send(leave_.emplace(Leave{.insists = true}));
     co_await wait_for([this] { return !leave_; }, "the coordinator");
     Purpose handover{.arrival = {.repairs = true, .is_leaving = true}};
     if (!has_left_) co_await or_abort(barrier(handover));
   }
+}
+
+awaitable<bool> WorkerRole::finish_exchanges() {
+  bool has_diverged = false;
+  for (const WorkerTable* table : dense_) {
+    const GossipRoute* route = table->gossip_route();
+    if (route == nullptr) continue;
+    co_await wait_for([route] { return !route->is_exchanging(); }, route->awaited());
+    has_diverged |= route->has_diverged();
+  }
+  co_return has_diverged;
 }
 
 void WorkerRole::rest() {
@@ -243,7 +264,7 @@ void WorkerRole::on_call(const Caller& caller, Call call) {
     progress_.note_progress();
     return group_.on_piece(caller, call.epoch, std::move(*piece));
   }
-  const bool is_gone = call.epoch <= view().epoch && !std::ranges::binary_search(router_.workers(), caller.rank);
+  const bool is_gone = call.epoch <= view().epoch && !is_live(caller.rank);
   if (is_gone || is_outdated(call, view().epoch)) return caller.reply();
   const auto* restart = std::get_if<Restart>(&call.request);
   if (restart != nullptr && restart->table < tables_.size()) tables_[restart->table]->set_samples(restart->samples);
@@ -267,6 +288,9 @@ void WorkerRole::on_coordinator_message(Control message) {
     events().record(EventLog::Eviction{age(), eviction->rank, eviction->cause});
     if (cuts_at_evictions_) call_cut();
     neighbours_.fence(eviction->rank);
+    for (const WorkerTable* table : dense_) {
+      if (GossipRoute* route = table->gossip_route()) route->on_eviction(eviction->rank);
+    }
     host_peers_.drop(eviction->rank);
     service_.unpin(eviction->rank);
   } else if (const auto* departure = std::get_if<Departure>(&message)) {
@@ -312,6 +336,9 @@ void WorkerRole::on_peer_lost(Peer& peer, const Error& error) {
 
 void WorkerRole::on_tick(Duration elapsed) {
   router_.on_tick(elapsed);
+  for (const WorkerTable* table : dense_) {
+    if (GossipRoute* route = table->gossip_route()) route->on_tick();
+  }
   Activity activity = at_cut_ ? Activity::at_cut : Activity::between_steps;
   for (const auto& table : tables_) activity = std::max(activity, table->activity());
   if (group_.is_in_collective()) activity = std::max(activity, Activity::waiting);

@@ -46,6 +46,8 @@ class WorkerRole final : public Role {
   }
   [[nodiscard]] Group& group() { return group_; }
   [[nodiscard]] const View& view() const { return group_.view(); }
+  /// Whether that member has neither left nor been evicted.
+  [[nodiscard]] bool is_live(Rank rank) const { return std::ranges::binary_search(router_.workers(), rank); }
   [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
   [[nodiscard]] HostReducer& host_reducer(const WorkerTable& table) { return host_reducers_.at(table.index()); }
   [[nodiscard]] ProgressMeter& progress() { return progress_; }
@@ -108,6 +110,8 @@ class WorkerRole final : public Role {
   awaitable<void> barrier(Purpose& purpose);
   awaitable<void> arrive(Arrival arrival, const Purpose& purpose, bool is_first);
   void rest();
+  /// Returns whether some replica of this worker's has diverged.
+  awaitable<bool> finish_exchanges();
   awaitable<void> ask_to_leave();
   awaitable<void> close_routes(const Purpose& purpose);
   awaitable<void> begin_move(WorkerTable& table, Moving& moving, bool is_new);

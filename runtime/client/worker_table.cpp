@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/client/gossip_route.hpp"
 #include "runtime/client/gpu_copy.hpp"
 #include "runtime/client/worker_role.hpp"
 #include "runtime/partition/worker_codec.hpp"
@@ -11,7 +12,7 @@ namespace {
 
 std::uint32_t owners_of(const TableSpec& spec, const WorkerRole& role) {
   if (!spec.plan.consistency.on_ring) return static_cast<std::uint32_t>(role.shards().size());
-  return suits_butterfly(spec) ? 1 : static_cast<std::uint32_t>(role.view().members.size());
+  return is_replicated(spec) ? 1 : static_cast<std::uint32_t>(role.view().members.size());
 }
 
 }  // namespace
@@ -35,7 +36,7 @@ std::shared_ptr<DensePartition> WorkerTable::own(const std::shared_ptr<Arena>& a
   const auto store = std::make_shared<WeightsInPlace>(arena, part.chunks);
   const auto partition = std::make_shared<DensePartition>(spec_, part, store, slot);
   if (!slot.empty()) return partition;
-  ring_stores_.push_back(store);
+  if (arena == weights_) ring_stores_.push_back(store);
   partition->set_members(role_.view().workers, role_.view().members);
   return partition;
 }
@@ -62,6 +63,14 @@ awaitable<void> WorkerTable::open() {
   if (on_ring()) {
     ring_.clear();
     for (const Rank rank : role_.view().members) ring_.push_back({RoleKind::worker, rank.value});
+  }
+  if (gossips()) {
+    const auto replica = Arena::allocate(layout_.bytes, Sharing::none);
+    partition_ = own(replica, 0, "");
+    auto route = std::make_unique<GossipRoute>(*this, replica);
+    gossip_route_ = route.get();
+    route_ = std::move(route);
+  } else if (on_ring()) {
     const auto place = role_.group().place();
     const auto members = static_cast<std::uint32_t>(ring_.size());
     partition_ = own(weights_, suits_butterfly(spec_) ? 0 : place, "");
@@ -83,6 +92,7 @@ awaitable<std::shared_ptr<Arena>> WorkerTable::copy_weights() {
 // A lost peer that was only frozen may yet write to the memory that it mapped.
 awaitable<void> WorkerTable::close(std::shared_ptr<Arena> weights) {
   route_.reset();
+  gossip_route_ = nullptr;
   backup_.reset();
   if (partition_ && !codec_) std::exchange(partition_, nullptr)->preserve_all();
   for (const auto& store : std::exchange(ring_stores_, {})) store->move_to(weights);
@@ -154,7 +164,7 @@ std::string WorkerTable::gpu_path() const { return gpu_ ? gpu_->paths() : ""; }
 bool WorkerTable::waits_for_gpu() const { return gpu_ && !gpu_->is_idle(); }
 
 void WorkerTable::on_message(Peer& peer, const Header& header, Lease lease) {
-  if (on_ring() && role_.neighbours().is_broken()) return;
+  if (on_ring() && !gossips() && role_.neighbours().is_broken()) return;
   if (!route_) throw out_of_turn();
   route_->on_message(peer, header, std::move(lease));
 }
@@ -178,11 +188,11 @@ awaitable<void> WorkerTable::link_through_host(std::uint32_t owner) {
 }
 
 bool WorkerTable::is_cut_short() const {
-  return on_ring() && role_.neighbours().is_broken() && request_.operation != Operation::pull;
+  return on_ring() && !gossips() && role_.neighbours().is_broken() && request_.operation != Operation::pull;
 }
 
 void WorkerTable::add_to(CopyStatus& status) const {
-  if (!on_ring()) return (void)(status.samples += samples_);
+  if (!on_ring() || gossips()) return (void)(status.samples += samples_);
   status.clock = status.clock + clock_.value;
   status.chunks += chunks_done_;
   if (route_ && route_->writer()) status.writer = route_->writer();

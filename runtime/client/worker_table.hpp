@@ -15,6 +15,7 @@
 
 namespace paceline {
 
+class GossipRoute;
 class GpuCopy;
 class GpuDevice;
 class Stream;
@@ -38,6 +39,9 @@ class WorkerTable final : public DeclaredTable {
   ~WorkerTable() override;
 
   [[nodiscard]] bool on_ring() const { return spec_.plan.consistency.on_ring; }
+  [[nodiscard]] bool gossips() const { return paceline::gossips(spec_.plan.consistency); }
+  /// Null unless it is open and gossips.
+  [[nodiscard]] GossipRoute* gossip_route() const { return gossip_route_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// A user's number for a tensor, as a place in the spec. Any thread.
   [[nodiscard]] std::uint32_t place_of(std::size_t tensor) const;
@@ -90,6 +94,8 @@ class WorkerTable final : public DeclaredTable {
   void set_push_order(std::span<const std::size_t> tensors);
 
   void begin(Operation operation, std::uint64_t samples = 0);
+  /// A step that leaves every tensor outside the fragment alone.
+  void begin_fragment(std::uint32_t fragment, std::uint64_t samples);
   /// Has the event log say that the operation began so much earlier.
   void backdate(std::chrono::microseconds time) { began_ -= std::clamp(time, {}, began_); }
   /// Any thread.
@@ -111,6 +117,8 @@ class WorkerTable final : public DeclaredTable {
   };
 
   [[nodiscard]] const ChunkRequest& request() const { return request_; }
+  /// Otherwise the operation only moves the chunk's clock on.
+  [[nodiscard]] bool covers(std::uint32_t chunk) const { return !fragment_ || layout_.chunks[chunk].fragment == *fragment_; }
   [[nodiscard]] const ChunkOrder& order() const { return order_; }
   /// Null unless the table is compressed.
   [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }
@@ -142,6 +150,9 @@ class WorkerTable final : public DeclaredTable {
   /// The chunk's weights have been overwritten, by a put or by this worker.
   void chunk_changed(std::uint32_t chunk);
   void chunk_done(std::uint32_t chunk, const Outcome& outcome);
+  /// These two are for transfers that the operation does not own.
+  void count_bytes(std::uint64_t bytes) { result_.bytes_pushed += bytes; }
+  void note_progress();
 
  private:
   friend class GpuCopy;
@@ -177,6 +188,7 @@ class WorkerTable final : public DeclaredTable {
   std::vector<std::shared_ptr<WeightsInPlace>> ring_stores_;
   std::vector<Identity> ring_;
   std::unique_ptr<Route> route_;
+  GossipRoute* gossip_route_ = nullptr;  // The same.
   Epoch planned_in_;
   std::uint32_t lowest_read_ = 0;  // Of any chunk, in the last operation that read.
   bool has_read_ = false;
@@ -189,6 +201,7 @@ class WorkerTable final : public DeclaredTable {
   bool finishing_ = false;
   bool progressed_ = false;
   ChunkRequest request_;
+  std::optional<std::uint32_t> fragment_;
   std::uint32_t marked_chunks_ = 0;  // These two count turns of the order.
   std::uint32_t ready_chunks_ = 0;
   std::size_t unfinished_ = 0;  // Chunks and transfers.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <queue>
 
+#include "runtime/consistency/gossip_graph.hpp"
+#include "runtime/consistency/plan.hpp"
 #include "base/errors.hpp"
 
 namespace paceline {
@@ -16,7 +18,8 @@ class Run {
         consistency_(consistency),
         scheduler_(consistency, cluster.workers, std::move(policy)),
         workers_(cluster.workers),
-        link_seconds_(cluster.model_bytes / cluster.bytes_per_second) {}
+        link_seconds_(cluster.model_bytes / cluster.bytes_per_second),
+        shares_(wire_shares(consistency.compression)) {}
 
   Forecast run() {
     std::vector<Rank> members(workers_.size());
@@ -58,16 +61,16 @@ class Run {
     events_.push({at + cluster_.step_seconds(rank, scheduler_.clock(rank)), rank, worker.attempt});
   }
 
-  // Returns when a model that may start at `start` has passed both a worker's link and the shards'.
-  double pass(double& shards_free_at, double start) const {
-    shards_free_at = std::max(shards_free_at, start) + link_seconds_ / cluster_.shards;
-    return std::max(shards_free_at, start + link_seconds_);
+  // Returns when a `share` of the model that may start at `start` has passed both a worker's link and the shards'.
+  double pass(double& shards_free_at, double start, double share) const {
+    shards_free_at = std::max(shards_free_at, start) + share * link_seconds_ / cluster_.shards;
+    return std::max(shards_free_at, start + share * link_seconds_);
   }
 
   void send(Rank rank) {
     Worker& worker = workers_[rank.value];
     worker.computed = now_;
-    const double arrival = consistency_.on_ring ? now_ : pass(inbound_free_at_, now_) + cluster_.latency_seconds;
+    const double arrival = consistency_.on_ring ? now_ : pass(inbound_free_at_, now_, shares_.push) + cluster_.latency_seconds;
     events_.push({arrival, rank, worker.attempt});
   }
 
@@ -109,7 +112,7 @@ class Run {
     const double others = cluster_.workers - 1.0;
     const double back = consistency_.on_ring
                             ? now_ + 2 * others * (link_seconds_ / cluster_.workers + cluster_.latency_seconds)
-                            : std::max(now_, pass(outbound_free_at_, push_began_)) + cluster_.latency_seconds;
+                            : std::max(now_, pass(outbound_free_at_, push_began_, shares_.pull)) + cluster_.latency_seconds;
     const Worker& worker = workers_[rank.value];
     const double computed = worker.computes ? std::max(now_, worker.began) : worker.computed;
     result_.compute_seconds += computed - worker.began;
@@ -127,6 +130,7 @@ class Run {
   Scheduler scheduler_;
   std::vector<Worker> workers_;
   double link_seconds_;
+  WireShares shares_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::vector<Rank> held_;
   std::ptrdiff_t judged_ = 0;  // So many of those were held in this turn.
@@ -138,6 +142,65 @@ class Run {
   double last_answer_ = 0;
   Forecast result_;
 };
+
+// A round starts when the last worker has pushed, and each takes its result a clock later.
+Forecast forecast_streaming(const ClusterModel& cluster, const Consistency& consistency) {
+  const auto [push, pull] = wire_shares(consistency.compression);
+  const double flows = std::max(1.0, static_cast<double>(cluster.workers) / cluster.shards);
+  const double round_seconds =
+      std::max(push, pull) * flows * cluster.model_bytes / consistency.fragments / cluster.bytes_per_second +
+      2 * cluster.latency_seconds;
+  Forecast result{.pushes = cluster.clocks * cluster.workers, .updates = cluster.clocks};
+  std::vector<double> times(cluster.workers);
+  for (std::uint64_t clock = 0; clock < cluster.clocks; ++clock) {
+    const double answered = std::ranges::max(times) + round_seconds;
+    for (std::uint32_t rank = 0; rank < cluster.workers; ++rank) {
+      const double step = cluster.step_seconds(Rank{rank}, Clock{clock});
+      result.compute_seconds += step;
+      result.wait_seconds += std::max(0.0, answered - times[rank] - step);
+      times[rank] = std::max(times[rank] + step, answered);
+    }
+  }
+  result.seconds = std::ranges::max(times);
+  return result;
+}
+
+// A peer answers at once, so each worker waits only for its own exchanges. It starts one in every other step, and
+// answers as many, which share its link.
+Forecast forecast_gossip(const ClusterModel& cluster, const Consistency& consistency) {
+  const double exchange_seconds = 2 * (cluster.model_bytes / cluster.bytes_per_second + cluster.latency_seconds);
+  struct Worker {
+    Clock clock;
+    std::uint64_t turn = 0;
+    std::uint64_t age = 0;
+    double answered = 0;
+  };
+  std::vector<Worker> workers(cluster.workers);
+  using Start = std::pair<double, std::uint32_t>;
+  std::priority_queue<Start, std::vector<Start>, std::greater<>> starts;
+  for (std::uint32_t rank = 0; rank < cluster.workers; ++rank) starts.emplace(0, rank);
+  Forecast result;
+  for (; result.pushes < cluster.clocks * cluster.workers; result.reads = result.updates = ++result.pushes) {
+    const auto [began, rank] = starts.top();
+    starts.pop();
+    Worker& worker = workers[rank];
+    const double computed = began + cluster.step_seconds(Rank{rank}, std::exchange(worker.clock, worker.clock + 1));
+    const bool starts_one = GossipGraph(cluster.workers, rank).partner(worker.turn).has_value();
+    ++worker.age;
+    if (!starts_one || worker.answered <= computed) ++worker.turn;
+    if (starts_one && worker.answered <= computed) worker = {worker.clock, worker.turn, 0, computed + exchange_seconds};
+    const bool waits = consistency.staleness && worker.age >= *consistency.staleness;
+    const double ended = waits ? std::max(computed, worker.answered) : computed;
+    const auto staleness = worker.answered > ended ? worker.age : 0;
+    result.compute_seconds += computed - began;
+    result.wait_seconds += ended - computed;
+    result.staleness_sum += staleness;
+    result.staleness_max = std::max(result.staleness_max, staleness);
+    result.seconds = std::max(result.seconds, ended);
+    starts.emplace(ended, rank);
+  }
+  return result;
+}
 
 }  // namespace
 
@@ -155,6 +218,8 @@ Forecast& Forecast::operator+=(const Forecast& next) {
 }
 
 Forecast forecast(const ClusterModel& cluster, const Consistency& consistency, std::unique_ptr<Policy> policy) {
+  if (cluster.streams) return forecast_streaming(cluster, consistency);
+  if (gossips(consistency)) return forecast_gossip(cluster, consistency);
   return Run(cluster, consistency, std::move(policy)).run();
 }
 

@@ -15,6 +15,19 @@ bool is_adam(const Rule& rule) { return std::holds_alternative<Adam>(rule) || st
 
 }  // namespace
 
+// A change of the weights has every worker's push in it, and with momentum the earlier ones too.
+double top_k_pull_share(double share) { return std::min(8 * share, max_top_k_share); }
+
+WireShares wire_shares(Compression compression) {
+  if (compression.codec == Codec::none) return {};
+  if (compression.codec == Codec::top_k) return {compression.share, top_k_pull_share(compression.share)};
+  constexpr double scale_bits = 0.25;
+  double bits = 16;
+  if (compression.codec == Codec::int8) bits = 8 + scale_bits;
+  if (compression.codec == Codec::int4) bits = 4 + scale_bits;
+  return {bits / 32, bits / 32};
+}
+
 bool has_momentum(const Rule& rule) {
   return std::visit(
       [](const auto& settings) {
@@ -63,7 +76,7 @@ double push_scale(const Plan& plan, std::size_t workers, std::size_t pushes, std
 
 double look_ahead_of(const Plan& plan) {
   const Consistency& consistency = plan.consistency;
-  if (consistency.in_rounds) return 0;
+  if (consistency.in_rounds || gossips(consistency)) return 0;
   if (consistency.look_ahead) return *consistency.look_ahead;
   // DANA's step looks ahead already. More harms plain SGD, and gains SGD with momentum too little for its cost.
   return is_adam(plan.rule) && has_slot_per_worker(plan) && !consistency.plugin ? 1 : 0;
@@ -71,7 +84,7 @@ double look_ahead_of(const Plan& plan) {
 
 bool has_slot_per_worker(const Plan& plan) {
   const Consistency& consistency = plan.consistency;
-  return has_momentum(plan.rule) && !consistency.in_rounds && !consistency.quorum &&
+  return has_momentum(plan.rule) && !consistency.in_rounds && !consistency.quorum && !gossips(consistency) &&
          (consistency.correction == Correction::automatic || consistency.correction == Correction::dana);
 }
 

@@ -19,6 +19,18 @@ constexpr double max_top_k_share = 0.5;
 
 [[nodiscard]] inline bool is_compressed(const Plan& plan) { return plan.consistency.compression.codec != Codec::none; }
 
+[[nodiscard]] inline bool gossips(const Consistency& consistency) { return consistency.on_ring && !consistency.in_rounds; }
+
+/// Of the values that a pull under top-k sends, if a push sends `share`.
+[[nodiscard]] double top_k_pull_share(double share);
+
+/// About what is left of a large tensor's bytes.
+struct WireShares {
+  double push = 1;
+  double pull = 1;
+};
+[[nodiscard]] WireShares wire_shares(Compression compression);
+
 /// The preset that it is made from, or else "plugin" or "custom".
 [[nodiscard]] std::string_view mode_of(const Consistency& consistency);
 

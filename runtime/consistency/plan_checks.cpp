@@ -7,6 +7,7 @@ namespace paceline {
 namespace {
 
 constexpr double most_look_ahead = 100;
+constexpr std::uint32_t most_fragments = 1000;
 
 // Each comparison is written so that NaN fails it.
 void require_size(double value, const char* name) {
@@ -60,6 +61,9 @@ void validate_scheduler(const Consistency& consistency) {
     throw input_error(
         "a round takes every worker's push, so it can have no stretch, quorum or plugin; start from asp()");
   }
+  if (gossips(consistency) && (consistency.stretch > 0 || consistency.quorum || consistency.plugin)) {
+    throw input_error("gossip has no shard to run a stretch, a quorum or a plugin");
+  }
   if (consistency.stretch > (consistency.staleness ? most_stretch : 0)) {
     throw input_error("a stretch needs a staleness bound, and is at most {}", most_stretch);
   }
@@ -71,11 +75,14 @@ void validate_scheduler(const Consistency& consistency) {
 void validate_compression(const Consistency& consistency) {
   const auto [codec, share] = consistency.compression;
   if (codec == Codec::none) return;
-  if (codec > Codec::top_k) throw input_error("the codec is of no known kind");
+  if (codec > Codec::int4) throw input_error("the codec is of no known kind");
   if (!(share > 0 && share <= max_top_k_share)) {
     throw input_error("the share for top-k is {}, but must be above 0 and at most {}", share, max_top_k_share);
   }
   const auto name = codec_names()[static_cast<std::size_t>(codec)];
+  if (gossips(consistency)) {
+    throw input_error("{} cannot serve gossip, whose peers send whole weights; use streaming-diloco or bsp", name);
+  }
   if (consistency.on_ring) {
     throw input_error("{} cannot serve a ring, which would round each partial sum again; use bsp", name);
   }
@@ -93,6 +100,7 @@ void validate_look_ahead(const Plan& plan) {
     throw input_error("look_ahead is {}, but must be from 0 to {}", ahead, most_look_ahead);
   }
   if (ahead == 0 || plan.consistency.in_rounds) return;
+  if (gossips(plan.consistency)) throw input_error("look_ahead is for stale pushes, and gossip has none");
   if (std::holds_alternative<Add>(plan.rule)) {
     throw input_error("look_ahead is for an optimizer's weights; a table with the rule Add is always read as it is");
   }
@@ -107,6 +115,7 @@ const char* objection_to_correction(const Plan& plan) {
   const auto correction = consistency.correction;
   if (correction == Correction::automatic || correction == Correction::none) return nullptr;
   if (consistency.in_rounds) return "no push is stale in a round";
+  if (gossips(consistency)) return "under gossip, each worker applies its own push at once";
   if (consistency.quorum) return "it is for single pushes, and a quorum applies their mean";
   if (std::holds_alternative<Add>(plan.rule)) return "it is for gradients, and the rule Add takes pushes as they are";
   if (correction == Correction::dana) return has_momentum(plan.rule) ? nullptr : "it needs a rule with momentum";
@@ -135,8 +144,11 @@ void validate(const Plan& plan) {
   if (plan.consistency.in_rounds && plan.consistency.staleness != 0U) {
     throw input_error("updates in rounds have a staleness of 0; use bsp(), ssp() or asp()");
   }
-  if (!plan.consistency.in_rounds && (plan.consistency.on_ring || std::holds_alternative<Mean>(plan.rule))) {
-    throw input_error("a ring and the rule Mean both need updates in rounds; use bsp() or allreduce()");
+  if (!plan.consistency.in_rounds && std::holds_alternative<Mean>(plan.rule)) {
+    throw input_error("the rule Mean needs updates in rounds; use bsp() or allreduce()");
+  }
+  if (const auto fragments = plan.consistency.fragments; fragments < 1 || fragments > most_fragments) {
+    throw input_error("fragments is {}, but must be from 1 to {}", fragments, most_fragments);
   }
 }
 

@@ -9,6 +9,7 @@ Consistency bsp() { return {.in_rounds = true, .staleness = 0}; }
 Consistency ssp(std::uint32_t staleness) { return {.in_rounds = false, .staleness = staleness}; }
 Consistency asp() { return {.in_rounds = false, .staleness = std::nullopt}; }
 Consistency allreduce() { return {.in_rounds = true, .staleness = 0, .on_ring = true}; }
+Consistency gossip(std::uint32_t staleness) { return {.in_rounds = false, .staleness = staleness, .on_ring = true}; }
 
 std::span<const std::string_view> correction_names() {
   static constexpr std::array<std::string_view, 7> names{"auto",  "none",   "dana",   "scaled",
@@ -17,7 +18,7 @@ std::span<const std::string_view> correction_names() {
 }
 
 std::span<const std::string_view> codec_names() {
-  static constexpr std::array<std::string_view, 4> names{"none", "bf16", "fp16", "top-k"};
+  static constexpr std::array<std::string_view, 6> names{"none", "bf16", "fp16", "top-k", "int8", "int4"};
   return names;
 }
 
@@ -27,8 +28,8 @@ Correction correction_called(std::string_view name) {
 Codec codec_called(std::string_view name) { return value_called<Codec>(name, codec_names(), "compression"); }
 
 std::span<const std::string_view> mode_names() {
-  static constexpr std::array<std::string_view, 9> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",
-                                                         "k-sync", "k-batch-sync", "k-async", "k-batch-async"};
+  static constexpr std::array<std::string_view, 10> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",
+                                                         "k-sync", "k-batch-sync", "k-async", "k-batch-async", "gossip"};
   return names;
 }
 
@@ -41,6 +42,7 @@ Consistency mode_preset(std::string_view mode, const ModeSettings& settings) {
   if (mode == "ssp") return ssp(settings.staleness);
   if (mode == "asp") return asp();
   if (mode == "allreduce") return allreduce();
+  if (mode == "gossip") return gossip(settings.staleness);
   if (mode == "dssp") return {.in_rounds = false, .staleness = settings.staleness, .stretch = settings.stretch};
   if (mode == "k-sync") return quorum(true, true);
   if (mode == "k-batch-sync") return quorum(false, true);

@@ -20,15 +20,17 @@ bool any(const Arrivals& arrivals, bool Arrival::* flag) {
 // On a broken ring, those who are a step ahead take that step again, so that all keep making the same calls.
 void level_clocks(JobState& job, const Arrivals& arrivals) {
   const bool all_leave = std::ranges::all_of(arrivals | std::views::values, &Arrival::is_leaving);
+  const bool is_in_step = std::ranges::any_of(arrivals | std::views::values,
+                                              [](const Arrival& each) { return each.repairs && !each.is_leaving; });
   const auto counts = [all_leave](const auto& entry) { return all_leave || !entry.second.is_leaving; };
   for (std::uint32_t table = 0; table < job.tables.size(); ++table) {
     const auto clock_of = [table](const auto& entry) { return entry.second.clocks[table]; };
     const auto [least, most] =
         std::ranges::minmax(arrivals | std::views::filter(counts) | std::views::transform(clock_of));
     const Consistency& consistency = job.plan_of(table).consistency;
-    job.view.clocks[table] = job.view.repairs && consistency.on_ring ? least : most;
+    job.view.clocks[table] = job.view.repairs && consistency.on_ring && consistency.in_rounds ? least : most;
     // A survivor that had finished the ring's step may have pushed on shards since, where nobody waited for the others.
-    if (!job.view.repairs || consistency.on_ring || !consistency.in_rounds || least == most) continue;
+    if (!is_in_step || consistency.on_ring || !consistency.in_rounds || least == most) continue;
     throw resumable_error("the ring lost a worker just as some had gone on to table '{}', so the rest are out of step",
                           job.tables[table].name);
   }
@@ -54,13 +56,29 @@ void add_table(JobState& job, const Arrivals& arrivals) {
   job.tables.push_back(std::move(*table));
 }
 
+void find_diverged(View& view, const Arrivals& arrivals) {
+  GossipSamples all;
+  for (const Arrival& arrival : arrivals | std::views::values) {
+    for (const auto& [table, by_rank] : arrival.gossip_samples) {
+      for (const auto& [rank, samples] : by_rank) all[table][rank] = std::max(all[table][rank], samples);
+    }
+  }
+  view.diverged.clear();
+  for (const auto& [table, by_rank] : all) {
+    for (const auto samples : by_rank | std::views::values) view.diverged[table] += samples;
+  }
+}
+
 Barrier begin_barrier(JobState& job, Arrivals& arrivals) {
   View& view = job.view;
   view.repairs = any(arrivals, &Arrival::repairs);
   view.cut_due = !std::ranges::all_of(arrivals | std::views::values, &Arrival::repairs);
   level_clocks(job, arrivals);
-  if (view.repairs) return {};
-  Barrier barrier{{Task::read}};
+  find_diverged(view, arrivals);
+  Barrier barrier;
+  if (!view.diverged.empty()) barrier.tasks.insert(Task::close);
+  if (view.repairs) return barrier;
+  barrier.tasks.insert(Task::read);
   job.reduction = {std::vector<std::string>(view.workers)};
   for (auto& [rank, arrival] : arrivals) {
     job.reduction.states[rank.value] = std::move(arrival.state);
@@ -71,7 +89,7 @@ Barrier begin_barrier(JobState& job, Arrivals& arrivals) {
   if (view.new_table) barrier.tasks.insert(Task::open);
   if (any(arrivals, &Arrival::loads)) barrier.tasks.insert(Task::load);
   // Only at a cut that does nothing else to the tables, and when the new partitions can have their backups.
-  if (barrier.tasks.size() == 1 && !barrier.replan && !job.asked_for_spare)
+  if (!view.new_table && !barrier.tasks.contains(Task::load) && !barrier.replan && !job.asked_for_spare)
     barrier.repartitions = std::exchange(job.is_repartition_due, false) && has_a_shard_that_stays(job);
   return barrier;
 }

@@ -100,7 +100,8 @@ struct JobState {
   std::map<std::uint32_t, RowUsage> row_usage;  ///< By shard.
   std::map<Rank, Arrival> arrivals;
   std::map<Rank, LateWorker> late_workers;
-  std::set<Rank> leaving;      ///< They hold the last copy of a ring's partition.
+  /// They hold the last copy of a ring's partition; or, where it says so, a replica under gossip.
+  std::map<Rank, bool> leaving;
   std::vector<Rank> departed;  ///< Of whom the members have yet to hear.
 };
 

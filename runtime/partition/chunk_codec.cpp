@@ -16,8 +16,28 @@ constexpr std::size_t least_coded_floats = 64;
 constexpr std::size_t most_spared_floats = 4096;
 // A residual comes to at most some thousand times what it is given.
 constexpr float most_carried = 0x1p100F;
-// A change of the weights has every worker's push in it, and with momentum the earlier ones too.
-constexpr double pull_share_per_push = 8;
+
+// Of the scales, which come before the codes.
+std::size_t scale_bytes(std::size_t count) {
+  return round_up(round_up(count, kernels::scale_group) / kernels::scale_group * sizeof(std::uint16_t), sizeof(float));
+}
+
+template <int Bits>
+std::size_t integer_bytes(std::size_t count) {
+  return scale_bytes(count) + round_up(count, kernels::scale_group) * Bits / 8;
+}
+
+template <int Bits>
+void encode_integers(float* values, std::size_t count, std::byte* to) {
+  run_vectors(kernels::Quantise<Bits>{values, reinterpret_cast<std::uint16_t*>(to),
+                                      reinterpret_cast<std::uint8_t*>(to + scale_bytes(count)), count});
+}
+
+template <int Bits>
+void decode_integers(const std::byte* from, std::size_t count, float* to, bool adds) {
+  run_vectors(count, kernels::Dequantise<Bits>{reinterpret_cast<const std::uint16_t*>(from),
+                                               reinterpret_cast<const std::uint8_t*>(from + scale_bytes(count)), to, adds});
+}
 
 }  // namespace
 
@@ -26,7 +46,7 @@ ChunkCodec::ChunkCodec(const TableSpec& spec, Direction direction)
       share_(spec.plan.consistency.compression.share),
       space_(block_floats(codec_)),
       taken_(block_floats(codec_)) {
-  if (direction == Direction::pull) share_ = std::min(pull_share_per_push * share_, max_top_k_share);
+  if (direction == Direction::pull) share_ = top_k_pull_share(share_);
   for (const TensorShape& tensor : spec.tensors) {
     is_exact_.push_back(tensor.is_exact || (codec_ == Codec::top_k && tensor.count() <= most_spared_floats));
   }
@@ -46,6 +66,8 @@ std::size_t ChunkCodec::for_each_block(const Chunk& chunk, std::uint64_t used, c
       const auto taken = static_cast<std::size_t>(std::ceil(share_ * static_cast<double>(count)));
       visit(Block{codec, segment.offset + at, count, taken, bytes});
       if (codec == Codec::none) bytes += count * sizeof(float);
+      if (codec == Codec::int8) bytes += integer_bytes<8>(count);
+      if (codec == Codec::int4) bytes += integer_bytes<4>(count);
       if (codec == Codec::fp16) bytes += sizeof(std::int32_t);
       if (codec == Codec::top_k) bytes += 2 * taken * sizeof(std::int16_t);
       if (codec == Codec::bf16 || codec == Codec::fp16) bytes += round_up(count * sizeof(std::int16_t), sizeof(float));
@@ -76,6 +98,10 @@ void ChunkCodec::encode(const Chunk& chunk, std::uint64_t used, const float* val
       const std::int32_t exponent = kernels::fp16_exponent(peak);
       std::memcpy(floats, &exponent, sizeof exponent);
       run_vectors(block.count, kernels::Narrow<Half::fp16>{sum, reinterpret_cast<std::int16_t*>(floats + 1), exponent});
+    } else if (block.codec == Codec::int8) {
+      encode_integers<8>(sum, block.count, payload + block.start_bytes);
+    } else if (block.codec == Codec::int4) {
+      encode_integers<4>(sum, block.count, payload + block.start_bytes);
     } else {
       encode_largest(block, sum, peak, reinterpret_cast<std::int16_t*>(floats));
     }
@@ -111,6 +137,10 @@ bool ChunkCodec::decode_block(const Block& block, const std::byte* from, float* 
     if (exponent < 0 || exponent > kernels::max_fp16_exponent) return false;
     run_vectors(block.count,
                 kernels::Widen<Half::fp16>{reinterpret_cast<const std::int16_t*>(floats + 1), to, exponent, adds});
+  } else if (block.codec == Codec::int8) {
+    decode_integers<8>(from, block.count, to, adds);
+  } else if (block.codec == Codec::int4) {
+    decode_integers<4>(from, block.count, to, adds);
   } else {
     if (!adds) std::fill_n(to, block.count, 0);
     const auto* codes = reinterpret_cast<const std::int16_t*>(from);

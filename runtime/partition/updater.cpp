@@ -153,9 +153,10 @@ Updater::Update Updater::prepare(std::size_t chunk, std::span<const Contribution
   const double share = round_share(plan_, occasion.members, occasion.pushes);
   const auto round_samples = static_cast<std::uint64_t>(std::round(static_cast<double>(update.samples) / share));
   const double factor = rate_factor(plan_.schedule, position, round_samples);
-  const double rounds = share * std::ranges::max(states_[chunk].steps);
+  const double own_share = gossips(plan_.consistency) ? 1 : share;  // A replica has one push in each round.
+  const double rounds = own_share * std::ranges::max(states_[chunk].steps);
   update.rate_factor = factor * push_scale(plan_, occasion.members, occasion.pushes, rounds) * occasion.weight;
-  update.decay_factor = factor * share;
+  update.decay_factor = factor * own_share;
   // Counted in samples, which every kind of checkpoint has.
   const double number = 1 + static_cast<double>(position) / std::max(static_cast<double>(update.samples), 1.0);
   update.momentum_factor = number / std::max<double>(number, plan_.schedule.momentum_warmup_updates);

@@ -8,8 +8,8 @@
 namespace paceline {
 namespace {
 
-// Enough to keep a link busy while completions come back.
-constexpr std::size_t outgoing_records = 8;
+// Enough to keep a link busy while completions come back, or as many as a long link needs.
+std::uint32_t records_in_flight(const TableSpec& spec) { return std::max(spec.window, 8U); }
 
 PushSummary summary_of(const Contribution& push) { return {push.used, push.samples, push.position, push.worker, 1}; }
 
@@ -29,6 +29,7 @@ bool ShardTable::is_logged(std::uint32_t chunk) const {
 
 // Each backup gets memory of its own, since one that is only frozen may yet read what it was lent.
 void ShardTable::make_records() {
+  const std::size_t outgoing_records = records_in_flight(spec_);
   last_records_ = std::exchange(records_, Arena::allocate(outgoing_records * record_bytes(), Sharing::read));
   backup_.peer()->link().prepare(*records_);
   outgoing_.resize(outgoing_records);
@@ -120,7 +121,7 @@ void ShardTable::expect_records(Peer& primary) {
   if (chunks_.empty()) return;
   const auto slots = inbox_window(spec_, primary.link().info().transport, chunks_, 1).slots;
   primary.link().open_inbox(lane_of_table(index_),
-                            {std::min<std::uint32_t>(2 * slots, outgoing_records), record_bytes()});
+                            {std::min(2 * slots, records_in_flight(spec_)), record_bytes()});
 }
 
 void ShardTable::follow(std::uint32_t chunk, const ChunkProgress& progress) {

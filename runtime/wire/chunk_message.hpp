@@ -84,4 +84,11 @@ struct RingMessage {
   std::uint64_t counted = 0;  ///< Those, and the samples of refused pushes.
 };
 
+/// Between two workers under gossip. The chunk after the last stands for the samples that each member has pushed.
+struct GossipMessage {
+  Epoch cut_due_in;  ///< The last in which the sender has heard a call for a cut.
+  ChunkId chunk;
+  std::uint32_t is_answer = 0;  ///< An offer has its sender's values, and the answer what that is to add to them.
+};
+
 }  // namespace paceline

@@ -49,6 +49,7 @@ struct RowUsage {
 struct LinkSpeed {
   double bytes_per_second = 0;
   double round_trip_seconds = 0;
+  bool is_lower_bound = false;  ///< The probes were too few to fill the link.
 };
 
 /// How good a worker's copy of the tables is.
@@ -58,6 +59,9 @@ struct CopyStatus {
   std::optional<Rank> writer;  ///< Who was putting into its weights; a chunk may be torn if that worker is gone.
   std::uint64_t samples = 0;   ///< Of the tables on shards.
 };
+
+/// By table, the samples that some workers have pushed under gossip since the last cut, if any.
+using GossipSamples = std::map<std::uint32_t, std::map<Rank, std::uint64_t>>;
 
 /// Worker to coordinator: it has no operation under way, and waits for the next view.
 struct Arrival {
@@ -76,6 +80,7 @@ struct Arrival {
   std::vector<Clock> loaded_clocks;  ///< Those of what it loads.
   std::optional<Replan> replan;
   std::optional<HostSlot> host_slot;
+  GossipSamples gossip_samples;  ///< Its own, and what it has heard of those who are gone.
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this epoch.
@@ -93,6 +98,7 @@ struct Attach {
 /// named in a Departure.
 struct Leave {
   bool insists = false;  ///< It has waited long enough for a ring to take its partition.
+  bool has_gossiped = false;  ///< Its replica must first go into the mean.
 };
 /// Coordinator to a worker that asked to leave: first help to form the ring again.
 struct Stay {};

@@ -1,6 +1,7 @@
 #include "runtime/wire/layout.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace paceline {
 namespace {
@@ -24,6 +25,16 @@ std::size_t even_chunk_floats(std::size_t floats, std::size_t limit_bytes, std::
   return std::clamp(round_up(round_up(floats, chunks) / chunks, line_floats), least_chunk_floats, limit);
 }
 
+void fit_to_long_link(TableSpec& spec, double in_flight, bool is_lower_bound) {
+  const double uncoded = in_flight / wire_shares(spec.plan.consistency.compression).push;
+  const double wanted = is_lower_bound ? HUGE_VAL : uncoded;
+  const double part = std::max(wanted / widest_network_window, static_cast<double>(least_fitted_bytes));
+  if (part < static_cast<double>(spec.chunk_bytes)) spec.chunk_bytes = static_cast<std::uint64_t>(part);
+  if (spec.window != 0) return;
+  const double chunks = std::ceil(wanted / static_cast<double>(spec.chunk_bytes));
+  spec.window = static_cast<std::uint32_t>(std::clamp<double>(chunks, narrowest_network_window, max_slots));
+}
+
 }  // namespace
 
 Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
@@ -35,19 +46,25 @@ Layout::Layout(const TableSpec& spec, std::uint32_t owners) : chunks(1) {
   }
   bytes = floats * sizeof(float);
 
+  const std::size_t fragments = spec.plan.consistency.fragments;
   const auto unit = block_floats(spec.plan.consistency.compression.codec);
-  const auto chunk_floats = round_up(even_chunk_floats(floats, spec.chunk_bytes, owners), unit);
+  const auto chunk_floats = round_up(even_chunk_floats(floats, spec.chunk_bytes, owners * fragments), unit);
   for (std::uint32_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     const auto end = tensor_offsets[tensor] + spec.tensors[tensor].count();
+    // By where its middle lies, so that the number of owners changes no bit.
+    const auto fragment = tensor_fragments.emplace_back(
+        std::min(fragments - 1, fragments * (tensor_offsets[tensor] + end) / std::max<std::size_t>(2 * floats, 1)));
     for (auto at = tensor_offsets[tensor]; at < end;) {
       const auto fitting = [&] {
         const auto room = chunks.back().offset + chunk_floats - at;
         return room >= end - at ? end - at : room / unit * unit;
       };
-      if (fitting() == 0 || chunks.back().segments.size() == max_segments) {
+      const auto segments = chunks.back().segments.size();
+      if (fitting() == 0 || segments == max_segments || (segments > 0 && chunks.back().fragment != fragment)) {
         chunks.push_back({.offset = at});
       }
       Chunk& chunk = chunks.back();
+      chunk.fragment = fragment;
       const auto count = fitting();
       chunk.segments.push_back({tensor, at - chunk.offset, count, spec.tensors[tensor].halves});
       at += count;
@@ -96,9 +113,13 @@ bool suits_butterfly(const TableSpec& spec) {
   return whole.chunks.size() == 1 && whole.bytes <= max_butterfly_bytes;
 }
 
+bool is_replicated(const TableSpec& spec) {
+  return gossips(spec.plan.consistency) || (spec.plan.consistency.on_ring && suits_butterfly(spec));
+}
+
 bool has_ring_backups(const TableSpec& spec, std::size_t members) {
   return spec.plan.consistency.on_ring && members > 1 && !std::holds_alternative<Mean>(spec.plan.rule) &&
-         !suits_butterfly(spec);
+         !is_replicated(spec);
 }
 
 std::size_t largest_bytes(std::span<const Chunk> chunks) {
@@ -114,9 +135,10 @@ Window inbox_window(const TableSpec& spec, Transport transport, std::span<const 
 }
 
 void fit_to_link(TableSpec& spec, const LinkSpeed& speed, std::size_t flows) {
-  // On a long link, the window must also cover the round trips.
-  const double in_flight =
-      speed.bytes_per_second * (queue_seconds + 4 * speed.round_trip_seconds) / static_cast<double>(flows);
+  // A credit comes back after the push, its round, the backup's answer and the reply.
+  const double credit_seconds = 4 * speed.round_trip_seconds;
+  const double in_flight = speed.bytes_per_second * (queue_seconds + credit_seconds) / static_cast<double>(flows);
+  if (credit_seconds > queue_seconds && in_flight > 0) return fit_to_long_link(spec, in_flight, speed.is_lower_bound);
   if (!(in_flight > 0 && in_flight < static_cast<double>(spec.chunk_bytes * widest_network_window))) return;
   const auto bytes = static_cast<std::uint64_t>(in_flight);
   spec.chunk_bytes = std::min(spec.chunk_bytes, std::max(bytes / narrowest_network_window, least_fitted_bytes));

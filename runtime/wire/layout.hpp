@@ -33,6 +33,7 @@ struct Chunk {
   std::size_t count = 0;
   std::uint32_t owner = 0;  ///< A shard, or a place in the ring.
   std::vector<Segment> segments;
+  std::uint32_t fragment = 0;  ///< Of all its tensors.
 
   [[nodiscard]] std::size_t bytes() const { return count * sizeof(float); }
   [[nodiscard]] std::size_t offset_bytes() const { return offset * sizeof(float); }
@@ -53,6 +54,7 @@ struct Layout {
   [[nodiscard]] Layout part_of(std::uint32_t owner) const;
 
   std::vector<std::size_t> tensor_offsets;                                  ///< Each on a cache line.
+  std::vector<std::uint32_t> tensor_fragments;
   std::map<std::string, std::pair<std::size_t, std::size_t>> tensor_spans;  ///< By name: the offset and the count.
   std::vector<Chunk> chunks;  ///< In the default order of pushing. Even an empty table has one, for its clock.
   std::size_t bytes = 0;
@@ -61,6 +63,8 @@ struct Layout {
 /// Whether a ring's members all own the whole table, since it is one small chunk.
 [[nodiscard]] bool suits_butterfly(const TableSpec& spec);
 
+/// Whether each worker owns the whole table: those, and the members of a gossip.
+[[nodiscard]] bool is_replicated(const TableSpec& spec);
 /// Whether each member of its ring also runs the rule for the chunks of the member before it.
 [[nodiscard]] bool has_ring_backups(const TableSpec& spec, std::size_t members);
 
@@ -75,7 +79,8 @@ constexpr std::uint32_t widest_network_window = 8;
                                   std::size_t senders);
 
 /// Lowers the chunk size, and sets the window unless the user did, so that what `flows` connections through one link
-/// have in flight takes about 10 ms to cross it. It leaves a table on a fast network as it is.
+/// have in flight takes about 10 ms to cross it. On a long link it is several round trips' worth. It leaves a
+/// table on a fast network as it is.
 void fit_to_link(TableSpec& spec, const LinkSpeed& speed, std::size_t flows);
 
 }  // namespace paceline

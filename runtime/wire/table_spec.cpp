@@ -58,6 +58,7 @@ const char* objection_to_plan(const Plan& plan, const RowShape& shape) {
   if (consistency.correction > Correction::none) return "a correction";
   if (consistency.look_ahead > 0.0F) return "look-ahead";
   if (is_compressed(plan)) return "compression";
+  if (consistency.fragments > 1) return "fragments";
   if (std::holds_alternative<Mean>(plan.rule)) return "the rule Mean";
   return shape.holds_integers && !std::holds_alternative<Add>(plan.rule) ? "an optimizer for integers" : nullptr;
 }

@@ -67,6 +67,8 @@ struct View {
   std::optional<std::uint32_t> replanned;        ///< The table whose plan changes, until it is restored.
   std::optional<PartitionRange> old_partitions;  ///< When shards have come or gone, until the tables are restored.
 
+  /// The tables whose replicas had diverged under gossip when this barrier began, with the samples behind that.
+  std::map<std::uint32_t, std::uint64_t> diverged;
   std::map<Rank, HostSlot> hosts;  ///< To open, if the workers have several, and for those that reduce there.
 };
 

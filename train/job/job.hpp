@@ -106,6 +106,7 @@ struct Job {
     std::string correction = "auto";
     std::optional<double> correction_strength;
     std::int64_t local_steps = 0;
+    std::int64_t fragments = 0;
     std::optional<double> outer_lr;
     std::optional<double> outer_momentum;
     std::string plugin;

@@ -29,6 +29,7 @@ std::vector<Setting> settings_of(Job::Mode& mode) {
       {"consistency.correction", &mode.correction, {}, all(correction_names())},
       {"consistency.correction_strength", &mode.correction_strength, positive},
       {"consistency.local_steps", &mode.local_steps, {0, 1e6}},
+      {"consistency.fragments", &mode.fragments, {0, 1000}},
       {"consistency.outer_lr", &mode.outer_lr, positive},
       {"consistency.outer_momentum", &mode.outer_momentum, share},
       {"consistency.plugin", &mode.plugin},

@@ -10,6 +10,8 @@ namespace paceline::train {
 namespace {
 
 constexpr std::int64_t default_local_steps = 10;
+constexpr std::int64_t default_steps_per_fragment = 5;
+constexpr std::int64_t most_fragments = 1000;
 constexpr double default_outer_momentum = 0.5;
 constexpr std::uint32_t outer_momentum_warmup_updates = 30;
 constexpr std::int64_t default_stretch = 12;
@@ -17,8 +19,9 @@ constexpr std::int64_t most_stretch = 1000;
 
 // The modes that are the library's with other defaults.
 Job::Mode expanded(Job::Mode mode) {
-  if (mode.mode == "diloco") mode.outer_momentum = mode.outer_momentum.value_or(default_outer_momentum);
-  if (mode.mode == "diloco" || mode.mode == "local-sgd") {
+  const bool is_diloco = mode.mode == "diloco" || mode.mode == "streaming-diloco";
+  if (is_diloco) mode.outer_momentum = mode.outer_momentum.value_or(default_outer_momentum);
+  if (is_diloco || mode.mode == "local-sgd") {
     mode.mode = "bsp";
     if (mode.local_steps == 0) mode.local_steps = default_local_steps;
   }
@@ -65,16 +68,42 @@ Consistency consistency_of(const Job::Mode& mode, std::int64_t workers) {
   return consistency;
 }
 
+std::uint32_t fragments_of(const Job::Mode& mode) {
+  if (!mode.plugin.empty()) throw input_error("streaming-diloco works in rounds, so it takes no consistency.plugin");
+  if (mode.fragments > mode.local_steps) {
+    throw input_error("consistency.fragments is {}, but each needs a step to travel in, and local_steps is {}",
+                      mode.fragments, mode.local_steps);
+  }
+  const auto usual = std::clamp<std::int64_t>(mode.local_steps / default_steps_per_fragment, 1, most_fragments);
+  return static_cast<std::uint32_t>(mode.fragments != 0 ? mode.fragments : usual);
+}
+
+// The table is cut once, for all stages.
+void share_fragments(std::vector<Stage>& stages) {
+  const auto first = std::ranges::find_if(stages, &Stage::streams);
+  const auto fragments = first != stages.end() ? first->consistency.fragments : 1;
+  for (Stage& stage : stages) {
+    if (stage.streams && stage.consistency.fragments != fragments) {
+      throw input_error("one stage has {} fragments and another {}; give all the same consistency.fragments",
+                        fragments, stage.consistency.fragments);
+    }
+    stage.consistency.fragments = fragments;
+  }
+}
+
 Stage stage_of(const Job& job, const Job::Mode& written) {
   const Job::Mode mode = expanded(written);
   Stage stage{.mode = mode.plugin.empty() ? written.mode : std::filesystem::path(mode.plugin).filename().string(),
               .consistency = consistency_of(mode, job.cluster.workers),
               .rule = rule_of(job),
               .local_steps = static_cast<std::uint32_t>(mode.local_steps),
+              .streams = written.mode == "streaming-diloco",
               .plugin_file = mode.plugin};
   stage.consistency.compression = {codec_called(job.cluster.compression), job.cluster.top_k_share};
   if (stage.local_steps == 0) return stage;
-  if (mode.outer_momentum != written.outer_momentum) stage.momentum_warmup_updates = outer_momentum_warmup_updates;
+  if (stage.streams) stage.consistency.fragments = fragments_of(mode);
+  if (mode.outer_momentum != written.outer_momentum)
+    stage.momentum_warmup_updates = outer_momentum_warmup_updates * stage.consistency.fragments;
   const auto momentum = static_cast<float>(mode.outer_momentum.value_or(0));
   stage.rule = Sgd{.lr = static_cast<float>(mode.outer_lr.value_or(1)), .momentum = momentum, .nesterov = momentum > 0};
   return stage;
@@ -100,9 +129,15 @@ void set_end(Stage& stage, const Job::Mode& mode, std::size_t number, double sta
 
 }  // namespace
 
+std::uint32_t Stage::steps_at(std::uint64_t clock) const {
+  const std::uint64_t parts = streams ? consistency.fragments : 1;
+  const std::uint64_t steps = std::max(local_steps, 1U);
+  return static_cast<std::uint32_t>((clock % parts + 1) * steps / parts - clock % parts * steps / parts);
+}
+
 std::vector<std::string_view> job_mode_names() {
   std::vector<std::string_view> names(mode_names().begin(), mode_names().end());
-  names.insert(names.end(), {"switch", "local-sgd", "diloco"});
+  names.insert(names.end(), {"switch", "local-sgd", "diloco", "streaming-diloco"});
   return names;
 }
 
@@ -117,6 +152,7 @@ std::vector<Stage> stages_of(const Job& job) {
     if (number < modes.size()) set_end(stages.back(), mode, number, start);
     start = mode.switch_latest.value_or(start);
   }
+  share_fragments(stages);
   return stages;
 }
 
@@ -125,6 +161,7 @@ std::string describe(const std::vector<Stage>& stages) {
   for (const Stage& stage : stages) {
     text += (text.empty() ? "" : ", then ") + stage.mode;
     if (stage.local_steps > 0) text += fmt::format(" with {} local steps", stage.local_steps);
+    if (stage.streams) text += fmt::format(" and {} fragments", stage.consistency.fragments);
   }
   return text;
 }

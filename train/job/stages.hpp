@@ -9,11 +9,15 @@ namespace paceline::train {
 
 /// A plan, and what ends it.
 struct Stage {
+  /// Those that a worker takes in one clock of the table.
+  [[nodiscard]] std::uint32_t steps_at(std::uint64_t clock) const;
+
   std::string mode;
   Consistency consistency;
   /// With local steps a worker runs the job's optimizer, and this is the outer one.
   Rule rule;
   std::uint32_t local_steps = 0;
+  bool streams = false;  ///< The table's fragments take turns, and travel during the local steps.
   std::uint32_t momentum_warmup_updates = 0;  ///< Of the outer rule.
   std::filesystem::path plugin_file;
 

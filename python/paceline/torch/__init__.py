@@ -66,6 +66,7 @@ def prepare(
     *,
     staleness: int = 3,
     local_steps: int | None = None,
+    fragments: int | None = None,
     outer_lr: float = 1,
     outer_momentum: float | None = None,
     push_scale: float | None = None,
@@ -93,13 +94,13 @@ def prepare(
 ) -> tuple[Model, _Optimizer]:
     """Joins the other ranks, and returns the model in a wrapper and the same optimizer. All start from rank 0's.
 
-    `consistency` is bsp, ssp, dssp, asp, switch, local-sgd or diloco. `look_ahead` is how far ahead stale workers take
-    their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given to a newcomer besides
-    optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the arguments of each training
-    pass. `compression` is none, bf16, fp16 or top-k. With `host_reduce`, the ranks of a host sum their gradients before
-    those leave it. `group` has the ranks that hold the same part of a model which spans several; DDP calls it
-    `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from `output_device` on are taken and not
-    needed.
+    `consistency` is bsp, ssp, dssp, asp, switch, gossip, local-sgd, diloco or streaming-diloco. `look_ahead` is how far
+    ahead stale workers take their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given
+    to a newcomer besides optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the
+    arguments of each training pass. `compression` is none, bf16, fp16, int8, int4 or top-k. With `host_reduce`, the
+    ranks of a host sum their gradients before those leave it. `group` has the ranks that hold the same part of a model
+    which spans several; DDP calls it `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from
+    `output_device` on are taken and not needed.
     """
     _require_unwrapped(model)
     subgroup = _subgroup(process_group if group is None else group)
@@ -109,6 +110,7 @@ def prepare(
         consistency,
         staleness,
         local_steps,
+        fragments,
         outer_lr,
         outer_momentum,
         push_scale,
@@ -123,6 +125,8 @@ def prepare(
     _end_earlier_jobs(model)
     forget_copies_of(model)
     replica.embeddings.require_rows()
+    if consistency == "gossip":
+        options.setdefault("shards", 0)
     job = Job(replica, options, host_reduce)
     if optimizer is not None:
         vars(optimizer)["_paceline_job"] = job  # The job lasts while the script has either. No copy takes this along.

@@ -1,4 +1,4 @@
-"""With local steps each worker's optimizers have a state of their own, and a checkpoint holds all of them."""
+"""With local steps or gossip each worker's optimizers have a state of their own, and a checkpoint holds them all."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ class LocalOptimizers:
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self.are_own = replica.method.steps_per_push > 1
+        self.are_own = replica.method.steps_per_push > 1 or replica.method.consistency == "gossip"
         self.by_rank: dict[int, dict[str, Any]] = {}
         self.are_from_file = False
         self.era = 0  # In which this worker was last given its state from a file.

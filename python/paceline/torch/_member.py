@@ -20,6 +20,7 @@ from paceline.torch._pusher import Pusher, copies_of
 from paceline.torch._replica import Replica, first_difference
 from paceline.torch._round_header import RoundHeader
 from paceline.torch._shared import Shared
+from paceline.torch._streaming_pusher import StreamingPusher
 from paceline.torch._sync_plan import Action, Decision, Plan, Status
 
 # Beyond one for each worker. Each action that is undone stands for a process that came or went.
@@ -88,6 +89,8 @@ class Member:
         self.engine: Averager | Pusher = (
             Averager(self._worker, replica, self.shared, header)
             if header
+            else StreamingPusher(session, replica, self.shared)
+            if replica.method.streams
             else Pusher(self._worker, replica, self.shared)
         )
         replica.era = 1 if self._worker.rank == 0 else 0
@@ -119,7 +122,9 @@ class Member:
                 if not at_exit:
                     self.engine.recover()
                 self.engine.stop()
-            elif not at_exit:
+            elif at_exit:
+                self.engine.before_exit()
+            else:
                 self.engine.hold_edits()
                 self.engine.flush()
                 if self.engine.has_prediction:

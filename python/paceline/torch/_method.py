@@ -6,8 +6,11 @@ from paceline import _core
 from paceline._errors import InputError
 from paceline._plans import Mean, Plan, Sgd
 
-_LOCAL_MODES = ("local-sgd", "diloco")
-_MODES = ("bsp", "ssp", "dssp", "asp", "switch", *_LOCAL_MODES)
+_DILOCO_MODES = ("diloco", "streaming-diloco")
+_LOCAL_MODES = ("local-sgd", *_DILOCO_MODES)
+_MODES = ("bsp", "ssp", "dssp", "asp", "switch", "gossip", *_LOCAL_MODES)
+_STEPS_PER_FRAGMENT = 5
+_MOST_FRAGMENTS = 1000
 _STEPS_WITHOUT_REPORT = 100  # Then a job with no other rule switches.
 NO_REPORT = f"the script reported no loss in its first {_STEPS_WITHOUT_REPORT} steps"
 _LOOK_AHEAD = 2
@@ -22,6 +25,7 @@ class Method:
     consistency: str
     staleness: int
     local_steps: int | None
+    fragments: int | None
     outer_lr: float
     outer_momentum: float | None
     push_scale: float | None
@@ -40,14 +44,21 @@ class Method:
             raise InputError(f"the consistency {self.consistency!r} is not supported; choose from {', '.join(_MODES)}")
         if self.correction not in ("auto", "none"):
             raise InputError(f"the correction {self.correction!r} is not supported; choose from auto, none")
-        for name in ("local_steps", "switch_window"):
+        for name in ("local_steps", "fragments", "switch_window"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= 1):
                 raise InputError(f"{name} is {value!r}, but must be a whole number of at least 1")
         for name in ("switch_threshold", "switch_earliest", "switch_latest"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, (int, float)) and value >= 0):
                 raise InputError(f"{name} is {value!r}, but must be a number of at least 0")
-        if (self.outer_lr, self.outer_momentum) != (1, None) and self.consistency != "diloco":
+        if (self.outer_lr, self.outer_momentum) != (1, None) and self.consistency not in _DILOCO_MODES:
             raise InputError(f"outer_lr and outer_momentum are for the consistency diloco, and not {self.consistency}")
+        if self.fragments is not None and not self.streams:
+            raise InputError(f"fragments is for the consistency streaming-diloco, and not {self.consistency}")
+        if self.fragment_count > self.steps_per_push:
+            raise InputError(
+                f"fragments is {self.fragments}, but each needs a step to travel in, and local_steps is "
+                f"{self.steps_per_push}"
+            )
         _core.check_plan(replace(self.pushing_plan, push_scale=self.push_scale))
 
     @property
@@ -55,8 +66,22 @@ class Method:
         return self.local_steps or (10 if self.consistency in _LOCAL_MODES else 1)
 
     @property
+    def streams(self) -> bool:
+        return self.consistency == "streaming-diloco"
+
+    @property
+    def fragment_count(self) -> int:
+        usual = min(max(self.steps_per_push // _STEPS_PER_FRAGMENT, 1), _MOST_FRAGMENTS)
+        return self.fragments or (usual if self.streams else 1)
+
+    @property
     def averages_first(self) -> bool:
         return self.consistency == "switch" or (self.consistency == "bsp" and self.steps_per_push == 1)
+
+    @property
+    def corrects_staleness(self) -> bool:
+        """Of single pushes. Under gossip, a worker applies its own at once."""
+        return self.correction == "auto" and self.steps_per_push == 1 and self.consistency != "gossip"
 
     @property
     def is_inexact(self) -> bool:
@@ -66,7 +91,7 @@ class Method:
     @property
     def has_state_on_shards(self) -> bool:
         """Beyond the weights: a codec's residuals, or DiLoCo's outer momentum."""
-        return self.compression != "none" or self.consistency == "diloco"
+        return self.compression != "none" or self.consistency in _DILOCO_MODES
 
     @property
     def first_plan(self) -> Plan:
@@ -75,10 +100,10 @@ class Method:
     @property
     def pushing_plan(self) -> Plan:
         """The shards take a change for a gradient, and scale a single one by 1/P."""
-        warms_up = self.consistency == "diloco" and self.outer_momentum is None
+        warms_up = self.consistency in _DILOCO_MODES and self.outer_momentum is None
         momentum = _OUTER_MOMENTUM if warms_up else self.outer_momentum or 0
-        mode = {"switch": "asp", "local-sgd": "bsp", "diloco": "bsp"}.get(self.consistency, self.consistency)
-        usual = _LOOK_AHEAD if self.correction == "auto" and self.steps_per_push == 1 else 0
+        mode = "bsp" if self.consistency in _LOCAL_MODES else "asp" if self.consistency == "switch" else self.consistency
+        usual = _LOOK_AHEAD if self.corrects_staleness else 0
         return Plan(
             Sgd(lr=self.outer_lr, momentum=momentum, nesterov=momentum != 0),
             mode,
@@ -86,7 +111,8 @@ class Method:
             compression=self.compression,
             top_k_share=self.top_k_share,
             look_ahead=usual if self.look_ahead is None else self.look_ahead,
-            momentum_warmup_updates=_OUTER_MOMENTUM_WARMUP_UPDATES * warms_up,
+            momentum_warmup_updates=_OUTER_MOMENTUM_WARMUP_UPDATES * self.fragment_count * warms_up,
+            fragments=self.fragment_count,
         )
 
     def require_fit_for_scaler(self) -> None:

@@ -1,6 +1,6 @@
 """Pushes the change that the worker's own optimizer made, and reads the job's weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,7 @@ class Pusher:
         self.holds_prediction = False  # The weights that it last read are the shards' look-ahead.
         self.stored: StoredWeights | None = None  # While they stand in its place.
         self.has_steps = False  # That are not pushed yet.
+        self._remembered = shared.outgoing  # The weights as the last step left them, while there are such.
         self._local_steps = 0
         self._has_backward = False  # Since the last step.
         self._samples_ahead = 0  # A push needs a sample, even where no batch is behind it.
@@ -119,7 +120,7 @@ class Pusher:
 
     @property
     def _after_last_step(self) -> list[torch.Tensor]:
-        return self._shared.outgoing if self.has_steps else self._shared.incoming
+        return self._remembered if self.has_steps else self._shared.incoming
 
     def on_output(self, call: Pass) -> None:
         """A step that the loss scaler skipped still ends a clock, or the others would soon wait for it."""
@@ -188,7 +189,7 @@ class Pusher:
         self.restore_settings()
         optimizer, method = self._optimizer, self._replica.method
         gain = self._gain_of(optimizer).at(self._worker.live_workers, self._replica.steps + 1)
-        takes_dana = self._is_single and method.correction == "auto" and method.steps_per_push == 1
+        takes_dana = self._is_single and method.corrects_staleness
         for group in optimizer.param_groups if optimizer else ():
             if takes_dana and isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]:
                 self._set_for_this_step(group, "nesterov", True)
@@ -214,6 +215,9 @@ class Pusher:
             self._look_for_projection(self._optimizer)
         self._has_backward = False
         self._local_steps += ends_batch
+        self._push_if_due()
+
+    def _push_if_due(self) -> None:
         if self._local_steps >= self._replica.method.steps_per_push:
             self._push([parameter.detach() for parameter in self._shared.weights])
         else:
@@ -237,36 +241,54 @@ class Pusher:
         self._stop_look_ahead()
 
     def _remember(self) -> None:
-        for parameter, remembered in zip(self._shared.weights, self._shared.outgoing, strict=True):
+        for parameter, remembered in zip(self._shared.weights, self._remembered, strict=True):
             remembered.copy_(parameter.detach())
         self.has_steps, self.stored = True, None
 
     def flush(self) -> None:
         """Pushes whatever steps have not been pushed yet."""
         if self.has_steps:
-            self._push(self._shared.outgoing)
+            self._push(self._remembered)
         self._local_steps = 0
 
+    def before_exit(self) -> None:
+        """Comes in the place of flush()."""
+
     def _push(self, weights: list[torch.Tensor]) -> None:
-        shared = self._shared
-        samples = shared.take_samples() - self._samples_ahead
-        self._samples_ahead = max(1 - samples, 0)
-        shared.begin(max(samples, 1))
         self._local_steps, self.has_steps, self.stored = 0, False, None
+        self._begin(weights, range(len(weights) + 1))
+        self.show_weights(self._finish().looked_ahead)
+
+    def _take_samples(self) -> int:
+        return self._shared.take_samples()
+
+    def _begin(self, weights: list[torch.Tensor], places: Sequence[int], fragment: int | None = None) -> None:
+        """The place after the parameters is the header's."""
+        shared = self._shared
+        samples = self._take_samples() - self._samples_ahead
+        self._samples_ahead = max(1 - samples, 0)
+        shared.begin(max(samples, 1), fragment)
         workers = self._worker.live_workers
-        for at in reversed(range(len(weights))):
-            as_read, precision = shared.incoming[at], shared.weights[at].dtype
-            as_read = as_read if precision == torch.float32 else as_read.to(precision).float()
-            change = torch.sub(as_read, weights[at], out=shared.outgoing[at])
+        for at in reversed(places):
+            if at == len(weights):
+                shared.unused([at])
+                continue
+            change = torch.sub(self._as_read(at), weights[at], out=shared.outgoing[at])
             if (gain := self._gains[at].at(workers, self._replica.steps)) != 1:
                 change.mul_(gain)
             shared.ready(at)
-        shared.unused([len(weights)])
-        result = shared.finish()
+
+    def _as_read(self, at: int) -> torch.Tensor:
+        """With the rounding of the parameter's type, which is no step."""
+        as_read, precision = self._shared.incoming[at], self._shared.weights[at].dtype
+        return as_read if precision == torch.float32 else as_read.to(precision).float()
+
+    def _finish(self) -> _core.StepResult:
+        result = self._shared.finish()
         self.is_sync_due |= result._cut_due
-        self.show_weights(result.looked_ahead)
         if result.chunks_refused:
             self._drop_bad_state()
+        return result
 
     def show_weights(self, are_predicted: bool = False) -> None:
         """An edited parameter stays as it is, and so does the knowledge of what it was."""

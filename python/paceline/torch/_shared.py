@@ -150,9 +150,9 @@ class Shared:
         self.incoming[at] = self._shaped(self.table.weights(at), at)
         return self.incoming[at]
 
-    def begin(self, samples: int) -> None:
+    def begin(self, samples: int, fragment: int | None = None) -> None:
         with self.waiting.lock:
-            self.table.begin(samples)
+            self.table.begin(samples, fragment)
 
     def ready(self, at: int) -> None:
         self.home.catch_up()

@@ -37,6 +37,8 @@ class Table {
   [[nodiscard]] std::uint64_t samples() const { return table_.samples(); }
 
   [[nodiscard]] Step begin(std::uint64_t samples);
+  [[nodiscard]] Step begin_fragment(std::uint32_t fragment, std::uint64_t samples);
+  [[nodiscard]] std::uint32_t fragment_of(std::size_t tensor) const { return table_.fragment_of(tensor); }
   StepResult push_pull(std::uint64_t samples);
   StepResult push(std::uint64_t samples);
   StepResult pull();

@@ -106,6 +106,11 @@ class Table {
   /// Starts a step whose gradients are means over `samples`. With 0 samples, it only moves the clock on. The report
   /// counts `computed` as a part of it, for work that was done before, such as local steps.
   [[nodiscard]] Step begin(std::uint64_t samples, std::chrono::microseconds computed = {}) const;
+  /// Starts a step that pushes and reads only the tensors of one fragment, and touches no other; see
+  /// Consistency::fragments. Those travel once they are ready, so a program with weights of its own can compute on
+  /// until it calls finish(). The table must lie on shards.
+  [[nodiscard]] Step begin_fragment(std::uint32_t fragment, std::uint64_t samples) const;
+  [[nodiscard]] std::uint32_t fragment_of(std::size_t tensor) const;
   /// A whole step, in one round trip.
   [[nodiscard]] boost::asio::awaitable<StepResult> push_pull(std::uint64_t samples) const;
   /// A step that reads nothing. It returns when the push has been applied.

@@ -109,7 +109,7 @@ class Plugin {
   std::size_t settings_bytes_ = 0;
 };
 
-enum class Codec : std::uint8_t { none, bf16, fp16, top_k };
+enum class Codec : std::uint8_t { none, bf16, fp16, top_k, int8, int4 };
 /// In that order.
 [[nodiscard]] std::span<const std::string_view> codec_names();
 [[nodiscard]] Codec codec_called(std::string_view name);
@@ -120,16 +120,18 @@ struct Compression {
   double share = 0.01;  ///< Of the values that a push under top_k sends, up to 0.5.
 };
 
-/// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce() or mode_preset().
+/// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce(), gossip() or mode_preset().
 struct Consistency {
   /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
   bool in_rounds = true;
-  /// How many clocks a reader may be ahead of the slowest worker. Empty for no bound.
+  /// How many clocks a reader may be ahead of the slowest worker; or under gossip, may take while its exchange
+  /// travels. Empty for no bound.
   std::optional<std::uint32_t> staleness = 0;
   /// The factor on the rate for a push that is applied singly. Empty for 1/P with SGD and 1/√P otherwise, to which Adam
   /// rises from 1/P over a dense table's first 100 clocks.
   std::optional<float> push_scale;
-  /// Whether the workers own the chunks themselves, in a ring, so that the table needs no shard.
+  /// Whether the workers own the chunks themselves, so that the table needs no shard. In rounds they form a ring, and
+  /// otherwise they gossip.
   bool on_ring = false;
   /// How many clocks beyond `staleness` the fastest worker may be let run, up to 1,000.
   std::uint32_t stretch = 0;
@@ -142,6 +144,8 @@ struct Consistency {
   /// A stale read is of where the weights will be after so many pushes from each other worker, if they move as they
   /// have lately. 0 turns it off, and a round ignores it. Empty for the default in docs/consistency.md.
   std::optional<float> look_ahead;
+  /// Cuts the table into so many runs of tensors, of about equal size, for Table::begin_fragment(). Up to 1,000.
+  std::uint32_t fragments = 1;
 };
 
 [[nodiscard]] Consistency bsp();
@@ -149,6 +153,9 @@ struct Consistency {
 [[nodiscard]] Consistency asp();
 /// BSP by ring all-reduce. Every worker must take every step, and a step overwrites the gradients.
 [[nodiscard]] Consistency allreduce();
+/// Each worker runs the rule on a replica of its own, and averages that with one peer's while it computes. A cut gives
+/// all the mean of the replicas, and of the rule's states.
+[[nodiscard]] Consistency gossip(std::uint32_t staleness = 3);
 
 [[nodiscard]] std::span<const std::string_view> mode_names();
 
