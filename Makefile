@@ -31,7 +31,7 @@ export DATA
 	test-gpu-bundle soak fuzz lint lint-each format compare compare-pytorch compare-redis study-habits study-scaling \
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
 	study-tables study-checkpoints study-replication compare-failover check-models arrow configure \
-	test-older-libraries compare-collectives compare-trainer portable-wheel study-encryption study-hosts \
+	test-older-libraries compare-collectives compare-trainer portable-wheel study-encryption study-hosts study-wan \
 	test-kubernetes test-spark test-prometheus test-macos test-arm64
 
 run: configure
@@ -230,6 +230,16 @@ study-encryption: build
 study-hosts: python
 	scripts/install-packages studies
 	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_hosts.py
+
+# torchft gets a folder of its own, so that it shares the PyTorch of the other variants and the tests do not see it.
+study-wan: configure python
+	scripts/install-packages studies
+	cmake --build --preset $(PRESET) --target delay_line
+	test -d build/torchft/torchft || { \
+		install="build/pytorch/bin/pip install --quiet --disable-pip-version-check --upgrade --target build/torchft" && \
+		$$install opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0 && \
+		$$install --no-deps torchft==0.2.0; }
+	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_wan.py build/$(PRESET) $(WAN_FLAGS)
 
 study-checkpoints: python
 	scripts/install-packages studies

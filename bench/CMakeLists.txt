@@ -5,3 +5,7 @@ add_executable(paceline-bench
 target_include_directories(paceline-bench PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(paceline-bench PRIVATE
   paceline::runtime paceline::kernels paceline::telemetry benchmark::benchmark fmt::fmt)
+
+if(PACELINE_LINUX)
+  add_executable(delay_line peers/delay_line.cpp)
+endif()

@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch._dynamo  # Or each worker's optimizer would import it, which takes seconds.
@@ -55,13 +55,13 @@ class Task(Protocol):
 
 
 class ByteModel(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int = 64, depth: int = 2) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, width)
         self.places = nn.Parameter(torch.randn(LENGTH, width) * 0.1)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
-            for _ in range(2)
+            for _ in range(depth)
         )
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
         nn.init.normal_(self.tokens.weight, std=0.1)
@@ -148,8 +148,54 @@ def load(task: str, folder: Path) -> Task:
     return TASKS[task](folder)
 
 
+class Copy(NamedTuple):
+    point: dict[str, float]  # Of the curve, without its loss.
+    weights: dict[str, torch.Tensor]
+
+
 def copy_of(network: nn.Module) -> dict[str, torch.Tensor]:
     return {name: each.detach().clone() for name, each in network.state_dict().items()}
+
+
+def fit(
+    rank: int, task: Task, args: argparse.Namespace, network: nn.Module, model: Any, optimizer: torch.optim.Optimizer
+) -> list[Copy]:
+    """`model` is the network in its wrapper. Rank 0 copies the weights as it goes, and every rank does at the end."""
+    job = getattr(model, "job", None)
+    copies: list[Copy] = []
+    total, start = args.rounds * args.workers * BATCH, time.monotonic()
+
+    def copy(samples: int) -> None:
+        pushed = job.stats()["bytes_pushed"] if job else 0
+        point = {"samples": samples, "seconds": time.monotonic() - start, "bytes_pushed": pushed}
+        copies.append(Copy(point, copy_of(network)))
+
+    for step, batch in enumerate(task.batches(rank, args)):
+        samples = job.samples if job else step * args.workers * BATCH
+        if (done := samples / total) >= 1:
+            break
+        if rank == 0 and done * args.points >= len(copies) + 1:
+            copy(samples)
+        factor = min((done + 1e-3) / WARM_UP, (1 + math.cos(math.pi * done)) / 2)
+        optimizer.param_groups[0]["lr"] = (args.lr or task.lr) * factor
+        optimizer.zero_grad()
+        model(batch).backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        time.sleep(args.delay_ms / 1000 * (step % args.workers == rank))
+        optimizer.step()
+    if job:
+        job.sync()
+    copy(job.samples if job else total)
+    return copies
+
+
+def evaluate(task: Task, network: nn.Module, copies: list[Copy]) -> list[dict[str, float]]:
+    curve = []
+    for point, weights in copies:
+        network.eval().load_state_dict(weights)
+        with torch.no_grad():
+            curve.append(point | {"loss": network(task.held_out).item()})
+    return curve
 
 
 def train(rank: int, task: Task, args: argparse.Namespace, folder: Path) -> None:
@@ -165,35 +211,12 @@ def train(rank: int, task: Task, args: argparse.Namespace, folder: Path) -> None
         if args.mode == "ddp"
         else paceline.torch.prepare(network, optimizer, args.mode, **options)[0]
     )
-    job = None if args.mode == "ddp" else model.job
-    copies: list[tuple[int, float, dict[str, torch.Tensor]]] = []
-    total, start = args.rounds * args.workers * BATCH, time.monotonic()
-    for step, batch in enumerate(task.batches(rank, args)):
-        samples = job.samples if job else step * args.workers * BATCH
-        if (done := samples / total) >= 1:
-            break
-        if rank == 0 and done * args.points >= len(copies) + 1:
-            copies.append((samples, time.monotonic() - start, copy_of(network)))
-        factor = min((done + 1e-3) / WARM_UP, (1 + math.cos(math.pi * done)) / 2)
-        optimizer.param_groups[0]["lr"] = (args.lr or task.lr) * factor
-        optimizer.zero_grad()
-        model(batch).backward()
-        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        time.sleep(args.delay_ms / 1000 * (step % args.workers == rank))
-        optimizer.step()
-    if job:
-        job.sync()
-    copies.append((job.samples if job else total, time.monotonic() - start, copy_of(network)))
-    if job:
-        job.close()
+    copies = fit(rank, task, args, network, model, optimizer)
+    if args.mode != "ddp":
+        model.job.close()
     dist.destroy_process_group()
     if rank == 0:
-        curve = []
-        for samples, seconds, weights in copies:
-            network.eval().load_state_dict(weights)
-            with torch.no_grad():
-                curve.append({"samples": samples, "seconds": seconds, "loss": network(task.held_out).item()})
-        (folder / "curve").write_text(json.dumps(curve))
+        (folder / "curve").write_text(json.dumps(evaluate(task, network, copies)))
 
 
 def curve_of(words: list[str]) -> str:
