@@ -81,7 +81,8 @@ OrderedJson simulate(const train::Job& job, ClusterModel cluster, StepSeconds st
     cluster.step_seconds = [&](Rank rank, Clock clock) {
       double seconds = 0;
       const auto first = clock.value * stage.steps_at(0);
-      for (std::uint64_t step = 0; step < stage.steps_at(clock.value); ++step) seconds += step_seconds(rank, first + step);
+      for (std::uint64_t step = 0; step < stage.steps_at(clock.value); ++step)
+        seconds += step_seconds(rank, first + step);
       return seconds;
     };
     const Forecast part =

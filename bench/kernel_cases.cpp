@@ -119,6 +119,8 @@ void register_kernel_cases() {
                       RegisterBenchmark("kernel/from_fp16", cast<kernels::Half::fp16>, true),
                       RegisterBenchmark("kernel/encode_bf16", encode_pushes, Codec::bf16),
                       RegisterBenchmark("kernel/encode_fp16", encode_pushes, Codec::fp16),
+                      RegisterBenchmark("kernel/encode_int8", encode_pushes, Codec::int8),
+                      RegisterBenchmark("kernel/encode_int4", encode_pushes, Codec::int4),
                       RegisterBenchmark("kernel/encode_top_k", encode_pushes, Codec::top_k)}) {
     added->Arg(256 << 10)->Arg(100 << 20)->Unit(benchmark::kMicrosecond);  // A chunk in cache, and a table in memory.
   }

@@ -45,12 +45,13 @@ OUTER = (1, 0.5, 30)  # As in Paceline's diloco: the rate, the momentum, and the
 # Buckets of 8 MB overlap one another's round trips. PowerSGD pays three all-reduces for a bucket, so it has only one.
 VARIANTS = {
     "alone": Variant("alone", {}),
-    "ddp": Variant("ddp", {"bucket_mb": 8}),
     "ddp+fp16": Variant("ddp", {"bucket_mb": 8, "fp16": True}),
     "ddp+powersgd": Variant("ddp", {"bucket_mb": 1000, "power_sgd_rank": 4}),
     "torchft-diloco": Variant("torchft", {"outer": OUTER}),
     "torchft-streaming": Variant("torchft", {"outer": OUTER, "fragments": 2, "delay_steps": 4}),
-    **{name: of_paceline(name) for name in ("bsp+int4", "diloco+int4", GOAL, "streaming-diloco", "gossip")},
+    **{name: of_paceline(name) for name in ("bsp+int4", "diloco+int4", GOAL, "gossip")},
+    # A fragment then has 5 steps to travel in, as under torchft-streaming.
+    f"{GOAL}, 2 fragments": Variant("paceline", of_paceline(GOAL).settings | {"fragments": 2}),
 }
 QUALITY_VARIANTS = ("ddp", "gossip", "bsp+int8", "bsp+int4", "diloco", "streaming-diloco", GOAL)
 

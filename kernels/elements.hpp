@@ -150,9 +150,10 @@ struct Update {
   }
 };
 
-using Kernel = std::variant<Normalise<std::uint8_t>, Normalise<float>, Fill, Relu, ReluSlopes, AddBias, Transpose,
-                            CrossEntropy, Update<SgdStep>, Update<AdamStep>, Update<AdaGradStep>, Narrow<Half::bf16>,
-                            Narrow<Half::fp16>, Widen<Half::bf16>, Widen<Half::fp16>, Sift, Quantise<8>, Quantise<4>, Dequantise<8>, Dequantise<4>>;
+using Kernel =
+    std::variant<Normalise<std::uint8_t>, Normalise<float>, Fill, Relu, ReluSlopes, AddBias, Transpose, CrossEntropy,
+                 Update<SgdStep>, Update<AdamStep>, Update<AdaGradStep>, Narrow<Half::bf16>, Narrow<Half::fp16>,
+                 Widen<Half::bf16>, Widen<Half::fp16>, Sift, Quantise<8>, Quantise<4>, Dequantise<8>, Dequantise<4>>;
 
 void run_on_host(std::size_t count, const Kernel& kernel);
 

@@ -59,7 +59,7 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       report/account_test.cpp runtime/chaos_test.cpp
       runtime/checkpoint_test.cpp runtime/control_test.cpp runtime/corrections_test.cpp runtime/guarantees_test.cpp
       runtime/group_test.cpp runtime/halves_test.cpp runtime/host_reduce_test.cpp runtime/job_state_test.cpp
-      runtime/push_order_test.cpp runtime/streaming_test.cpp
+      runtime/fragments_test.cpp runtime/gossip_test.cpp runtime/push_order_test.cpp runtime/streaming_test.cpp
       runtime/layout_test.cpp runtime/lifecycle_test.cpp runtime/look_ahead_test.cpp runtime/membership_test.cpp
       runtime/failover_test.cpp runtime/ledger_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
       runtime/simulated_link.cpp runtime/simulation.cpp

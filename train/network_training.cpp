@@ -36,7 +36,8 @@ void keep_signals_off_this_thread() {
 
 // Elsewhere no run repeats its bits, and a worker that is interrupted just pushes the steps that it has taken.
 bool needs_vote(const Stage& stage) {
-  return stage.local_steps > 0 && !stage.streams && stage.consistency.in_rounds && !stage.consistency.quorum && !stage.consistency.plugin;
+  return stage.local_steps > 0 && !stage.streams && stage.consistency.in_rounds && !stage.consistency.quorum &&
+         !stage.consistency.plugin;
 }
 
 class NetworkTraining final : public TrainingLoop {
@@ -303,7 +304,8 @@ class NetworkTraining final : public TrainingLoop {
         trainer_->send_change(parameters, [&step](std::size_t parameter) { step->ready(parameter); });
       });
     }
-    for (auto left = stage().steps_at(at.clock); left > 0; --left) co_await take_local_step(table, at, turn_start);
+    for (auto left = stage().steps_at(at.clock); left > 0; left = must_hurry() ? 0 : left - 1)
+      co_await take_local_step(table, at, turn_start);
     bool cut_due = false;
     if (step) {
       const auto computed = Time::now();
@@ -314,6 +316,12 @@ class NetworkTraining final : public TrainingLoop {
     if (requests.leaves || table.samples() + trainer_->unpushed_steps() * at.all_batches >= end)
       cut_due |= co_await push_local_steps(table, Time::now(), Time::now());
     co_return cut_due;
+  }
+
+  // Merging a fragment early changes the bits, but that is better than a stop with no checkpoint.
+  bool must_hurry() {
+    if (must_stop() && !stopping_since_) stopping_since_ = Time::now();
+    return requests.leaves || (stopping_since_ && seconds_since(*stopping_since_) > job.checkpoint.grace_seconds / 4);
   }
 
   void count_score(const models::Score& score, const Table& table) {
@@ -406,6 +414,7 @@ class NetworkTraining final : public TrainingLoop {
   std::optional<TableState> local_state_;  // From a checkpoint or an interruption, until the next local step.
   std::size_t planned_ = 0;                // The stage whose plan the table has.
   std::optional<Checkpoint> saved_;
+  std::optional<Time::time_point> stopping_since_;
   std::uint64_t drops_in_a_row_ = 0;
   models::Score recent_;
 };

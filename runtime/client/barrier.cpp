@@ -24,15 +24,15 @@ awaitable<void> WorkerRole::take_part(Purpose& purpose) {
 
 void WorkerRole::record_plan(const DeclaredTable& table) {
   const Consistency& consistency = table.spec().plan.consistency;
-  EventLog::Plan plan{
-      .at = age(),
-      .table = table.index(),
-      .mode = mode_of(consistency),
-      .waits = (consistency.staleness && !gossips(consistency)) || consistency.plugin || (consistency.quorum && consistency.quorum->distinct),
-      .bound = consistency.plugin ? std::nullopt : consistency.staleness,
-      .compression = codec_names()[static_cast<std::size_t>(consistency.compression.codec)],
-      .transport = "none",
-      .workers = view().members.size()};
+  EventLog::Plan plan{.at = age(),
+                      .table = table.index(),
+                      .mode = mode_of(consistency),
+                      .waits = (consistency.staleness && !gossips(consistency)) || consistency.plugin ||
+                               (consistency.quorum && consistency.quorum->distinct),
+                      .bound = consistency.plugin ? std::nullopt : consistency.staleness,
+                      .compression = codec_names()[static_cast<std::size_t>(consistency.compression.codec)],
+                      .transport = "none",
+                      .workers = view().members.size()};
   // A link to another host is the one that counts.
   for (const Peer* peer : data_peers()) {
     const LinkInfo& link = peer->link().info();
@@ -165,7 +165,8 @@ awaitable<void> WorkerRole::fill_tables(const Purpose& purpose) {
     is_done = false;
   }
   for (WorkerTable* table : dense_) {
-    if (table->on_ring() && !table->gossips() && (restores || !purpose.arrival.new_table || table == dense_.back())) co_await table->fetch();
+    if (table->on_ring() && !table->gossips() && (restores || !purpose.arrival.new_table || table == dense_.back()))
+      co_await table->fetch();
   }
   if (!is_done) throw PeerLost("an owner is lost");
 }

@@ -28,8 +28,8 @@ GossipRoute::GossipRoute(WorkerTable& table, std::shared_ptr<Arena> replica)
       graph_(static_cast<std::uint32_t>(members_.size()), place_),
       chunks_(table.layout().chunks),
       reduction_(table, 0),
-      window_(std::min({table.spec().window != 0 ? table.spec().window : max_slots, widest_gossip_window,
-                        samples_chunk() + 1})),
+      window_(std::min(
+          {table.spec().window != 0 ? table.spec().window : max_slots, widest_gossip_window, samples_chunk() + 1})),
       buffer_bytes_(round_up(std::max(largest_bytes(chunks_), members_.size() * sizeof(std::uint64_t)), 64)),
       buffers_(Arena::allocate((graph_.peers().size() + 1) * window_ * buffer_bytes_, Sharing::read)),
       samples_(members_.size()),
@@ -97,7 +97,8 @@ bool GossipRoute::must_wait() const {
 }
 
 GossipRoute::Buffer* GossipRoute::free_among(std::vector<Buffer>& buffers) {
-  const auto found = std::ranges::find_if(buffers, [](const Buffer& each) { return !each.notes.busy && !each.offered; });
+  const auto found =
+      std::ranges::find_if(buffers, [](const Buffer& each) { return !each.notes.busy && !each.offered; });
   return found != buffers.end() ? &*found : nullptr;
 }
 
@@ -120,7 +121,8 @@ void GossipRoute::advance() {
     send(*partner_, chunk, false, *buffer, values_of(chunk).size());
   }
   const auto is_unanswered = [](const Buffer& buffer) { return buffer.offered.has_value(); };
-  if (is_exchanging() && (is_gone(*partner_) || (offered_ > chunks_.size() && std::ranges::none_of(offers_, is_unanswered)))) {
+  if (is_exchanging() &&
+      (is_gone(*partner_) || (offered_ > chunks_.size() && std::ranges::none_of(offers_, is_unanswered)))) {
     partner_ = nullptr;
     for (Buffer& buffer : offers_) buffer.offered.reset();
     table_.role().notify();
@@ -171,10 +173,12 @@ void GossipRoute::answer(Neighbour& to, std::uint32_t chunk, std::span<const std
   const float* theirs = as_floats(offer).data();
   const auto promised = std::ranges::find(offers_, chunk, &Buffer::offered);
   std::array<kernels::Term, 3> terms{{{as_floats(values_of(chunk)).data(), 0.5F}, {theirs, -0.5F}}};
-  if (promised != offers_.end()) terms = {{terms[0], {theirs, -0.25F}, {as_floats(promised->memory.view()).data(), -0.25F}}};
+  if (promised != offers_.end())
+    terms = {{terms[0], {theirs, -0.25F}, {as_floats(promised->memory.view()).data(), -0.25F}}};
   auto* difference = reinterpret_cast<float*>(buffer.memory.data);
-  const float peak = kernels::update(kernels::SumStep{}, {std::span(terms).first(promised != offers_.end() ? 3 : 2),
-                                                          difference, difference, {}, chunks_[chunk].count});
+  const float peak = kernels::update(
+      kernels::SumStep{},
+      {std::span(terms).first(promised != offers_.end() ? 3 : 2), difference, difference, {}, chunks_[chunk].count});
   const bool mixes = peak <= largest_mixed;
   if (mixes) add(chunk, difference, -1);
   send(to, chunk, true, buffer, mixes ? offer.size() : 0);
@@ -231,8 +235,8 @@ void GossipRoute::end_step() {
 std::map<Rank, std::uint64_t> GossipRoute::samples_to_report() const {
   std::map<Rank, std::uint64_t> samples;
   for (std::uint32_t place = 0; place < members_.size(); ++place) {
-    const bool speaks_for_itself = place != place_ && table_.role().is_live(members_[place]);
-    if (samples_[place] > 0 && !speaks_for_itself) samples[members_[place]] = samples_[place];
+    const bool is_near = place == place_ || neighbours_.contains(place);
+    if (samples_[place] > 0 && is_near) samples[members_[place]] = samples_[place];
   }
   return samples;
 }

@@ -34,7 +34,8 @@ awaitable<void> GpuCopy::open() {
   direct_.assign(chunks_.size(), false);
   arrivals_.reserve(chunks_.size());
   arrivals_taken_.reserve(chunks_.size());
-  if (table_.on_ring()) paths_[DevicePath::staging] = table_.gossips() ? "gossip mixes on the host" : "a ring sums on the host";
+  if (table_.on_ring())
+    paths_[DevicePath::staging] = table_.gossips() ? "gossip mixes on the host" : "a ring sums on the host";
   if (table_.codec() != nullptr) paths_[DevicePath::staging] = "a codec runs on the host";
   const auto switched_off = why_switched_off();
   const auto is_rdma = [](const Peer* shard) {

@@ -37,7 +37,7 @@ Partial Reduction::own_part(std::uint32_t chunk, std::uint64_t used, bool& refus
   // Tested before it is mixed with the others', which it would spoil.
   refused = !std::isfinite(updater().inspect(chunks_[chunk], floats_of(gradient), used));
   if (!refused) return {gradient, used, request.samples, request.samples, request.calls_cut != 0};
-  report_refusal(chunk, true);
+  report_refusal(chunk, true, "it holds NaN or infinity");
   return {gradient, 0, 0, request.samples, request.calls_cut != 0};
 }
 
@@ -72,7 +72,7 @@ bool Reduction::conclude(std::uint32_t chunk, std::span<const Partial> parts, Oc
   partition.preserve(places_[chunk]);
   if (finite && partition.updater().apply(places_[chunk], std::span(contributions).first(parts.size()), occasion))
     return true;
-  if (is_ours) report_refusal(chunk, false);
+  if (is_ours) report_refusal(chunk, table_.gossips(), "its result would overflow");
   return false;
 }
 
@@ -82,7 +82,7 @@ void Reduction::chunk_done(std::uint32_t chunk, std::uint64_t counted, bool refu
                     {counted + (request.operation == Operation::fetch ? 0 : request.position), 0, refused, cut_due});
 }
 
-void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
+void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push, std::string_view why) {
   WorkerRole& role = table_.role();
   const Rank rank{role.options().rank};
   role.events().record(EventLog::Refusal{role.age(), table_.index(), ChunkId{chunk}, rank, table_.clock()});
@@ -91,9 +91,8 @@ void Reduction::report_refusal(std::uint32_t chunk, bool of_own_push) {
   const auto clock = table_.clock().value;
   role.log(Severity::warning,
            of_own_push
-               ? fmt::format("dropped a push to table '{}' from {} at clock {}: it holds NaN or infinity", name,
-                             role.name(), clock)
-               : fmt::format("dropped a round of table '{}' at clock {}: its result would overflow", name, clock));
+               ? fmt::format("dropped a push to table '{}' from {} at clock {}: {}", name, role.name(), clock, why)
+               : fmt::format("dropped a round of table '{}' at clock {}: {}", name, clock, why));
 }
 
 RingMessage Reduction::message(std::uint32_t chunk, const Partial& partial) const {

@@ -43,7 +43,7 @@ class Reduction {
 
  private:
   [[nodiscard]] Updater& updater() const { return table_.dense_partition()->updater(); }
-  void report_refusal(std::uint32_t chunk, bool of_own_push);
+  void report_refusal(std::uint32_t chunk, bool of_own_push, std::string_view why);
 
   WorkerTable& table_;
   const std::vector<Chunk>& chunks_;

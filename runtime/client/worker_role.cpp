@@ -177,20 +177,21 @@ awaitable<void> WorkerRole::leave() {
   if (!has_spare_) co_await router_.coordinator().await_own_coordinator();  // Or it runs until the job ends.
 }
 
-// One that has the last copy of a ring's partition must first hand that on. But the others may be waiting for this
-// very call to return, so it waits for them only so long.
+// One that has the last copy of a ring's partition, or a replica under gossip, must first hand that on. But the others
+// may be waiting for this very call to return, so it waits for them only so long.
 awaitable<void> WorkerRole::ask_to_leave() {
-  while (!has_left_) {
+  for (bool has_replica = std::ranges::any_of(dense_, &WorkerTable::gossips); !has_left_; has_replica = false) {
     at_cut_ = true;
     rest();
-    const bool has_gossiped = co_await finish_exchanges();
+    const bool has_diverged = co_await finish_exchanges();
     neighbours_.halt(true);
     events().flush();
-    router_.coordinator().send(leave_.emplace(Leave{.has_gossiped = has_gossiped}));
+    router_.coordinator().send(leave_.emplace(Leave{.has_replica = has_replica}));
     co_await until([this, asked_at = uptime()] { return !leave_ || uptime() - asked_at > options().timeouts.silence; });
-    if (leave_ && has_gossiped) {
+    if (leave_ && has_diverged) {
       log(Severity::warning, fmt::format("the others came to no cut, so {} leaves with the part of its last steps "
-                                         "that gossip had not passed on", name()));
+                                         "that gossip had not passed on",
+                                         name()));
     }
     if (leave_) router_.coordinator().send(leave_.emplace(Leave{.insists = true}));
     co_await wait_for([this] { return !leave_; }, "the coordinator");

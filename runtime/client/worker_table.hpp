@@ -118,7 +118,9 @@ class WorkerTable final : public DeclaredTable {
 
   [[nodiscard]] const ChunkRequest& request() const { return request_; }
   /// Otherwise the operation only moves the chunk's clock on.
-  [[nodiscard]] bool covers(std::uint32_t chunk) const { return !fragment_ || layout_.chunks[chunk].fragment == *fragment_; }
+  [[nodiscard]] bool covers(std::uint32_t chunk) const {
+    return !fragment_ || layout_.chunks[chunk].fragment == *fragment_;
+  }
   [[nodiscard]] const ChunkOrder& order() const { return order_; }
   /// Null unless the table is compressed.
   [[nodiscard]] WorkerCodec* codec() const { return codec_.get(); }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <queue>
 
+#include "base/errors.hpp"
 #include "runtime/consistency/gossip_graph.hpp"
 #include "runtime/consistency/plan.hpp"
-#include "base/errors.hpp"
 
 namespace paceline {
 namespace {
@@ -70,7 +70,8 @@ class Run {
   void send(Rank rank) {
     Worker& worker = workers_[rank.value];
     worker.computed = now_;
-    const double arrival = consistency_.on_ring ? now_ : pass(inbound_free_at_, now_, shares_.push) + cluster_.latency_seconds;
+    const double arrival =
+        consistency_.on_ring ? now_ : pass(inbound_free_at_, now_, shares_.push) + cluster_.latency_seconds;
     events_.push({arrival, rank, worker.attempt});
   }
 
@@ -110,9 +111,10 @@ class Run {
   // The answer to a chunk overlaps the push of the next, so answers start with the push that frees them.
   void answer(Rank rank) {
     const double others = cluster_.workers - 1.0;
-    const double back = consistency_.on_ring
-                            ? now_ + 2 * others * (link_seconds_ / cluster_.workers + cluster_.latency_seconds)
-                            : std::max(now_, pass(outbound_free_at_, push_began_, shares_.pull)) + cluster_.latency_seconds;
+    const double back =
+        consistency_.on_ring
+            ? now_ + 2 * others * (link_seconds_ / cluster_.workers + cluster_.latency_seconds)
+            : std::max(now_, pass(outbound_free_at_, push_began_, shares_.pull)) + cluster_.latency_seconds;
     const Worker& worker = workers_[rank.value];
     const double computed = worker.computes ? std::max(now_, worker.began) : worker.computed;
     result_.compute_seconds += computed - worker.began;

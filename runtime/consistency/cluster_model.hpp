@@ -16,9 +16,9 @@ struct ClusterModel {
   std::uint64_t clocks = 1;  ///< It runs until the workers have made so many pushes each, on average.
   /// Whether a worker gives up a step as soon as its push could only be dropped. Paceline's own workers do not.
   bool cancels_late = false;
+  std::function<double(Rank, Clock)> step_seconds;
   /// Whether a push is of one fragment, and travels during the next clock's steps.
   bool streams = false;
-  std::function<double(Rank, Clock)> step_seconds;
 };
 
 struct Forecast {

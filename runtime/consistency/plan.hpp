@@ -19,7 +19,9 @@ constexpr double max_top_k_share = 0.5;
 
 [[nodiscard]] inline bool is_compressed(const Plan& plan) { return plan.consistency.compression.codec != Codec::none; }
 
-[[nodiscard]] inline bool gossips(const Consistency& consistency) { return consistency.on_ring && !consistency.in_rounds; }
+[[nodiscard]] inline bool gossips(const Consistency& consistency) {
+  return consistency.on_ring && !consistency.in_rounds;
+}
 
 /// Of the values that a pull under top-k sends, if a push sends `share`.
 [[nodiscard]] double top_k_pull_share(double share);

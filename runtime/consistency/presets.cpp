@@ -28,8 +28,8 @@ Correction correction_called(std::string_view name) {
 Codec codec_called(std::string_view name) { return value_called<Codec>(name, codec_names(), "compression"); }
 
 std::span<const std::string_view> mode_names() {
-  static constexpr std::array<std::string_view, 10> names{"bsp",    "ssp",          "asp",     "allreduce",    "dssp",
-                                                         "k-sync", "k-batch-sync", "k-async", "k-batch-async", "gossip"};
+  static constexpr std::array<std::string_view, 10> names{
+      "bsp", "ssp", "asp", "allreduce", "dssp", "k-sync", "k-batch-sync", "k-async", "k-batch-async", "gossip"};
   return names;
 }
 

@@ -113,8 +113,8 @@ bool EventHandler::from_worker(Rank rank, Control& message) {
   if (auto* call = std::get_if<Call>(&message)) return take_call(rank, *call);
   if (job_.arrivals.contains(rank) || !(job_.is_published || job_.is_inherited)) return false;
   if (const auto* leave = std::get_if<Leave>(&message)) {
-    leave->insists ? let_go(rank) : (void)(job_.leaving[rank] = leave->has_gossiped);
-    if (leave->has_gossiped) tell(view_.members, CutRequest());
+    leave->insists ? let_go(rank) : (void)(job_.leaving[rank] = leave->has_replica);
+    if (leave->has_replica) tell(view_.members, CutRequest());
     return true;
   }
   if (arrival == nullptr) return false;
@@ -245,14 +245,15 @@ bool EventHandler::has_last_copy(Rank rank) const {
     return false;
   return std::ranges::any_of(std::views::iota(0U, static_cast<std::uint32_t>(job_.tables.size())), [this](auto table) {
     const Plan& plan = job_.plan_of(table);
-    return plan.consistency.on_ring && !state_slots(plan, 1).empty() && !suits_butterfly(job_.tables[table]) && !gossips(plan.consistency);
+    return plan.consistency.on_ring && !state_slots(plan, 1).empty() && !suits_butterfly(job_.tables[table]) &&
+           !gossips(plan.consistency);
   });
 }
 
 void EventHandler::let_leavers_go() {
   const bool is_everyone = job_.leaving.size() == view_.members.size();
-  for (const auto& [rank, has_gossiped] : std::map(job_.leaving)) {
-    if (is_everyone || !(has_gossiped || has_last_copy(rank))) let_go(rank);
+  for (const auto& [rank, has_replica] : std::map(job_.leaving)) {
+    if (is_everyone || !(has_replica || has_last_copy(rank))) let_go(rank);
   }
   if (job_.arrivals.empty()) return;
   for (const Rank rank : job_.leaving | std::views::keys) tell({rank}, Stay());

@@ -176,8 +176,10 @@ awaitable<std::optional<LinkSpeed>> Router::time_a_link() try {
   const auto quickest = std::min(ends[1] - ends[0], ends[2] - ends[1]);
   const double speed = group * probe_bytes / std::max(seconds(quickest), 1e-6);
   const bool is_lower_bound = quickest < 2 * round_trip;
-  role_.log(Severity::info, fmt::format("the link from {} to {} carries {} {:.0f} Mbit/s, with a round trip of {:.1f} ms", role_.name(),
-                                        name_of(shard.rank), is_lower_bound ? "at least" : "about", speed * 8e-6, seconds(round_trip) * 1e3));
+  role_.log(
+      Severity::info,
+      fmt::format("the link from {} to {} carries {} {:.0f} Mbit/s, with a round trip of {:.1f} ms", role_.name(),
+                  name_of(shard.rank), is_lower_bound ? "at least" : "about", speed * 8e-6, seconds(round_trip) * 1e3));
   co_return LinkSpeed{speed, seconds(round_trip), is_lower_bound};
 } catch (const PeerLost&) {
   co_return std::nullopt;

@@ -35,8 +35,9 @@ void encode_integers(float* values, std::size_t count, std::byte* to) {
 
 template <int Bits>
 void decode_integers(const std::byte* from, std::size_t count, float* to, bool adds) {
-  run_vectors(count, kernels::Dequantise<Bits>{reinterpret_cast<const std::uint16_t*>(from),
-                                               reinterpret_cast<const std::uint8_t*>(from + scale_bytes(count)), to, adds});
+  run_vectors(count,
+              kernels::Dequantise<Bits>{reinterpret_cast<const std::uint16_t*>(from),
+                                        reinterpret_cast<const std::uint8_t*>(from + scale_bytes(count)), to, adds});
 }
 
 }  // namespace

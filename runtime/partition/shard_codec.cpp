@@ -50,6 +50,15 @@ const float* ShardCodec::gradient(Rank worker, std::size_t chunk, const ChunkReq
                                                                                            : nullptr;
 }
 
+const float* ShardCodec::take_gradient(Rank worker, std::size_t chunk, std::uint64_t used,
+                                       std::span<const std::byte>& codes) {
+  const auto bytes = pushes_.payload_bytes(chunks_[chunk], used);
+  if (!readers_.contains(worker) || bytes > codes.size()) return nullptr;
+  float* gradient = readers_.at(worker).gradient.data();
+  const auto payload = std::exchange(codes, codes.subspan(bytes)).first(bytes);
+  return pushes_.decode(chunks_[chunk], used, payload, gradient, false) ? gradient : nullptr;
+}
+
 void ShardCodec::before_round(std::size_t chunk) {
   if (in_rounds_ && !takes_means_) std::copy_n(store_.weights(chunk), chunks_[chunk].count, scratch_.begin());
 }

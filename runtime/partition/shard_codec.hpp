@@ -24,6 +24,10 @@ class ShardCodec {
   [[nodiscard]] const float* gradient(Rank worker, std::size_t chunk, const ChunkRequest& push,
                                       std::span<const std::byte> payload);
 
+  /// The same for a backup, whose `codes` start with such a payload. It takes that off.
+  [[nodiscard]] const float* take_gradient(Rank worker, std::size_t chunk, std::uint64_t used,
+                                           std::span<const std::byte>& codes);
+
   /// These two come before and after the rule has updated the store from a round. `used` names what it changed.
   void before_round(std::size_t chunk);
   void after_round(std::size_t chunk, std::uint64_t used, float* residual);

@@ -121,6 +121,8 @@ class ShardTable final : public ServedTable {
   [[nodiscard]] Contribution stage(std::uint32_t chunk, Outgoing& record);
   [[nodiscard]] ChunkProgress progress_of(std::uint32_t chunk) const;
   [[nodiscard]] LastPush last_push(std::uint32_t chunk, Rank worker) const;
+  void pack_codes(std::uint32_t chunk, std::byte* to, DecidedUpdate& update);
+  [[nodiscard]] const float* unpack_codes(std::uint32_t chunk, std::span<const std::byte> codes);
   void send_record(std::uint32_t chunk, const Ruling& ruling, std::span<const Contribution> push,
                    const Occasion& occasion, Outgoing& record);
   void follow(std::uint32_t chunk, const ChunkProgress& progress);

@@ -73,6 +73,39 @@ LastPush ShardTable::last_push(std::uint32_t chunk, Rank worker) const {
   return {clock, gathered_at, static_cast<std::uint16_t>(worker.value), request.was_refused, request.was_dropped};
 }
 
+// In the place of their sum, if they are shorter, as a few pushes in few bits are.
+void ShardTable::pack_codes(std::uint32_t chunk, std::byte* to, DecidedUpdate& update) {
+  const auto& requests = states_[chunk].requests;
+  std::size_t bytes = 0;
+  for (const Contribution& part : parts_) {
+    const Request& request = requests[part.worker.value];
+    if (part.used != 0 && (request.message.is_coded == 0 || part.gradient != gradient_of(chunk, part.worker))) return;
+    bytes += sizeof(PushSummary) + request.payload.bytes().size();
+  }
+  if (bytes >= update.gradient_bytes) return;
+  for (const Contribution& part : parts_) {
+    const PushSummary summary = summary_of(part);
+    std::memcpy(to, &summary, sizeof summary);
+    to = std::ranges::copy(requests[part.worker.value].payload.bytes(), to + sizeof summary).out;
+  }
+  update.packing = Packing::codes;
+  update.gradient_bytes = static_cast<std::uint32_t>(bytes);
+}
+
+// Returns their sum, with the bits of the primary's; or null if they are malformed.
+const float* ShardTable::unpack_codes(std::uint32_t chunk, std::span<const std::byte> codes) {
+  parts_.clear();
+  while (codec_ && codes.size() >= sizeof(PushSummary)) {
+    PushSummary summary;
+    std::memcpy(static_cast<void*>(&summary), codes.data(), sizeof summary);
+    codes = codes.subspan(sizeof summary);
+    parts_.push_back(push_in(summary, codec_->take_gradient(summary.worker, chunk, summary.used, codes)));
+    if (parts_.back().gradient == nullptr) return nullptr;
+  }
+  if (parts_.empty()) return nullptr;
+  return parts_.size() > 1 ? partition_->updater().sum(chunk, parts_, unpacked_.data()).gradient : parts_[0].gradient;
+}
+
 void ShardTable::send_record(std::uint32_t chunk, const Ruling& ruling, std::span<const Contribution> push,
                              const Occasion& occasion, Outgoing& record) {
   DecidedUpdate update{.progress = progress_of(chunk),
@@ -83,8 +116,10 @@ void ShardTable::send_record(std::uint32_t chunk, const Ruling& ruling, std::spa
                        .pushes = static_cast<std::uint32_t>(occasion.pushes),
                        .action = static_cast<std::uint32_t>(ruling.action)};
   if (update.push.used != 0) update.gradient_bytes = static_cast<std::uint32_t>(chunks_[chunk].bytes());
-  if (update.push.used != 0 && codec_)
+  if (update.push.used != 0 && codec_) {
     pack_gradient(chunks_[chunk], unpacked_.data(), record.memory.data + sizeof update, update);
+    pack_codes(chunk, record.memory.data + sizeof update, update);
+  }
   std::memcpy(record.memory.data, &update, sizeof update);
   std::size_t bytes = sizeof update + update.gradient_bytes;
   for (const Rank worker : ruling.pushes) {
@@ -120,8 +155,7 @@ bool ShardTable::copy_more() {
 void ShardTable::expect_records(Peer& primary) {
   if (chunks_.empty()) return;
   const auto slots = inbox_window(spec_, primary.link().info().transport, chunks_, 1).slots;
-  primary.link().open_inbox(lane_of_table(index_),
-                            {std::min(2 * slots, records_in_flight(spec_)), record_bytes()});
+  primary.link().open_inbox(lane_of_table(index_), {std::min(2 * slots, records_in_flight(spec_)), record_bytes()});
 }
 
 void ShardTable::follow(std::uint32_t chunk, const ChunkProgress& progress) {
@@ -162,9 +196,10 @@ void ShardTable::follow(std::span<const std::byte> payload) {
     std::memcpy(static_cast<void*>(&last), rest.data(), sizeof last);
     follow(chunk, last);
   }
-  Contribution push = push_in(
-      update.push,
-      unpack_gradient(chunks_[chunk], update, payload.subspan(sizeof update, update.gradient_bytes), unpacked_));
+  const auto packed = payload.subspan(sizeof update, update.gradient_bytes);
+  Contribution push = push_in(update.push, update.packing == Packing::codes
+                                               ? unpack_codes(chunk, packed)
+                                               : unpack_gradient(chunks_[chunk], update, packed, unpacked_));
   if (push.gradient == nullptr) throw out_of_turn();
   push.peak = partition_->updater().inspect(chunks_[chunk], push.gradient, push.used);
   (void)execute(chunk, static_cast<Ruling::Action>(update.action), {&push, update.push.is_present != 0 ? 1U : 0U},

@@ -40,8 +40,8 @@ struct PushSummary {
   std::uint32_t is_present = 0;
 };
 
-/// See record_packing.hpp.
-enum class Packing : std::uint32_t { none, nonzero, upper_halves };
+/// See record_packing.hpp. With `codes`, each push of the update is there as it came, after its PushSummary.
+enum class Packing : std::uint32_t { none, nonzero, upper_halves, codes };
 
 /// Starts the payload of a lent record. The gradient follows if any segment is used, and then a LastPush for each
 /// worker whose clock the update ended.

@@ -80,7 +80,7 @@ struct Arrival {
   std::vector<Clock> loaded_clocks;  ///< Those of what it loads.
   std::optional<Replan> replan;
   std::optional<HostSlot> host_slot;
-  GossipSamples gossip_samples;  ///< Its own, and what it has heard of those who are gone.
+  GossipSamples gossip_samples;  ///< Its own, and its peers', who may never arrive.
 };
 
 /// Worker to shard: it has gone to a cut, so nobody is to wait for it in this epoch.
@@ -97,8 +97,8 @@ struct Attach {
 /// From a worker or a shard that leaves; or from the coordinator to a shard that may go. A worker may go once it is
 /// named in a Departure.
 struct Leave {
-  bool insists = false;  ///< It has waited long enough for a ring to take its partition.
-  bool has_gossiped = false;  ///< Its replica must first go into the mean.
+  bool insists = false;      ///< It has waited long enough for a ring to take its partition.
+  bool has_replica = false;  ///< Under gossip. That must first go into the mean.
 };
 /// Coordinator to a worker that asked to leave: first help to form the ring again.
 struct Stay {};

@@ -53,7 +53,7 @@ struct Layout {
   /// With only the chunks of `owner`.
   [[nodiscard]] Layout part_of(std::uint32_t owner) const;
 
-  std::vector<std::size_t> tensor_offsets;                                  ///< Each on a cache line.
+  std::vector<std::size_t> tensor_offsets;  ///< Each on a cache line.
   std::vector<std::uint32_t> tensor_fragments;
   std::map<std::string, std::pair<std::size_t, std::size_t>> tensor_spans;  ///< By name: the offset and the count.
   std::vector<Chunk> chunks;  ///< In the default order of pushing. Even an empty table has one, for its clock.

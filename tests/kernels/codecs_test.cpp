@@ -74,6 +74,37 @@ TEST(Codecs, CodesAreThoseOfTheStandards) {
   EXPECT_THAT(codes, testing::ElementsAre(0x3C00, 0xC100, 0x3C04, 0x3C0C, 0x3C00, 0x3C02, 0x0400));
 }
 
+template <int Bits>
+void expect_sound_integers(std::mt19937& random) {
+  auto given = wild_floats(random, 1 + random() % 300, std::ldexp(1.0F, static_cast<int>(random() % 260) - 140));
+  if (random() % 4 == 0) std::fill_n(given.begin(), std::min(given.size(), scale_group), 0);
+  const auto groups = (given.size() + scale_group - 1) / scale_group;
+  std::array left{given, given};
+  std::array sent{given, given};
+  std::array scales{std::vector<std::uint16_t>(groups), std::vector<std::uint16_t>(groups)};
+  std::array codes{std::vector<std::uint8_t>(groups * Bits * 8, 1), std::vector<std::uint8_t>(groups * Bits * 8, 2)};
+  run_vectors(Quantise<Bits>{left[0].data(), scales[0].data(), codes[0].data(), given.size()});
+  run_vectors(given.size(), Dequantise<Bits>{scales[0].data(), codes[0].data(), sent[0].data()});
+  for (std::size_t group = 0; group < groups; ++group)
+    Quantise<Bits>{left[1].data(), scales[1].data(), codes[1].data(), given.size()}(group);
+  for (std::size_t at = 0; at < given.size(); ++at) {
+    Dequantise<Bits>{scales[1].data(), codes[1].data(), sent[1].data()}(at);
+    const auto first = at / scale_group * scale_group;
+    const double largest = peak(std::span(given).subspan(first, std::min(scale_group, given.size() - first)));
+    const double half_step = largest / (Bits == 8 ? 254 : 14) * 1.01;
+    ASSERT_LE(std::abs(left[0][at]), largest < 0x1p-100 ? largest : half_step) << given[at];
+    ASSERT_TRUE(given[at] != 0 || sent[0][at] == 0);
+  }
+  ASSERT_TRUE(std::tie(left[0], scales[0], codes[0], sent[0]) == std::tie(left[1], scales[1], codes[1], sent[1]));
+  run_vectors(given.size(), Dequantise<Bits>{scales[0].data(), codes[0].data(), left[0].data(), true});
+  ASSERT_EQ(left[0], given);
+}
+
+TEST(Codecs, IntegersAreNearestLoseNothingAndEqualTheirTwins) {
+  on_each_instruction_set(expect_sound_integers<8>);
+  on_each_instruction_set(expect_sound_integers<4>);
+}
+
 TEST(Codecs, TopKTakesWhatASortWouldAndEqualsItsTwin) {
   on_each_instruction_set([](std::mt19937& random) {
     const auto given = wild_floats(random, 1 + random() % 700, 3);

@@ -7,7 +7,8 @@ import pytest
 from rig import TRANSPORTS
 from training import TrainingTest, model_of, pids_of, summary_of
 
-SHARES = {"bf16": 0.5, "fp16": 0.5, "top-k": 0.0208}  # Top-k spares the 1,796 floats of the small tensors.
+# Top-k spares the 1,796 floats of the small tensors.
+SHARES = {"bf16": 0.5, "fp16": 0.5, "top-k": 0.0208, "int8": 8.25 / 32, "int4": 4.25 / 32}
 
 
 class TestOnEveryTransport(TrainingTest):

@@ -86,8 +86,12 @@ class TestOnTheStrictGpu(StrictGpuTest):
         job = (*CNN, *(f"stage.{setting}" for setting in stages), "stage.2.local_steps=2", "train.batch_by_worker=[9]")
         assert result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job))
 
+    def test_streaming_with_int4_gets_the_bits_of_the_cpu(self):
+        job = (*CNN, "consistency.mode=streaming-diloco", "cluster.compression=int4")
+        assert result_of(*self.train_on_gpu(*job)) == result_of(*self.train(*job))
+
     def test_stale_modes_learn(self):
-        for mode in ("ssp", "asp"):
+        for mode in ("ssp", "asp", "gossip"):
             assert self.train_on_gpu(f"consistency.mode={mode}")[0]["test_accuracy"] > 0.95
 
     def test_a_job_stopped_on_a_gpu_goes_on_on_the_cpu_to_the_same_bits(self):

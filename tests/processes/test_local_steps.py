@@ -29,6 +29,7 @@ class TestLocalSteps(TrainingTest):
             ("consistency.mode=local-sgd", "consistency.local_steps=7", "cluster.workers=3", *ADAM),
             ("consistency.mode=diloco", "cluster.compression=top-k", *ADAM),
             ("consistency.mode=allreduce", "consistency.local_steps=5"),
+            ("consistency.mode=streaming-diloco", "consistency.fragments=3", "cluster.compression=int4", *ADAM),
         ],
         ids=" ".join,
     )
@@ -57,6 +58,19 @@ class TestLocalSteps(TrainingTest):
         self.finish(self.start_training(*job, out=out, resume=True)[0])
         assert model_of(out) == expected
 
+    def test_a_fragment_that_outlasts_the_grace_is_merged_early(self):
+        job = ("consistency.mode=streaming-diloco", "consistency.local_steps=400", "train.epochs=100")
+        out = self.stop_once(None, *job, "straggler.base_ms=100")
+        assert len(list(out.glob("checkpoints/*.local"))) == 2
+
+    def test_one_streaming_worker_with_no_outer_step_loses_no_step(self):
+        job = (*JOB, "cluster.workers=1", "consistency.outer_momentum=0")
+        plain = self.train(*job)[0]
+        streamed = self.train(*job, "consistency.mode=streaming-diloco")[0]
+        assert streamed["samples"] == plain["samples"]
+        assert streamed["test_loss"] == pytest.approx(plain["test_loss"], rel=1e-3)
+        assert streamed["bytes_pushed"] < plain["bytes_pushed"] / 6
+
     def test_when_stale_the_steps_so_far_are_pushed(self):
         job = ("consistency.mode=asp", "consistency.local_steps=400", "straggler.base_ms=100", "train.epochs=100")
         (checkpoint,) = self.stop_once(None, *job).glob("checkpoints/*.ckpt")
@@ -80,7 +94,7 @@ class TestLocalSteps(TrainingTest):
         assert "has fewer workers; the local optimizer of worker 2 starts afresh" in errors
         assert len(errors.splitlines()) == 2
 
-    @pytest.mark.parametrize("mode", ["bsp", "allreduce", "switch"])
+    @pytest.mark.parametrize("mode", ["bsp", "allreduce", "switch", "streaming-diloco", "gossip"])
     def test_workers_come_and_go(self, mode):
         job = (
             f"consistency.mode={mode}",

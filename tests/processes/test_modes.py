@@ -12,6 +12,7 @@ from training import JOB, TRAIN_SAMPLES, TrainingTest, metrics_of, model_of, pid
 
 PLUGIN = BUILD / "examples/libforgetful.so"
 MODES = ("dssp", "k-sync", "k-batch-sync", "k-async", "k-batch-async", "local-sgd", "diloco", "switch")
+MODES += ("streaming-diloco", "gossip")
 SWITCH = "consistency.mode=switch"
 
 
@@ -48,6 +49,13 @@ class TestOnEveryTransport(TrainingTest):
             assert [switch["epoch"] for switch in summary["switches"]] == [0.2, 0.4, 0.6, 0.8]
             pairs = zip(weights_of(model), expected, strict=True)
             assert all(abs(ours - theirs) < 1e-5 for ours, theirs in pairs)
+
+    def test_a_table_moves_between_gossip_streaming_and_shards(self):
+        stages = staged("gossip", "streaming-diloco", "gossip", "allreduce", "asp")
+        for transport in TRANSPORTS:
+            summary = self.train(*stages, "train.epochs=5", "cluster.workers=3", f"cluster.transport={transport}")[0]
+            assert len(summary["switches"]) == 4
+            assert summary["test_accuracy"] > 0.95
 
 
 class TestSwitch(TrainingTest):

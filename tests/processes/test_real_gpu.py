@@ -41,7 +41,10 @@ class TestOnAGpu(TrainingTest):
 
     @pytest.mark.parametrize(
         "setting",
-        [*(f"consistency.mode={mode}" for mode in ("ssp", "allreduce", "diloco")), "cluster.compression=bf16"],
+        [
+            *(f"consistency.mode={mode}" for mode in ("ssp", "allreduce", "diloco", "streaming-diloco", "gossip")),
+            "cluster.compression=bf16",
+        ],
     )
     def test_it_learns(self, setting):
         assert self.train(setting, "train.epochs=6")[0]["test_accuracy"] > 0.95

@@ -37,6 +37,22 @@ class TestSimulate(TrainingTest):
         (row,) = self.rows(*job, "--set=straggler.kind=fixed", *plugin)
         assert (row["mode"], row["staleness_max"]) == ("libforgetful.so", 7)
 
+    def test_it_counts_codecs_fragments_and_gossip(self):
+        """The model takes 80 ms to cross a link, and a step takes 10."""
+        job = (*STEADY[:2], "--model-mb=1", "--latency-us=0", "--link-gbit=0.1", "--workers=4", "--shards=4")
+
+        def step_ms(mode, *settings):
+            (row,) = self.rows(*job, f"--mode={mode}", *(f"--set={setting}" for setting in settings))
+            return 4000 / row["steps_per_second"]
+
+        assert step_ms("bsp") == pytest.approx(10 + 80, rel=0.01)
+        assert step_ms("bsp", "cluster.compression=int4") == pytest.approx(10 + 80 * 4.25 / 32, rel=0.01)
+        assert step_ms("diloco") == pytest.approx(10 + 8, rel=0.01)
+        assert step_ms("streaming-diloco") == pytest.approx(10, rel=0.01)
+        assert step_ms("streaming-diloco", "consistency.local_steps=5") == pytest.approx(16, rel=0.01)
+        assert step_ms("gossip", "consistency.staleness=20") == pytest.approx(10, rel=0.01)
+        assert step_ms("gossip", "consistency.staleness=0") == pytest.approx(10 + 80, rel=0.02)
+
     def test_it_replays_a_runs_steps_though_a_log_is_cut_short(self):
         launcher, out = self.start_training("straggler.kind=fixed", "straggler.delay_ms=20", "train.epochs=1")
         self.finish(launcher)

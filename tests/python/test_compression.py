@@ -56,7 +56,15 @@ def test_a_table_sends_its_share_and_keeps_the_rest_for_later():
 
 @pytest.mark.parametrize(
     ("consistency", "compression"),
-    [("bsp", "bf16"), ("bsp", "top-k"), ("ssp", "fp16"), ("ssp", "top-k"), ("switch", "top-k")],
+    [
+        ("bsp", "bf16"),
+        ("bsp", "top-k"),
+        ("ssp", "fp16"),
+        ("ssp", "top-k"),
+        ("switch", "top-k"),
+        ("bsp", "int4"),
+        ("ssp", "int8"),
+    ],
 )
 def test_a_model_learns_and_outlives_a_rank_with_its_shard(consistency, compression):
     def run(rank):

@@ -13,7 +13,7 @@ import paceline.torch
 
 pytestmark = pytest.mark.wrapper
 
-STALE_MODES = ["ssp", "asp", "local-sgd", "diloco"]
+STALE_MODES = ["ssp", "asp", "local-sgd", "diloco", "streaming-diloco", "gossip"]
 
 
 def still(model):

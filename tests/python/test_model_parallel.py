@@ -190,22 +190,23 @@ def test_bsp_across_pipelines_gives_one_processs_weights(averages_once, backend)
 
 
 @pytest.mark.parametrize("kind", ["pipeline", with_fsdp, with_tensor_parallelism])
-@pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
+@pytest.mark.parametrize("consistency", ["local-sgd", "diloco", "streaming-diloco"])
 def test_local_steps_across_split_replicas_equal_those_across_whole_ones(kind, consistency):
+    # Each part would be cut into other fragments than the whole.
+    settings = {"local_steps": 3, "fragments": 1 if consistency == "streaming-diloco" else None}
+
     def whole_replicas(rank):
-        model, optimizer = paceline.torch.prepare(model := network(), sgd(model), consistency, local_steps=3)
+        model, optimizer = paceline.torch.prepare(model := network(), sgd(model), consistency, **settings)
         train(model, optimizer, rank, 2)
         return weights_of(model)
 
     def script(_):
         if kind == "pipeline":
             model = stage_of(mesh := grid())
-            model, optimizer = paceline.torch.prepare(
-                model, sgd(model), consistency, local_steps=3, group=mesh["across"]
-            )
+            model, optimizer = paceline.torch.prepare(model, sgd(model), consistency, group=mesh["across"], **settings)
             train_stage(model, optimizer, mesh, infers_shapes=False)  # That pass would count as samples.
         else:
-            model, optimizer, share = sharded_job(kind, consistency, local_steps=3)
+            model, optimizer, share = sharded_job(kind, consistency, **settings)
             train(model, optimizer, *share)
         return weights_of(model)
 
@@ -217,7 +218,7 @@ def adam(model):
 
 
 @pytest.mark.parametrize("shard", [with_fsdp, with_tensor_parallelism])
-@pytest.mark.parametrize("consistency", ["ssp", "dssp", "asp", "switch"])
+@pytest.mark.parametrize("consistency", ["ssp", "dssp", "asp", "switch", "gossip"])
 def test_stale_replicas_learn_and_their_ranks_keep_the_same_whole_parameters(shard, consistency):
     def script(rank):
         options = {"switch_latest": 2 * BATCH} if consistency == "switch" else {}

@@ -61,11 +61,13 @@ def test_under_bsp_the_rest_go_on_as_if_the_dead_had_left():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 3))))
-@pytest.mark.parametrize("consistency", ["bsp", "ssp", "switch", "diloco"])
+@pytest.mark.parametrize("consistency", ["bsp", "ssp", "switch", "diloco", "streaming-diloco", "gossip"])
 def test_a_death_at_any_moment_leaves_the_rest_alike_and_learning(consistency, seed):
     def run(rank):
         transport = ("shm", "tcp")[seed % 2]
-        model, optimizer, scheduler = scheduled(normalised(), consistency, switch_latest=320, transport=transport)
+        model, optimizer, scheduler = scheduled(
+            normalised(), consistency, switch_latest=320, transport=transport, shards=4
+        )
         for step in range(60):
             if (rank, step) == (2, 30):
                 wait_for_backups(model.job, 1)

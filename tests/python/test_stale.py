@@ -11,7 +11,7 @@ from torch import nn
 
 pytestmark = pytest.mark.wrapper
 
-MODES = ["bsp", "ssp", "dssp", "asp", "switch", "local-sgd", "diloco"]
+MODES = ["bsp", "ssp", "dssp", "asp", "switch", "local-sgd", "diloco", "streaming-diloco", "gossip"]
 
 
 @pytest.mark.parametrize("consistency", MODES)

@@ -78,7 +78,7 @@ def test_the_stored_sample_of_version_3_opens_and_a_second_catching_up_is_refuse
     results(run, 1)
 
 
-@pytest.mark.parametrize("consistency", ["local-sgd", "diloco"])
+@pytest.mark.parametrize("consistency", ["local-sgd", "diloco", "streaming-diloco"])
 def test_with_local_steps_each_worker_gets_its_own_optimizers_back(consistency):
     def run(rank, stops, file):
         model, first = prepared(mlp(), lambda model: adamw(model[:2]), consistency, local_steps=4)

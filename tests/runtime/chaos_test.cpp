@@ -29,7 +29,8 @@ class Chaos {
   Chaos(std::uint64_t seed, Totals& totals)
       : world_(seed),
         totals_(totals),
-        consistency_(mode_preset(mode_names()[seed % mode_names().size()], {draw(4), 1 + draw(3), 1 + draw(3)})),
+        consistency_(
+            mode_preset(whole_update_modes()[seed % whole_update_modes().size()], {draw(4), 1 + draw(3), 1 + draw(3)})),
         options_(job_of(2 + draw(4), 1 + draw(2), draw(3))),
         has_optimizer_(!consistency_.on_ring && draw(2) == 0) {
     options_.timeouts.wait = 30s;

@@ -230,7 +230,8 @@ TEST(OnePlanSuitsEveryMode, TheRateAndTheScheduleCountAllWorkers) {
         co_await table.push_pull(8);
       }
       const Snapshot snapshot = co_await worker.snapshot();
-      EXPECT_LT(table.samples(), 3200U + 2 * 32) << mode;
+      // Under gossip, the count takes two more rounds to reach all four.
+      EXPECT_LT(table.samples(), 3200U + (mode == "gossip" ? 4 : 2) * 32) << mode;
       // 100 rounds of the global batch at a mean rate of 0.05. Where late pushes are dropped, each update is a round.
       const auto rounds = drops_late(mode) ? snapshot.tables.at("t").tensors.at("a").steps : 100;
       EXPECT_THAT(table.weights(0), Each(FloatNear(-0.0505F * static_cast<float>(rounds), 0.15F))) << mode;

@@ -13,6 +13,7 @@ TEST(Layout, ChunksCoverEveryTensorOnceWithinTheirLimits) {
     TableSpec spec{.chunk_bytes = *rc::gen::inRange(4096U, 40000U)};
     const auto size = rc::gen::oneOf(rc::gen::inRange<std::size_t>(0, 20), rc::gen::inRange<std::size_t>(0, 30000));
     for (const auto count : *rc::gen::container<std::vector<std::size_t>>(size)) spec.tensors.push_back({"", {count}});
+    spec.plan.consistency.fragments = *rc::gen::element(1U, 1U, 2U, 7U);
     const auto shards = *rc::gen::inRange(1U, 6U);
     const Layout layout(spec, shards);
 
@@ -27,6 +28,7 @@ TEST(Layout, ChunksCoverEveryTensorOnceWithinTheirLimits) {
       for (const Segment& segment : chunk.segments) {
         RC_ASSERT(chunk.offset + segment.offset == layout.tensor_offsets[segment.tensor] + covered[segment.tensor]);
         RC_ASSERT(segment.count > 0U && segment.offset + segment.count <= chunk.count);
+        RC_ASSERT(chunk.fragment == layout.tensor_fragments[segment.tensor]);
         covered[segment.tensor] += segment.count;
       }
     }
@@ -47,9 +49,20 @@ TEST(Layout, ChunksAndWindowFitASlowLinkAndOnlyThat) {
   EXPECT_EQ(fitted({12.5e6, 0}), Fit(8192, 2));
   EXPECT_EQ(fitted({12.5e6, 0}, 5), Fit(8192, 5));
   EXPECT_EQ(fitted({128e6, 0}), Fit(80000, 2));
-  EXPECT_EQ(fitted({128e6, 0.02}), Fit(262144, 5));
   EXPECT_EQ(fitted({12.5e9, 0}), Fit(262144, 0));
   EXPECT_EQ(fitted({std::nan(""), 0}), Fit(262144, 0));
+}
+
+TEST(Layout, TheWindowCoversFourRoundTripsOfALongLink) {
+  const auto in_flight = [](LinkSpeed speed, Codec codec = Codec::none) {
+    TableSpec spec{.chunk_bytes = 262144};
+    spec.plan.consistency.compression.codec = codec;
+    fit_to_link(spec, speed, 4);
+    return static_cast<double>(spec.chunk_bytes * spec.window);
+  };
+  for (const double rate : {1.25e6, 12.5e6, 125e6}) EXPECT_NEAR(in_flight({rate, 0.05}) / (rate * 0.2 / 4), 1.1, 0.1);
+  EXPECT_NEAR(in_flight({12.5e6, 0.05}, Codec::int4) / 7.5 / (12.5e6 * 0.2 / 4), 1.1, 0.1);
+  EXPECT_EQ(in_flight({12.5e6, 0.05, true}), 32 * 262144);
 }
 
 TEST(Layout, OffsetsPassFourGibibytes) {

@@ -19,7 +19,7 @@ class Ledger {
   Ledger(std::uint64_t seed, std::map<std::string, int>& totals)
       : world_(seed),
         totals_(totals),
-        consistency_(preset(mode_names()[seed % mode_names().size()])),
+        consistency_(preset(whole_update_modes()[seed % whole_update_modes().size()])),
         options_(job_of(2 + draw(3), 2 + draw(2), draw(3))),
         has_rows_(draw(2) == 0) {
     options_.timeouts = {.silence = silence, .wait = 30s};

@@ -44,7 +44,7 @@ Duration longest_step(std::string_view mode, const std::function<void(Simulation
 }
 
 TEST(Eviction, TheRestGoOnAtOnceAfterADeath) {
-  for (const auto mode : mode_names()) {
+  for (const auto mode : whole_update_modes()) {
     EXPECT_LT(longest_step(mode, [](Simulation& world) { world.kill("worker 1"); }, ""), 300ms);
   }
 }

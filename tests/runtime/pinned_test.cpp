@@ -128,7 +128,7 @@ TEST(Pinned, FinalWeightsOnEveryTransportAndShardCount) {
 
 TEST(Pinned, ForecastsOfTheSimulatorBySeed) {
   std::string forecasts;
-  for (const auto mode : mode_names()) {
+  for (const auto mode : whole_update_modes()) {
     for (const std::uint64_t seed : {1, 2, 3}) {
       const auto draw = [random = std::mt19937_64(seed)](Rank, Clock) mutable {
         return static_cast<double>(1 + random() % 1024) / 1024;

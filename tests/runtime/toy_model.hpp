@@ -13,6 +13,9 @@ using Weights = std::vector<std::vector<float>>;
 
 inline const std::vector<TensorSpec> toy_tensors{{"a", {3}}, {"b", {71, 53}}, {"c", {0}}, {"d", {}}, {"e", {2501}}};
 
+/// Those that apply each update whole, and so all but gossip, which is the last.
+inline std::span<const std::string_view> whole_update_modes() { return mode_names().first(mode_names().size() - 1); }
+
 inline bool drops_late(std::string_view mode) {
   const auto quorum = mode_preset(mode, {.staleness = 0}).quorum;
   return quorum && quorum->drops_late;

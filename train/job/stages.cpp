@@ -10,8 +10,7 @@ namespace paceline::train {
 namespace {
 
 constexpr std::int64_t default_local_steps = 10;
-constexpr std::int64_t default_steps_per_fragment = 5;
-constexpr std::int64_t most_fragments = 1000;
+constexpr std::int64_t default_fragments = 5;
 constexpr double default_outer_momentum = 0.5;
 constexpr std::uint32_t outer_momentum_warmup_updates = 30;
 constexpr std::int64_t default_stretch = 12;
@@ -74,8 +73,8 @@ std::uint32_t fragments_of(const Job::Mode& mode) {
     throw input_error("consistency.fragments is {}, but each needs a step to travel in, and local_steps is {}",
                       mode.fragments, mode.local_steps);
   }
-  const auto usual = std::clamp<std::int64_t>(mode.local_steps / default_steps_per_fragment, 1, most_fragments);
-  return static_cast<std::uint32_t>(mode.fragments != 0 ? mode.fragments : usual);
+  return static_cast<std::uint32_t>(mode.fragments != 0 ? mode.fragments
+                                                        : std::min(default_fragments, mode.local_steps));
 }
 
 // The table is cut once, for all stages.
@@ -84,8 +83,8 @@ void share_fragments(std::vector<Stage>& stages) {
   const auto fragments = first != stages.end() ? first->consistency.fragments : 1;
   for (Stage& stage : stages) {
     if (stage.streams && stage.consistency.fragments != fragments) {
-      throw input_error("one stage has {} fragments and another {}; give all the same consistency.fragments",
-                        fragments, stage.consistency.fragments);
+      throw input_error("one stage has {} fragments and another {}; give all the same consistency.fragments", fragments,
+                        stage.consistency.fragments);
     }
     stage.consistency.fragments = fragments;
   }

@@ -17,7 +17,7 @@ struct Stage {
   /// With local steps a worker runs the job's optimizer, and this is the outer one.
   Rule rule;
   std::uint32_t local_steps = 0;
-  bool streams = false;  ///< The table's fragments take turns, and travel during the local steps.
+  bool streams = false;                       ///< The table's fragments take turns, and travel during the local steps.
   std::uint32_t momentum_warmup_updates = 0;  ///< Of the outer rule.
   std::filesystem::path plugin_file;
 

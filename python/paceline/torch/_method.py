@@ -9,8 +9,7 @@ from paceline._plans import Mean, Plan, Sgd
 _DILOCO_MODES = ("diloco", "streaming-diloco")
 _LOCAL_MODES = ("local-sgd", *_DILOCO_MODES)
 _MODES = ("bsp", "ssp", "dssp", "asp", "switch", "gossip", *_LOCAL_MODES)
-_STEPS_PER_FRAGMENT = 5
-_MOST_FRAGMENTS = 1000
+_FRAGMENTS = 5
 _STEPS_WITHOUT_REPORT = 100  # Then a job with no other rule switches.
 NO_REPORT = f"the script reported no loss in its first {_STEPS_WITHOUT_REPORT} steps"
 _LOOK_AHEAD = 2
@@ -71,8 +70,7 @@ class Method:
 
     @property
     def fragment_count(self) -> int:
-        usual = min(max(self.steps_per_push // _STEPS_PER_FRAGMENT, 1), _MOST_FRAGMENTS)
-        return self.fragments or (usual if self.streams else 1)
+        return self.fragments or (min(_FRAGMENTS, self.steps_per_push) if self.streams else 1)
 
     @property
     def averages_first(self) -> bool:
@@ -102,7 +100,9 @@ class Method:
         """The shards take a change for a gradient, and scale a single one by 1/P."""
         warms_up = self.consistency in _DILOCO_MODES and self.outer_momentum is None
         momentum = _OUTER_MOMENTUM if warms_up else self.outer_momentum or 0
-        mode = "bsp" if self.consistency in _LOCAL_MODES else "asp" if self.consistency == "switch" else self.consistency
+        mode = (
+            "bsp" if self.consistency in _LOCAL_MODES else "asp" if self.consistency == "switch" else self.consistency
+        )
         usual = _LOOK_AHEAD if self.corrects_staleness else 0
         return Plan(
             Sgd(lr=self.outer_lr, momentum=momentum, nesterov=momentum != 0),

@@ -15,13 +15,13 @@ TableSpec spec_with(Codec codec, double share, std::vector<TensorShape> tensors)
 
 // Each round must move exactly the residual and the push, as floats add them, into the payload and the new residual.
 TEST(ChunkCodec, WhatWasSentPlusTheResidualEqualsWhatWasGiven) {
-  for (std::uint32_t seed = 0; seed < (PACELINE_SANITIZED ? 9 : 150); ++seed) {
+  for (std::uint32_t seed = 0; seed < (PACELINE_SANITIZED ? 10 : 250); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     std::vector<TensorShape> tensors(1 + random() % 6);
     for (auto& tensor : tensors)
       tensor = {"", {random() % 2 == 0 ? random() % 200 : random() % 40'000}, 0, random() % 5 == 0};
-    const auto spec = spec_with(static_cast<Codec>(1 + seed % 3), std::array{1e-9, 0.01, 0.5}[random() % 3], tensors);
+    const auto spec = spec_with(static_cast<Codec>(1 + seed % 5), std::array{1e-9, 0.01, 0.5}[random() % 3], tensors);
     ChunkCodec codec(spec, random() % 2 == 0 ? ChunkCodec::Direction::push : ChunkCodec::Direction::pull);
     for (const Chunk& chunk : Layout(spec, 1 + random() % 3).chunks) {
       std::vector<float> residual(chunk.count);
@@ -45,6 +45,19 @@ TEST(ChunkCodec, WhatWasSentPlusTheResidualEqualsWhatWasGiven) {
         ASSERT_TRUE(sum == expected);
       }
     }
+  }
+}
+
+TEST(ChunkCodec, TheSimulatorsSharesAreThoseOfRealPayloads) {
+  for (const auto name : codec_names().subspan(1)) {
+    const auto spec = spec_with(codec_called(name), 0.01, {{"", {16384}}});
+    const Chunk chunk = Layout({.tensors = spec.tensors, .chunk_bytes = 65536}, 1).chunks.at(0);
+    const auto share = [&](ChunkCodec::Direction way) {
+      return static_cast<double>(ChunkCodec(spec, way).payload_bytes(chunk, 1)) / 65536;
+    };
+    const auto [push, pull] = wire_shares(spec.plan.consistency.compression);
+    EXPECT_NEAR(share(ChunkCodec::Direction::push), push, 0.01 * push) << name;
+    EXPECT_NEAR(share(ChunkCodec::Direction::pull), pull, 0.01 * pull) << name;
   }
 }
 

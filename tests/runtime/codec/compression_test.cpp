@@ -10,7 +10,7 @@ namespace {
 using testing::Each;
 using testing::IsEmpty;
 
-constexpr std::array all_codecs{Codec::bf16, Codec::fp16, Codec::top_k};
+constexpr std::array all_codecs{Codec::bf16, Codec::fp16, Codec::top_k, Codec::int8, Codec::int4};
 // As toy_tensors, with one of several blocks.
 const std::vector<TensorSpec> long_tensors{{"a", {3}}, {"b", {171, 103}}, {"c", {0}}, {"d", {}}, {"e", {4501}}};
 
@@ -158,6 +158,51 @@ TEST(Compression, NoValuePoisonsAResidualOrTheWeights) {
   }
 }
 
+TEST(Compression, BlocksOfZerosAndOfSubnormalNumbersStayFinite) {
+  for (const Codec codec : {Codec::int8, Codec::int4}) {
+    const auto errors = Simulation(0).run(job_of(2, 2), [&](Worker& worker) -> awaitable<void> {
+      const Table table = co_await worker.dense("t", long_tensors, Add{}, compressed(bsp(), codec));
+      for (int step = 0; step < 3; ++step) {
+        fill_gradient(table, 7);
+        std::ranges::fill(table.gradient(1).first(4096), 0);
+        std::ranges::fill(table.gradient(1).subspan(4096, 4096), 1e-42F);
+        const StepResult result = co_await table.push_pull(1);
+        EXPECT_EQ(result.chunks_refused, 0U);
+        EXPECT_LT(result.bytes_pushed, 4 * (171 * 103 + 4505) / (codec == Codec::int8 ? 3.8 : 7));
+      }
+      EXPECT_THAT(table.weights(1).first(8192), Each(0.0F));
+      EXPECT_THAT(table.weights(1).subspan(8192), Each(testing::FloatNear(42, 0.3F)));
+      const Snapshot snapshot = co_await worker.snapshot();
+      for (const auto& [name, values] : snapshot.tables.at("t").tensors.at("b").slots)
+        EXPECT_LT(kernels::peak(values), 0.3F) << name;
+    });
+    EXPECT_THAT(errors, IsEmpty());
+  }
+}
+
+// The backup is sent the workers' codes, so a round costs two pushes, two pulls and those two again.
+TEST(Compression, UnderInt4ABackupCostsFewBytesAndTakesOverWithTheSameBits) {
+  std::array<Weights, 2> ends;
+  for (const bool kills : {false, true}) {
+    Simulation world(1);
+    const Options options{.workers = 2, .shards = 2};
+    auto errors = world.run(options, [&](Worker& worker) -> awaitable<void> {
+      const Table table =
+          co_await worker.dense("t", long_tensors, Sgd{.lr = 0.1F, .momentum = 0.9F}, compressed(bsp(), Codec::int4));
+      co_await train_toy(table, worker.rank(), 2);
+      const auto before = world.bytes_carried;
+      co_await train_toy(table, worker.rank(), 10);
+      EXPECT_LT(world.bytes_carried - before, 10 * 7 * 4 * (171 * 103 + 4505) / 7);
+      if (kills && worker.rank() == 0) world.kill("shard 0");
+      co_await train_toy(table, worker.rank(), 3);
+      ends[kills ? 1 : 0] = weights_of(table);
+    });
+    errors.erase("shard 0");
+    EXPECT_THAT(errors, IsEmpty());
+  }
+  EXPECT_TRUE(ends[0] == ends[1]);
+}
+
 TEST(Compression, AMeanKeepsItsRangeAndExactTensorsAndPassesNaNOn) {
   const auto errors = Simulation(0).run(job_of(2), [&](Worker& worker) -> awaitable<void> {
     auto tensors = long_tensors;
@@ -203,6 +248,7 @@ TEST(Compression, APlanThatNoCodecCanServeIsRefusedWithTheReason) {
     return error_of([&] { validate(Plan{Sgd{}, consistency}); });
   };
   EXPECT_THAT(verdict(compressed(allreduce(), Codec::bf16)), HasSubstr("bf16 cannot serve a ring"));
+  EXPECT_THAT(verdict(compressed(gossip(), Codec::int8)), HasSubstr("int8 cannot serve gossip"));
   EXPECT_THAT(verdict(compressed(mode_preset("k-sync", {.staleness = 0}), Codec::top_k)),
               HasSubstr("top-k cannot serve a quorum that drops"));
   EXPECT_EQ(verdict(compressed(mode_preset("k-async", {.staleness = 0}), Codec::top_k)), "(no error)");

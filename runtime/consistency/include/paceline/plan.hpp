@@ -120,7 +120,8 @@ struct Compression {
   double share = 0.01;  ///< Of the values that a push under top_k sends, up to 0.5.
 };
 
-/// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce(), gossip() or mode_preset().
+/// When a push is applied, and what a read may see. Start from bsp(), ssp(), asp(), allreduce(), gossip() or
+/// mode_preset().
 struct Consistency {
   /// Whether an update waits for a push from every worker, and takes their mean. Otherwise each is applied singly.
   bool in_rounds = true;
