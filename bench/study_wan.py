@@ -33,6 +33,7 @@ PATIENCE_S = 3600
 class Variant(NamedTuple):
     system: str
     settings: dict[str, Any]  # For that system's function in peers/wan_train.py.
+    length: float = 1  # Of the job and its schedule.
 
 
 def of_paceline(name: str) -> Variant:
@@ -43,14 +44,19 @@ def of_paceline(name: str) -> Variant:
 GOAL = "streaming-diloco+int4"
 OUTER = (1, 0.5, 30)  # As in Paceline's diloco: the rate, the momentum, and the updates over which that rises.
 # Buckets of 8 MB overlap one another's round trips. PowerSGD pays three all-reduces for a bucket, so it has only one.
+FP16 = Variant("ddp", {"bucket_mb": 8, "fp16": True})
+POWER_SGD = Variant("ddp", {"bucket_mb": 1000, "power_sgd_rank": 4})
+# DDP learns more from a step, so its quickest way to a given loss may be a shorter schedule.
 VARIANTS = {
     "alone": Variant("alone", {}),
-    "ddp+fp16": Variant("ddp", {"bucket_mb": 8, "fp16": True}),
-    "ddp+powersgd": Variant("ddp", {"bucket_mb": 1000, "power_sgd_rank": 4}),
+    "ddp+fp16": FP16,
+    "ddp+fp16, shorter": FP16._replace(length=2 / 3),
+    "ddp+powersgd": POWER_SGD,
+    "ddp+powersgd, shorter": POWER_SGD._replace(length=2 / 3),
     "torchft-diloco": Variant("torchft", {"outer": OUTER}),
-    "torchft-streaming": Variant("torchft", {"outer": OUTER, "fragments": 2, "delay_steps": 4}),
-    **{name: of_paceline(name) for name in ("bsp+int4", "diloco+int4", GOAL, "gossip")},
-    # A fragment then has 5 steps to travel in, as under torchft-streaming.
+    "torchft-streaming": Variant("torchft", {"outer": OUTER, "fragments": 2, "delay_steps": 4, "alpha": 0.5}),
+    **{name: of_paceline(name) for name in ("bsp+int4", "diloco+int4", GOAL, "streaming-diloco", "gossip")},
+    # A fragment then has 5 steps to travel in, and not 2.
     f"{GOAL}, 2 fragments": Variant("paceline", of_paceline(GOAL).settings | {"fragments": 2}),
 }
 QUALITY_VARIANTS = ("ddp", "gossip", "bsp+int8", "bsp+int4", "diloco", "streaming-diloco", GOAL)
@@ -142,14 +148,14 @@ class Study:
         return json.loads(file.read_text())
 
     def variant(self, name: str) -> Variant:
-        system, settings = VARIANTS.get(name) or of_paceline(name)
+        system, settings, length = VARIANTS.get(name) or of_paceline(name)
         if "power_sgd_rank" in settings and self.arguments.power_sgd_rank:
             settings = settings | {"power_sgd_rank": self.arguments.power_sgd_rank}
-        return Variant(system, settings)
+        return Variant(system, settings, length)
 
     def train(self, model: str, variant: Variant) -> Any:
-        steps = self.arguments.steps or STEPS[model]
-        run = {"model_name": model, "steps": steps, **variant._asdict()}
+        steps = round((self.arguments.steps or STEPS[model]) * variant.length)
+        run = {"model_name": model, "steps": steps, "system": variant.system, "settings": variant.settings}
         key = [model, steps, variant.system, *(f"{name}={value}" for name, value in variant.settings.items())]
         return self.on_hosts(key, WORKERS, lambda hosts: [rank_command(hosts, rank, run) for rank in range(WORKERS)])
 

@@ -315,6 +315,9 @@ class NetworkTraining final : public TrainingLoop {
     }
     if (requests.leaves || table.samples() + trainer_->unpushed_steps() * at.all_batches >= end)
       cut_due |= co_await push_local_steps(table, Time::now(), Time::now());
+    // The cut brings what a leaver has pushed to the other fragments, and our own weights must move with those.
+    if (cut_due && trainer_->unpushed_steps() > 0)
+      local_state_ = co_await run_on(compute_, [this] { return trainer_->local_state(); });
     co_return cut_due;
   }
 

@@ -27,6 +27,10 @@ PATIENCE = timedelta(minutes=10)
 class LargeTransformer(Transformer):
     lr = 1e-3
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.held_out = self.held_out[:256]  # Or evaluating its curve would take longer than training.
+
     def network(self) -> nn.Module:
         return ByteModel(width=384, depth=4)
 
@@ -79,6 +83,7 @@ def under_torchft(
     outer: tuple[float, float, int],
     fragments: int = 1,
     delay_steps: int = 0,
+    alpha: float = 0,
 ) -> Iterator[nn.Module]:
     import torchft
     from torchft.coordination import LighthouseServer
@@ -117,6 +122,7 @@ def under_torchft(
             LOCAL_STEPS,
             use_bucketization=True,  # Or each parameter pays the round trips of an all-reduce.
             fragment_sync_delay=delay_steps,
+            fragment_update_alpha=alpha,
         ):
             yield network
         # It goes on after a failed all-reduce, which would pass for a fast run.

@@ -29,7 +29,7 @@ class WriteCheck:
         self._samples: list[bytes] = []
         self._calls = 0
         self._written = ""
-        self.steps_under_way = 0  # Weights then change between calls.
+        self.are_changing = False  # Between calls, since a fragment travels.
 
     def add(self, name: str, view: Array, flat_on_host: NDArray[Any] | None) -> None:
         if is_tensor(view) and not view.is_inference():
@@ -40,7 +40,7 @@ class WriteCheck:
 
     def after_call(self) -> None:
         self._calls += 1
-        if not self.steps_under_way and (self._calls < _SAMPLING_PERIOD or self._calls % _SAMPLING_PERIOD == 0):
+        if not self.are_changing and (self._calls < _SAMPLING_PERIOD or self._calls % _SAMPLING_PERIOD == 0):
             self._samples = [values.tobytes() for _, values in self._sampled]
 
     def before_call(self) -> None:

@@ -28,6 +28,7 @@ class Cuts:
         self._last = ""
         self.has_pushed = False
         self.pushed_since_sync: set[str] = set()  # Or declared since.
+        self.steps_under_way = 0  # A cut must wait for those.
         self._pushed_since_due: set[str] | None = None
 
     def on_declared(self, table: str) -> None:
@@ -46,7 +47,7 @@ class Cuts:
             if not is_due:
                 return
             self._pushed_since_due = set()
-        if table == self._last or (has_pushed and table in self._pushed_since_due):
+        if not self.steps_under_way and (table == self._last or (has_pushed and table in self._pushed_since_due)):
             self.on_cut()
             self._session.worker.cut(_PASSING.encode())
         elif has_pushed:

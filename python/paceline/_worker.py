@@ -92,7 +92,7 @@ class Table:
     def exchanging(self, fragment: int, gradients: Mapping[str, Array], *, samples: int = 1) -> Iterator[None]:
         """push_pull() for the tensors that `self.fragments[fragment]` names, while the block runs.
 
-        Until it ends, make no other call on this table, and leave those tensors' weights and gradients alone.
+        Until it ends, make no other call on this table and no sync(), and leave those tensors' weights and gradients alone.
         """
         if fragment not in range(len(self.fragments)):
             raise InputError(f"the table has {len(self.fragments)} fragments, so there is no fragment {fragment}")
@@ -101,7 +101,7 @@ class Table:
         self._write(gradients, samples)
         with self._calls.on(self._name):
             self._table.begin(samples, fragment)
-            self._calls.writes.steps_under_way += 1
+            self._count_step(1)
             for at, key in enumerate(self.gradients):
                 if key in gradients:
                     self._table.ready(at)
@@ -109,8 +109,12 @@ class Table:
             yield
         finally:
             with self._calls.on(self._name):
-                self._calls.writes.steps_under_way -= 1
+                self._count_step(-1)
                 self._after(self._table.finish())
+
+    def _count_step(self, change: int) -> None:
+        self._cuts.steps_under_way += change
+        self._calls.writes.are_changing = self._cuts.steps_under_way > 0
 
     def push(self, gradients: Mapping[str, Array] | None = None, *, samples: int = 1) -> _core.StepResult:
         """Ends the clock without reading, and needs every tensor. With 0 samples, it only moves the clock on."""

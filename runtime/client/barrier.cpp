@@ -44,9 +44,7 @@ void WorkerRole::record_plan(const DeclaredTable& table) {
 }
 
 awaitable<bool> WorkerRole::repair_ring(const WorkerTable& stepping) {
-  const auto is_stepping = [&](const auto& table) {
-    return table.get() != &stepping && table->activity() != Activity::between_steps;
-  };
+  const auto is_stepping = [&](const auto& table) { return table.get() != &stepping && table->is_busy(); };
   if (std::ranges::any_of(tables_, is_stepping)) {
     abort(running_error("the ring lost a worker while several tables were in a step, and cannot be formed again"));
   }

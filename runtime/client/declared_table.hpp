@@ -28,6 +28,7 @@ class DeclaredTable {
   /// True once for each plan that it has had.
   bool take_news_of_plan() { return std::exchange(plan_is_new_, false); }
 
+  [[nodiscard]] bool is_busy() const { return busy_; }
   /// Throws Error if an operation is under way.
   void require_idle() const {
     if (busy_) throw input_error("table '{}' has an operation under way; finish that first", spec_.name);

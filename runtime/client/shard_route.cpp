@@ -51,7 +51,8 @@ class ShardRoute final : public Route, private HostReducer::Shards {
       throw out_of_turn();
     }
     if (codec_ != nullptr) {
-      codec_->take(chunks_[chunk], table_.request(), reply, lease.bytes(), floats_in(table_.chunk_weights(chunk)));
+      const bool is_base = !fetches() || table_.spec().plan.consistency.in_rounds;
+      codec_->take(chunks_[chunk], is_base, reply, lease.bytes(), floats_in(table_.chunk_weights(chunk)));
       // The rest of a refused push would have the next ones refused too.
       if (reply.refused != 0 && requests_[chunk].code) codec_->drop_residual(chunks_[chunk]);
     }

@@ -199,7 +199,7 @@ void WorkerTable::add_to(CopyStatus& status) const {
 }
 
 Activity WorkerTable::activity() const {
-  if (!busy_) return Activity::between_steps;
+  if (!busy_ || (fragment_ && !finishing_)) return Activity::between_steps;  // A fragment holds no program to a pace.
   return finishing_ ? Activity::waiting : Activity::computing;
 }
 

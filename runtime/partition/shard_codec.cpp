@@ -28,12 +28,12 @@ std::shared_ptr<Arena> ShardCodec::new_array() const {
   return Arena::allocate(offsets_.back() * sizeof(float), Sharing::none);
 }
 
-void ShardCodec::restart(std::span<const Rank> members) {
+void ShardCodec::restart(std::span<const Rank> members, bool may_change) {
   std::erase_if(readers_, [&](const auto& entry) { return !std::ranges::binary_search(members, entry.first); });
   for (const Rank rank : members) {
     const auto [entry, is_new] = readers_.try_emplace(rank);
     Reader& reader = entry->second;
-    reader.rounds.assign(chunks_.size(), never);
+    if (is_new || may_change || !in_rounds_ || takes_means_) reader.rounds.assign(chunks_.size(), never);
     reader.decoded.reset();
     if (!is_new) continue;
     reader.gradient.resize(scratch_.size());

@@ -17,8 +17,9 @@ class ShardCodec {
  public:
   ShardCodec(const TableSpec& spec, std::span<const Chunk> chunks, WeightStore& store);
 
-  /// From here on, a reader's first answer for each chunk is the whole chunk.
-  void restart(std::span<const Rank> members);
+  /// From here on, a reader's first answer for each chunk is the whole chunk; but in rounds only if the store
+  /// `may_change` otherwise than by those.
+  void restart(std::span<const Rank> members, bool may_change);
 
   /// Valid until the next call for this worker. Null if the payload is malformed.
   [[nodiscard]] const float* gradient(Rank worker, std::size_t chunk, const ChunkRequest& push,

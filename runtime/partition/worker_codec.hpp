@@ -34,9 +34,10 @@ class WorkerCodec {
 
   void drop_residual(const Chunk& chunk) { std::fill_n(residual_->floats() + chunk.offset, chunk.count, 0); }
 
-  /// Takes the answer to `request` out of the landing place. Throws Error if it is malformed.
-  void take(const Chunk& chunk, const ChunkRequest& request, const ChunkReply& reply,
-            std::span<const std::byte> payload, float* weights) {
+  /// Takes an answer out of the landing place. Unless it `is_base`, later codes do not start from it. Throws Error if
+  /// it is malformed.
+  void take(const Chunk& chunk, bool is_base, const ChunkReply& reply, std::span<const std::byte> payload,
+            float* weights) {
     float* held = held_->floats() + chunk.offset;
     if (reply.form != ChunkReply::Form::whole) {
       if (!pulls_.decode(chunk, reply.used, payload, held, reply.form == ChunkReply::Form::change)) {
@@ -45,7 +46,7 @@ class WorkerCodec {
       std::copy_n(held, chunk.count, weights);
     } else {
       std::ranges::copy(payload, reinterpret_cast<std::byte*>(weights));
-      if (request.operation != Operation::fetch) std::ranges::copy(payload, reinterpret_cast<std::byte*>(held));
+      if (is_base) std::ranges::copy(payload, reinterpret_cast<std::byte*>(held));
     }
   }
 

@@ -99,7 +99,7 @@ void ShardTable::on_view(const View& view) {
   members_ = view.members;
   partition_->set_members(view.workers, view.members);
   view_clock_ = view.clocks[index_];
-  if (codec_) codec_->restart(view.members);
+  if (codec_) codec_->restart(view.members, view.task < Task::read);
   for (ChunkState& state : states_) {
     state.scheduler.restart(view.members, view_clock_);
     state.cut_due = false;

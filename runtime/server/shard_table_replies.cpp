@@ -53,7 +53,10 @@ void ShardTable::answer(std::uint32_t chunk, Reply& reply) {
                      .version = state.scheduler.version()};
   const auto operation = request.message.operation;
   std::size_t bytes = 0;
-  if (operation == Operation::fetch && partition_->updater().stores()) {  // An old mean is of no use.
+  const bool fetches = operation == Operation::fetch && partition_->updater().stores();  // An old mean is of no use.
+  if (fetches && codec_ && spec_.plan.consistency.in_rounds) {  // The codes lead to the stored bits.
+    bytes = read_weights(chunk, reply, message);
+  } else if (fetches) {
     reply.pinned = store_->pin(chunk);
     bytes = chunks_[chunk].bytes();
   } else if ((operation == Operation::push_pull || operation == Operation::pull) &&

@@ -38,7 +38,7 @@ def test_steps_that_one_ranks_scaler_skips_end_its_clocks():
     assert results(run, 2) == [12, 6]
 
 
-@pytest.mark.parametrize("consistency", ["ssp", "local-sgd"])
+@pytest.mark.parametrize("consistency", ["ssp", "local-sgd", "streaming-diloco"])
 def test_when_stale_a_rank_may_skip_batches_between_the_scripts_collectives(consistency):
     def run(rank):
         model, optimizer = prepared(mlp(), sgd, consistency, staleness=1, local_steps=3 if consistency != "ssp" else 1)
@@ -173,7 +173,10 @@ def two_models(rank, consistency, joins):
     return [(model.state_dict(), model.job.samples) for model, _ in pairs]
 
 
-@pytest.mark.parametrize(("consistency", "joins"), [("bsp", True), ("ssp", True), ("local-sgd", True), ("ssp", False)])
+@pytest.mark.parametrize(
+    ("consistency", "joins"),
+    [("bsp", True), ("ssp", True), ("local-sgd", True), ("ssp", False), ("streaming-diloco", True), ("gossip", True)],
+)
 def test_two_models_may_have_unequal_steps(consistency, joins):
     first, second = results(lambda rank: two_models(rank, consistency, joins), 2)
     assert_all_equal([first, second])

@@ -4,6 +4,7 @@ import copy
 import gc
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -202,3 +203,41 @@ def test_the_table_api_gossips():
             return table.samples
 
     assert results(run, 3) == [3] * 3
+
+
+def test_a_nan_under_streaming_costs_its_worker_a_few_steps_and_no_more():
+    def run(rank):
+        model, optimizer = prepared(mlp(), adamw, "streaming-diloco")
+        for step in range(30):
+            optimizer.zero_grad()
+            (loss_of(model, rank, step) * (np.nan if (rank, step) == (1, 4) else 1)).backward()
+            optimizer.step()
+        assert loss_of(model.module, 9, 0) < loss_of(mlp(), 9, 0)
+        model.job.sync()
+
+    results(run, 2)
+
+
+def test_a_pause_with_a_fragment_under_way_is_no_stall():
+    def run(rank):
+        model, optimizer = prepared(mlp(), sgd, "streaming-diloco", wait_seconds=1)
+        train(model, optimizer, [rank], range(3))
+        time.sleep(3)
+        train(model, optimizer, [rank], range(3))
+        model.job.sync()
+        return model.job.workers
+
+    assert results(run, 2) == [2, 2]
+
+
+def test_a_cut_waits_for_the_end_of_a_block():
+    def run(_):
+        with paceline.Worker() as worker:
+            table, other = (worker.dense(name, {"a": np.zeros(3)}) for name in ("first", "last"))
+            with table.exchanging(0, {"a": np.ones(3)}):
+                worker._worker.call_cut()  # As a newcomer does.
+                other.push_pull({"a": np.ones(3)})
+            other.push_pull({"a": np.ones(3)})
+            return table.weights["a"][0], other.weights["a"][0]
+
+    assert results(run, 2) == [(2, 4)] * 2

@@ -155,7 +155,7 @@ def test_stale_ranks_run_ahead_while_they_log_and_count_tokens_and_end_alike(bac
     assert any(b"paceline/wait_fraction" in file.read_bytes() for file in Path().rglob("events.out.*"))
 
 
-@pytest.mark.parametrize("consistency", ["ssp", "asp", "local-sgd", "switch"])
+@pytest.mark.parametrize("consistency", ["ssp", "asp", "local-sgd", "switch", "streaming-diloco", "gossip"])
 def test_a_stale_checkpoint_has_the_weights_that_were_evaluated_and_resumes(consistency):
     options = {"consistency": consistency} | (
         {"switch_window": 1, "switch_threshold": 9} if consistency == "switch" else {}

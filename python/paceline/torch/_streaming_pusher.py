@@ -32,7 +32,8 @@ class StreamingPusher(Pusher):
         for at in range(len(shared.weights) + 1):
             self._places[shared.table.fragment_of(at)].append(at)
         self._next_fragment = 0  # All workers start again from 0 at a sync.
-        self._sent: dict[int, torch.Tensor] | None = None  # The weights behind the change that travels.
+        self._sent: dict[int, torch.Tensor] = {}  # The weights behind the change that travels.
+        self._is_under_way = False  # Or else its answer only waits to be merged.
         self._uncounted_samples = 0
         self._last_samples = 0
         session.lifetime.when_dropped = functools.partial(_finish_any_step, shared.table)
@@ -42,6 +43,19 @@ class StreamingPusher(Pusher):
         self._local_steps += 1
         with self._shared.waiting.lock:
             self._push_if_due()
+
+    def end_clock(self) -> None:
+        if self._is_under_way:
+            return self._take_answer()
+        self._next_fragment = (self._next_fragment + 1) % len(self._places)
+        return super().end_clock()
+
+    def _take_answer(self) -> None:
+        """A fragment that is not finite has spoilt the others, and only a sync replaces them all at once."""
+        self._is_under_way = False
+        if self._finish().chunks_refused:
+            self._worker.call_cut()
+            self.is_sync_due = True
 
     def _push_if_due(self) -> None:
         self._remember()
@@ -57,6 +71,7 @@ class StreamingPusher(Pusher):
             return
         self._local_steps, self._next_fragment = 0, (fragment + 1) % fragments
         self._begin(self._remembered, self._places[fragment], fragment)
+        self._is_under_way = True
         self._sent = {at: self._remembered[at].clone() for at in self._places[fragment] if at < len(self._remembered)}
 
     def _take_samples(self) -> int:
@@ -66,10 +81,9 @@ class StreamingPusher(Pusher):
 
     def _merge(self) -> list[int]:
         """Returns the places that have changed."""
-        if self._sent is None:
-            return []
-        sent, self._sent = self._sent, None
-        self._finish()
+        if self._is_under_way:
+            self._take_answer()
+        sent, self._sent = self._sent, {}
         for at, before in sent.items():
             merged = self._remembered[at].sub_(before).add_(self._as_read(at))
             if (precision := self._shared.weights[at].dtype) != torch.float32:
@@ -87,7 +101,7 @@ class StreamingPusher(Pusher):
         _finish_any_step(self._shared.table)
 
     def take_as_read(self, at: int, weights: torch.Tensor) -> None:
-        if self._sent is None or at not in self._sent:
+        if at not in self._sent:
             return super().take_as_read(at, weights)
         last = self._remembered[at]
         moved = torch.where(self._shared.weights[at] != weights, weights, last)

@@ -203,6 +203,22 @@ TEST(Compression, UnderInt4ABackupCostsFewBytesAndTakesOverWithTheSameBits) {
   EXPECT_TRUE(ends[0] == ends[1]);
 }
 
+TEST(Compression, InRoundsACutSendsNoWeightsThatTheWorkersHave) {
+  Simulation world(0);
+  const auto errors = world.run(job_of(2), [&](Worker& worker) -> awaitable<void> {
+    const Table table = co_await worker.dense("t", long_tensors, Sgd{.lr = 0.1F}, compressed(bsp(), Codec::int4));
+    co_await train_toy(table, worker.rank(), 1);
+    const Weights before = weights_of(table);
+    const auto carried = world.bytes_carried;
+    const_cast<float&>(table.weights(1)[7]) = NAN;
+    co_await worker.cut();
+    EXPECT_TRUE(weights_of(table) == before);
+    co_await train_toy(table, worker.rank(), 1);
+    EXPECT_LT(world.bytes_carried - carried, 4 * (171 * 103 + 4505));
+  });
+  EXPECT_THAT(errors, IsEmpty());
+}
+
 TEST(Compression, AMeanKeepsItsRangeAndExactTensorsAndPassesNaNOn) {
   const auto errors = Simulation(0).run(job_of(2), [&](Worker& worker) -> awaitable<void> {
     auto tensors = long_tensors;
