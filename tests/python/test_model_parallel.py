@@ -195,10 +195,15 @@ def test_local_steps_across_split_replicas_equal_those_across_whole_ones(kind, c
     # Each part would be cut into other fragments than the whole.
     settings = {"local_steps": 3, "fragments": 1 if consistency == "streaming-diloco" else None}
 
+    def jobs_weights(model):
+        if consistency == "streaming-diloco":  # Until then, each replica has steps of its own.
+            model.job.sync()
+        return weights_of(model)
+
     def whole_replicas(rank):
         model, optimizer = paceline.torch.prepare(model := network(), sgd(model), consistency, **settings)
         train(model, optimizer, rank, 2)
-        return weights_of(model)
+        return jobs_weights(model)
 
     def script(_):
         if kind == "pipeline":
@@ -208,7 +213,7 @@ def test_local_steps_across_split_replicas_equal_those_across_whole_ones(kind, c
         else:
             model, optimizer, share = sharded_job(kind, consistency, **settings)
             train(model, optimizer, *share)
-        return weights_of(model)
+        return jobs_weights(model)
 
     assert_close(run(script, 4), run(whole_replicas, 2)[0])
 
