@@ -92,7 +92,7 @@ class Table:
     def exchanging(self, fragment: int, gradients: Mapping[str, Array], *, samples: int = 1) -> Iterator[None]:
         """push_pull() for the tensors that `self.fragments[fragment]` names, while the block runs.
 
-        Until it ends, make no other call on this table and no sync(), and leave those tensors' weights and gradients alone.
+        Until it ends, call neither this table nor sync(), and leave those tensors' weights and gradients alone.
         """
         if fragment not in range(len(self.fragments)):
             raise InputError(f"the table has {len(self.fragments)} fragments, so there is no fragment {fragment}")

@@ -20,7 +20,7 @@ def _finish_any_step(table: _core.Table) -> None:
 
 
 class StreamingPusher(Pusher):
-    """The answer replaces the weights that were sent, and the steps since then stay. So no step is lost or counted twice.
+    """The answer replaces the weights that were sent, and the steps since then stay. So each step counts once.
 
     Both sides of the table are in use while a fragment travels, so what the last step left has memory of its own.
     """
