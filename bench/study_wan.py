@@ -56,8 +56,13 @@ VARIANTS = {
     "torchft-diloco": Variant("torchft", {"outer": OUTER}),
     "torchft-streaming": Variant("torchft", {"outer": OUTER, "fragments": 2, "delay_steps": 4, "alpha": 0.5}),
     **{name: of_paceline(name) for name in ("bsp+int4", "diloco+int4", GOAL, "streaming-diloco", "gossip")},
-    # A fragment then has 5 steps to travel in, and not 2.
-    f"{GOAL}, 2 fragments": Variant("paceline", of_paceline(GOAL).settings | {"fragments": 2}),
+    # A fragment has half of those steps to travel in.
+    **{
+        f"{GOAL}, {steps} steps": Variant(
+            "paceline", of_paceline(GOAL).settings | {"fragments": 2, "local_steps": steps}
+        )
+        for steps in (4, 10, 20)
+    },
 }
 QUALITY_VARIANTS = ("ddp", "gossip", "bsp+int8", "bsp+int4", "diloco", "streaming-diloco", GOAL)
 

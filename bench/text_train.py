@@ -171,7 +171,7 @@ def fit(
         copies.append(Copy(point, copy_of(network)))
 
     for step, batch in enumerate(task.batches(rank, args)):
-        samples = job.samples if job else step * args.workers * BATCH
+        samples = job.samples if job and args.follows_job else step * args.workers * BATCH
         if (done := samples / total) >= 1:
             break
         if rank == 0 and done * args.points >= len(copies) + 1:
@@ -233,6 +233,7 @@ def curve_of(words: list[str]) -> str:
     parser.add_argument("--sharding", default="stratified", help="for fine-tune")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=JSON", help="an option of prepare()")
     parser.add_argument("--points", type=int, default=20, help="of the curve")
+    parser.set_defaults(follows_job=True)  # The schedule and the length go by its samples, and not by own steps.
     args = parser.parse_args(words)
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not outlive the fork.

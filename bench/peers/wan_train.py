@@ -155,6 +155,7 @@ def main(model_name: str, steps: int, system: str, settings: dict[str, Any]) -> 
     rank, workers = dist.get_rank(), dist.get_world_size()
     # A point for each round of local steps, so that every DiLoCo is evaluated just after an update.
     args = argparse.Namespace(workers=workers, rounds=steps, points=steps // LOCAL_STEPS, seed=0, lr=None, delay_ms=0)
+    args.follows_job = False  # So that every variant has the same rate at the same step.
     task = MODELS[model_name](TEXT)
     torch.manual_seed(args.seed)
     network = task.network()
@@ -170,7 +171,7 @@ def main(model_name: str, steps: int, system: str, settings: dict[str, Any]) -> 
     dist.destroy_process_group()
     if rank == 0:
         torch.set_num_threads(len(os.sched_getaffinity(0)))
-        steps_taken = last["samples"] / (workers * BATCH)  # A job that learns its count late takes a few more.
+        steps_taken = last["samples"] / (workers * BATCH)
         not_waiting = statistics.mean(1 - waited / seconds for seconds, waited in spans)
         figures = {
             "curve": evaluate(task, network, copies),
