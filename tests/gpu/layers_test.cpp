@@ -14,7 +14,7 @@ void expect_passed(const std::vector<models::Check>& checks, std::size_t count) 
 }
 
 TEST_F(GpuLayers, OurKernelsAgreeWithTheHost) {
-  expect_passed(models::check_kernels(*models::gpu_backend(0, Precision::fp32)), 6);
+  expect_passed(models::check_kernels(*models::gpu_backend(0, Precision::fp32)), 8);
 }
 
 TEST_F(GpuLayers, EachAgreesWithTheCpusInBothPrecisions) {
