@@ -10,7 +10,7 @@ endif()
 # Before Python 3.12, nanobind has the stable ABI only with its backend in a package of its own.
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
   core/clusters.cpp core/communicator.cpp core/conversions.cpp core/dealing.cpp core/host.cpp core/interrupts.cpp
-  core/module.cpp core/rows.cpp core/tables.cpp)
+  core/module.cpp core/rows.cpp core/subscriber.cpp core/tables.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE paceline::communicator paceline::data paceline::kernels fmt::fmt OpenSSL::Crypto)
 # PyTorch's process may hold other versions of our libraries' symbols.

@@ -10,22 +10,23 @@ paceline_library(runtime
     wire/advertising.cpp wire/control.cpp wire/layout.cpp wire/peer.cpp wire/role.cpp wire/role_links.cpp
     wire/row_channel.cpp wire/table_spec.cpp
     partition/chunk_codec.cpp partition/corrector.cpp partition/dense_partition.cpp partition/row_format.cpp
-    partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
+    partition/push_counter.cpp partition/row_store.cpp partition/shard_codec.cpp partition/updater.cpp
     control/barrier_tasks.cpp control/coordinator.cpp control/coordinator_link.cpp
     control/coordinator_members.cpp control/coordinator_takeover.cpp control/council.cpp
     control/election.cpp control/job_state.cpp control/launch.cpp control/metrics.cpp control/placement.cpp
     control/pod.cpp control/rendezvous.cpp control/router.cpp control/running_jobs.cpp control/shard_events.cpp
     control/state_parts.cpp control/state_replicator.cpp control/status_client.cpp
-    checkpoint/blocks.cpp checkpoint/draft.cpp checkpoint/file.cpp checkpoint/partition_service.cpp
-    checkpoint/transfer.cpp
+    checkpoint/blocks.cpp checkpoint/chain.cpp checkpoint/draft.cpp checkpoint/file.cpp
+    checkpoint/partition_service.cpp checkpoint/transfer.cpp
     collective/group.cpp collective/host_peers.cpp collective/neighbours.cpp
-    server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp server/shard_table_backup.cpp
-    server/shard_table_replies.cpp
-    server/shard_threads.cpp
+    server/captures.cpp server/replica.cpp server/shard.cpp server/shard_rows.cpp server/shard_table.cpp
+    server/shard_table_backup.cpp server/shard_table_replies.cpp server/shard_threads.cpp server/subscriptions.cpp
+    subscriber/shard_links.cpp subscriber/subscriber.cpp subscriber/subscriber_role.cpp
     client/barrier.cpp client/blocking.cpp client/blocking_loop.cpp client/butterfly_route.cpp client/declaring.cpp
     client/gossip_route.cpp
     client/gpu_copy.cpp client/gpu_copy_paths.cpp client/gpu_direct_trial.cpp client/handles.cpp
-    client/host_reducer.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp client/shard_route.cpp
+    client/host_reducer.cpp client/moving.cpp client/reduction.cpp client/ring_route.cpp
+    client/row_requests.cpp client/shard_route.cpp
     client/table_step.cpp client/worker_role.cpp client/worker_rows.cpp client/worker_table.cpp
   PUBLIC paceline::base paceline::consistency paceline::transport
   PRIVATE paceline::kernels paceline::report PkgConfig::paceline_xxhash $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -12,7 +12,7 @@ from pathlib import Path
 RUNTIME_LAYERS = [
     {"runtime/wire"},
     {"runtime/partition", "runtime/control"},
-    {"runtime/checkpoint", "runtime/collective", "runtime/communicator"},
+    {"runtime/checkpoint", "runtime/collective", "runtime/communicator", "runtime/subscriber"},
     {"runtime/server", "runtime/client"},
 ]
 BELOW_WIRE = {"kernels", "transport", "runtime/include", "runtime/consistency", "runtime/telemetry"}

@@ -64,7 +64,8 @@ if(NOT PACELINE_SANITIZE STREQUAL thread)  # These have one thread.
       runtime/failover_test.cpp runtime/ledger_test.cpp runtime/replan_test.cpp runtime/ring_test.cpp
       runtime/simulated_link.cpp runtime/simulation.cpp
       runtime/snapshot_test.cpp runtime/sparse/bound_test.cpp runtime/sparse/row_cache_test.cpp
-      runtime/sparse/rows_test.cpp runtime/updater_test.cpp
+      runtime/sparse/chain_test.cpp runtime/sparse/expiry_test.cpp runtime/sparse/prefetch_test.cpp
+      runtime/sparse/rows_test.cpp runtime/subscriber_test.cpp runtime/updater_test.cpp
     USES paceline::runtime paceline::kernels paceline::report hwy::hwy rapidcheck)
 endif()
 

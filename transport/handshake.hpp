@@ -11,7 +11,7 @@
 namespace paceline {
 
 /// Covers the handshake, the frames and the runtime's messages. Peers must have the same one.
-constexpr std::uint32_t wire_version = 11;
+constexpr std::uint32_t wire_version = 12;
 
 /// Opens a link over a fresh TCP connection. All but the version goes through TLS, which proves that both sides know
 /// the secret. The connecting side proposes transports in order of speed, and the two settle on the first that both are

@@ -13,6 +13,7 @@ nanobind::object join_job(const std::shared_ptr<Host>& host, nanobind::handle ro
 
 /// Worker, its dense tables and its snapshots.
 void bind_tables(nanobind::module_& module);
+void bind_subscriber(nanobind::module_& module);
 /// The calls behind the torch.distributed backend.
 void bind_communicator(nanobind::module_& module);
 /// The calls behind paceline.torch.Sampler.

@@ -126,6 +126,9 @@ RowSpec row_spec_of(nb::handle rows) {
   read(rows, "seed", spec.initial.seed);
   read(rows, "shard_bytes", spec.shard_bytes);
   read(rows, "cache_bytes", spec.cache_bytes);
+  read(rows, "admit_after", spec.admit_after);
+  spec.expire_after = field<std::optional<std::uint64_t>>(rows, "expire_after").value_or(0);
+  read(rows, "counter_bytes", spec.counter_bytes);
   return spec;
 }
 

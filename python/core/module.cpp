@@ -142,6 +142,7 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   paceline::python::bind_host(module);
   paceline::python::bind_tables(module);
   paceline::python::bind_rows(module);
+  paceline::python::bind_subscriber(module);
   paceline::python::bind_functions(module);
   paceline::python::bind_clusters(module);
   paceline::python::bind_dealing(module);

@@ -1,9 +1,12 @@
 #include "python/core/rows.hpp"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <boost/asio/post.hpp>
 
 #include "python/core/conversions.hpp"
 
@@ -11,14 +14,6 @@ namespace paceline::python {
 namespace {
 
 namespace nb = nanobind;
-
-template <class Value>
-using Flat = nb::ndarray<Value, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <class Value>
-std::span<Value> span_of(const Flat<Value>& array) {
-  return {array.data(), array.size()};
-}
 
 template <class Value>
 std::vector<Value> copy_of(const Flat<const Value>& array) {
@@ -58,6 +53,54 @@ void restore(const RowsHandle& self, const Flat<const RowKey>& keys, const Flat<
   self.host->wait([&] { return role.install_rows(saved); });
 }
 
+// The program goes on meanwhile. Whatever keeps the table from it shows in the next call that matters.
+void prefetch(const RowsHandle& self, const Flat<const RowKey>& keys, bool is_for_next_clock) {
+  self.host->require_running();
+  boost::asio::post(self.host->context(), [table = self.table, keys = copy_of(keys), is_for_next_clock] {
+    try {
+      (*table)->prefetch(keys, is_for_next_clock ? ForClock::next : ForClock::current);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  });
+}
+
+// The pushes of several tables, which share a round trip.
+class Pushes {
+ public:
+  using Push = std::tuple<RowsHandle, Flat<const RowKey>, Flat<const std::uint8_t>, float>;
+
+  Pushes(const std::vector<Push>& pushes, std::uint64_t samples) {
+    if (pushes.empty()) return;
+    std::get<RowsHandle>(pushes.front()).host->call([&] {
+      for (const auto& [table, keys, rows, rate] : pushes) try {
+          table.rows().inc(span_of(keys), std::as_bytes(span_of(rows)));
+          table.rows().begin_push(samples, rate);
+          begun_.push_back(table);
+        } catch (const Error& error) {
+          if (!failure_) failure_ = error;
+        }
+    });
+  }
+
+  void finish() {
+    if (!begun_.empty()) begun_.front().host->wait([this] { return finish_each(); });
+    begun_.clear();
+    if (const auto error = std::exchange(failure_, std::nullopt)) throw Error(*error);
+  }
+
+ private:
+  awaitable<void> finish_each() {
+    for (const RowsHandle& table : begun_) try {
+        co_await table.rows().finish_push();
+      } catch (const Error& error) {
+        if (!failure_ || error.kind() != Error::Kind::input) failure_ = error;
+      }
+  }
+
+  std::vector<RowsHandle> begun_;
+  std::optional<Error> failure_;
+};
+
 nb::object initial_rows(nb::handle rows, const Flat<const RowKey>& keys) {
   const RowSpec spec = row_spec_of(rows);
   const RowFormat format(TableSpec{.rows = RowShape{.width = spec.width, .initial = spec.initial}});
@@ -74,10 +117,15 @@ void bind_rows(nb::module_& module) {
       .def_ro("staleness", &ClockResult::staleness)
       .def_ro("rows_cached", &ClockResult::rows_cached)
       .def_ro("rows_fetched", &ClockResult::rows_fetched)
+      .def_ro("rows_prefetched", &ClockResult::rows_prefetched)
       .def_ro("messages", &ClockResult::messages)
       .def_ro("bytes_pushed", &ClockResult::bytes_pushed)
       .def_ro("rows_refused", &ClockResult::rows_refused)
       .def_ro("_cut_due", &ClockResult::cut_due);
+
+  nb::class_<Pushes>(module, "Pushes")
+      .def(nb::init<const std::vector<Pushes::Push>&, std::uint64_t>())
+      .def("finish", &Pushes::finish);
 
   using Self = const RowsHandle&;
   using Keys = const Flat<const RowKey>&;
@@ -96,12 +144,11 @@ void bind_rows(nb::module_& module) {
            [](Self self, Keys keys, const Flat<const std::uint8_t>& rows) {
              self.host->call([&] { self.rows().inc(span_of(keys), std::as_bytes(span_of(rows))); });
            })
-      .def(
-          "clock",
-          [](Self self, std::uint64_t samples, float rate) {
-            return self.host->wait([&] { return self.rows().end_clock(samples, rate); });
-          },
-          nb::arg(), nb::arg("rate") = 1.0F)
+      .def("prefetch", prefetch)
+      .def("clock",
+           [](Self self, std::uint64_t samples) {
+             return self.host->wait([&] { return self.rows().end_clock(samples); });
+           })
       .def("export", exported)
       .def("restore", restore);
 }

@@ -22,8 +22,8 @@ namespace nb = nanobind;
 
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 // The fields of a TensorSpec.
-using Declaration =
-    std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool, Halves, bool>;
+using Declaration = std::tuple<std::string, std::vector<std::size_t>, std::optional<Floats>, std::int32_t, bool, Halves,
+                               bool, std::vector<std::size_t>>;
 using Slots = std::map<std::string, std::map<std::string, Floats>>;
 using Purpose = WorkerRole::Purpose;
 using Path = std::filesystem::path;
@@ -116,11 +116,16 @@ struct TableHandle {
 };
 
 struct PinHandle {
+  [[nodiscard]] PinnedTables& unread() const {
+    if (!tables) throw input_error("this pin has been read");
+    return **tables;
+  }
+
   // It can be read once, and the owners then let go.
   auto read(const auto& how) {
+    PinnedTables& all = unread();
     const auto taken = std::exchange(tables, nullptr);
-    if (!taken) throw input_error("this pin has been read");
-    return host->wait([&] { return how(**taken); });
+    return host->wait([&] { return how(all); });
   }
 
   std::shared_ptr<Host> host;
@@ -133,10 +138,10 @@ struct WorkerHandle {
     const Plan plan = plan_of(settings);
     std::vector<TensorSpec> tensors;
     TableState blank;
-    for (const auto& [tensor, shape, initial, depth, is_exact, halves, is_read_on_host] : declarations) {
+    for (const auto& [tensor, shape, initial, depth, is_exact, halves, is_read_on_host, strides] : declarations) {
       tensors.push_back({tensor, shape,
                          initial ? std::span(initial->data(), initial->size()) : std::span<const float>(), depth,
-                         is_exact, halves, is_read_on_host});
+                         is_exact, halves, is_read_on_host, strides});
       blank.tensors[tensor].shape = shape;
     }
     std::optional<Gpu> gpu;
@@ -335,8 +340,16 @@ void bind_checkpoints(nb::module_& module) {
     return names;
   });
   nb::class_<PinHandle>(module, "Pin")
-      .def("save", [](PinHandle& self, const Path& path,
-                      bool sharded) { self.read([&](PinnedTables& all) { return all.save(path, sharded); }); })
+      .def("save",
+           [](PinHandle& self, const Path& path, bool sharded, bool incremental) {
+             const SaveAs form = incremental ? SaveAs::chain : sharded ? SaveAs::folder : SaveAs::file;
+             self.read([&](PinnedTables& all) { return all.save(path, form); });
+           })
+      .def("extend_chain",
+           [](PinHandle& self, CheckpointDraft& draft, const Path& last, std::uint64_t offset, std::uint64_t bytes) {
+             self.host->wait(
+                 [&] { return self.unread().extend_chain(draft, [&] { return contents_of(last, offset, bytes); }); });
+           })
       .def("write", [](PinHandle& self, const Path& file, const CheckpointDraft& whole) {
         self.read([&](PinnedTables& all) { return all.write(file, whole.beside()); });
       });

@@ -8,6 +8,7 @@ from paceline._core import ClockResult, StepResult
 from paceline._errors import Error, InputError
 from paceline._plans import AdaGrad, Adam, AdamW, Add, Mean, Sgd
 from paceline._sparse import Normal, SparseTable, Uniform
+from paceline._subscriber import Subscriber
 from paceline._worker import Table, Worker
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "Sgd",
     "SparseTable",
     "StepResult",
+    "Subscriber",
     "Table",
     "Uniform",
     "Worker",

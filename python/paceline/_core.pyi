@@ -12,7 +12,7 @@ from paceline._sparse import RowSpec
 
 # A tensor's name, shape, first values and depth, whether it is spared compression, what its floats hold, and whether
 # weights_on_host() is called for it.
-_Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool, Halves, bool]
+_Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool, Halves, bool, Sequence[int]]
 _Slots = Mapping[str, Mapping[str, NDArray[np.float32]]]  # By tensor, and then by name.
 
 class StepResult:
@@ -68,6 +68,7 @@ class ClockResult:
     """The most clocks by which a row that was read could lag."""
     rows_cached: Final[int]
     rows_fetched: Final[int]
+    rows_prefetched: Final[int]
     messages: Final[int]
     """To the shards."""
     bytes_pushed: Final[int]
@@ -87,8 +88,8 @@ class Rows:
     @property
     def stored(self) -> int:
         """How many rows the shards hold, as of their last answers."""
-    def clock(self, samples: int, /, rate: float = 1) -> ClockResult:
-        """`rate` is a factor on the rule's learning rate."""
+    def prefetch(self, keys: NDArray[np.uint64], is_for_next_clock: bool, /) -> None: ...
+    def clock(self, samples: int, /) -> ClockResult: ...
     def export(self) -> tuple[NDArray[np.uint64], NDArray[Any], dict[str, NDArray[np.float32]], NDArray[np.uint32]]:
         """Keys, rows, the rule's slots and each row's count of updates."""
     def restore(
@@ -99,6 +100,29 @@ class Rows:
         steps: NDArray[np.uint32],
         /,
     ) -> None: ...
+
+class Pushes:
+    """Begins to end a clock of each table, with keys, their increments, and a factor on the rule's learning rate."""
+
+    def __init__(
+        self, pushes: Sequence[tuple[Rows, NDArray[np.uint64], NDArray[np.uint8], float]], samples: int, /
+    ) -> None: ...
+    def finish(self) -> None:
+        """It raises only once all are done."""
+
+class Subscriber:
+    width: Final[int]
+    holds_integers: Final[bool]
+    shapes: Final[dict[str, list[int]]]
+    version: Final[int]
+    clocks: Final[dict[int, int]]
+    def read(self, keys: NDArray[np.uint64], into: NDArray[np.uint8], /) -> None: ...
+    def pull(self) -> bool: ...
+    def weights(self, tensor: str, /) -> NDArray[np.float32]:
+        """A flat copy."""
+
+def subscribe(host: Host, role: Role, names: Sequence[str], /) -> Subscriber:
+    """To the first of those tables that the job has."""
 
 class Draft:
     """A checkpoint that appears whole or not at all: a file, or a folder with parts."""
@@ -115,7 +139,9 @@ class Draft:
 class Pin:
     """Some tables as they were. One of these may be called, once."""
 
-    def save(self, path: str, sharded: bool, /) -> None: ...
+    def save(self, path: str, sharded: bool, incremental: bool, /) -> None: ...
+    def extend_chain(self, checkpoint: Draft, last: Path, offset: int, size: int, /) -> None:
+        """Before write(): makes it incremental, on the manifest that lies there in `last`, if one does."""
     def write(self, file: Path, checkpoint: Draft, /) -> None:
         """If `checkpoint` is sharded, owners write their parts there."""
 

@@ -3,7 +3,7 @@
 import operator
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from paceline._errors import InputError
 from paceline._plans import Plan
 
 CACHE_BYTES = 64 << 20
+COUNTER_BYTES = 64 << 20
+EMBEDDING_TABLE = "rows of {}"  # Checkpoints have this name.
 _MOST_INTEGER = 2**31 - 1
 
 
@@ -48,9 +50,15 @@ class RowSpec:
     seed: int
     shard_bytes: int
     cache_bytes: int
+    # Their defaults also serve an embedding that an earlier release pickled.
+    admit_after: int = 1
+    expire_after: int | None = None
+    counter_bytes: int = COUNTER_BYTES
 
     @staticmethod
-    def of(width: int, dtype: Any, initial: Initial, shard_bytes: int, cache_bytes: int) -> "RowSpec":
+    def of(width: int, dtype: Any, initial: Initial, **settings: Any) -> "RowSpec":
+        if settings["expire_after"] == 0:
+            raise InputError("expire_after is 0, but must be at least 1, or None for rows that never expire")
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         if name not in ("float32", "float", "int32", "int"):
             raise InputError(f"a sparse table holds float32 or int32, not {name}")
@@ -62,7 +70,7 @@ class RowSpec:
             draw = (False, initial, 0, 0)
         else:
             raise InputError(f"initial is {initial!r}, but must be a number, a paceline.Uniform or a paceline.Normal")
-        return RowSpec(width, name.startswith("int"), *draw, shard_bytes, cache_bytes)
+        return RowSpec(width, name.startswith("int"), *draw, **settings)
 
 
 def _on_host(array: Array) -> NDArray[Any]:
@@ -77,6 +85,18 @@ def keys_of(keys: Array) -> NDArray[np.uint64]:
     if array.size > 0 and array.dtype.kind not in "iu":
         raise InputError(f"keys must be whole numbers of at most 64 bits, not {array.dtype}")
     return np.ascontiguousarray(array.reshape(-1), np.uint64)
+
+
+def rows_for(keys: Array, rows: NDArray[Any], width: int) -> Array:
+    """Flat rows in the shape of their keys, and as PyTorch's if those are."""
+    shaped = rows.reshape(*np.shape(keys), width)
+    return sys.modules["torch"].from_numpy(shaped).to(keys.device) if is_tensor(keys) else shaped
+
+
+def is_next(name: str, value: str) -> bool:
+    if value not in ("next", "current"):
+        raise InputError(f"{name} is {value!r}, but must be 'next' or 'current'")
+    return value == "next"
 
 
 def _whole(name: str, value: int, most: int) -> int:
@@ -116,8 +136,14 @@ class SparseTable:
         rows = np.empty(len(flat) * self.width, self.dtype)
         with self._calls.on(self._name):
             self._rows.read(flat, rows.view(np.uint8), staleness and _whole("staleness", staleness, 2**32 - 1))
-        shaped = rows.reshape(*np.shape(keys), self.width)
-        return sys.modules["torch"].from_numpy(shaped).to(keys.device) if is_tensor(keys) else shaped
+        return rows_for(keys, rows, self.width)
+
+    def prefetch(self, keys: Array, clock: Literal["next", "current"] = "next") -> None:
+        """Asks for rows that will be read in that clock, and returns at once. It changes no guarantee of a read.
+
+        With "current", the reads of several tables share one round trip.
+        """
+        self._rows.prefetch(keys_of(keys), is_next("clock", clock))
 
     def inc(self, key: int, element: int, value: float) -> None:
         row = np.zeros(self.width, np.asarray(value).dtype)
@@ -156,7 +182,7 @@ class SparseTable:
         return result
 
     def rows(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        """The rising keys that have been updated, and their rows. Under ssp and asp, it needs Worker.sync() first."""
+        """The rising keys that have rows, and those rows. Under ssp and asp, it needs Worker.sync() first."""
         if self._has_increments:
             raise InputError(f"rows() would lack this worker's last increments to '{self._name}'; call clock() first")
         if self._is_stale and self._name in self._cuts.pushed_since_sync and len(self._worker.members()) > 1:

@@ -20,7 +20,7 @@ from paceline._lifetime import is_failure
 from paceline._options import Options
 from paceline._plans import Add, Mean, Plan, Rule
 from paceline._session import Session
-from paceline._sparse import CACHE_BYTES, Initial, RowSpec, SparseTable
+from paceline._sparse import CACHE_BYTES, COUNTER_BYTES, Initial, RowSpec, SparseTable
 
 _RING = "all_reduce "  # Starts the names of its tables.
 _RESUMED = "resumed"  # Before the names of the checkpoint's tables.
@@ -41,7 +41,7 @@ class Table:
         self._home = Home.of(tensors.items())
         initial = {key: host_floats(key, array) for key, array in tensors.items()}
         declarations = [
-            (key, values.shape, values.reshape(-1), 0, False, _core.Halves.NONE, False)
+            (key, values.shape, values.reshape(-1), 0, False, _core.Halves.NONE, False, ())
             for key, values in initial.items()
         ]
         self._table = table = worker.dense(name, declarations, plan, self._home.gpu)
@@ -226,12 +226,26 @@ class Worker:
         initial: Initial = 0,
         shard_bytes: int = 0,
         cache_bytes: int = CACHE_BYTES,
+        admit_after: int = 1,
+        expire_after: int | None = None,
+        counter_bytes: int = COUNTER_BYTES,
     ) -> SparseTable:
         """Declares a map from 64-bit keys to rows of float32 or int32. Every worker makes this call.
 
-        `shard_bytes` limits its memory on each shard, and by default all on a host share 3/4 of that.
+        `shard_bytes` limits its memory on each shard, and by default all on a host share 3/4 of that. A key gets
+        a row at `admit_after` pushes, which all shards together count in `counter_bytes`. A row that nobody has updated
+        for `expire_after` clocks is dropped.
         """
-        spec = RowSpec.of(width, dtype, initial, shard_bytes, cache_bytes)
+        spec = RowSpec.of(
+            width,
+            dtype,
+            initial,
+            shard_bytes=shard_bytes,
+            cache_bytes=cache_bytes,
+            admit_after=admit_after,
+            expire_after=expire_after,
+            counter_bytes=counter_bytes,
+        )
         plan = Plan(rule, consistency, staleness, push_scale=push_scale)
         with self._declaring(name):
             return SparseTable(self._worker, self._cuts, self._calls, name, spec, plan)
@@ -269,17 +283,20 @@ class Worker:
         with self._calls.on():
             self._cuts.sync("sync()")
 
-    def save(self, path: str | os.PathLike[str], sharded: bool = False, wait: bool = True) -> None:
+    def save(
+        self, path: str | os.PathLike[str], sharded: bool = False, wait: bool = True, incremental: bool = False
+    ) -> None:
         """sync(), after which the lowest rank streams every table to a file, whole or not at all.
 
         If `sharded`, that is a folder, in which the shards write their own parts side by side. Unless they `wait`, the
         other workers train on meanwhile, and the save fails if one that holds a shard or a part of a table dies.
+        If `incremental`, it is such a folder too, and gets only the rows that have changed since the last save there.
         """
         with self._calls.on():
-            while not self._try_to_save(os.fspath(path), sharded, wait):
+            while not self._try_to_save(os.fspath(path), sharded or incremental, wait, incremental):
                 pass
 
-    def _try_to_save(self, path: str, sharded: bool, wait: bool) -> bool:
+    def _try_to_save(self, path: str, sharded: bool, wait: bool, incremental: bool) -> bool:
         """False on every worker if an owner was lost, whose backup has the same state."""
         pin, writer = self._cuts.sync(f"save({path!r})", pins=True)
         if not pin:
@@ -290,7 +307,7 @@ class Worker:
             return news != _AGAIN
         news = _ENDED
         try:
-            pin.save(path, sharded)
+            pin.save(path, sharded, incremental)
             self._session.mark(f"checkpoint {path}")
         except PeerLostError:
             if not wait:

@@ -18,19 +18,34 @@ void for_each_array(SparseState& to, const SparseState& from, const auto& visit)
   visit(to.floats, from.floats, from.width);
   visit(to.integers, from.integers, from.width);
   visit(to.steps, from.steps, 1);
+  visit(to.ages, from.ages, 1);
   visit(to.keys, from.keys, 1);
 }
 
-void sort_by_key(SparseState& rows) {
-  std::vector<std::pair<RowKey, std::size_t>> order(rows.keys.size());
-  for (std::size_t place = 0; place < order.size(); ++place) order[place] = {rows.keys[place], place};
+// The places of `keys` in the order of those. Of a key that comes twice, the later counts.
+std::vector<std::size_t> rising_order(const std::vector<RowKey>& keys) {
+  std::vector<std::pair<RowKey, std::size_t>> order(keys.size());
+  for (std::size_t place = 0; place < order.size(); ++place) order[place] = {keys[place], place};
   std::ranges::sort(order);
-  for_each_array(rows, rows, [&]<class Array>(Array& to, const Array& from, std::size_t width) {
-    Array sorted(from.size());
-    for (std::size_t at = 0; at * width < from.size(); ++at)
-      std::copy_n(&from[order[at].second * width], width, &sorted[at * width]);
-    to = std::move(sorted);
-  });
+  std::vector<std::size_t> places;
+  for (std::size_t at = 0; at < order.size(); ++at) {
+    if (at + 1 == order.size() || order[at + 1].first != order[at].first) places.push_back(order[at].second);
+  }
+  return places;
+}
+
+template <class Array>
+void keep_places(Array& array, std::size_t width, std::span<const std::size_t> places) {
+  Array kept(array.empty() ? 0 : places.size() * width);
+  for (std::size_t at = 0; at * width < kept.size(); ++at)
+    std::copy_n(&array[places[at] * width], width, &kept[at * width]);
+  array = std::move(kept);
+}
+
+void for_each_array(PushCounts& to, const PushCounts& from, const auto& visit) {
+  visit(to.keys, from.keys, 1);
+  visit(to.pushes, from.pushes, 1);
+  visit(to.ages, from.ages, 1);
 }
 
 std::string name_of(const std::string& table, const std::string& tensor, const std::string& slot) {
@@ -58,6 +73,11 @@ void require_shapes(const TableSpec& spec, const TableState& state) {
 
 }  // namespace
 
+void keep_rows(SparseState& rows, std::span<const std::size_t> places) {
+  for_each_array(rows, rows,
+                 [&](auto& array, const auto& /*same*/, std::size_t width) { keep_places(array, width, places); });
+}
+
 void BlockList::add(DenseBlock start, std::span<const float> values, std::size_t count) {
   constexpr std::size_t most = block_bytes / sizeof(float);
   for (; start.offset < count || start.offset == 0; start.offset += most) {
@@ -76,15 +96,20 @@ void BlockList::add(const std::string& table, const SparseState& rows) {
     throw input_error("the keys of table '{}' in the snapshot do not rise", table);
   }
   const std::size_t most = 1 + block_bytes / (sizeof(RowKey) + (1 + rows.slots.size()) * rows.width * sizeof(float));
-  for (std::size_t first = 0; first < rows.keys.size() || first == 0; first += most) {
-    pieces_.emplace_back([table, &rows, first, end = std::min(first + most, rows.keys.size())] {
+  const auto add_piece = [&](std::size_t first, std::size_t end, auto part_of) {
+    pieces_.emplace_back([table, &rows, first, end, part_of] {
       RowBlock block{table, {.width = rows.width}};
-      for_each_array(block.rows, rows, [&](auto& to, const auto& from, std::size_t width) {
+      for_each_array(part_of(block.rows), part_of(rows), [&](auto& to, const auto& from, std::size_t width) {
         if (!from.empty()) to.assign(from.data() + first * width, from.data() + end * width);
       });
       return block;
     });
-  }
+  };
+  for (std::size_t first = 0; first < rows.keys.size() || first == 0; first += most)
+    add_piece(first, std::min(first + most, rows.keys.size()), std::identity());
+  constexpr std::size_t most_counts = block_bytes / (2 * sizeof(RowKey));
+  for (std::size_t first = 0; first < rows.counts.keys.size(); first += most_counts)
+    add_piece(first, std::min(first + most_counts, rows.counts.keys.size()), std::mem_fn(&SparseState::counts));
 }
 
 std::optional<Block> BlockList::operator()() {
@@ -111,9 +136,12 @@ SavedState saved_state_of(Snapshot snapshot) {
 
 void SnapshotBuilder::add(const Block& block) {
   if (const auto* sparse = std::get_if<RowBlock>(&block)) {
-    for_each_array(
-        snapshot_.sparse_tables[sparse->table], sparse->rows,
-        [](auto& to, const auto& from, std::size_t /*width*/) { to.insert(to.end(), from.begin(), from.end()); });
+    const auto append = [](auto& to, const auto& from, std::size_t /*width*/) {
+      to.insert(to.end(), from.begin(), from.end());
+    };
+    SparseState& rows = snapshot_.sparse_tables[sparse->table];
+    for_each_array(rows, sparse->rows, append);
+    for_each_array(rows.counts, sparse->rows.counts, append);
     return;
   }
   const auto& [table, name, slot, offset, steps, values] = std::get<DenseBlock>(block);
@@ -148,7 +176,10 @@ Snapshot SnapshotBuilder::finish() {
   }
   for (auto& [name, rows] : snapshot_.sparse_tables) {
     require_whole_rows(rows, name);
-    sort_by_key(rows);
+    keep_rows(rows, rising_order(rows.keys));
+    const auto order = rising_order(rows.counts.keys);
+    for_each_array(rows.counts, rows.counts,
+                   [&](auto& array, const auto& /*same*/, std::size_t width) { keep_places(array, width, order); });
   }
   return std::move(snapshot_);
 }

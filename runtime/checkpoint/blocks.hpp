@@ -19,6 +19,9 @@ struct SavedState {
 };
 [[nodiscard]] SavedState saved_state_of(Snapshot snapshot);
 
+/// Leaves only the rows at `places`, in that order.
+void keep_rows(SparseState& rows, std::span<const std::size_t> places);
+
 /// Cuts arrays, which it borrows, into blocks as they are taken.
 class BlockList {
  public:

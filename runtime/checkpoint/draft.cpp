@@ -32,6 +32,10 @@ void CheckpointDraft::discard() noexcept {
 void CheckpointDraft::commit() {
   const File lock(::open(folder_.c_str(), O_RDONLY | O_CLOEXEC));
   if (lock) ::flock(lock.get(), LOCK_EX);
+  for (const auto& name : kept_) {
+    if (::access((folder_ / name).c_str(), F_OK) == 0) continue;
+    throw running_error("cannot write the checkpoint {}: its link {} was removed meanwhile", folder_.string(), name);
+  }
   draft_->commit();
   const auto own = token_of(std::exchange(draft_, nullptr)->path());
   remove_parts([&](const std::string& token) {
@@ -48,7 +52,8 @@ void CheckpointDraft::remove_parts(const std::function<bool(const std::string&)>
   std::error_code stays;
   for (const fs::path& part : fs::directory_iterator(folder_, stays)) {
     const auto token = token_of(part);
-    if (token.size() == 17 && part.stem().stem() == "part" && is_unused(token)) fs::remove(part, stays);
+    if (token.size() == 17 && part.stem().stem() == "part" && is_unused(token) && !kept_.contains(part.filename()))
+      fs::remove(part, stays);
   }
 }
 

@@ -13,9 +13,11 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uint64_t checkpoint_magic = 0x54504B4345434150;  // "PACECKPT"
-constexpr std::uint32_t dense_version = 1;                      // It has no sparse tables.
-constexpr std::uint32_t snapshot_version = 2;
+// Each version is named for what it added.
+constexpr std::uint32_t dense_version = 1;
+constexpr std::uint32_t sparse_version = 2;
 constexpr std::uint32_t blocks_version = 3;
+constexpr std::uint32_t chain_version = 4;
 // The kernel then uses the same pages again, which costs far less than fresh ones, and pushes no data set out of
 // memory.
 constexpr std::size_t max_cached_bytes = std::size_t{8} << 20;
@@ -46,12 +48,14 @@ class FileReader {
     if (read_.next<std::uint64_t>() != checkpoint_magic) throw Error("it does not start as a checkpoint does");
     read_(version);
     require_checksum();  // So that damage to the version is not taken for a later release.
-    if (version < dense_version || version > blocks_version) {
-      throw input_error("it has format {}, and this release reads up to {}; use a later one", version, blocks_version);
+    if (version < dense_version || version > chain_version) {
+      throw input_error("it has format {}, and this release reads up to {}; use a later one", version, chain_version);
     }
+    read_.has_ages = version >= chain_version;
+    has_blocks = version >= chain_version ? read_.next<bool>() : version == blocks_version;
     read_(snapshot.workers, snapshot.tables);
-    if (version > dense_version) read_(snapshot.sparse_tables);
-    require_checksum(version < blocks_version);
+    if (version >= sparse_version) read_(snapshot.sparse_tables);
+    require_checksum(!has_blocks);
   }
   FileReader(const FileReader&) = delete;
   FileReader& operator=(const FileReader&) = delete;
@@ -59,14 +63,16 @@ class FileReader {
   std::optional<Block> next() {
     if (has_ended_) return std::nullopt;
     auto block = read_.next<std::optional<Block>>();
-    if (!block) read_(parts);
+    if (!block) read_(contents.parts);
+    if (!block && version >= chain_version) read_(contents.chain);
     require_checksum(!block);
     return block;
   }
 
   std::uint32_t version = 0;
+  bool has_blocks = false;
   Snapshot snapshot;
-  std::vector<Part> parts;  // These two are known at the end.
+  Contents contents;  // These two are known at the end.
   std::uint64_t checksum = 0;
 
  private:
@@ -105,24 +111,53 @@ auto naming_checkpoint(const fs::path& path, const auto& read) {
   }
 }
 
-// A file's own blocks, and then those of its parts.
-BlockSource blocks_in(const fs::path& file, const Source& source) {
-  const auto manifest = naming_checkpoint(file, [&] { return std::make_shared<FileReader>(source); });
-  return [file, manifest, part = std::shared_ptr<FileReader>(), at = std::size_t{0}]() mutable {
-    auto block = naming_checkpoint(file, [&] { return manifest->next(); });
-    while (!block && at < manifest->parts.size()) {
-      const auto path = file.parent_path() / fs::path(manifest->parts[at].name).filename();
-      block = naming_checkpoint(path, [&] {
-        if (!part) part = std::make_shared<FileReader>(Source(path, 0, {}));
-        auto next = part->next();
-        if (!next && std::exchange(part, nullptr)->checksum != manifest->parts[at++].checksum)
-          throw Error("it is of another save");
-        return next;
-      });
+// A file's own blocks, and then those of its parts, from the oldest link on.
+class Blocks {
+ public:
+  Blocks(fs::path file, const Source& source)
+      : file_(std::move(file)),
+        manifest_(naming_checkpoint(file_, [&] { return std::make_unique<FileReader>(source); })) {}
+
+  std::optional<Block> next() {
+    auto block = naming_checkpoint(file_, [&] { return manifest_->next(); });
+    const auto& [own, chain] = manifest_->contents;
+    while (!block && link_ <= chain.earlier.size()) {
+      const auto& parts = link_ < chain.earlier.size() ? chain.earlier[link_].parts : own;
+      if (at_ < parts.size()) {
+        block = next_of(parts[at_]);
+      } else {
+        at_ = 0;
+        ++link_;
+      }
     }
     return block;
-  };
-}
+  }
+
+ private:
+  std::optional<Block> next_of(const Part& part) {
+    const auto path = file_.parent_path() / fs::path(part.name).filename();
+    const Chain& chain = manifest_->contents.chain;
+    if (!reader_ && !chain.earlier.empty() && ::access(path.c_str(), F_OK) != 0 && errno == ENOENT) {
+      throw input_error("link {} of the {} in the checkpoint {} is missing: there is no {}", link_ + 1,
+                        chain.earlier.size() + 1, file_.parent_path().string(), path.filename().string());
+    }
+    return naming_checkpoint(path, [&] {
+      if (!reader_) reader_ = std::make_unique<FileReader>(Source(path, 0, {}));
+      auto block = reader_->next();
+      if (block)
+        return link_ < chain.earlier.size() ? chain.aged(std::move(*block), chain.earlier[link_]) : std::move(block);
+      ++at_;
+      if (std::exchange(reader_, nullptr)->checksum != part.checksum) throw Error("it is of another save");
+      return block;
+    });
+  }
+
+  fs::path file_;
+  std::unique_ptr<FileReader> manifest_;
+  std::unique_ptr<FileReader> reader_;
+  std::size_t link_ = 0;
+  std::size_t at_ = 0;
+};
 
 }  // namespace
 
@@ -148,16 +183,16 @@ std::uint64_t CheckpointWriter::write(const auto&... values) {
 
 CheckpointWriter::CheckpointWriter(const fs::path& file, const Snapshot& snapshot, bool is_outline)
     : file_(File::opened(::open(file.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666), "open it")), hash_(new_hash()) {
-  write(checkpoint_magic, is_outline ? blocks_version : snapshot_version);
-  write(snapshot.workers, snapshot.tables, snapshot.sparse_tables);
+  write(checkpoint_magic, chain_version);
+  write(is_outline, snapshot.workers, snapshot.tables, snapshot.sparse_tables);
 }
 
 void CheckpointWriter::add(const std::vector<Block>& blocks) {
   for (const Block& block : blocks) write(true, block);
 }
 
-std::uint64_t CheckpointWriter::finish(const std::vector<Part>& parts) {
-  const auto checksum = write(false, parts);
+std::uint64_t CheckpointWriter::finish(const Contents& contents) {
+  const auto checksum = write(false, contents);
   if (!sync_to_disk(file_.get())) throw Error(errno_text());
   return checksum;
 }
@@ -168,10 +203,20 @@ SavedState open_checkpoint(const fs::path& path, std::uint64_t offset, std::opti
     const Source source(file, offset, bytes);
     FileReader reader(source);
     SavedState saved = saved_state_of(std::move(reader.snapshot));
-    saved.has_values = reader.version < blocks_version;
-    if (!saved.has_values) saved.blocks = [file, source] { return blocks_in(file, source); };
+    saved.has_values = !reader.has_blocks;
+    if (saved.has_values) return saved;
+    saved.blocks = [file, source] {
+      return [blocks = std::make_shared<Blocks>(file, source)] { return blocks->next(); };
+    };
     return saved;
   });
+}
+
+Contents contents_of(const fs::path& path, std::uint64_t offset, std::optional<std::uint64_t> bytes) try {
+  FileReader reader(Source(find_checkpoint(path).value_or(path), offset, bytes));
+  return reader.next() ? Contents() : std::move(reader.contents);
+} catch (const Error&) {
+  return {};
 }
 
 void write_checkpoint(const fs::path& file, const Snapshot& snapshot) {

@@ -4,16 +4,12 @@
 
 #include "base/files.hpp"
 #include "runtime/checkpoint/blocks.hpp"
+#include "runtime/checkpoint/chain.hpp"
 #include "transport/file.hpp"
 
 /// A checkpoint is one file, or a folder with a manifest and the parts that it names. docs/formats.md describes both.
 /// All of this blocks, and throws Error.
 namespace paceline {
-
-struct Part {
-  std::string name;
-  std::uint64_t checksum = 0;
-};
 
 /// Writes a single file, a manifest or a part. Its errors do not name the file.
 class CheckpointWriter {
@@ -23,7 +19,7 @@ class CheckpointWriter {
 
   void add(const std::vector<Block>& blocks);
   /// Syncs it, and returns its checksum.
-  std::uint64_t finish(const std::vector<Part>& parts);
+  std::uint64_t finish(const Contents& contents);
 
  private:
   /// And then the checksum of all so far, which it returns.
@@ -46,7 +42,9 @@ class CheckpointDraft {
   [[nodiscard]] std::filesystem::path file() const { return draft_->path(); }
   /// The same, if owners are to write parts beside it; otherwise empty.
   [[nodiscard]] std::string beside() const { return folder_.empty() ? "" : file().string(); }
-  /// It then removes the parts of earlier saves.
+  /// For a save that stands on these parts of earlier ones.
+  void keep(std::set<std::string> parts) { kept_ = std::move(parts); }
+  /// It then removes the other parts of earlier saves.
   void commit();
   /// Unless it is committed. Nothing else may be called after either.
   void discard() noexcept;
@@ -61,6 +59,7 @@ class CheckpointDraft {
 
   std::filesystem::path folder_;
   std::unique_ptr<Draft> draft_;
+  std::set<std::string> kept_;
 };
 
 /// The file to read first, or nothing if `path` does not exist, or is a folder that is empty or whose first save was
@@ -69,5 +68,8 @@ class CheckpointDraft {
 /// It may lie at `offset` within another file.
 [[nodiscard]] SavedState open_checkpoint(const std::filesystem::path& path, std::uint64_t offset = 0,
                                          std::optional<std::uint64_t> bytes = {});
+/// The same for the end of an incremental checkpoint's manifest. It is empty if there is none, or that cannot be read.
+[[nodiscard]] Contents contents_of(const std::filesystem::path& path, std::uint64_t offset = 0,
+                                   std::optional<std::uint64_t> bytes = {});
 
 }  // namespace paceline

@@ -11,16 +11,21 @@ namespace paceline {
 
 struct PartitionService::Pinned {
   // While it writes a part, only an answer's few bytes cross the link, so it takes more at a time.
-  Reply take(std::uint64_t wanted_bytes) {
+  Reply take(const ExportRequest& wanted) {
     constexpr std::uint64_t most_bytes = std::uint64_t{8} << 20;
     Reply reply;
-    for (Partition::Export& each : exports) each.is_being_read = true;
+    for (auto& [table, each] : exports) {
+      each.is_being_read = true;
+      if (wanted.changed_within.contains(table)) each.skip_older_than(wanted.changed_within.at(table));
+    }
     for (std::uint64_t bytes = 0;
-         !exports.empty() && bytes < (part ? most_bytes : std::min(wanted_bytes, most_bytes));) {
-      auto source = std::ranges::find_if(exports, &Partition::Export::has_backlog);
+         !exports.empty() && bytes < (part ? most_bytes : std::min(wanted.bytes, most_bytes));) {
+      auto source = std::ranges::find_if(exports, [](const auto& each) { return each.second.has_backlog(); });
       if (source == exports.end()) source = exports.begin();
-      auto block = source->next();
-      if (!block) exports.erase(source);
+      auto block = source->second.next();
+      const bool is_done = source->second.is_done();
+      if (is_done) exports.erase(source);
+      if (!block && !is_done) break;
       if (!block) continue;
       const auto* dense = std::get_if<DenseBlock>(&*block);
       bytes += dense != nullptr ? sizeof *dense + dense->values.size() * sizeof(float) : block_bytes;
@@ -30,7 +35,7 @@ struct PartitionService::Pinned {
     return reply;
   }
 
-  std::list<Partition::Export> exports;
+  std::list<std::pair<std::uint32_t, Partition::Export>> exports;  // With their tables.
   bool is_writing = false;
   std::optional<std::filesystem::path> path;  // Empty if the draft cannot be seen from here.
   std::unique_ptr<CheckpointWriter> part;
@@ -56,14 +61,18 @@ void PartitionService::serve(const Caller& caller, const Request& request) try {
   Reply reply;
   if (const auto* pin = std::get_if<PinRequest>(&request)) {
     const auto pinned = std::make_shared<Pinned>();
-    for (const auto table : pin->tables) pinned->exports.emplace_back(partition(table, pin->retired, false));
-    for (const auto table : pin->backups) pinned->exports.emplace_back(partition(table, true, true));
+    for (const auto table : pin->tables) {
+      const auto source = partition(table, pin->retired, false);
+      pinned->exports.emplace_back(table, source);
+      reply.times[table] = source->time();
+    }
+    for (const auto table : pin->backups) pinned->exports.emplace_back(table, partition(table, true, true));
     pins_[{caller.rank, pin->pin}] = pinned;
   } else if (const auto* wanted = std::get_if<ExportRequest>(&request)) {
     if (!pins_.contains({caller.rank, wanted->pin})) return caller.reply({.is_lost = true});
     const auto pinned = pins_.at({caller.rank, wanted->pin});
     if (std::exchange(pinned->is_writing, !wanted->draft.empty())) throw out_of_turn();
-    reply = pinned->take(wanted->bytes);
+    reply = pinned->take(*wanted);
     if (pinned->is_writing) {
       auto writing = write_part(role_.shared_from_this(), pinned, wanted->draft, std::move(reply), caller);
       return boost::asio::co_spawn(role_.loop(), std::move(writing), boost::asio::detached);

@@ -1,5 +1,7 @@
 #include "runtime/checkpoint/transfer.hpp"
 
+#include <ranges>
+
 #include <boost/asio/post.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
@@ -36,6 +38,7 @@ awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired)
       SparseState& rows = outline.sparse_tables[spec.name] = {
           .width = format.shape.width, .clock = table.clock.value, .samples = table.samples};
       for (const Slot& slot : format.slots) rows.slots[slot.name];
+      sparse_[spec.name] = {table.index, {format.shape.expire_after}};
     } else {
       TableState& state = outline.tables[spec.name] = {.clock = table.clock.value, .samples = table.samples};
       for (const auto& tensor : spec.tensors) state.tensors[tensor.name].shape = tensor.shape;
@@ -45,13 +48,28 @@ awaitable<void> PinnedTables::pin(std::vector<PlacedTable> tables, bool retired)
   tickets.reserve(owners_.size());
   for (const auto& [owner, wanted] : owners_)
     tickets.push_back(router_.start(owner, PinRequest{id_, wanted.tables, retired, wanted.backups}));
-  for (const auto& ticket : tickets) co_await router_.finish(ticket);
+  for (const auto& ticket : tickets) {
+    const Reply reply = co_await router_.finish(ticket);
+    for (auto& [index, table] : sparse_ | std::views::values) {
+      if (reply.times.contains(index)) table.partitions.push_back(reply.times.at(index));
+    }
+  }
+}
+
+awaitable<void> PinnedTables::extend_chain(CheckpointDraft& draft, std::function<Contents()> last) {
+  std::map<std::string, Chain::Table> tables;
+  for (const auto& [name, table] : sparse_) tables[name] = table.second;
+  Chain& chain = chain_.emplace();
+  co_await role_->offload([&] { chain = next_chain(draft.file().parent_path(), last(), std::move(tables)); });
+  draft.keep(chain.part_names());
+  if (chain.earlier.empty()) co_return;
+  for (const auto& [name, table] : sparse_) changed_within_[table.first] = chain.earlier.back().clocks_since.at(name);
 }
 
 // Each owner has one request at a time, and all work side by side.
 awaitable<std::optional<Reply>> PinnedTables::next(std::string draft) {
   const auto blocks = std::clamp<std::size_t>(4 * blocks_in_flight / std::max<std::size_t>(owners_.size(), 1), 1, 4);
-  const ExportRequest request{id_, blocks * block_bytes, draft};
+  const ExportRequest request{id_, blocks * block_bytes, draft, changed_within_};
   if (!std::exchange(has_begun_, true)) {
     for (const auto& owner : owners_) exporting_.push_back(router_.start(owner.first, request));
   }
@@ -76,24 +94,38 @@ awaitable<Snapshot> PinnedTables::snapshot(Snapshot spare) {
   co_return whole;
 }
 
+// A manifest is replaced by the next, so in a chain the blocks that come here go to a part too.
 awaitable<void> PinnedTables::write(std::filesystem::path file, std::string draft) {
   std::unique_ptr<CheckpointWriter> writer;
-  std::vector<Part> parts;
+  std::unique_ptr<CheckpointWriter> own_part;
+  std::filesystem::path own_path;
+  Contents contents{.chain = chain_.value_or(Chain())};
   co_await role_->offload([&] { writer = std::make_unique<CheckpointWriter>(file, outline, true); });
   while (true) {
     const auto reply = co_await next(draft);
     if (!reply) break;
-    for (const auto& name : reply->texts) parts.push_back({name, reply->number});
-    co_await role_->offload([&] { writer->add(reply->blocks); });
+    for (const auto& name : reply->texts) contents.parts.push_back({name, reply->number});
+    if (reply->blocks.empty()) continue;
+    co_await role_->offload([&] {
+      if (chain_ && !own_part) {
+        own_path = CheckpointDraft::part_beside(draft, "writer");
+        own_part = std::make_unique<CheckpointWriter>(own_path, Snapshot(), true);
+      }
+      (chain_ ? own_part : writer)->add(reply->blocks);
+    });
   }
-  co_await role_->offload([&] { writer->finish(parts); });
+  co_await role_->offload([&] {
+    if (own_part) contents.parts.push_back({own_path.filename(), own_part->finish({})});
+    writer->finish(contents);
+  });
 }
 
-awaitable<void> PinnedTables::save(std::filesystem::path path, bool is_sharded) {
+awaitable<void> PinnedTables::save(std::filesystem::path path, SaveAs form) {
   std::unique_ptr<CheckpointDraft> draft;
   std::exception_ptr failure;
-  co_await role_->offload([&] { draft = std::make_unique<CheckpointDraft>(path, is_sharded); });
+  co_await role_->offload([&] { draft = std::make_unique<CheckpointDraft>(path, form != SaveAs::file); });
   try {
+    if (form == SaveAs::chain) co_await extend_chain(*draft, [&] { return contents_of(path); });
     co_await write(draft->file(), draft->beside());
   } catch (const Error& error) {
     const auto cause = fmt::format("cannot write the checkpoint {}: {}", path.string(), error.what());
@@ -177,7 +209,15 @@ void Installer::add_rows(const PlacedTable& table, const SparseState& rows) {
   for (std::size_t place = 0; place < rows.keys.size(); ++place) {
     std::memcpy(record.data(), &rows.keys[place], sizeof(RowKey));
     format.write_record(rows, place, record.data());
-    format.append(record.data(), by_shard[shard_of(rows.keys[place], table.owners.size())]);
+    SparseState& own = by_shard[shard_of(rows.keys[place], table.owners.size())];
+    format.append(record.data(), own);
+    if (!rows.ages.empty()) own.ages.push_back(rows.ages[place]);
+  }
+  for (std::size_t place = 0; place < rows.counts.keys.size(); ++place) {
+    PushCounts& own = by_shard[shard_of(rows.counts.keys[place], table.owners.size())].counts;
+    own.keys.push_back(rows.counts.keys[place]);
+    own.pushes.push_back(rows.counts.pushes[place]);
+    own.ages.push_back(rows.counts.ages[place]);
   }
   for (auto& [shard, own] : by_shard) {
     own.width = rows.width;

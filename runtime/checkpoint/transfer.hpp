@@ -23,6 +23,8 @@ struct PlacedTable {
   bool has_diverged = false;      ///< Each owner has all of it, but with values of its own.
 };
 
+enum class SaveAs : std::uint8_t { file, folder, chain };
+
 /// Some tables as they were at one moment, while training goes on. It can be read once. The owners let go when this is
 /// destroyed, which may be on any thread.
 class PinnedTables {
@@ -37,9 +39,11 @@ class PinnedTables {
   /// An owner's next blocks, or nothing at the end. See ExportRequest for `draft`.
   awaitable<std::optional<Reply>> next(std::string draft = "");
   awaitable<Snapshot> snapshot(Snapshot spare);
+  /// Before write(): makes this an incremental save into `draft`, whose folder has the `last` save.
+  awaitable<void> extend_chain(CheckpointDraft& draft, std::function<Contents()> last);
   /// Into `file`, but for the parts that owners write beside a `draft`. Errors do not name the file.
   awaitable<void> write(std::filesystem::path file, std::string draft);
-  awaitable<void> save(std::filesystem::path path, bool is_sharded);
+  awaitable<void> save(std::filesystem::path path, SaveAs form);
 
   Snapshot outline;
 
@@ -50,6 +54,9 @@ class PinnedTables {
   std::map<Identity, PinRequest> owners_;
   std::deque<Router::Ticket> exporting_;
   bool has_begun_ = false;
+  std::map<std::string, std::pair<std::uint32_t, Chain::Table>> sparse_;  // With their indices.
+  std::optional<Chain> chain_;
+  std::map<std::uint32_t, std::uint64_t> changed_within_;
 };
 
 class Installer {

@@ -58,6 +58,7 @@ awaitable<bool> WorkerRole::repair_ring(const WorkerTable& stepping) {
 awaitable<void> WorkerRole::barrier(Purpose& purpose) {
   at_cut_ = true;
   progress_.note_progress();
+  for (WorkerRows* table : sparse_) co_await table->finish_prefetches();
   rest();  // Others may be waiting there for us.
   co_await finish_exchanges();
   copy_ = {};

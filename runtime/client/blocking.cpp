@@ -32,6 +32,10 @@ void SparseTable<Element>::read_rows(std::span<const RowKey> keys, std::span<Ele
   loop_->wait(table_.read_rows(keys, rows, staleness));
 }
 template <RowElement Element>
+void SparseTable<Element>::prefetch(std::span<const RowKey> keys, ForClock clock) {
+  loop_->call([&] { table_.prefetch(keys, clock); });
+}
+template <RowElement Element>
 void SparseTable<Element>::inc(RowKey key, std::size_t element, Element value) {
   loop_->call([&] { table_.inc(key, element, value); });
 }
@@ -76,6 +80,9 @@ void Worker::load(Snapshot snapshot) { loop_->wait(worker_.load(std::move(snapsh
 void Worker::save(std::filesystem::path path, bool sharded, std::string state) {
   loop_->wait(loop_->wait(worker_.pin(std::move(state))).save(std::move(path), sharded));
 }
+void Worker::save_incremental(std::filesystem::path folder, std::string state) {
+  loop_->wait(loop_->wait(worker_.pin(std::move(state))).save_incremental(std::move(folder)));
+}
 std::vector<std::string> Worker::resume(std::filesystem::path path) {
   return loop_->wait(worker_.resume(std::move(path)));
 }
@@ -92,5 +99,17 @@ void Worker::mark(std::string_view text) {
   loop_->call([&] { worker_.mark(text); });
 }
 void Worker::leave() { loop_->wait(worker_.leave()); }
+
+Subscriber::Subscriber(Options options, std::string table)
+    : loop_(Loop::make()),
+      subscriber_(loop_->wait(paceline::Subscriber::connect(std::move(options), std::move(table)))) {}
+
+void Subscriber::read_rows(std::span<const RowKey> keys, std::span<float> rows) {
+  loop_->wait(subscriber_.read_rows(keys, rows));
+}
+void Subscriber::read_rows(std::span<const RowKey> keys, std::span<std::int32_t> rows) {
+  loop_->wait(subscriber_.read_rows(keys, rows));
+}
+bool Subscriber::pull() { return loop_->wait(subscriber_.pull()); }
 
 }  // namespace paceline::blocking

@@ -38,7 +38,7 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
   if (gpu) access = co_await open_gpu(*gpu);
   TableSpec spec = new_spec(name, plan);
   for (const auto& tensor : tensors) {
-    spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth, tensor.is_exact, tensor.halves});
+    spec.tensors.push_back({tensor.name, tensor.shape, tensor.depth, tensor.is_exact, tensor.halves, tensor.strides});
   }
   std::ranges::sort(spec.tensors, pushed_before);
   validate(spec);
@@ -65,7 +65,8 @@ awaitable<Table> WorkerRole::declare(std::string name, std::vector<TensorSpec> t
 awaitable<std::shared_ptr<WorkerRows>> WorkerRole::declare_sparse(std::string name, RowSpec rows, bool holds_integers,
                                                                   Plan plan) {
   TableSpec spec = new_spec(name, plan);
-  spec.rows = {rows.width, holds_integers, rows.initial, rows.shard_bytes};
+  spec.rows = {rows.width,       holds_integers,    rows.initial,      rows.shard_bytes,
+               rows.admit_after, rows.expire_after, rows.counter_bytes};
   validate(spec);
   require_route(name, plan);
   Purpose purpose{.cache_bytes = rows.cache_bytes};

@@ -83,6 +83,13 @@ PinnedTables& unsaved(const std::shared_ptr<PinnedTables>& tables) {
   return *tables;
 }
 
+awaitable<void> saving(std::shared_ptr<PinnedTables>& pinned, std::filesystem::path path, SaveAs form,
+                       std::optional<std::vector<std::string>> texts) {
+  PinnedTables& tables = unsaved(pinned);
+  if (texts) tables.outline.workers = std::move(*texts);
+  return holding(std::move(pinned), tables.save(std::move(path), form));
+}
+
 WorkerTable& unfinished(const TablePointer& table) {
   if (!table) throw input_error("this step is finished; begin another");
   return *table;
@@ -93,9 +100,11 @@ WorkerTable& unfinished(const TablePointer& table) {
 const Snapshot& Pin::outline() const { return unsaved(tables_).outline; }
 
 awaitable<void> Pin::save(std::filesystem::path path, bool sharded, std::optional<std::vector<std::string>> texts) {
-  PinnedTables& tables = unsaved(tables_);
-  if (texts) tables.outline.workers = std::move(*texts);
-  return holding(std::move(tables_), tables.save(std::move(path), sharded));
+  return saving(tables_, std::move(path), sharded ? SaveAs::folder : SaveAs::file, std::move(texts));
+}
+
+awaitable<void> Pin::save_incremental(std::filesystem::path folder, std::optional<std::vector<std::string>> texts) {
+  return saving(tables_, std::move(folder), SaveAs::chain, std::move(texts));
 }
 
 Step::~Step() {
@@ -164,6 +173,11 @@ template <RowElement Element>
 awaitable<void> SparseTable<Element>::read_rows(std::span<const RowKey> keys, std::span<Element> rows,
                                                 std::optional<std::uint32_t> staleness) const {
   return holding(table_, table_->read(keys, std::as_writable_bytes(rows), staleness));
+}
+
+template <RowElement Element>
+void SparseTable<Element>::prefetch(std::span<const RowKey> keys, ForClock clock) const {
+  table_->prefetch(keys, clock);
 }
 
 template <RowElement Element>

@@ -20,16 +20,26 @@ class RowCache {
             std::min<std::uint64_t>(max_bytes / (records_.record_bytes() + Records::index_bytes + bits_per_row / 4),
                                     std::numeric_limits<std::uint32_t>::max())) {}
 
-  /// Calls `visit(i, row, lag)` for each key in turn, with a null row unless there is one within `most_lag`.
-  void read(std::span<const RowKey> keys, Clock now, std::uint64_t most_lag, const auto& visit) {
-    const auto key_at = [&](std::size_t at) { return keys[at]; };
-    records_.find_each(keys.size(), key_at, [&](std::size_t at, float* record) {
+  /// Takes out of `places` each whose key has a row within `most_lag`, and calls `visit(place, row, lag)` for it.
+  /// Returns how many those were.
+  std::size_t take(std::span<const RowKey> keys, std::vector<std::size_t>& places, Clock now, std::uint64_t most_lag,
+                   const auto& visit) {
+    if (records_.size() == 0) return 0;
+    std::size_t misses = 0;
+    const auto key_at = [&](std::size_t at) { return keys[places[at]]; };
+    records_.find_each(places.size(), key_at, [&](std::size_t at, float* record) {
       const Tag tag = record != nullptr ? tag_of(record) : Tag{};
-      if (tag.is_valid == 0 || now.value - tag.stamp > most_lag) return visit(at, nullptr, 0);
+      if (tag.is_valid == 0 || now.value - tag.stamp > most_lag) return (void)(places[misses++] = places[at]);
       set_tag(record, {tag.stamp, 1, 1});
       ++repeats_;
-      visit(at, record + row_offset, now.value - tag.stamp);
+      visit(places[at], record + row_offset, now.value - tag.stamp);
     });
+    const auto hits = places.size() - misses;
+    places.resize(misses);
+    return hits;
+  }
+  void take(std::span<const RowKey> keys, std::vector<std::size_t>& places, Clock now, std::uint64_t most_lag) {
+    take(keys, places, now, most_lag, [](auto... /*row*/) {});
   }
 
   /// `rows` are those of the keys at `places`.
@@ -45,13 +55,14 @@ class RowCache {
     });
   }
 
-  /// Keeps its rows holding this worker's own updates: it adds increments, and forgets a row that has a gradient.
+  /// Keeps its rows holding this worker's own updates: it adds increments, or else forgets their rows.
   void follow(const Records& push, const RowFormat& format) {
-    const auto key_at = [&](std::size_t at) { return key_of(push[at]); };
-    records_.find_each(records_.size() == 0 ? 0 : push.size(), key_at, [&](std::size_t at, float* record) {
-      if (record == nullptr) return;
-      format.takes_gradients ? set_tag(record, {}) : format.add(push[at] + key_floats, record + row_offset, width_);
-    });
+    if (!format.only_adds()) return forget(push);
+    for_each_pushed(
+        push, [&](const float* own, float* record) { format.add(own + key_floats, record + row_offset, width_); });
+  }
+  void forget(const Records& push) {
+    for_each_pushed(push, [](const float* /*own*/, float* record) { set_tag(record, {}); });
   }
 
   void clear() {
@@ -78,6 +89,13 @@ class RowCache {
   }
 
   static void set_tag(float* record, Tag tag) { std::memcpy(record + key_floats, &tag, sizeof tag); }
+
+  void for_each_pushed(const Records& push, const auto& visit) {
+    const auto key_at = [&](std::size_t at) { return key_of(push[at]); };
+    records_.find_each(records_.size() == 0 ? 0 : push.size(), key_at, [&](std::size_t at, float* record) {
+      if (record != nullptr) visit(push[at], record);
+    });
+  }
 
   // Returns null if the key is turned away.
   [[nodiscard]] float* admit(RowKey key) {

@@ -182,6 +182,7 @@ awaitable<void> WorkerRole::leave() {
 awaitable<void> WorkerRole::ask_to_leave() {
   for (bool has_replica = std::ranges::any_of(dense_, &WorkerTable::gossips); !has_left_; has_replica = false) {
     at_cut_ = true;
+    for (WorkerRows* table : sparse_) co_await table->finish_prefetches();
     rest();
     const bool has_diverged = co_await finish_exchanges();
     neighbours_.halt(true);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/client/worker_role.hpp"
 
@@ -11,46 +12,56 @@ namespace {
 
 constexpr std::uint32_t any_lag = ~std::uint32_t{0};
 
+std::vector<std::size_t> all_places(std::size_t count) {
+  std::vector<std::size_t> places(count);
+  std::iota(places.begin(), places.end(), 0);
+  return places;
+}
+
+bool is_answered(const RowRequests::Ticket& request) { return request->open_shards == 0; }
+
 }  // namespace
 
 WorkerRows::WorkerRows(WorkerRole& role, std::size_t index, TableSpec spec, std::uint64_t cache_bytes)
     : DeclaredTable(role, index, std::move(spec)),
       format_(spec_),
       cache_(format_.shape.width, cache_bytes),
-      push_(format_.pushed_floats()) {}
+      current_{{format_.shape.width, max_push_bytes}},
+      next_{{format_.shape.width, max_push_bytes}},
+      wanted_(key_floats),
+      push_(format_.pushed_floats()),
+      requests_(format_, lane_of_table(index), [this] {
+        progressed_ = true;
+        role_.progress().note_progress();
+        return !role_.ending();
+      }) {}
 
 void WorkerRows::open() {
-  legs_.resize(role_.shards().size());
-  for (std::uint32_t owner = 0; owner < legs_.size(); ++owner) on_shard_linked(owner);
+  requests_.set_shards(role_.shards().size());
+  for (std::uint32_t owner = 0; owner < requests_.shards(); ++owner) on_shard_linked(owner);
 }
 
 void WorkerRows::close() {
-  for (std::uint32_t owner = 0; owner < legs_.size(); ++owner) on_shard_lost(owner, false);
-  legs_.clear();
+  for (std::uint32_t owner = 0; owner < requests_.shards(); ++owner) requests_.unlink(owner);
+  requests_.set_shards(0);
 }
 
-// A read goes on where its answers ended, and a push is sent again whole.
 void WorkerRows::on_shard_lost(std::uint32_t owner, bool /*may_still_write*/) {
-  if (owner >= legs_.size() || !legs_[owner].channel) return;
-  Leg& leg = legs_[owner];
-  std::erase_if(closed_, [](const auto& channel) { return channel->is_idle(); });
-  closed_.emplace_back(std::move(leg.channel))->close();
-  leg.sent = leg.answered;
-  leg.is_sending = leg.is_resent = leg.is_open;
+  if (owner < requests_.shards()) requests_.unlink(owner);
 }
 
 void WorkerRows::on_shard_linked(std::uint32_t owner) {
-  if (owner >= legs_.size() || legs_[owner].channel || role_.shards()[owner] == nullptr) return;
+  if (owner >= requests_.shards() || requests_.is_linked(owner) || role_.shards()[owner] == nullptr) return;
   Peer& peer = *role_.shards()[owner];
-  const auto source = [this, owner](float* buffer) { return write_piece(legs_[owner], buffer); };
-  legs_[owner].channel = std::make_unique<RowChannel>(peer, lane_of_table(index_), format_.window, source);
+  requests_.link(owner, peer);
   peer.send(Attach{static_cast<std::uint32_t>(index_)});
-  legs_[owner].channel->pump();
+  requests_.pump(owner);
 }
 
 void WorkerRows::set_clock(Clock clock) {
   clock_ = clock;
-  cache_.clear();
+  ++generation_;
+  for (RowCache* rows : {&cache_, &current_.rows, &next_.rows}) rows->clear();
   began_ = role_.age();
   waited_ = {};
 }
@@ -66,23 +77,34 @@ void WorkerRows::require_batch(std::size_t keys, std::size_t bytes) const {
 awaitable<void> WorkerRows::read(std::span<const RowKey> keys, std::span<std::byte> rows,
                                  std::optional<std::uint32_t> staleness) {
   require_batch(keys.size(), rows.size());
-  begin(Kind::read);
-  for (const auto bound : {spec_.plan.consistency.staleness, staleness}) {
-    if (bound) request_.most_lag = std::min(request_.most_lag, *bound);
-  }
-  keys_ = keys;
-  rows_ = rows;
+  busy_ = true;
+  role_.progress().note_progress();
+  RowMessage request = message(Kind::read, clock_);
+  request.most_lag = std::min(request.most_lag, staleness.value_or(any_lag));
   const auto row_bytes = format_.row_bytes();
-  std::size_t misses = 0;
-  cache_.read(keys, clock_, request_.most_lag, [&](std::size_t place, const float* row, std::uint64_t lag) {
-    if (row == nullptr) assign(keys[place], place);
-    if (row != nullptr) std::memcpy(&rows[place * row_bytes], row, row_bytes);
-    misses += row == nullptr ? 1 : 0;
+  const auto serve = [&](std::size_t place, const void* row, std::uint64_t lag) {
+    std::memcpy(&rows[place * row_bytes], row, row_bytes);
     result_.staleness = std::max(result_.staleness, lag);
-  });
-  result_.rows_cached += keys.size() - misses;
-  result_.rows_fetched += misses;
-  if (misses > 0) co_await exchange(false);
+  };
+  auto misses = all_places(keys.size());
+  result_.rows_prefetched += current_.rows.take(keys, misses, clock_, request.most_lag, serve);
+  result_.rows_prefetched += next_.rows.take(keys, misses, clock_, request.most_lag, serve);
+  result_.rows_cached += cache_.take(keys, misses, clock_, request.most_lag, serve);
+  if (!misses.empty() && !std::ranges::all_of(current_.requests, is_answered)) {
+    co_await wait([this] { return std::ranges::all_of(current_.requests, is_answered); });
+    result_.rows_prefetched += current_.rows.take(keys, misses, clock_, request.most_lag, serve);
+  }
+  result_.rows_fetched += misses.size();
+  if (!misses.empty()) {
+    const auto on_answer = [&](const Peer& /*shard*/, const RowMessage& answer, auto places, const std::byte* fetched) {
+      if (answer.clock > clock_) throw out_of_turn();
+      for (std::size_t at = 0; at < places.size(); ++at)
+        serve(places[at], fetched + at * row_bytes, clock_.value - answer.clock.value);
+      cache_.put(keys, places, fetched, answer.clock);
+    };
+    const Ticket fetch = start({request, keys, nullptr, on_answer}, misses, false);
+    co_await wait([&] { return is_answered(fetch); });
+  }
   busy_ = false;
   if (format_.takes_gradients || push_.size() == 0) co_return;
   push_.find_each(
@@ -92,8 +114,63 @@ awaitable<void> WorkerRows::read(std::span<const RowKey> keys, std::span<std::by
       });
 }
 
+// With a bound of 0, no row that is read now can serve the next clock.
+void WorkerRows::prefetch(std::span<const RowKey> keys, ForClock clock) {
+  require_batch(0, 0);
+  keys = keys.first(std::min(keys.size(), most_rows()));
+  std::vector<RowKey> needed;
+  if (clock == ForClock::current) {
+    auto misses = all_places(keys.size());
+    for (RowCache* rows : {&current_.rows, &cache_})
+      rows->take(keys, misses, clock_, message(Kind::read, clock_).most_lag);
+    for (const auto place : misses) needed.push_back(keys[place]);
+    return start_prefetch(std::move(needed), clock_, current_);
+  }
+  for (const RowKey key : keys) {
+    if (wanted_.size() < most_rows() && wanted_.add(key).second) needed.push_back(key);
+  }
+  if (spec_.plan.consistency.staleness != 0U) start_prefetch(std::move(needed), clock_, next_);
+}
+
+void WorkerRows::start_prefetch(std::vector<RowKey> keys, Clock clock, Prefetched& into) {
+  std::erase_if(into.requests, is_answered);
+  if (keys.empty()) return;
+  const auto owned = std::make_shared<std::vector<RowKey>>(std::move(keys));
+  const auto on_answer = [this, owned, clock, &into, generation = generation_](
+                             const Peer& /*shard*/, const RowMessage& answer, auto places, const std::byte* rows) {
+    if (generation != generation_) return;
+    if (answer.clock > clock) throw out_of_turn();
+    into.rows.put(*owned, places, rows, answer.clock);
+  };
+  into.requests.push_back(
+      start({message(Kind::read, clock), *owned, nullptr, on_answer}, all_places(owned->size()), false));
+}
+
+// The shard answers these as soon as it has applied the push, so they cost no round trip. A row that is still on its
+// way may lack the push or hold it, and is asked for again.
+void WorkerRows::prefetch_behind_push() {
+  ++generation_;
+  std::swap(current_.rows, next_.rows);
+  next_.rows.clear();
+  current_.requests.clear();
+  next_.requests.clear();
+  current_.rows.forget(push_);
+  std::vector<RowKey> keys(wanted_.size());
+  for (std::size_t place = 0; place < keys.size(); ++place) keys[place] = key_of(wanted_[place]);
+  wanted_.clear();
+  auto misses = all_places(keys.size());
+  current_.rows.take(keys, misses, clock_ + 1, message(Kind::read, clock_).most_lag);
+  for (std::size_t at = 0; at < misses.size(); ++at) keys[at] = keys[misses[at]];
+  keys.resize(misses.size());
+  start_prefetch(std::move(keys), clock_ + 1, current_);
+}
+
+awaitable<void> WorkerRows::finish_prefetches() {
+  return wait([this] { return requests_.awaited_shard() == requests_.shards(); });
+}
+
 void WorkerRows::require_room(std::span<const RowKey> keys) const {
-  const auto most = std::min(max_push_rows, max_push_bytes / push_.record_bytes());
+  const auto most = most_rows();
   const auto is_new = [this](RowKey key) { return push_.find(key) == nullptr; };
   if (push_.size() + keys.size() <= most || push_.size() + std::ranges::count_if(keys, is_new) <= most) return;
   throw input_error("a clock can change at most {} rows of table '{}'; call clock() more often", most, spec_.name);
@@ -122,21 +199,44 @@ void WorkerRows::inc(std::span<const RowKey> keys, std::span<const std::byte> ro
   }
 }
 
-awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples, float rate) {
+awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples) {
+  begin_push(samples, 1);
+  co_return co_await finish_push();
+}
+
+void WorkerRows::begin_push(std::uint64_t samples, float rate) {
   require_batch(0, 0);
   if (!std::isfinite(rate) || rate < 0) throw input_error("the rate of table '{}' is scaled by {}", spec_.name, rate);
   if (samples > max_push_samples) throw input_error("a clock has {} samples, and the limit is 2^40", samples);
   if (samples == 0 && format_.takes_gradients && push_.size() > 0) {
     throw input_error("table '{}' has gradients to push, which cannot be a mean over 0 samples", spec_.name);
   }
-  begin(Kind::push);
-  request_.samples = samples;
-  request_.rate_bits = std::bit_cast<std::uint32_t>(rate);
-  request_.cut = role_.calls_cut() ? 1 : 0;
-  for (std::size_t place = 0; place < push_.size(); ++place) assign(key_of(push_[place]), place);
-  const auto reads = waited_;
+  busy_ = true;
+  RowMessage request = message(Kind::push, clock_);
+  request.samples = samples;
+  request.rate_bits = std::bit_cast<std::uint32_t>(rate);
+  request.cut = role_.calls_cut() ? 1 : 0;
   result_.bytes_pushed = push_.size() * push_.record_bytes();
-  co_await exchange(true);
+  rows_without_room_ = 0;
+  const auto on_answer = [this](const Peer& shard, const RowMessage& answer, auto /*places*/,
+                                const std::byte* /*rows*/) {
+    samples_ = std::max(samples_, answer.samples);
+    result_.cut_due |= answer.cut != 0;
+    result_.rows_refused += answer.rows_refused;
+    rows_without_room_ += answer.rows_without_room;
+    if (answer.rows_without_room > 0) full_shard_ = shard.name();
+  };
+  pushing_ = start({request, {}, &push_, on_answer}, all_places(push_.size()), true);
+  prefetch_behind_push();
+}
+
+awaitable<ClockResult> WorkerRows::finish_push() {
+  const Ticket push = std::exchange(pushing_, nullptr);
+  if (!push) throw input_error("table '{}' has no push under way", spec_.name);
+  const auto samples = push->message.samples;
+  const auto reads = waited_;
+  co_await wait([&] { return is_answered(push); });
+  busy_ = false;
   age_cache();
   push_.clear();
   const auto now = role_.age();
@@ -151,12 +251,6 @@ awaitable<ClockResult> WorkerRows::end_clock(std::uint64_t samples, float rate) 
   co_return result;
 }
 
-std::uint64_t WorkerRows::rows_stored() const {
-  std::uint64_t total = 0;
-  for (const Leg& leg : legs_) total += leg.rows_stored;
-  return total;
-}
-
 // With no bound, a row would never be fetched again.
 void WorkerRows::age_cache() {
   const bool is_over = spec_.plan.consistency.staleness.value_or(0) == 0;
@@ -164,95 +258,47 @@ void WorkerRows::age_cache() {
 }
 
 awaitable<void> WorkerRows::catch_up() {
-  begin(Kind::read);
-  samples_ = 0;
-  co_await exchange(true);
-}
-
-void WorkerRows::begin(Kind kind) {
   require_idle();
-  busy_ = true;
-  request_ = {.kind = kind, .epoch = role_.view().epoch, .clock = clock_, .most_lag = any_lag};
-  rows_without_room_ = 0;
-  for (Leg& leg : legs_) leg.places.clear();
-  role_.progress().note_progress();
+  samples_ = 0;
+  RowMessage request = message(Kind::read, clock_);
+  request.most_lag = any_lag;
+  const auto on_answer = [this](const Peer& /*shard*/, const RowMessage& answer, auto /*places*/,
+                                const std::byte* /*rows*/) { samples_ = std::max(samples_, answer.samples); };
+  const Ticket read = start({request, {}, nullptr, on_answer}, {}, true);
+  co_await wait([&] { return is_answered(read); });
 }
 
-awaitable<void> WorkerRows::exchange(bool to_all) {
+RowMessage WorkerRows::message(Kind kind, Clock clock) const {
+  return {.kind = kind,
+          .epoch = role_.view().epoch,
+          .clock = clock,
+          .most_lag = spec_.plan.consistency.staleness.value_or(any_lag)};
+}
+
+WorkerRows::Ticket WorkerRows::start(RowRequests::Request request, std::span<const std::size_t> places, bool to_all) {
+  Ticket ticket = requests_.start(std::move(request), places, to_all);
+  result_.messages += role_.is_at_cut() ? 0 : ticket->open_shards;
+  return ticket;
+}
+
+awaitable<void> WorkerRows::wait(std::function<bool()> is_done) {
   const auto start = role_.age();
-  for (Leg& leg : legs_) {
-    leg.sent = leg.answered = 0;
-    leg.is_resent = false;
-    leg.is_sending = leg.is_open = to_all || !leg.places.empty();
-    if (!leg.is_open) continue;
-    ++open_legs_;
-    result_.messages += role_.is_at_cut() ? 0 : 1;
-    if (leg.channel) leg.channel->pump();
-  }
-  const auto complaint = [this] {
-    return role_.overdue(role_.name_of_owner(std::ranges::find_if(legs_, &Leg::is_open) - legs_.begin()));
-  };
-  while (open_legs_ > 0) {
+  const auto complaint = [this] { return role_.overdue(role_.name_of_owner(requests_.awaited_shard())); };
+  is_waiting_ = true;
+  while (!is_done()) {
     progressed_ = false;
     co_await role_.until([this] { return progressed_; }, role_.backstop(), complaint);
   }
-  busy_ = false;
+  is_waiting_ = false;
   waited_ += role_.age() - start;
 }
 
-// Once the role is ending, what the operation borrowed may be gone.
-std::optional<RowChannel::Piece> WorkerRows::write_piece(Leg& leg, float* buffer) {
-  if (!leg.is_sending || role_.ending()) return std::nullopt;
-  const auto end = std::min(leg.places.size(), leg.sent + rows_per_piece());
-  float* record = buffer;
-  for (; leg.sent < end; ++leg.sent) {
-    const auto place = leg.places[leg.sent];
-    if (request_.kind == Kind::push) {
-      record = std::copy_n(push_[place], format_.pushed_floats(), record);
-      continue;
-    }
-    std::memcpy(record, &keys_[place], sizeof(RowKey));
-    record += key_floats;
-  }
-  leg.is_sending = end < leg.places.size();
-  request_.is_last = leg.is_sending ? 0 : 1;
-  request_.is_resent = leg.is_resent ? 1 : 0;
-  progressed_ = true;
-  role_.progress().note_progress();
-  return RowChannel::Piece{request_, static_cast<std::size_t>(record - buffer) * sizeof(float)};
-}
-
 void WorkerRows::on_message(Peer& peer, const Header& header, Lease lease) {
-  const auto answer = header.as<RowMessage>();
   const auto shard = static_cast<std::size_t>(std::ranges::find(role_.shards(), &peer) - role_.shards().begin());
-  if (shard >= legs_.size() || !legs_[shard].is_open || answer.kind != request_.kind ||
-      answer.epoch != request_.epoch || (answer.kind != Kind::read && legs_[shard].is_sending)) {
-    throw out_of_turn();
-  }
-  Leg& leg = legs_[shard];
-  const auto bytes = lease.bytes();
-  if (answer.kind == Kind::read) take_rows(leg, answer.clock, bytes);
-  if (answer.kind != Kind::read || leg.places.empty()) samples_ = std::max(samples_, answer.samples);
-  if (answer.kind == Kind::push) result_.cut_due |= answer.cut != 0;
-  leg.rows_stored = answer.rows_stored;
-  result_.rows_refused += answer.rows_refused;
-  rows_without_room_ += answer.rows_without_room;
-  if (answer.rows_without_room > 0) full_shard_ = peer.name();
+  const bool is_last = requests_.on_answer(shard, peer, header.as<RowMessage>(), lease.bytes());
   progressed_ = true;
   role_.progress().note_progress();
-  leg.is_open = answer.kind == Kind::read && leg.answered < leg.places.size();
-  if (!leg.is_open && --open_legs_ == 0) role_.notify();
-}
-
-void WorkerRows::take_rows(Leg& leg, Clock stamp, std::span<const std::byte> rows) {
-  const auto row_bytes = format_.row_bytes();
-  const auto count = std::min(leg.sent - leg.answered, rows_per_piece());
-  if (rows.size() != count * row_bytes || stamp > clock_) throw out_of_turn();
-  const auto places = std::span(leg.places).subspan(std::exchange(leg.answered, leg.answered + count), count);
-  for (std::size_t at = 0; at < count; ++at)
-    std::memcpy(&rows_[places[at] * row_bytes], &rows[at * row_bytes], row_bytes);
-  cache_.put(keys_, places, rows.data(), stamp);
-  result_.staleness = std::max(result_.staleness, clock_.value - stamp.value);
+  if (is_last) role_.notify();
 }
 
 }  // namespace paceline

@@ -53,7 +53,7 @@ void DensePartition::retire(const Plan& next) {
   pull_residual_.reset();
 }
 
-void DensePartition::copy(std::size_t chunk, std::deque<Block>& to) const {
+void DensePartition::copy(std::size_t chunk, const Selection& /*selection*/, std::deque<Block>& to) const {
   const Chunk& layout = layout_.chunks[chunk];
   const bool keeps_rule = !next_ || has_same_rule(spec_.plan, *next_);
   const bool takes_mean = next_ && has_slot_per_worker(spec_.plan) != has_slot_per_worker(*next_);

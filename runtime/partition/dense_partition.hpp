@@ -25,7 +25,7 @@ class DensePartition final : public Partition {
 
   void reset() override;
   std::uint64_t install(const Block& block) override;
-  void copy(std::size_t chunk, std::deque<Block>& to) const override;
+  void copy(std::size_t chunk, const Selection& selection, std::deque<Block>& to) const override;
 
  private:
   [[nodiscard]] std::size_t units() const override { return layout_.chunks.size(); }

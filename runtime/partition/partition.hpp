@@ -12,21 +12,35 @@ namespace paceline {
 /// partitions, whose blocks are installed in others or written to a file.
 class Partition {
  public:
+  /// Which rows of a sparse table are wanted: those that were under `max_age` clocks old at its time `now`.
+  struct Selection {
+    std::uint64_t now = 0;
+    std::uint64_t max_age = ~std::uint64_t{0};
+  };
+
   /// The partition as it was when this was made. A *unit*, a chunk or a row, is copied only when it is taken or is
   /// about to change.
   class Export {
    public:
     explicit Export(std::shared_ptr<Partition> source)
-        : source_(std::move(source)), is_pending_(source_->units(), true) {
+        : source_(std::move(source)), is_pending_(source_->units(), true), selection_{source_->time().now} {
       source_->exports_.push_back(this);
     }
     Export(const Export&) = delete;
     Export& operator=(const Export&) = delete;
     ~Export() { std::erase(source_->exports_, this); }
 
-    /// Empty at the end.
+    /// From now on it passes over the rows that had not changed for so many clocks.
+    void skip_older_than(std::uint64_t clocks) { selection_.max_age = clocks; }
+
+    [[nodiscard]] bool is_done() const { return copied_.empty() && next_unit_ == is_pending_.size(); }
+    /// Empty at the end, or if it has passed over so many rows that the loop should have a turn.
     [[nodiscard]] std::optional<Block> next() {
-      while (copied_.size() < 2 && next_unit_ < is_pending_.size()) copy(next_unit_++);  // The last may have room.
+      const auto end = std::min(is_pending_.size(), next_unit_ + (std::size_t{1} << 22));
+      while (copied_.size() < 2 && next_unit_ < end) {  // The last block may have room.
+        next_unit_ = source_->first_selected(next_unit_, end, selection_);
+        if (next_unit_ < end) copy(next_unit_++);
+      }
       if (copied_.empty()) return std::nullopt;
       Block block = std::move(copied_.front());
       copied_.pop_front();
@@ -44,11 +58,12 @@ class Partition {
     void copy(std::size_t unit) {
       if (unit >= is_pending_.size() || !is_pending_[unit]) return;
       is_pending_[unit] = false;
-      source_->copy(unit, copied_);
+      source_->copy(unit, selection_, copied_);
     }
 
     std::shared_ptr<Partition> source_;
     std::vector<bool> is_pending_;
+    Selection selection_;
     std::size_t next_unit_ = 0;
     std::deque<Block> copied_;
   };
@@ -74,9 +89,16 @@ class Partition {
   [[nodiscard]] bool has_backlog() const { return std::ranges::any_of(exports_, &Export::has_backlog); }
 
   /// The unit as it is now. It may add to the last block.
-  virtual void copy(std::size_t unit, std::deque<Block>& to) const = 0;
+  virtual void copy(std::size_t unit, const Selection& selection, std::deque<Block>& to) const = 0;
+  /// Only a sparse table keeps it.
+  [[nodiscard]] virtual RowTime time() const { return {}; }
 
  private:
+  /// Or `end`. It passes over only units of which copy() would give nothing.
+  [[nodiscard]] virtual std::size_t first_selected(std::size_t unit, std::size_t /*end*/,
+                                                   const Selection& /*selection*/) const {
+    return unit;
+  }
   [[nodiscard]] virtual std::size_t units() const = 0;
 
   std::vector<Export*> exports_;

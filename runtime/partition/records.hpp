@@ -9,13 +9,14 @@
 #include <paceline/sparse_table.hpp>
 
 #include "base/scramble.hpp"
+#include "runtime/wire/table_spec.hpp"
 #include "transport/arena.hpp"
 
 namespace paceline {
 
 /// Part of the wire format.
 [[nodiscard]] constexpr std::size_t shard_of(RowKey key, std::size_t shards) {
-  return (scrambled(key) >> 32) * shards >> 32;
+  return (scrambled(key) >> (64 - hash_slot_bits)) * shards >> hash_slot_bits;
 }
 
 /// A record starts with its key, and an integer lies in the bits of a float.
@@ -27,11 +28,12 @@ constexpr std::size_t key_floats = sizeof(RowKey) / sizeof(float);
   return key;
 }
 
-/// Records of one size, by key and in the order that they came. They never move, so growing needs no second copy.
+/// Records of one size, by key and in the order that they came. Only remove() moves one, so growing needs no copy.
 class Records {
  public:
   /// What the index takes for each record, when it is half full.
-  static constexpr std::size_t index_bytes = 34;
+  static constexpr std::size_t index_bytes = 26;
+  static constexpr std::size_t nowhere = ~std::size_t{0};
 
   /// `floats` counts those of the key too. A block has 16 to 32 MiB, of which only what is touched takes memory.
   explicit Records(std::size_t floats)
@@ -42,15 +44,15 @@ class Records {
   [[nodiscard]] float* operator[](std::size_t place) const {
     return blocks_[place >> block_bits_]->floats() + (place & ((std::size_t{1} << block_bits_) - 1)) * floats_;
   }
-  /// Null if there is none.
-  [[nodiscard]] float* find(RowKey key) const {
+  /// `nowhere` if it has no record.
+  [[nodiscard]] std::size_t place_of(RowKey key) const {
     const Index& index = indices_[scrambled(key) % indices_.size()];
     const auto found = index.find(key);
-    return found == index.end() ? nullptr : (*this)[found->second];
+    return found == index.end() ? nowhere : found->second;
   }
+  /// Null if there is none.
+  [[nodiscard]] float* find(RowKey key) const { return record_at(place_of(key)); }
 
-  /// Of a key that has a record.
-  [[nodiscard]] std::size_t place_of(RowKey key) { return index_of(key).at(key); }
   /// The record, and whether it is new. Of a new one, only the key is set.
   std::pair<float*, bool> add(RowKey key) {
     if (size_ == blocks_.size() << block_bits_) {
@@ -78,27 +80,51 @@ class Records {
     for (Index& index : indices_) index.clear();
   }
 
-  /// Calls `visit(i, record or null)` for each `key_at(i)` in turn. It looks several up ahead, so that their misses in
-  /// the processor's cache overlap.
-  void find_each(std::size_t count, const auto& key_at, const auto& visit) const {
-    std::array<float*, 16> found{};
+  /// The last record takes its place. Of the blocks that come free, one is kept.
+  void remove(std::size_t place) {
+    const RowKey key = key_of((*this)[place]);
+    index_of(key).erase(key);
+    if (place != --size_) {
+      const RowKey moved = key_of(std::memcpy((*this)[place], (*this)[size_], record_bytes()));
+      index_of(moved).at(moved) = static_cast<std::uint32_t>(place);
+    }
+    if (blocks_.size() > (size_ >> block_bits_) + 2) blocks_.pop_back();
+  }
+
+  /// Calls `visit(i, place or nowhere)` for each `key_at(i)` in turn. It looks several up ahead, so that their misses
+  /// in the processor's cache overlap.
+  void place_each(std::size_t count, const auto& key_at, const auto& visit) const {
+    std::array<std::size_t, 16> found{};
     for (std::size_t start = 0; start < count; start += found.size()) {
       const auto group = std::min(found.size(), count - start);
+      for (std::size_t i = 0; i < group; ++i) found[i] = place_of(key_at(start + i));
       for (std::size_t i = 0; i < group; ++i) {
-        found[i] = find(key_at(start + i));
-      }
-      for (std::size_t i = 0; i < group; ++i) {
-        for (std::size_t at = 0; found[i] != nullptr && at < std::min<std::size_t>(floats_, 128); at += 16) {
-          __builtin_prefetch(found[i] + at);
+        const float* record = record_at(found[i]);
+        for (std::size_t at = 0; record != nullptr && at < std::min<std::size_t>(floats_, 128); at += 16) {
+          __builtin_prefetch(record + at);
         }
       }
       for (std::size_t i = 0; i < group; ++i) visit(start + i, found[i]);
     }
   }
+  /// The same with `visit(i, record or null)`.
+  void find_each(std::size_t count, const auto& key_at, const auto& visit) const {
+    place_each(count, key_at, [&](std::size_t at, std::size_t place) { visit(at, record_at(place)); });
+  }
 
  private:
-  using Index = boost::unordered_flat_map<RowKey, std::uint32_t>;
+  // Aligned as a place is, so that an entry of the index has no padding.
+  struct PackedKey {
+    PackedKey(RowKey key) : halves(std::bit_cast<decltype(halves)>(key)) {}  // NOLINT(*-explicit-*)
+    [[nodiscard]] RowKey value() const { return std::bit_cast<RowKey>(halves); }
+    friend bool operator==(PackedKey one, PackedKey other) { return one.value() == other.value(); }
+    friend std::size_t hash_value(PackedKey key) { return key.value(); }
 
+    std::array<std::uint32_t, 2> halves;
+  };
+  using Index = boost::unordered_flat_map<PackedKey, std::uint32_t>;
+
+  [[nodiscard]] float* record_at(std::size_t place) const { return place == nowhere ? nullptr : (*this)[place]; }
   [[nodiscard]] Index& index_of(RowKey key) { return indices_[scrambled(key) % indices_.size()]; }
 
   std::size_t floats_;

@@ -149,9 +149,13 @@ void require_whole_rows(const SparseState& state, const std::string& what) {
   if (state.width > max_row_width || !has_rows(state.floats.size() + state.integers.size()) ||
       (!state.floats.empty() && !state.integers.empty()) ||
       (!state.steps.empty() && state.steps.size() != state.keys.size()) ||
+      (!state.ages.empty() && state.ages.size() != state.keys.size()) ||
       !std::ranges::all_of(state.slots, [&](const auto& slot) { return has_rows(slot.second.size()); })) {
     throw input_error("{} has not one row, with its rule's state, for each key", what);
   }
+  const auto& [keys, pushes, ages] = state.counts;
+  if (pushes.size() != keys.size() || ages.size() != keys.size())
+    throw input_error("{} has not one count of pushes, with its age, for each key that is counted", what);
 }
 
 }  // namespace paceline

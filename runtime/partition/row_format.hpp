@@ -19,6 +19,9 @@ struct RowFormat {
   [[nodiscard]] std::size_t slot_offset(std::size_t slot) const { return key_floats + (1 + slot) * shape.width; }
   [[nodiscard]] std::size_t stored_floats() const { return slot_offset(slots.size()) + (counts_steps ? 1 : 0); }
 
+  /// Whether a pushed increment is sure to be added to the row that its worker last saw.
+  [[nodiscard]] bool only_adds() const { return !takes_gradients && shape.admit_after == 1 && shape.expire_after == 0; }
+
   void write_initial_row(RowKey key, float* row) const;
   /// All of a stored record but its key.
   void write_initial_state(RowKey key, float* record) const;

@@ -64,8 +64,12 @@ void Replica::take_view(const View& view) {
   if (view.workers < view_.workers || view.clocks.size() != specs_.size() + (view.new_table ? 1 : 0))
     throw out_of_turn();
   // A worker's Rest may come after this view.
-  for (auto& [index, table] : tables_) table->drain(view);
+  for (auto& [index, table] : tables_) {
+    table->captures().interrupt();
+    table->drain(view);
+  }
   view_ = view;
+  is_loading_ = false;
   if (view.new_table) {
     specs_.push_back(*view.new_table);
     take_up(specs_.size() - 1);
@@ -107,7 +111,11 @@ ServedTable& Replica::table(std::size_t index) {
 
 Reply Replica::change(const Request& request) {
   const auto* restart = std::get_if<Restart>(&request);
-  if (restart != nullptr && tables_.contains(restart->table)) tables_[restart->table]->set_samples(restart->samples);
+  if (restart != nullptr && tables_.contains(restart->table)) {
+    tables_[restart->table]->captures().interrupt();
+    tables_[restart->table]->set_samples(restart->samples);
+    is_loading_ = true;
+  }
   return service_.change(request);
 }
 
@@ -241,6 +249,7 @@ void Replica::remove(Rank worker) {
   unrelayed_.erase(worker);
   service_.unpin(worker);
   for (auto& [index, table] : tables_) {
+    table->captures().give_up();
     if (is_primary_) table->on_departure(worker);
   }
   Peer* peer = worker.value < workers_.size() ? std::exchange(workers_[worker.value], nullptr) : nullptr;
@@ -360,7 +369,26 @@ void Replica::on_peer_lost(Peer& peer, const Error& error) {
   for (auto& [index, table] : tables_) table->on_link_lost(worker);
 }
 
+ServedTable* Replica::readable(std::size_t index) const {
+  const bool is_served = is_primary_ && range_ == view_.partitions && tables_.contains(index);
+  return is_served && objection_to_subscribers(specs_[index]) == nullptr ? tables_.at(index).get() : nullptr;
+}
+
+bool Replica::has_trained() const {
+  return std::ranges::any_of(tables_, [live = members()](const auto& table) {
+    return std::ranges::any_of(table.second->captures().highest(live),
+                               [](const auto& worker) { return worker.second > Clock(); });
+  });
+}
+
+std::vector<Rank> Replica::members() const {
+  std::vector<Rank> live = view_.members;
+  std::erase_if(live, [this](Rank worker) { return removed_.contains(worker); });
+  return live;
+}
+
 void Replica::close() {
+  for (auto& [index, table] : tables_) table->captures().give_up();
   ++backup_since_;
   is_copying_ = false;
   for (std::uint32_t worker = 0; worker < workers_.size(); ++worker) {

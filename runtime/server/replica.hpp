@@ -52,6 +52,16 @@ class Replica : public std::enable_shared_from_this<Replica> {
   void on_table_message(Peer& peer, const Header& header, Lease lease);
   void on_peer_lost(Peer& peer, const Error& error);
 
+  /// For subscribers. It is null unless this is the primary of a partition in use, and has that table.
+  [[nodiscard]] ServedTable* readable(std::size_t index) const;
+  /// Whether all of its tables are filled, and none is on its way to other owners.
+  [[nodiscard]] bool is_settled() const { return view_.task == Task::resume && !is_loading_; }
+  [[nodiscard]] bool has_trained() const;
+  [[nodiscard]] Epoch epoch() const { return view_.epoch; }
+  [[nodiscard]] std::vector<Rank> members() const;
+  /// Whatever a subscriber has seen, the backup has.
+  void when_backed_up(std::function<void()> action) { writer_.when_acknowledged(std::move(action)); }
+
   /// Ends its links. It must live until is_closed().
   void close();
   [[nodiscard]] bool is_closed() const;
@@ -84,6 +94,7 @@ class Replica : public std::enable_shared_from_this<Replica> {
   BackupWriter writer_;
   BackupReader reader_;
   bool is_copying_ = false;
+  bool is_loading_ = false;  // From a Restart until the next view.
   std::optional<BackupNews> backup_news_;
 
   View view_;

@@ -2,6 +2,7 @@
 
 #include "runtime/partition/partition.hpp"
 #include "runtime/server/backup_writer.hpp"
+#include "runtime/server/captures.hpp"
 
 namespace paceline {
 
@@ -44,6 +45,7 @@ class ServedTable {
   /// For a new backup. Each call of copy_more() appends a piece, until it returns false.
   virtual void begin_copy() = 0;
   virtual bool copy_more() = 0;
+  [[nodiscard]] virtual Captures& captures() = 0;
 
   [[nodiscard]] std::uint64_t bytes_in() const { return bytes_in_; }
   [[nodiscard]] std::uint64_t bytes_out() const { return bytes_out_; }

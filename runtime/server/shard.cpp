@@ -3,6 +3,7 @@
 #include "base/resources.hpp"
 #include "runtime/server/replica.hpp"
 #include "runtime/server/shard_rows.hpp"
+#include "runtime/server/subscriptions.hpp"
 
 namespace paceline {
 namespace {
@@ -27,6 +28,7 @@ class Shard final : public Role {
     if (on_listening) on_listening(greeting.address);
     coordinator_.send(greeting);
     co_await until([this] { return is_dismissed_; });
+    subscriptions_.drop_all();
     record_traffic();
     close_event_log();
     co_await finish();
@@ -38,6 +40,7 @@ class Shard final : public Role {
     if (&peer == coordinator_.peer())
       return coordinator_.take(message) ? void() : on_coordinator_message(peer, message);
     if (const auto* greeting = std::get_if<Hello>(&message)) return on_hello(peer, *greeting);
+    if (is_outsider(peer)) return subscriptions_.on_message(peer, std::move(message));
     const auto* call = std::get_if<Call>(&message);
     if (const auto* read = call != nullptr ? std::get_if<BackupRead>(&call->request) : nullptr) {
       const Caller caller(peer, *call);
@@ -143,6 +146,7 @@ class Shard final : public Role {
   }
 
   void on_hello(Peer& peer, const Hello& hello) {
+    if (hello.kind == RoleKind::client) return on_subscriber(peer, hello);
     peer.partition = hello.partition;
     if (hello.kind == RoleKind::shard && hello.job == options().job) return on_primary(peer, hello);
     if (hello.kind != RoleKind::worker || context_.gone.contains(Rank{hello.rank}) ||
@@ -151,6 +155,13 @@ class Shard final : public Role {
     }
     Replica& replica = replica_of(hello.partition);
     if (admit(peer, hello, replica.slots_for_workers())) replica.on_worker_linked(peer);
+  }
+
+  void on_subscriber(Peer& peer, const Hello& hello) {
+    if (hello.job != options().job) return turn_away(peer, {hello.kind}, "it belongs to another job");
+    if (!subscriptions_.is_full()) return subscriptions_.add(peer);
+    turn_away(peer, {hello.kind},
+              fmt::format("it has {} subscribers, which is the limit", Subscriptions::max_subscribers));
   }
 
   // One that has been replaced is refused.
@@ -170,11 +181,12 @@ class Shard final : public Role {
   }
 
   void on_table_message(Peer& peer, const Header& header, Lease lease) override {
-    if (&peer == coordinator_.peer()) throw out_of_turn();
+    if (&peer == coordinator_.peer() || is_outsider(peer)) throw out_of_turn();
     replicas_.at(peer.partition)->on_table_message(peer, header, std::move(lease));
   }
 
   void on_peer_lost(Peer& peer, const Error& error) override {
+    if (is_outsider(peer)) return subscriptions_.drop(peer);
     if (is_dismissed_) return;
     if (&peer == coordinator_.peer()) return coordinator_.on_lost(error);
     replicas_.at(peer.partition)->on_peer_lost(peer, error);
@@ -189,6 +201,7 @@ class Shard final : public Role {
   }
 
   [[nodiscard]] bool is_in_job() const override { return options().rank != Options::next_rank; }
+  [[nodiscard]] bool is_outsider(const Peer& peer) const override { return peer.kind() == RoleKind::client; }
 
   void on_tick(Duration elapsed) override {
     std::erase_if(dropped_, [](const auto& replica) { return replica->is_closed(); });
@@ -222,6 +235,7 @@ class Shard final : public Role {
   Placement placement_;
   std::map<std::uint32_t, std::shared_ptr<Replica>> replicas_;  // By partition.
   std::vector<std::shared_ptr<Replica>> dropped_;               // Until their links have ended.
+  Subscriptions subscriptions_{context_, placement_, replicas_};
   EventLog::Traffic past_traffic_{};
   RowUsage told_usage_;
   bool is_leaving_ = false;

@@ -40,20 +40,26 @@ class ShardRows final : public ServedTable {
   [[nodiscard]] std::shared_ptr<Partition> partition() const override { return store_; }
   void set_samples(std::uint64_t samples) override { samples_ = samples; }
   void on_progress() override { settle(); }
+  [[nodiscard]] Captures& captures() override { return captures_; }
 
   void on_view(const View& view) override {
     epoch_ = view.epoch;
     members_ = view.members;
     scheduler_.restart(view.members, view.clocks[index_], false);
+    highest_clock_ = scheduler_.highest_clock();
     cut_due_ = false;
     std::erase_if(clients_, [](const auto& entry) { return entry.second.is_gone && entry.second.channel->is_idle(); });
   }
 
   void follow(const Record::Body& record) override {
     const auto& rows = std::get<Record::Rows>(record);
-    if (!rows.is_last || !changes_.empty()) changes_.insert(changes_.end(), rows.records.begin(), rows.records.end());
+    const bool is_in_pieces = !rows.is_last || !changes_.records.empty() || !changes_.counts.empty();
+    if (is_in_pieces) {
+      changes_.records.insert(changes_.records.end(), rows.changes.records.begin(), rows.changes.records.end());
+      changes_.counts.insert(changes_.counts.end(), rows.changes.counts.begin(), rows.changes.counts.end());
+    }
     if (!rows.is_last) return;
-    store_->put(changes_.empty() ? rows.records : changes_);
+    store_->put(is_in_pieces ? changes_ : rows.changes, rows.time);
     forget_changes();
     samples_ = rows.samples;
     cut_due_ = rows.cut_due;
@@ -65,27 +71,27 @@ class ShardRows final : public ServedTable {
   void follow(std::span<const std::byte> /*update*/) override { throw out_of_turn(); }
 
   void take_over() override {
-    changes_.clear();
+    forget_changes();
     store_->is_unlimited = false;
     scheduler_.take_over();
+    highest_clock_ = scheduler_.highest_clock();
   }
 
   // A row that changes meanwhile is sent as it does, and so is a new one.
   void begin_copy() override {
-    copied_rows_ = 0;
-    rows_to_copy_ = store_->records().size();
-    changes_.clear();
+    units_to_copy_ = store_->units();
     send_changes(members_);
   }
 
   bool copy_more() override {
-    const Records& records = store_->records();
-    changes_.clear();
-    const auto end = std::min(rows_to_copy_, records.size());
-    for (; copied_rows_ < end && changes_.size() * sizeof(float) < block_bytes; ++copied_rows_)
-      changes_.insert(changes_.end(), records[copied_rows_], records[copied_rows_] + format().stored_floats());
-    if (changes_.empty()) return false;
-    backup_.append(Record::Rows{static_cast<std::uint32_t>(index_), changes_, true, {}, samples_, cut_due_, true});
+    units_to_copy_ = std::min(units_to_copy_, store_->units());
+    if (units_to_copy_ == 0) return false;
+    Record::Rows rows{static_cast<std::uint32_t>(index_), {}, true, store_->time(), {}, samples_, cut_due_, true};
+    const auto bytes = [&] {
+      return std::span(rows.changes.records).size_bytes() + std::span(rows.changes.counts).size_bytes();
+    };
+    while (units_to_copy_ > 0 && bytes() < block_bytes) store_->append_unit(--units_to_copy_, rows.changes);
+    backup_.append(std::move(rows));
     return true;
   }
 
@@ -102,21 +108,17 @@ class ShardRows final : public ServedTable {
     const auto request = header.as<RowMessage>();
     const auto found = clients_.find(worker);
     if (found == clients_.end() || found->second.is_gone || request.epoch != epoch_ || !scheduler_.takes_part(worker) ||
-        (request.clock != scheduler_.clock(worker) && !is_repeat(worker, request)) ||
-        found->second.stage > Stage::receiving ||
-        (request.kind != found->second.request.kind && !is_idle(found->second))) {
+        !is_in_turn(worker, found->second, request)) {
       throw out_of_turn();
     }
     Client& client = found->second;
-    client.request = request;
     bytes_in_ += payload.bytes().size();
     if (request.kind == Kind::read) {
       require_records(payload, sizeof(RowKey), format().window.slot_bytes / format().row_bytes());
-      client.reads.push_back(std::exchange(payload, {}));
-    } else if (request.kind == Kind::push) {
-      take_push(worker, client, payload);
+      client.reads.push_back({request, std::exchange(payload, {})});
     } else {
-      throw out_of_turn();
+      client.request = request;
+      take_push(worker, client, payload);
     }
     payload.drop();  // So that the credit rides on the answer.
     if (client.stage == Stage::held) return settle();
@@ -149,12 +151,17 @@ class ShardRows final : public ServedTable {
   // Of a push.
   enum class Stage : std::uint8_t { none, receiving, held, due };
 
+  struct Read {
+    RowMessage request;
+    Lease keys;
+  };
+
   struct Client {
     std::unique_ptr<RowChannel> channel;
     bool is_gone = false;
-    RowMessage request;  // The last.
+    RowMessage request;  // Of the last push.
     Stage stage = Stage::none;
-    std::deque<Lease> reads;  // No more than the window.
+    std::deque<Read> reads;  // No more than the window.
     RowPush push;
   };
 
@@ -168,6 +175,16 @@ class ShardRows final : public ServedTable {
 
   [[nodiscard]] bool is_repeat(Rank worker, const RowMessage& request) const {
     return request.kind == Kind::push && request.is_resent != 0 && request.clock + 1 == scheduler_.clock(worker);
+  }
+
+  // Reads may follow a push that is not applied yet. After a failover, those before one that is may come again.
+  [[nodiscard]] bool is_in_turn(Rank worker, const Client& client, const RowMessage& request) const {
+    const Clock clock = scheduler_.clock(worker);
+    if (request.kind == Kind::push)
+      return client.stage <= Stage::receiving && (request.clock == clock || is_repeat(worker, request));
+    if (request.kind != Kind::read || client.stage == Stage::receiving) return false;
+    if (client.stage != Stage::none) return request.clock == client.request.clock + 1;
+    return request.clock == clock || (request.is_resent != 0 && request.clock + 1 == clock);
   }
 
   static void require_records(const Lease& payload, std::size_t record_bytes, std::size_t most) {
@@ -224,9 +241,10 @@ class ShardRows final : public ServedTable {
     pushes_.clear();
     for (const Rank worker : workers) pushes_.push_back(&clients_.at(worker).push);
     const auto began = role_.span_start();
-    changes_.clear();
+    const bool leads = std::exchange(highest_clock_, scheduler_.highest_clock()) != scheduler_.highest_clock();
     store_->changes = backup_.peer() != nullptr ? &changes_ : nullptr;
-    store_->apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1));
+    store_->apply(pushes_, samples_, std::max<std::size_t>(members_.size(), 1), leads);
+    store_->changes = nullptr;
     role_.record_span(began, index_, ChunkId{});
     for (const Rank worker : workers) {
       Client& client = clients_.at(worker);
@@ -243,16 +261,25 @@ class ShardRows final : public ServedTable {
                       role_.name(), client.push.rows_refused, name_, worker.value, client.request.clock.value));
     }
     send_changes(workers);
+    captures_.after_update(0, workers);
   }
 
   // The backup gets rows and not pushes, so that it needs neither the rule nor the same room.
   void send_changes(std::span<const Rank> workers) {
     if (backup_.peer() == nullptr) return;
     const auto table = static_cast<std::uint32_t>(index_);
-    std::span<const float> rest = changes_;
-    for (constexpr auto most = record_piece_bytes / sizeof(float); rest.size() > most; rest = rest.subspan(most))
-      backup_.append(Record::Rows{table, {rest.begin(), rest.begin() + most}, false});
-    Record::Rows last{table, {rest.begin(), rest.end()}, true, {}, samples_, cut_due_};
+    const auto last_piece_of = [&]<class Value>(std::vector<Value> RowChanges::* array) {
+      std::span<const Value> rest = changes_.*array;
+      for (constexpr auto most = record_piece_bytes / sizeof(Value); rest.size() > most; rest = rest.subspan(most)) {
+        Record::Rows piece{table, {}, false};
+        (piece.changes.*array).assign(rest.begin(), rest.begin() + most);
+        backup_.append(std::move(piece));
+      }
+      return std::vector(rest.begin(), rest.end());
+    };
+    Record::Rows last{table, {}, true, store_->time(), {}, samples_, cut_due_};
+    last.changes.records = last_piece_of(&RowChanges::records);
+    last.changes.counts = last_piece_of(&RowChanges::counts);
     for (const Rank worker : workers) {
       auto& push = last.pushes.emplace_back(last_pushes_[worker]);
       push.worker = worker;
@@ -264,32 +291,37 @@ class ShardRows final : public ServedTable {
 
   // One large push must not keep its memory.
   void forget_changes() {
-    changes_.clear();
-    if (changes_.capacity() * sizeof(float) > 16 * record_piece_bytes) changes_.shrink_to_fit();
+    changes_.records.clear();
+    changes_.counts.clear();
+    const auto bytes = changes_.records.capacity() * sizeof(float) + changes_.counts.capacity() * sizeof(std::uint64_t);
+    if (bytes > 16 * record_piece_bytes) changes_ = {};
   }
 
-  // Whatever a worker has seen, the backup has. Each worker has one push at a time, so that is soon so.
+  // Whatever a worker has seen, the backup has. Each worker has one push at a time, so that is soon so. Answers
+  // keep the order of the requests.
   std::optional<RowChannel::Piece> answer(Client& client, float* buffer) {
     if (!backup_.has(record_)) return std::nullopt;
-    const RowMessage& request = client.request;
-    RowChannel::Piece piece{{.kind = request.kind,
+    const bool answers_read = !client.reads.empty() && (client.stage < Stage::held ||
+                                                        client.reads.front().request.clock <= client.request.clock);
+    RowChannel::Piece piece{{.kind = answers_read ? Kind::read : Kind::push,
                              .cut = cut_due_ ? std::uint8_t{1} : std::uint8_t{0},
                              .epoch = epoch_,
                              .clock = scheduler_.lowest_clock(),
                              .samples = samples_,
                              .rows_stored = static_cast<std::uint32_t>(store_->records().size())}};
-    if (!client.reads.empty()) {
-      if (request.clock.value - scheduler_.lowest_clock().value > request.most_lag) return std::nullopt;
-      store_->read(client.reads.front().bytes(), buffer);
-      piece.bytes = client.reads.front().bytes().size() / sizeof(RowKey) * format().row_bytes();
+    if (answers_read) {
+      const auto& [request, keys] = client.reads.front();
+      if (request.clock > scheduler_.lowest_clock() + request.most_lag) return std::nullopt;
+      store_->read(keys.bytes(), buffer);
+      piece.bytes = keys.bytes().size() / sizeof(RowKey) * format().row_bytes();
       client.reads.pop_front();
     } else if (client.stage != Stage::due) {
       return std::nullopt;
     } else {
       piece.message.rows_refused = client.push.rows_refused;
       piece.message.rows_without_room = client.push.rows_without_room;
+      client.stage = Stage::none;
     }
-    client.stage = Stage::none;
     bytes_out_ += piece.bytes;
     return piece;
   }
@@ -300,18 +332,20 @@ class ShardRows final : public ServedTable {
   std::string name_;
   std::shared_ptr<RowStore> store_;
   Scheduler scheduler_;
+  Captures captures_{{1, [this](std::size_t /*chunk*/) -> const Scheduler& { return scheduler_; },
+                      [](std::size_t /*chunk*/) { return std::span<const float>(); }}};
   std::map<Rank, Client> clients_;
   std::vector<RowPush*> pushes_;
   std::vector<Rank> members_;
   Epoch epoch_;
+  Clock highest_clock_;  // As of the last update.
   std::uint64_t samples_ = 0;
   bool cut_due_ = false;
 
   std::map<Rank, Record::Rows::Push> last_pushes_;
-  std::vector<float> changes_;  // On their way to the backup, or from the primary.
-  std::uint64_t record_ = 0;    // The last.
-  std::size_t copied_rows_ = 0;
-  std::size_t rows_to_copy_ = 0;
+  RowChanges changes_;        // On their way to the backup, or from the primary.
+  std::uint64_t record_ = 0;  // The last.
+  std::size_t units_to_copy_ = 0;
 };
 
 }  // namespace

@@ -31,6 +31,9 @@ ShardTable::ShardTable(Role& role, BackupWriter& backup, std::size_t index, cons
   unsettled_.reserve(chunks_.size());
   blocked_.set_capacity(chunks_.size());
   copied_chunks_ = static_cast<std::uint32_t>(chunks_.size());
+  captures_ =
+      Captures({chunks_.size(), [this](std::size_t chunk) -> const Scheduler& { return states_[chunk].scheduler; },
+                [this](std::size_t chunk) { return std::span(store_->weights(chunk), chunks_[chunk].count); }});
   take_plan(spec.plan);
 }
 
@@ -275,7 +278,9 @@ void ShardTable::settle(std::uint32_t chunk) {
     }
     const auto ruling = state.scheduler.take_ruling();
     if (!ruling) break;
+    captures_.before_update(chunk, ruling->pushes);
     carry_out(chunk, *ruling, record);
+    captures_.after_update(chunk, ruling->pushes);
   }
   for (std::uint32_t rank = 0; rank < readers_.size(); ++rank) {
     Request& request = state.requests[rank];

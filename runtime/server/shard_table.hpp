@@ -43,6 +43,7 @@ class ShardTable final : public ServedTable {
   void on_progress() override;
   void begin_copy() override;
   bool copy_more() override;
+  [[nodiscard]] Captures& captures() override { return captures_; }
 
  private:
   /// A worker has at most one for each chunk.
@@ -144,6 +145,7 @@ class ShardTable final : public ServedTable {
   std::vector<float> unpacked_;            // With a codec: the gradient of one record.
 
   std::vector<ChunkState> states_;
+  Captures captures_{Captures::Source()};
   std::deque<Reader> readers_;  // By rank. A reply must stay where it is.
   std::vector<std::uint32_t> unsettled_;
   std::vector<Contribution> parts_;

@@ -141,7 +141,7 @@ bool ShardTable::copy_more() {
   Record::ChunkCopy copy{static_cast<std::uint32_t>(index_), chunk, progress_of(chunk)};
   for (const Rank worker : members_) copy.workers.push_back(last_push(chunk, worker));
   std::deque<Block> blocks;
-  partition_->copy(chunk, blocks);
+  partition_->copy(chunk, {}, blocks);
   copy.blocks.assign(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
   if (const Contribution& gathered = partition_->updater().gathered(chunk); gathered.samples > 0) {
     copy.gathered = summary_of(gathered);

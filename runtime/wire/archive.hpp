@@ -33,6 +33,7 @@ void fields(auto& io, T& v) {
     io(v.clock, v.samples, v.tensors);
   } else if constexpr (std::same_as<const T, const SparseState>) {
     io(v.clock, v.samples, v.width, v.keys, v.floats, v.integers, v.slots, v.steps);
+    if (io.has_ages) io(v.ages, v.counts);
   } else if constexpr (requires { v.second; }) {
     io(v.first, v.second);
   } else if constexpr (!std::is_empty_v<T>) {
@@ -44,6 +45,8 @@ class Writer {
  public:
   explicit Writer(std::function<void(std::string_view)> sink) : sink_(std::move(sink)) {}
   void operator()(const auto&... values) { (write(values), ...); }
+
+  static constexpr bool has_ages = true;
 
  private:
   template <class T>
@@ -98,6 +101,8 @@ class Reader {
   void require(bool holds) const {
     if (!holds) throw Error(complaint_);
   }
+
+  bool has_ages = true;  ///< In sparse tables. Files lack them up to version 3.
 
  private:
   void take(void* to, std::size_t bytes) {

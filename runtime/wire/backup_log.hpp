@@ -57,6 +57,12 @@ struct alignas(64) DecidedUpdate {
   std::uint32_t gradient_bytes = 0;
 };
 
+/// See RowStore::changes.
+struct RowChanges {
+  std::vector<float> records;
+  std::vector<std::uint64_t> counts;
+};
+
 struct Record {
   /// The first, with the tables' present plans.
   struct Begin {
@@ -74,7 +80,8 @@ struct Record {
     PushSummary gathered;
     std::vector<float> gathered_values;
   };
-  /// Rows as they are now stored. They count when the last piece has come, which says whose pushes they hold.
+  /// Rows and counts as they are now stored. They count when the last piece has come, which says whose pushes they
+  /// hold.
   struct Rows {
     struct Push {
       Rank worker;
@@ -84,8 +91,9 @@ struct Record {
     };
 
     std::uint32_t table = 0;
-    std::vector<float> records;
+    RowChanges changes;
     bool is_last = true;
+    RowTime time;
     std::vector<Push> pushes;
     std::uint64_t samples = 0;
     bool cut_due = false;

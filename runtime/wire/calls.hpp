@@ -32,6 +32,12 @@ using Block = std::variant<DenseBlock, RowBlock>;
 /// About so much is put in one.
 constexpr std::size_t block_bytes = std::size_t{256} << 10;
 
+/// Where a sparse partition stands. Between two times of one `history`, only pushes and expiry have changed it.
+struct RowTime {
+  std::uint64_t history = 0;
+  std::uint64_t now = 0;  ///< In clocks, from no particular start.
+};
+
 /// To a shard, which only answers.
 struct Probe {
   std::string padding;
@@ -63,6 +69,7 @@ struct ExportRequest {
   std::uint64_t pin = 0;
   std::uint64_t bytes = 0;
   std::string draft;
+  std::map<std::uint32_t, std::uint64_t> changed_within;  ///< By sparse table, in clocks: the other rows are left out.
 };
 struct Unpin {
   std::uint64_t pin = 0;
@@ -112,6 +119,7 @@ struct Reply {
   std::uint64_t number = 0;
   std::vector<std::string> texts;
   std::vector<Block> blocks;
+  std::map<std::uint32_t, RowTime> times;  ///< Of the tables that were pinned.
 };
 
 }  // namespace paceline

@@ -65,6 +65,10 @@ Control decode_control(std::string_view bytes) {
   if (const auto* view = std::get_if<View>(&message)) validate(*view);
   if (const auto* placement = std::get_if<Placement>(&message)) validate(*placement);
   if (const auto* record = std::get_if<Record>(&message)) validate(*record);
+  if (const auto* directory = std::get_if<Directory>(&message)) {
+    validate(directory->placement);
+    if (directory->wanted) validate(*directory->wanted);
+  }
   const auto* arrival = std::get_if<Arrival>(&message);
   if (arrival != nullptr && arrival->new_table) validate(*arrival->new_table);
   if (arrival != nullptr && arrival->replan) {

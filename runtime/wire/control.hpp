@@ -2,6 +2,7 @@
 
 #include "runtime/wire/backup_log.hpp"
 #include "runtime/wire/council.hpp"
+#include "runtime/wire/subscription.hpp"
 #include "transport/frame.hpp"
 
 namespace paceline {
@@ -242,11 +243,11 @@ struct Mismatch {
   std::string call;
 };
 
-using Control =
-    std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply, Eviction,
-                 RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry, RendezvousResult, Stop,
-                 ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement, Record, BackupNews, Council, StateCopy,
-                 StateSeen, Ballot, Vote, RowUsage, Mismatch, PodStatus>;
+using Control = std::variant<Heartbeat, Hello, View, ViewSeen, Arrival, Rest, Attach, Leave, Abort, Halt, Call, Reply,
+                             Eviction, RingLost, CutRequest, Welcome, ProgressReport, Status, RendezvousEntry,
+                             RendezvousResult, Stop, ShardLost, TimeCheck, Departure, Stay, SpareWanted, Placement,
+                             Record, BackupNews, Council, StateCopy, StateSeen, Ballot, Vote, RowUsage, Mismatch,
+                             PodStatus, DirectoryRequest, Directory, VersionRequest, ChunksRequest, VersionReply>;
 
 [[nodiscard]] std::string encode(const Control& message);
 [[nodiscard]] std::string encode(const TableSpec& spec);

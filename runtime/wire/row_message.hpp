@@ -5,7 +5,7 @@
 namespace paceline {
 
 /// The header of a piece that is lent, either way, on a sparse table's lane. An operation is one or more pieces to a
-/// shard. A *record* is a key and then 32-bit numbers.
+/// shard, and several may be under way. They are answered in their order. A *record* is a key and then 32-bit numbers.
 struct RowMessage {
   enum class Kind : std::uint8_t {
     read,  ///< Keys. Each piece is answered with their rows.

@@ -21,6 +21,7 @@ constexpr std::size_t max_dimensions = 16;
 constexpr double max_table_bytes = 0x1p40;
 constexpr std::uint64_t least_chunk_bytes = std::uint64_t{4} << 10;
 constexpr std::uint64_t max_chunk_bytes = std::uint64_t{64} << 20;
+constexpr std::uint64_t max_counter_bytes = std::uint64_t{64} << 30;
 // With 24 bits to a draw, a normal one lies within so many deviations.
 constexpr float widest_draw = 6;
 
@@ -45,8 +46,21 @@ std::string describe(const std::map<std::string_view, const TensorShape*>& tenso
   if (found == tensors.end()) return "is missing";
   const TensorShape& tensor = *found->second;
   const auto* pairs = tensor.halves == Halves::bf16 ? " in pairs of bf16" : " in pairs of fp16";
-  return fmt::format("has shape [{}]{} and depth {}", fmt::join(tensor.shape, ", "),
+  const auto strides = tensor.strides.empty() ? "" : fmt::format(" with strides [{}]", fmt::join(tensor.strides, ", "));
+  return fmt::format("has shape [{}]{}{} and depth {}", fmt::join(tensor.shape, ", "), strides,
                      tensor.halves == Halves::none ? "" : pairs, tensor.depth);
+}
+
+bool has_dense_strides(const TensorShape& tensor) {
+  if (tensor.strides.empty()) return true;
+  if (tensor.strides.size() != tensor.shape.size()) return false;
+  std::multimap<std::size_t, std::size_t> extents;  // By stride.
+  for (std::size_t at = 0; at < tensor.shape.size(); ++at) {
+    if (tensor.shape[at] != 1) extents.emplace(tensor.strides[at], tensor.shape[at]);
+  }
+  std::size_t next = 1;
+  return std::ranges::all_of(extents,
+                             [&](const auto& each) { return each.first == std::exchange(next, next * each.second); });
 }
 
 // Null if it suits.
@@ -75,6 +89,17 @@ void validate_rows(const TableSpec& spec) {
       !(initial.spread >= 0 && std::abs(initial.mean) + widest_draw * initial.spread <= most)) {
     throw input_error("table '{}' starts from a mean of {} and a spread of {}, which its rows cannot hold", spec.name,
                       initial.mean, initial.spread);
+  }
+  if (shape.admit_after < 1 || shape.admit_after > max_admit_after) {
+    throw input_error("admit_after is {} for table '{}', but must be from 1 to {}", shape.admit_after, spec.name,
+                      max_admit_after);
+  }
+  if (shape.expire_after > max_age) {
+    throw input_error("expire_after is {} for table '{}', but must be at most 2^40", shape.expire_after, spec.name);
+  }
+  if (shape.counter_bytes < counter_unit_bytes || shape.counter_bytes > max_counter_bytes) {
+    throw input_error("counter_bytes is {} for table '{}', but must be from 4 MiB to 64 GiB", shape.counter_bytes,
+                      spec.name);
   }
   if (const char* what = objection_to_plan(spec.plan, shape)) {
     throw input_error("table '{}' is sparse, and so cannot have {}", spec.name, what);
@@ -122,6 +147,9 @@ void validate(const TableSpec& spec) {
   }
   if (!(bytes <= max_table_bytes)) throw input_error("table '{}' is larger than 1 TiB", spec.name);
   (void)by_name(spec);
+  for (const auto& tensor : spec.tensors) {
+    if (!has_dense_strides(tensor)) throw input_error("the strides of tensor '{}' leave gaps or overlap", tensor.name);
+  }
   if (spec.chunk_bytes < least_chunk_bytes || spec.chunk_bytes > max_chunk_bytes) {
     throw input_error("chunk_bytes is {}, but must be from {} to {}", spec.chunk_bytes, least_chunk_bytes,
                       max_chunk_bytes);
@@ -139,8 +167,10 @@ void require_same(const TableSpec& one, Rank one_worker, const TableSpec& other,
                       one_worker.value, one.name, other_worker.value, other.name);
   }
   if (encode(TableSpec{.rows = one.rows}) != encode(TableSpec{.rows = other.rows})) {
-    throw input_error("workers {} and {} declare table '{}' with rows of different width, type, initialiser or limit",
-                      one_worker.value, other_worker.value, one.name);
+    throw input_error(
+        "workers {} and {} declare table '{}' with rows of different width, type, initialiser, limit, admission or "
+        "expiry",
+        one_worker.value, other_worker.value, one.name);
   }
   const auto ones = by_name(one);
   const auto others = by_name(other);

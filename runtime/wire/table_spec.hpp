@@ -18,11 +18,19 @@ struct TensorShape {
   std::int32_t depth = 0;
   bool is_exact = false;
   Halves halves = Halves::none;
+  std::vector<std::size_t> strides;
 
   [[nodiscard]] std::size_t count() const;
 };
 
 constexpr std::size_t max_row_width = std::size_t{1} << 16;
+constexpr std::uint32_t max_admit_after = 0xFFFF;
+/// Of a row or a count, in clocks.
+constexpr std::uint64_t max_age = std::uint64_t{1} << 40;
+/// A shard has a run of these; see shard_of().
+constexpr int hash_slot_bits = 16;
+/// One bucket of counts for each slot.
+constexpr std::uint64_t counter_unit_bytes = std::uint64_t{64} << hash_slot_bits;
 
 /// As in RowSpec.
 struct RowShape {
@@ -30,6 +38,9 @@ struct RowShape {
   bool holds_integers = false;
   Initialiser initial;
   std::uint64_t shard_bytes = 0;
+  std::uint32_t admit_after = 1;
+  std::uint64_t expire_after = 0;
+  std::uint64_t counter_bytes = counter_unit_bytes;
 };
 
 /// What all roles must agree on about a table.

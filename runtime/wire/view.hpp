@@ -6,7 +6,8 @@
 
 namespace paceline {
 
-/// A client only asks the coordinator something, and is no part of the job. Nor is a rank of a Communicator, or a Pod.
+/// A client only asks the coordinator or the shards something, and is no part of the job. Nor is a rank of a
+/// Communicator, or a Pod.
 enum class RoleKind : std::uint8_t { worker, shard, coordinator, client, rank, pod };
 
 [[nodiscard]] std::string_view to_string(RoleKind kind);

@@ -82,3 +82,58 @@ def test_a_newcomer_falls_in_with_a_loop_over_two_tables_and_is_saved_when_rank_
 
     users, items = results(run, 2, 1)[2]
     assert users == items and users[2] == [5] and Path("tables").exists()
+
+
+def test_admission_expiry_and_increments_survive_a_save_to_one_folder():
+    def declare(worker):
+        return worker.sparse("t", 16, initial=1, admit_after=2, expire_after=4, cache_bytes=0)
+
+    def push(table, keys):
+        table.inc_rows(keys, np.ones((len(keys), 16)))
+        table.clock()
+
+    def sizes():
+        return sorted(part.stat().st_size for part in Path("saved").glob("part.*"))
+
+    with paceline.Worker() as worker:
+        table = declare(worker)
+        for cause, settings in (
+            ("admit_after is 0", {"admit_after": 0}),
+            ("expire_after is 0", {"expire_after": 0}),
+            ("expire_after cannot be -1", {"expire_after": -1}),
+        ):
+            with pytest.raises(paceline.InputError, match=cause):
+                worker.sparse("bad", 1, **settings)
+        for _ in range(2):
+            push(table, np.arange(5000))
+        worker.save("saved", incremental=True)
+        for keys in ([1, 2], [2], [], [-7]):
+            push(table, keys)
+            worker.save("saved", incremental=True)
+        assert len(sizes()) == 5
+        assert sizes()[-2] < sizes()[-1] / 100
+    with paceline.Worker() as worker:
+        table = declare(worker)
+        assert worker.resume("saved")
+        assert table.read_rows([0, 1, 2, -7])[:, 0].tolist() == [1, 3, 4, 1]
+        push(table, [-7, 0])
+        assert [part.tolist() for part in table.rows()] == [[2, 2**64 - 7], [[4] * 16, [2] * 16]]
+    gone = max(Path("saved").glob("part.*"), key=lambda part: part.stat().st_size)
+    gone.unlink()
+    with paceline.Worker() as worker, pytest.raises(paceline.InputError, match=f"link 1 of the 5 .* {gone.name}"):
+        declare(worker)
+        worker.resume("saved")
+
+
+def test_prefetched_rows_have_the_workers_own_push():
+    with paceline.Worker() as worker:
+        table = worker.sparse("t", 1, consistency="asp")
+        table.prefetch(torch.tensor([[1, 2]]))
+        table.inc(1, 0, 5)
+        table.clock()
+        table.prefetch([3], clock="current")
+        assert table.read_rows([1, 2, 3, 4]).tolist() == [[5], [0], [0], [0]]
+        result = table.clock()
+        assert (result.rows_prefetched, result.rows_fetched) == (3, 1)
+        with pytest.raises(paceline.InputError, match="'next' or 'current'"):
+            table.prefetch([1], clock="later")

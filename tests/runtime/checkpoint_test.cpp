@@ -12,6 +12,7 @@ using testing::ElementsAre;
 
 constexpr const char* stored_sample = "tests/samples/snapshot-v1.ckpt";
 constexpr const char* sparse_sample = "tests/samples/snapshot-v2.ckpt";
+constexpr const char* sample_with_ages = "tests/samples/snapshot-v4.ckpt";
 
 Snapshot sample() {
   TableState table{.clock = 9, .samples = 5'000'000'000};
@@ -20,7 +21,7 @@ Snapshot sample() {
   return {{{"t", table}}, {"a", ""}};
 }
 
-TEST(Checkpoint, TheSampleOfVersion1OpensWholeAndIsWrittenAsVersion2) {
+TEST(Checkpoint, TheSampleOfVersion1OpensWholeAndIsWrittenAsVersion4) {
   const Snapshot snapshot = read_checkpoint(in_source(stored_sample));
   const TableState& table = snapshot.tables.at("t");
   EXPECT_THAT(snapshot.workers, ElementsAre("a", ""));
@@ -34,10 +35,10 @@ TEST(Checkpoint, TheSampleOfVersion1OpensWholeAndIsWrittenAsVersion2) {
   write_checkpoint(scratch.path() / "file", sample());
   write_checkpoint(scratch.path() / "again", snapshot);
   EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(scratch.path() / "again"));
-  EXPECT_EQ(read_file(scratch.path() / "file").substr(0, 9), "PACECKPT\2");
+  EXPECT_EQ(read_file(scratch.path() / "file").substr(0, 9), "PACECKPT\4");
 }
 
-TEST(Checkpoint, TheStoredSampleWithSparseTablesOpensWholeAndIsWhatIsWritten) {
+TEST(Checkpoint, TheStoredSampleWithSparseTablesOpensWhole) {
   const Snapshot snapshot = read_checkpoint(in_source(sparse_sample));
   EXPECT_THAT(snapshot.tables.at("t").tensors.at("w").weights, ElementsAre(1.5F, -2));
   EXPECT_THAT(snapshot.sparse_tables.at("counts").integers, ElementsAre(-3));
@@ -47,15 +48,22 @@ TEST(Checkpoint, TheStoredSampleWithSparseTablesOpensWholeAndIsWhatIsWritten) {
   EXPECT_THAT(rows.floats, ElementsAre(0.5F, 1));
   EXPECT_THAT(rows.slots.at("sum"), ElementsAre(2, 3));
   EXPECT_THAT(rows.steps, ElementsAre(6));
+}
+
+TEST(Checkpoint, TheStoredSampleWithAgesAndCountsOpensWholeAndIsWhatIsWritten) {
+  Snapshot snapshot = read_checkpoint(in_source(sparse_sample));
+  snapshot.sparse_tables.at("rows").ages = {3};
+  snapshot.sparse_tables.at("rows").counts = {{8}, {2}, {1}};
+  EXPECT_TRUE(read_checkpoint(in_source(sample_with_ages)).sparse_tables == snapshot.sparse_tables);
 
   const Scratch scratch;
   write_checkpoint(scratch.path() / "file", snapshot);
-  EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(in_source(sparse_sample)));
+  EXPECT_TRUE(read_file(scratch.path() / "file") == read_file(in_source(sample_with_ages)));
 }
 
 TEST(Checkpoint, EveryCutAndEveryChangedByteIsFound) {
   Scratch scratch;
-  const auto whole = read_file(in_source(sparse_sample));
+  const auto whole = read_file(in_source(sample_with_ages));
   const auto verdict = [&](const std::string& bytes) {
     return error_of([&] { return read_checkpoint(scratch.write("file", bytes)); });
   };
@@ -70,10 +78,10 @@ TEST(Checkpoint, EveryCutAndEveryChangedByteIsFound) {
 
 TEST(Checkpoint, ALaterFormatIsNotTakenForDamage) {
   Scratch scratch;
-  std::string start("PACECKPT\x04\0\0\0", 12);
+  std::string start("PACECKPT\x05\0\0\0", 12);
   const auto hash = ::XXH3_64bits(start.data(), start.size());
   start.append(reinterpret_cast<const char*>(&hash), sizeof hash);
-  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 4"));
+  EXPECT_THAT(error_of([&] { return read_checkpoint(scratch.write("file", start)); }), HasSubstr("it has format 5"));
 }
 
 TEST(Checkpoint, AFailedWriteLeavesNothing) {

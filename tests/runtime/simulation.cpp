@@ -111,6 +111,11 @@ void Simulation::kill(const std::string& host) {
   }
 }
 
+Environment Simulation::environment_of(const std::string& host) {
+  const auto place = std::make_shared<Host>(*this, host);
+  return {loop, place, place, false, host, machine_of(host)};
+}
+
 void Simulation::add_shard(Options options, const std::string& host) {
   options.rank = Options::next_rank;
   start(host, RoleKind::shard, std::move(options), {}, {});
@@ -139,8 +144,7 @@ void Simulation::start(const std::string& name, RoleKind kind, Options options, 
     };
   }
   schedule(host, delay, [=, this] {
-    const auto place = std::make_shared<Host>(*this, host);
-    const Environment environment{loop, place, place, false, host, machine_of(host)};
+    const Environment environment = environment_of(host);
     auto role = kind == RoleKind::worker  ? run_worker(environment, options, work)
                 : kind == RoleKind::shard ? run_shard(environment, options, {}, &shards_[name])
                                           : run_coordinator(environment, options, {});

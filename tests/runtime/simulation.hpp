@@ -31,6 +31,8 @@ class Simulation {
   void add_guest(Options options, std::string host = "guest", Duration delay = 1s) {
     guests_.push_back({std::move(options), std::move(host), delay});
   }
+  /// For a role that is no member, such as a subscriber.
+  [[nodiscard]] Environment environment_of(const std::string& host);
   /// Starts a late shard now.
   void add_shard(Options options, const std::string& host);
   /// Has that shard hand its partitions back.

@@ -17,8 +17,9 @@ from paceline.torch._model import Model, first_dimension
 from paceline.torch._replica import Replica, Stateful
 from paceline.torch._sampler import Sampler
 from paceline.torch._steps import open_jobs
+from paceline.torch._subscriber import Subscriber
 
-__all__ = ["Batches", "Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "prepare"]
+__all__ = ["Batches", "Embedding", "EmbeddingBag", "Job", "Model", "Sampler", "Subscriber", "prepare"]
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer | None)
 _WRAPPERS = (Model, torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from paceline._errors import InputError
 from paceline._plans import AdaGrad, Adam, AdamW, Sgd
-from paceline._sparse import CACHE_BYTES, Initial, Normal, RowSpec, keys_of
+from paceline._sparse import CACHE_BYTES, COUNTER_BYTES, Initial, Normal, RowSpec, is_next, keys_of
+from paceline._subscriber import Subscriber
 from paceline.torch._row_values import RowValues, RuleState, Shown, checksum_of
 
 if TYPE_CHECKING:
@@ -38,7 +39,12 @@ class ShardedRows(torch.nn.Module):
 
     With None for `num_embeddings`, any 64-bit id will do. Its one parameter, of two numbers, stands for the rows
     wherever a script freezes, clears or scales gradients, or schedules a learning rate.
+
+    An id gets a row at `admit_after` pushes, one for each worker's step whose batch has it. Until then it reads as its
+    first row. A row that nobody has updated for `expire_after` steps is dropped, and starts afresh.
     """
+
+    _subscriber: Subscriber | None = None  # While its rows are those of another process's job.
 
     def __init__(
         self,
@@ -50,6 +56,9 @@ class ShardedRows(torch.nn.Module):
         initial: Initial = Normal(),  # noqa: B008
         shard_bytes: int = 0,
         cache_bytes: int = CACHE_BYTES,
+        admit_after: int = 1,
+        expire_after: int | None = None,
+        counter_bytes: int = COUNTER_BYTES,
     ) -> None:
         super().__init__()
         if not isinstance(rule, (Sgd, Adam, AdamW, AdaGrad)):
@@ -59,7 +68,16 @@ class ShardedRows(torch.nn.Module):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.rule = rule
         self.gradient_norm = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32))
-        self._spec = RowSpec.of(embedding_dim, np.float32, initial, shard_bytes, cache_bytes)
+        self._spec = RowSpec.of(
+            embedding_dim,
+            np.float32,
+            initial,
+            shard_bytes=shard_bytes,
+            cache_bytes=cache_bytes,
+            admit_after=admit_after,
+            expire_after=expire_after,
+            counter_bytes=counter_bytes,
+        )
         self._table: RowTable | None = None
         self._values: RowValues | None = None  # Outside a job; or loaded, and not yet on the shards.
         self._rule_state: dict[type, RuleState] = {}  # From its last job for the next, if that has the same rule.
@@ -75,7 +93,19 @@ class ShardedRows(torch.nn.Module):
         entries = self._all_values().entries()
         return entries["ids"], entries["rows"]
 
+    @torch.compiler.disable
+    def prefetch(self, ids: torch.Tensor, step: Literal["next", "current"] = "next") -> None:
+        """Asks for the rows of ids that will be looked up in that step, and returns at once. It changes no result's bound.
+
+        With "current", the lookups of several embeddings share one round trip. Without gradients it is always that.
+        """
+        is_for_next_step = is_next("step", step) and torch.is_grad_enabled()
+        if self._table is not None:
+            self._table.rows.prefetch(keys_of(ids), is_for_next_step)
+
     def _all_values(self) -> RowValues:
+        if self._subscriber is not None:
+            raise InputError("this embedding reads its rows from a running job by their ids; load a checkpoint for all")
         if self._is_copy and (self.gradient_norm != 1).any():
             raise InputError(
                 "the script has averaged or overwritten the parameters of a copy of this embedding, but its rows are "
@@ -113,8 +143,11 @@ class ShardedRows(torch.nn.Module):
         if self.num_embeddings is not None and len(keys) > 0 and not 0 <= keys[0] <= keys[-1] < self.num_embeddings:
             raise InputError(f"the ids go from {keys[0]} to {keys[-1]}, but there are {self.num_embeddings} embeddings")
         self._take_written_state()
-        source = self._table if self._values is None and self._table else self._all_values()
-        rows = torch.from_numpy(source.read(keys_of(keys))).to(keys.device)
+        if self._subscriber is not None:
+            rows = self._subscriber.read_rows(keys)
+        else:
+            source = self._table if self._values is None and self._table else self._all_values()
+            rows = torch.from_numpy(source.read(keys_of(keys))).to(keys.device)
         is_real = torch.ones_like(keys, dtype=torch.bool) if self.padding_idx is None else keys != self.padding_idx
         padding = next(iter((~is_real).nonzero().flatten().tolist()), None)
         if padding is not None:
@@ -138,7 +171,7 @@ class ShardedRows(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self._values is None and self._table is None and not self._has_left_rows_behind:
+        if self._values is None and not (self._table or self._subscriber or self._has_left_rows_behind):
             return
         is_dense = self.num_embeddings is not None and self.num_embeddings * self.embedding_dim <= _MOST_DENSE_FLOATS
         entries = {"weight": self._weight()} if is_dense else self._all_values().entries()
@@ -193,7 +226,7 @@ class ShardedRows(torch.nn.Module):
             "_table": None,
             "_rule_state": {},
             "_is_copy": self._is_copy or self._table is not None,
-            "_values": self._all_values() if self._table else self._values,
+            "_values": self._all_values() if self._table or self._subscriber else self._values,
         }
 
 

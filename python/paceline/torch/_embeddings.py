@@ -1,10 +1,11 @@
 """A model's sharded embeddings, as tables of its job."""
 
+import contextlib
 import dataclasses
 import os
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 
 from paceline import _core
-from paceline._errors import InputError
+from paceline._errors import Error, InputError
 from paceline._plans import Plan
+from paceline._sparse import EMBEDDING_TABLE
 from paceline.torch._embedding import ShardedRows
 from paceline.torch._method import Method
 from paceline.torch._optimizers import parameters_of
@@ -26,11 +28,19 @@ from paceline.torch._unnamed import live_training_objects
 _MOST_KEPT_SHARE = 1 / 32
 # In the optimizer's group, so that it travels with state_dict(). The group's rate over this one scales the rule's.
 _FIRST_RATE = "embedding_first_lr"
-_TABLE = "rows of {}"  # Checkpoints have this name.
+_NO_ROWS = np.empty(0, np.uint64), np.empty(0, np.uint8)
 
 
 def _group_of(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any] | None:
     return next((group for group in optimizer.param_groups if any(each is parameter for each in group["params"])), None)
+
+
+def sharded_layers(module: torch.nn.Module) -> dict[str, ShardedRows]:
+    """As for a tied parameter, each goes by the first of its names in the alphabet."""
+    every = module.named_modules(remove_duplicate=False)
+    found = sorted(((name, layer) for name, layer in every if isinstance(layer, ShardedRows)), key=lambda each: each[0])
+    names = {layer: name for name, layer in reversed(found)}
+    return dict(sorted((name, layer) for layer, name in names.items()))
 
 
 class RowTable:
@@ -42,7 +52,7 @@ class RowTable:
         # Otherwise all embeddings would start with the same row for an id.
         self._spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
         plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
-        self.rows = worker.sparse(_TABLE.format(name), self._spec, plan)
+        self.rows = worker.sparse(EMBEDDING_TABLE.format(name), self._spec, plan)
         self.gradient = RowGradient(name, layer.gradient_norm)
         self.shown: Shown | None = None  # By the last state_dict(), if there has been no step since.
         self.owner: object = None
@@ -85,12 +95,11 @@ class RowTable:
 
 class Embeddings:
     def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None, method: Method) -> None:
-        # As for a tied parameter, the first of its names in the alphabet.
+        self._layers = sharded_layers(module)
         every = module.named_modules(remove_duplicate=False)
-        found = sorted((entry for entry in every if isinstance(entry[1], ShardedRows)), key=lambda entry: entry[0])
-        names = {layer: name for name, layer in reversed(found)}
-        self._layers = dict(sorted((name, layer) for layer, name in names.items()))
-        self.norm_names = {f"{name}.gradient_norm".removeprefix(".") for name, _ in found}
+        self.norm_names = {
+            f"{name}.gradient_norm".removeprefix(".") for name, each in every if isinstance(each, ShardedRows)
+        }
         self._method = method
         self._tables: dict[str, RowTable] = {}
         self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -177,26 +186,32 @@ class Embeddings:
             first = first or optimizer.defaults.get("lr")
             self._taken[name] = gradient, float(group["lr"] / first) if first else 1
 
-    def push(self) -> InputError | None:
-        """Returns the error of a table that is full, since the others wait for the rest of the step."""
+    @contextlib.contextmanager
+    def pushing(self) -> Iterator[list[InputError]]:
+        """While the block runs. The list then has the error of a table that is full, since others wait for the step."""
         taken, self._taken = self._taken, {}
-        failure = None
+        pushes = []
         for name, table in self._tables.items() if taken else ():
             gradient, rate = taken.get(name, (None, 1))
             table.shown = None
-            try:
-                if gradient is not None and len(gradient[0]) > 0:
-                    ids, rows = (part.cpu().contiguous().numpy().reshape(-1) for part in gradient)
-                    table.rows.inc(ids.view(np.uint64), rows.view(np.uint8))
-                table.rows.clock(1, rate)  # All workers count alike, as under DDP.
-            except InputError as error:
-                failure = failure or error
-        return failure
+            ids, rows = (part.cpu().contiguous().numpy().reshape(-1) for part in gradient) if gradient else _NO_ROWS
+            pushes.append((table.rows, ids.view(np.uint64), rows.view(np.uint8), rate))
+        under_way = _core.Pushes(pushes, 1)  # All workers count alike, as under DDP.
+        failures: list[InputError] = []
+        try:
+            yield failures
+        except BaseException:
+            with contextlib.suppress(Error):
+                under_way.finish()
+            raise
+        try:
+            under_way.finish()
+        except InputError as error:
+            failures.append(error)
 
     def end_clocks(self, weight: int = 0) -> None:
         """With no gradient."""
-        for table in self._tables.values():
-            table.rows.clock(weight)
+        _core.Pushes([(table.rows, *_NO_ROWS, 1) for table in self._tables.values()], weight).finish()
 
     @property
     def has_loaded_rows(self) -> bool:
@@ -218,7 +233,7 @@ class Embeddings:
 
     def pin(self, worker: _core.Worker) -> _core.Pin | None:
         """While the others wait."""
-        return worker.pin(None, [_TABLE.format(name) for name in self._tables]) if self._tables else None
+        return worker.pin(None, [EMBEDDING_TABLE.format(name) for name in self._tables]) if self._tables else None
 
     def require_fit(self, saved: Mapping[str, Any]) -> None:
         ours = {name: layer.embedding_dim for name, layer in self._layers.items()}
@@ -227,7 +242,7 @@ class Embeddings:
 
     def require_rows_in(self, saved: Mapping[str, Any], rows: _core.SavedState | None) -> None:
         for name, each in saved.items():
-            if "rows" not in each and not (rows and _TABLE.format(name) in rows.table_names()):
+            if "rows" not in each and not (rows and EMBEDDING_TABLE.format(name) in rows.table_names()):
                 raise InputError(
                     f"it lacks the rows of '{name}', which torch.load() and torch.save() do not carry over"
                 )

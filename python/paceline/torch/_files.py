@@ -33,6 +33,14 @@ def load_safely(file: IO[bytes] | Path) -> dict[str, Any]:
     return state
 
 
+def _extend_chain(folder: Path, checkpoint: _core.Draft, rows: _core.Pin) -> None:
+    """A last save that cannot be read is replaced by a full one."""
+    last, span = _core.find_checkpoint(folder) or folder, None
+    with contextlib.suppress(OSError, zipfile.BadZipFile):
+        span = find_rows(last)
+    rows.extend_chain(checkpoint, last, *(span or (0, 0)))
+
+
 def _add_rows(checkpoint: _core.Draft, rows: _core.Pin) -> None:
     with contextlib.ExitStack() as stack:
         streamed = _core.Draft(checkpoint.file.with_name("rows"), False)
@@ -58,6 +66,7 @@ def write_checkpoint(
     sharded: bool = False,
     rows: _core.Pin | None = None,
     on_draft: Callable[[], None] = lambda: None,
+    incremental: bool = False,
 ) -> None:
     """It appears whole or not at all."""
     plain = io.BytesIO()
@@ -72,6 +81,8 @@ def write_checkpoint(
             on_draft()
             with draft.file.open("r+b") as file:
                 torch.save({"format": _FORMAT, "version": _VERSION, **state}, file)
+            if rows and incremental:
+                _extend_chain(path, draft, rows)
             if rows:
                 _add_rows(draft, rows)
             draft.commit()

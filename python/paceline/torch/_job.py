@@ -131,12 +131,13 @@ class Job:
         job = {"workers": self.workers, "workers_lost": self._workers_lost, "samples": self._replica.samples}
         return {**job, "steps": self.steps, **self._member.shared.stats.numbers()}
 
-    def save(self, path: str | os.PathLike[str], sharded: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], sharded: bool = False, incremental: bool = False) -> None:
         """The lowest rank writes the model, its optimizers, schedulers, scaler, `state` and progress, atomically.
 
-        If `sharded`, that is a folder, in which the shards write their embeddings' rows side by side.
+        If `sharded`, that is a folder, in which the shards write their embeddings' rows side by side. If `incremental`,
+        it is such a folder too, and gets only the rows that have changed since the last save there.
         """
-        file, replica = Path(path), self._replica
+        file, replica, sharded = Path(path), self._replica, sharded or incremental
         replica.require_fit_for_a_file()
         writers: set[int] = set()
 
@@ -156,7 +157,7 @@ class Job:
                     _core.Draft.revoke_all(file, sharded)
                 rows = replica.embeddings.pin(self._session.worker)
                 # A frozen writer that had no draft to revoke learns that it is out once it has made one.
-                write_checkpoint(file, state, sharded, rows, on_draft=self._member.require_membership)
+                write_checkpoint(file, state, sharded, rows, self._member.require_membership, incremental)
             except PeerLostError:
                 return AGAIN
             except Error as error:

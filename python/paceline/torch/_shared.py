@@ -15,7 +15,8 @@ from paceline.torch._replica import Replica, dense_strides
 from paceline.torch._samples import Samples
 from paceline.torch._sharded import LocalParts
 
-_HEADER = "(notes)"  # The round header's tensor.
+TABLE = "model"
+HEADER = "(notes)"  # The round header's tensor.
 _HALVES = {torch.bfloat16: _core.Halves.BF16, torch.float16: _core.Halves.FP16}
 
 
@@ -125,12 +126,14 @@ class Shared:
             is_norm = name in replica.embeddings.norm_names  # Known only when backward() ends.
             halves = _HALVES.get(dtype := self._types[depth], _core.Halves.NONE)
             shape = (_floats_in(parameter.numel(), dtype),) if dtype in _HALVES else tuple(parameter.shape)
-            declarations.append((name, shape, values, -1 if is_norm else depth, is_norm, halves, False))
-        declarations.append((_HEADER, (header_floats,), None, -1, True, _core.Halves.NONE, True))
+            is_row_major = dtype in _HALVES or torch.empty_like(parameter, device="meta").is_contiguous()
+            strides = () if is_row_major else dense_strides(parameter)
+            declarations.append((name, shape, values, -1 if is_norm else depth, is_norm, halves, False, strides))
+        declarations.append((HEADER, (header_floats,), None, -1, True, _core.Halves.NONE, True, ()))
         try:
-            self.table = worker.dense("model", declarations, replica.method.first_plan, self.home.gpu)
+            self.table = worker.dense(TABLE, declarations, replica.method.first_plan, self.home.gpu)
         except InputError as error:
-            if _HEADER not in str(error):
+            if HEADER not in str(error):
                 raise
             raise InputError(
                 "the running job has another optimizer, other buffers or another consistency or compression"

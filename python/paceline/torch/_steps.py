@@ -352,9 +352,10 @@ class Steps:
             self.passes, self._last_pass = 0, None
             self._has_backward = self._has_other_step = False
             self._replica.steps += ends_batch
-            failure = self._replica.embeddings.push()
+            with self._replica.embeddings.pushing() as failures:
+                if isinstance(engine, Pusher):
+                    engine.after_step(ends_batch)
             if isinstance(engine, Pusher):
-                engine.after_step(ends_batch)
                 if engine.is_sync_due:
                     member.sync()
                 self.look_ahead.follow()
@@ -365,8 +366,8 @@ class Steps:
         if self._replica.sharding.is_sharded:
             self._align_within_replica()
         self._collectives.after_step()
-        if failure:
-            raise failure
+        if failures:
+            raise failures[0]
 
     def follow_update_by_hand(self) -> None:
         """As in `p.data -= rate * p.grad`. The first may be the trial step of a method such as SAM, so it waits."""

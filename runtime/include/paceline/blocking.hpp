@@ -3,10 +3,11 @@
 #include <memory>
 #include <utility>
 
+#include <paceline/subscriber.hpp>
 #include <paceline/worker.hpp>
 
-/// Worker and its tables for programs without coroutines: each call waits for its namesake, which runs on an event
-/// loop with a thread of its own. A forked child may drop these objects, but not use them.
+/// Worker, its tables and Subscriber for programs without coroutines: each call waits for its namesake, which runs on
+/// an event loop with a thread of its own. A forked child may drop these objects, but not use them.
 namespace paceline::blocking {
 
 class Loop;
@@ -59,6 +60,7 @@ class SparseTable {
  public:
   [[nodiscard]] std::vector<Element> read_row(RowKey key, std::optional<std::uint32_t> staleness = {});
   void read_rows(std::span<const RowKey> keys, std::span<Element> rows, std::optional<std::uint32_t> staleness = {});
+  void prefetch(std::span<const RowKey> keys, ForClock clock = ForClock::next);
   void inc(RowKey key, std::size_t element, Element value);
   void inc_rows(std::span<const RowKey> keys, std::span<const Element> rows);
   ClockResult clock(std::uint64_t samples = 1);
@@ -95,6 +97,7 @@ class Worker {
   void load(Snapshot snapshot);
   /// pin(), and then Pin::save(). The other workers go on after the cut.
   void save(std::filesystem::path path, bool sharded = false, std::string state = {});
+  void save_incremental(std::filesystem::path folder, std::string state = {});
   std::vector<std::string> resume(std::filesystem::path path);
   void replan(const Table& table, Rule rule, Consistency consistency, Schedule schedule = {}, std::string state = {});
   void record(std::string_view name, double value, std::uint64_t samples);
@@ -105,6 +108,25 @@ class Worker {
  private:
   std::shared_ptr<Loop> loop_;
   paceline::Worker worker_;
+};
+
+class Subscriber {
+ public:
+  /// Connects to the job.
+  Subscriber(Options options, std::string table);
+
+  [[nodiscard]] std::size_t width() const { return subscriber_.width(); }
+  [[nodiscard]] std::map<std::string, std::vector<std::size_t>> shapes() const { return subscriber_.shapes(); }
+  void read_rows(std::span<const RowKey> keys, std::span<float> rows);
+  void read_rows(std::span<const RowKey> keys, std::span<std::int32_t> rows);
+  bool pull();
+  [[nodiscard]] std::span<const float> weights(const std::string& tensor) const { return subscriber_.weights(tensor); }
+  [[nodiscard]] std::uint64_t version() const { return subscriber_.version(); }
+  [[nodiscard]] std::map<std::uint32_t, std::uint64_t> clocks() const { return subscriber_.clocks(); }
+
+ private:
+  std::shared_ptr<Loop> loop_;
+  paceline::Subscriber subscriber_;
 };
 
 }  // namespace paceline::blocking

@@ -6,4 +6,5 @@
 #include <paceline/policy.hpp>
 #include <paceline/run_on.hpp>
 #include <paceline/servers.hpp>
+#include <paceline/subscriber.hpp>
 #include <paceline/worker.hpp>

@@ -23,6 +23,15 @@ struct TableState {
   std::uint64_t samples = 0;
 };
 
+/// The keys of a sparse table that have been pushed, but too seldom for a row.
+struct PushCounts {
+  std::vector<std::uint64_t> keys;
+  std::vector<std::uint32_t> pushes;
+  std::vector<std::uint64_t> ages;  ///< The clocks since the last of those.
+
+  friend bool operator==(const PushCounts&, const PushCounts&) = default;
+};
+
 /// The rows of a sparse table that have been updated, one after another in each array.
 struct SparseState {
   std::size_t width = 0;
@@ -33,6 +42,10 @@ struct SparseState {
   std::vector<std::uint32_t> steps;  ///< The updates of each row, if the rule counts them.
   std::uint64_t clock = 0;
   std::uint64_t samples = 0;
+  std::vector<std::uint64_t> ages;  ///< The clocks since each row's last update, if rows expire.
+  PushCounts counts;
+
+  friend bool operator==(const SparseState&, const SparseState&) = default;
 };
 
 /// A job's state at a cut. It is keyed by names, so it does not depend on chunks or on the number of shards.

@@ -38,15 +38,26 @@ struct RowSpec {
   std::uint64_t shard_bytes = 0;
   /// The same for this worker's cache, and workers may differ in it. With 0, every read goes to the shards.
   std::uint64_t cache_bytes = std::uint64_t{64} << 20;
+  /// A key gets a row at so many pushes, up to 65,535. The earlier ones are only counted.
+  std::uint32_t admit_after = 1;
+  /// A row that nobody has updated for so many clocks is dropped, and so is such a count. With 0, never.
+  std::uint64_t expire_after = 0;
+  /// The memory of those counts on all shards together, at 16 bytes for a key. It is rounded down to a multiple of
+  /// 4 MiB. When it is full, the keys that were pushed longest ago are forgotten.
+  std::uint64_t counter_bytes = std::uint64_t{64} << 20;
 };
+
+/// The clock in which prefetched rows will be read.
+enum class ForClock : std::uint8_t { next, current };
 
 /// Of the reads and the push of one clock.
 struct ClockResult {
   /// The most clocks by which a row that was read could lag.
   std::uint64_t staleness = 0;
-  std::uint64_t rows_cached = 0;  ///< That the cache served.
-  std::uint64_t rows_fetched = 0;
-  std::uint64_t messages = 0;  ///< To the shards.
+  std::uint64_t rows_cached = 0;      ///< That the cache served.
+  std::uint64_t rows_fetched = 0;     ///< That a read had to ask for.
+  std::uint64_t rows_prefetched = 0;  ///< That a read found asked for already.
+  std::uint64_t messages = 0;         ///< To the shards.
   std::uint64_t bytes_pushed = 0;
   /// Rows that stay as they were, since the result would not have been finite or within an integer's range.
   std::uint64_t rows_refused = 0;
@@ -66,6 +77,11 @@ class SparseTable {
       RowKey key, std::optional<std::uint32_t> staleness = {}) const;
   [[nodiscard]] boost::asio::awaitable<void> read_rows(std::span<const RowKey> keys, std::span<Element> rows,
                                                        std::optional<std::uint32_t> staleness = {}) const;
+
+  /// Asks for rows and returns at once. It changes no guarantee of a read. Rows for the next clock travel now if the
+  /// bound allows; those that would by then be too old, or lack this worker's push, come with the answer to that push.
+  /// With ForClock::current, the reads of several tables share a round trip. Keys past 1 GiB of rows are passed over.
+  void prefetch(std::span<const RowKey> keys, ForClock clock = ForClock::next) const;
 
   /// Adds to this clock's push. Under Add, this worker's reads show it at once. Under an optimizer it is a gradient,
   /// and they show its step after clock(). A push has at most 2^24 rows and 1 GiB.

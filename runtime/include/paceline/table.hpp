@@ -31,6 +31,8 @@ struct TensorSpec {
   Halves halves = Halves::none;
   /// For a table on a GPU: whether this worker calls Table::weights_on_host() for it.
   bool is_read_on_host = false;
+  /// In floats, if its values lie in another order than row-major. Only a Subscriber has a use for them.
+  std::vector<std::size_t> strides;
 };
 
 /// Puts a table in the memory of an NVIDIA GPU. Its weights() and gradient() are then device pointers, and wherever

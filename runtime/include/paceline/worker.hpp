@@ -32,6 +32,10 @@ class Pin {
   /// Either appears whole or not at all. `texts` stand in for Snapshot::workers. Throws Error, and the job goes on.
   [[nodiscard]] boost::asio::awaitable<void> save(std::filesystem::path path, bool sharded = false,
                                                   std::optional<std::vector<std::string>> texts = {});
+  /// As a sharded save, but of the sparse tables it writes only the rows that have changed since this job last made
+  /// this call for `folder`. After 16 such increments, or once they are as large as the full save, it makes a full one.
+  [[nodiscard]] boost::asio::awaitable<void> save_incremental(std::filesystem::path folder,
+                                                              std::optional<std::vector<std::string>> texts = {});
 
  private:
   friend class Worker;

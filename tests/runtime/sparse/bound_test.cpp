@@ -12,6 +12,7 @@ class RowAudit {
   struct Seen {
     std::uint64_t cached = 0;
     std::uint64_t fetched = 0;
+    std::uint64_t prefetched = 0;
     std::uint64_t at_the_bound = 0;
   };
 
@@ -25,7 +26,9 @@ class RowAudit {
     Options late = options;
     late.rank = Options::next_rank;
     if (draw(2) == 0) world_.add_guest(late, "late", world_.random_duration(300ms) + 100ms);
-    const auto errors = world_.run(options, [&](Worker& worker) { return work(worker, seen); });
+    loses_shard_ = options.shards > 1 && draw(3) == 0;
+    auto errors = world_.run(options, [&](Worker& worker) { return work(worker, seen); });
+    if (loses_shard_) errors.erase("shard 0");
     ASSERT_THAT(errors, testing::Each(testing::Key(testing::AnyOf("worker 2", "late"))));
     for (const Read& read : reads_) {
       for (std::uint32_t writer = 0; writer < most_workers; ++writer) {
@@ -62,20 +65,27 @@ class RowAudit {
     const Rule rule = takes_gradients_ ? Rule(Sgd{.lr = 1}) : Rule(Add{});
     const RowSpec rows{.width = width, .cache_bytes = std::array{0U, 3000U, 7000U, 1U << 20}[draw(4)]};
     const auto table = co_await worker.sparse("t", rows, rule, consistency);
-    if (worker.rank() == 2 && draw(3) == 0) {
+    if (worker.rank() == 2 && !loses_shard_ && draw(3) == 0) {
       world_.schedule("", world_.random_duration(200ms), [this] { world_.kill("worker 2"); });
+    }
+    if (worker.rank() == 0 && loses_shard_) {
+      world_.schedule("", world_.random_duration(100ms), [this] { world_.kill("shard 0"); });
     }
     const auto pace = std::array{1ms, 5ms, 30ms}[draw(3)];
     for (const auto end = 10 + draw(15); table.clocks() < end;) {
       for (auto turns = draw(4); turns > 0; --turns) {
         co_await world_.sleep(world_.random_duration(pace));
+        if (draw(3) == 0) table.prefetch(some_keys(), draw(3) == 0 ? ForClock::current : ForClock::next);
+        if (draw(2) == 0) co_await world_.sleep(world_.random_duration(pace));
         co_await read(table, worker.rank());
         increment(table, worker.rank());
       }
+      if (draw(3) == 0) table.prefetch(some_keys());
       if (draw(40) == 0) worker.call_cut();
       const ClockResult result = co_await table.clock();
       seen.cached += result.rows_cached;
       seen.fetched += result.rows_fetched;
+      seen.prefetched += result.rows_prefetched;
       if (result.cut_due) co_await worker.cut();
     }
   }
@@ -127,18 +137,19 @@ class RowAudit {
   Simulation world_;
   std::optional<std::uint32_t> bound_;
   bool takes_gradients_ = false;
+  bool loses_shard_ = false;
   std::array<std::array<std::vector<std::int64_t>, key_count>, most_workers> stamps_;
   std::array<std::int64_t, most_workers> last_stamp_{};
   std::vector<Read> reads_;
 };
 
-TEST(SparseBound, HoldsThroughTheCacheItsEvictionsCutsDeathsAndJoins) {
+TEST(SparseBound, HoldsThroughTheCacheItsEvictionsPrefetchesCutsDeathsAndJoins) {
   RowAudit::Seen seen;
   for (std::uint64_t seed = 0; seed < (PACELINE_SANITIZED ? 12 : 200) && !HasFailure(); ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     RowAudit(seed).run(seen);
   }
-  EXPECT_GT(std::min({seen.cached, seen.fetched, seen.at_the_bound}), 100U);
+  EXPECT_GT(std::min({seen.cached, seen.fetched, seen.prefetched, seen.at_the_bound}), 100U);
 }
 
 // Anything sent to a frozen shard would take virtual time to be answered.

@@ -14,14 +14,13 @@ class RowCaches : public testing::Test {
   std::size_t hits(RowKey first) {
     std::vector<RowKey> keys(100);
     std::iota(keys.begin(), keys.end(), first);
-    std::vector<std::size_t> missing;
-    std::vector<float> rows;
-    cache.read(keys, clock, 2, [&](std::size_t at, const float* row, std::uint64_t /*lag*/) {
-      const auto value = static_cast<float>(keys[at]);
-      if (row != nullptr) return [&] { EXPECT_EQ(*row, value); }();
-      missing.push_back(at);
-      rows.push_back(value);
+    std::vector<std::size_t> missing(keys.size());
+    std::iota(missing.begin(), missing.end(), 0);
+    cache.take(keys, missing, clock, 2, [&](std::size_t at, const float* row, std::uint64_t /*lag*/) {
+      EXPECT_EQ(*row, static_cast<float>(keys[at]));
     });
+    std::vector<float> rows(missing.size());
+    for (std::size_t at = 0; at < rows.size(); ++at) rows[at] = static_cast<float>(keys[missing[at]]);
     cache.put(keys, missing, reinterpret_cast<const std::byte*>(rows.data()), clock);
     return keys.size() - missing.size();
   }
