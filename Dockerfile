@@ -1,7 +1,8 @@
 # docker build --target trainer --tag paceline .            the paceline command, and Fashion-MNIST
 # docker build --target pytorch --tag paceline-pytorch .    with PyTorch and the Python package too
 #
-# For GPUs, give --build-arg BASE= an image that has the CUDA toolkit and cuDNN. docs/kubernetes.md has the rest.
+# For GPUs, give --build-arg BASE= an image that has the CUDA toolkit and cuDNN.
+# docs/reference/kubernetes.md has the rest.
 ARG BASE=debian:12
 
 FROM ${BASE} AS trainer

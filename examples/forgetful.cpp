@@ -1,5 +1,5 @@
 // A scheduler of your own. It weighs a push down by its age, drops one that is too old, and keeps workers together.
-// docs/consistency.md says how to build and use it.
+// docs/reference/consistency.md says how to build and use it.
 
 #include <algorithm>
 #include <stdexcept>

@@ -1,4 +1,4 @@
-"""Checks every #include against the table of folders in docs/architecture.md.
+"""Checks every #include against the table of folders in docs/develop/architecture.md.
 
 Usage: check_includes.py ROOT
 """

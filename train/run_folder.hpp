@@ -64,7 +64,8 @@ struct Summary {
   std::vector<Switch> switches;
 };
 
-/// What a run leaves behind; docs/formats.md describes it. A file appears whole or not at all. Methods throw Error.
+/// What a run leaves behind; docs/reference/formats.md describes it. A file appears whole or not at all. Methods throw
+/// Error.
 class RunFolder {
  public:
   /// Makes the folder of a new run, at `wanted` or else under runs/, and saves the job there. It refuses a folder that

@@ -8,7 +8,7 @@
 
 namespace paceline::train {
 
-/// What model.safetensors says besides its tensors; docs/formats.md describes it.
+/// What model.safetensors says besides its tensors; docs/reference/formats.md describes it.
 [[nodiscard]] std::map<std::string, std::string> metadata_of(const std::string& model, const data::Schema& schema);
 
 struct Prediction {

@@ -35,7 +35,7 @@ class Trainer {
   void send_change(std::span<const std::size_t> parameters, const std::function<void(std::size_t parameter)>& on_ready);
   /// Takes the answer to that, which has counted so many `steps`.
   void merge(std::span<const std::size_t> parameters, std::uint64_t steps);
-  /// The local optimizer's state, and any unpushed steps; docs/formats.md describes it.
+  /// The local optimizer's state, and any unpushed steps; docs/reference/formats.md describes it.
   [[nodiscard]] TableState local_state();
   void restore_local_state(TableState state);
   /// Scores a share of `all`, by the statistics that were last measured.

@@ -7,7 +7,7 @@
 #include "data/readers/arrow_module.hpp"
 
 /// The batch service keeps nothing of its clients: each request says all that it needs. So a service that was started
-/// again answers as the last one did. docs/batches.md has the tickets that are for users.
+/// again answers as the last one did. docs/reference/batches.md has the tickets that are for users.
 ///
 /// A trainer's requests are in MessagePack. The action `open` has its settings and its run's record, and returns a
 /// Dataset without values, and an id. `strata` and `subclasses` take that id, and so does a ticket with `rows`. An id

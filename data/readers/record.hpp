@@ -33,7 +33,7 @@ struct Fingerprint {
   friend bool operator==(const Fingerprint&, const Fingerprint&) = default;
 };
 
-/// What makes a run's data the same data when it is read again. docs/formats.md describes its text.
+/// What makes a run's data the same data when it is read again. docs/reference/formats.md describes its text.
 struct Record {
   Schema schema;
   Fingerprint train_source;  ///< If it is empty, only the schema is known.

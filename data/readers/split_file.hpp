@@ -5,7 +5,7 @@
 
 #include "data/sharding.hpp"
 
-/// A split, as docs/formats.md describes it, or strata that were computed elsewhere.
+/// A split, as docs/reference/formats.md describes it, or strata that were computed elsewhere.
 namespace paceline::data {
 
 /// What write_split() starts with.

@@ -54,7 +54,7 @@ RdmaSettings rdma_of(nb::handle given) {
     const std::string name = nb::str(entry.first).c_str();
     const auto found = std::ranges::find(fields, name, &RdmaSettings::Field::name);
     if (found == fields.end())
-      throw input_error("rdma has no setting '{}'; see docs/rdma.md for those that it has", name);
+      throw input_error("rdma has no setting '{}'; see docs/reference/rdma.md for those that it has", name);
     if (!std::visit([&](auto* value) { return try_setting(entry.second, *value); }, found->value)) {
       throw input_error("{} cannot be {}", found->key, nb::repr(entry.second).c_str());
     }

@@ -7,7 +7,7 @@ LATE = 2**32 - 1  # The rank of a worker that joins a running job.
 
 
 class Options(TypedDict, total=False):
-    """How a worker finds its job; see docs/pytorch.md."""
+    """How a worker finds its job; see docs/reference/pytorch.md."""
 
     coordinator: str
     rank: int

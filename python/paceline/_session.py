@@ -51,7 +51,7 @@ class Session:
     def __init__(self, options: Options, subgroup: Any = None) -> None:
         """With a `subgroup` of torch.distributed, the job has only its ranks."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
-            raise InputError(f"there is no option '{unknown[0]}'; see docs/pytorch.md for those that there are")
+            raise InputError(f"there is no option '{unknown[0]}'; docs/reference/pytorch.md lists the options")
         given: dict[str, Any] = {
             "coordinator": os.environ.get("PACELINE_COORDINATOR", ""),
             **link_settings(),

@@ -1,4 +1,4 @@
-"""PyTorch Lightning on Paceline. See docs/trainers.md."""
+"""PyTorch Lightning on Paceline. See docs/reference/trainers.md."""
 
 import collections
 import contextlib
@@ -44,7 +44,7 @@ class Strategy(DDPStrategy):
         self._options = take_options(kwargs)
         super().__init__(*args, **kwargs)
         if unknown := sorted(self._ddp_kwargs):
-            raise InputError(f"there is no option '{unknown[0]}'; see docs/pytorch.md for those that there are")
+            raise InputError(f"there is no option '{unknown[0]}'; docs/reference/pytorch.md lists the options")
         self._is_stale = is_stale(self._options)
         self._is_training = False
         self._decisions: dict[int, collections.deque[tuple[dist.Work, torch.Tensor]]] = {}

@@ -1,4 +1,4 @@
-"""Runs a function as one job on a Spark cluster. See docs/spark.md."""
+"""Runs a function as one job on a Spark cluster. See docs/reference/spark.md."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on Paceline. See docs/trainers.md."""
+"""Hugging Face's Trainer on Paceline. See docs/reference/trainers.md."""
 
 import contextlib
 import sys

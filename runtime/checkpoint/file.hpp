@@ -6,8 +6,8 @@
 #include "runtime/checkpoint/blocks.hpp"
 #include "transport/file.hpp"
 
-/// A checkpoint is one file, or a folder with a manifest and the parts that it names. docs/formats.md describes both.
-/// All of this blocks, and throws Error.
+/// A checkpoint is one file, or a folder with a manifest and the parts that it names. docs/reference/formats.md
+/// describes both. All of this blocks, and throws Error.
 namespace paceline {
 
 struct Part {

@@ -6,7 +6,7 @@
 
 namespace paceline {
 
-/// A cluster as docs/consistency.md models it.
+/// A cluster as docs/reference/consistency.md models it.
 struct ClusterModel {
   std::uint32_t workers = 1;
   std::uint32_t shards = 1;

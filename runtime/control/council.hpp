@@ -4,7 +4,7 @@
 
 #include "runtime/control/job_state.hpp"
 
-/// Who votes, and how many are enough. docs/internals.md gives the reasons, and spec/election.pml checks them.
+/// Who votes, and how many are enough. docs/develop/internals.md gives the reasons, and spec/election.pml checks them.
 namespace paceline {
 
 /// So that the copies of a change do not grow in number with the job.

@@ -4,7 +4,7 @@
 
 namespace paceline {
 
-/// A coordinator's page for Prometheus. It has only numbers; docs/metrics.md lists them.
+/// A coordinator's page for Prometheus. It has only numbers; docs/reference/metrics.md lists them.
 class MetricsPage {
  public:
   MetricsPage(Role& coordinator, std::function<Status()> status) : role_(coordinator), status_(std::move(status)) {}

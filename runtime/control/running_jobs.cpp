@@ -1,4 +1,4 @@
-// A coordinator in a run folder, and the way from the folder to it. docs/formats.md describes the files.
+// A coordinator in a run folder, and the way from the folder to it. docs/reference/formats.md describes the files.
 
 #include <unistd.h>
 

@@ -6,8 +6,8 @@
 
 namespace paceline {
 
-/// Writes and reads the payloads of one table in one direction. docs/formats.md describes them. A payload has the
-/// blocks of the segments that `used` has a bit for, and is never larger than its chunk.
+/// Writes and reads the payloads of one table in one direction. docs/reference/formats.md describes them. A payload has
+/// the blocks of the segments that `used` has a bit for, and is never larger than its chunk.
 class ChunkCodec {
  public:
   enum class Direction : std::uint8_t { push, pull };

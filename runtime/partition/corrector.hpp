@@ -4,8 +4,9 @@
 
 namespace paceline {
 
-/// Corrects single pushes for their staleness, before the rule sees them; docs/consistency.md has the formulas. DANA is
-/// the rule's own. Its state is what each worker last read, so it starts afresh at a cut, where all read.
+/// Corrects single pushes for their staleness, before the rule sees them; docs/reference/consistency.md has the
+/// formulas. DANA is the rule's own. Its state is what each worker last read, so it starts afresh at a cut, where all
+/// read.
 class Corrector {
  public:
   /// `chunks` are its owner's, of a table of `table_floats`.

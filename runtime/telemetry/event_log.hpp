@@ -14,8 +14,8 @@ namespace paceline {
 
 using Microseconds = std::chrono::microseconds;
 
-/// What one role did, as JSON lines; docs/formats.md describes them. Lines are buffered, so that recording a step makes
-/// no system call.
+/// What one role did, as JSON lines; docs/reference/formats.md describes them. Lines are buffered, so that recording a
+/// step makes no system call.
 class EventLog {
  public:
   static constexpr int version = 1;

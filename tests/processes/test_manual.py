@@ -34,6 +34,6 @@ def test_the_code_has_every_error_that_it_explains():
     folders = ("app", "data", "kernels", "models", "report", "runtime", "train", "transport")
     code = "".join(file.read_text() for folder in folders for file in (SOURCE / folder).rglob("*.cpp"))
     code += "".join(file.read_text() for file in (SOURCE / "python/paceline").rglob("*.py"))
-    messages = re.findall(r"^\| `(.*?)` \|", (SOURCE / "docs/errors.md").read_text(), re.MULTILINE)
+    messages = re.findall(r"^\| `(.*?)` \|", (SOURCE / "docs/reference/errors.md").read_text(), re.MULTILINE)
     assert len(messages) > 20
     assert [message for message in messages if message not in code] == []

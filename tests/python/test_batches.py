@@ -80,7 +80,7 @@ def test_pyarrow_reads_with_the_secret_and_is_refused_without():
 
 
 def test_the_manuals_client_works():
-    code = re.findall(r"```python\n(.*?)```", (SOURCE / "docs/batches.md").read_text(), re.DOTALL)[-1]
+    code = re.findall(r"```python\n(.*?)```", (SOURCE / "docs/reference/batches.md").read_text(), re.DOTALL)[-1]
     with service() as address:
 
         def client():

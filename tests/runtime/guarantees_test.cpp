@@ -1,4 +1,5 @@
-// The guarantees of docs/architecture.md, on whole jobs in seeded virtual time. Zero copy is in tests/processes.
+// The guarantees of docs/develop/architecture.md, on whole jobs in seeded virtual time. Zero copy is in
+// tests/processes.
 
 #include <limits>
 

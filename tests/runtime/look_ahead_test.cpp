@@ -31,7 +31,7 @@ auto is_near(const Vector& expected, double tolerance) {
   return testing::Pointwise(testing::DoubleNear(tolerance), expected);
 }
 
-// The rule of docs/consistency.md, with the stored weights w and the moving mean m of what a push changes.
+// The rule of docs/reference/consistency.md, with the stored weights w and the moving mean m of what a push changes.
 struct PlainTable {
   void push(const Table& table, bool uses_second) {
     const double share = std::min(1.0, 4.0 / workers);

@@ -143,7 +143,7 @@ TEST(JobFile, RdmaSettingsThatAreLeftOutStayUnset) {
 }
 
 TEST(JobFile, EverySettingIsInTheManualAndEveryShippedFileLoads) {
-  const auto manual = read_file(in_source("docs/job-file.md"));
+  const auto manual = read_file(in_source("docs/reference/job-file.md"));
   Job job;
   for (const auto& setting : train::settings_of(job)) {
     EXPECT_NE(manual.find(fmt::format("| `{}` |", setting.key)), std::string::npos) << setting.key;

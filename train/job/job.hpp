@@ -11,7 +11,7 @@
 
 namespace paceline::train {
 
-/// A job file's settings, with their defaults. docs/job-file.md says what each means.
+/// A job file's settings, with their defaults. docs/reference/job-file.md says what each means.
 struct Job {
   struct Cluster {
     std::int64_t workers = 2;

@@ -1,4 +1,4 @@
-"""Trains a PyTorch model on Paceline. See docs/pytorch.md."""
+"""Trains a PyTorch model on Paceline. See docs/reference/pytorch.md."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack

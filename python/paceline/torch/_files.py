@@ -1,4 +1,4 @@
-"""A job's checkpoint as a file; docs/formats.md describes it."""
+"""A job's checkpoint as a file; docs/reference/formats.md describes it."""
 
 import collections
 import contextlib

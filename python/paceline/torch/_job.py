@@ -125,7 +125,7 @@ class Job:
         self._session.record(name, value, self._replica.samples)
 
     def stats(self) -> dict[str, float]:
-        """Numbers for any logger; docs/pytorch.md lists them. It waits for nobody."""
+        """Numbers for any logger; docs/reference/pytorch.md lists them. It waits for nobody."""
         if not self._member.has_left:
             self._workers_lost = self._session.worker.lost()
         job = {"workers": self.workers, "workers_lost": self._workers_lost, "samples": self._replica.samples}

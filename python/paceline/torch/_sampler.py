@@ -67,9 +67,9 @@ class Sampler(torch.utils.data.Sampler[int]):
     """Stands in for DistributedSampler, and gives each worker and each batch a fair picture of the data.
 
     `labels` and `features` are NumPy, PyTorch or Arrow arrays with a row for each sample. Strata that were computed
-    elsewhere go in as `labels`. `sharding`, `batches` and `clusters` are as in docs/sharding.md. A worker keeps its
-    part from epoch to epoch, and all parts are padded or, with `drop_last`, cut to one length. With `job`, each epoch
-    deals to the workers that the job has then.
+    elsewhere go in as `labels`. `sharding`, `batches` and `clusters` are as in docs/reference/sharding.md. A worker
+    keeps its part from epoch to epoch, and all parts are padded or, with `drop_last`, cut to one length. With `job`,
+    each epoch deals to the workers that the job has then.
     """
 
     def __init__(

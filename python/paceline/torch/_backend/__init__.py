@@ -1,4 +1,4 @@
-"""The torch.distributed backend "paceline". See docs/distributed.md."""
+"""The torch.distributed backend "paceline". See docs/reference/distributed.md."""
 
 from typing import Any
 

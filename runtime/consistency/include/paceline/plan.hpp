@@ -77,7 +77,7 @@ struct Quorum {
   bool drops_late = true;
 };
 
-/// What is done about the staleness of a single push; docs/consistency.md has the formulas.
+/// What is done about the staleness of a single push; docs/reference/consistency.md has the formulas.
 enum class Correction : std::uint8_t {
   automatic,  ///< DANA for a rule with momentum, as Adam's first moment is, and otherwise none.
   none,
@@ -114,7 +114,8 @@ enum class Codec : std::uint8_t { none, bf16, fp16, top_k, int8, int4 };
 [[nodiscard]] std::span<const std::string_view> codec_names();
 [[nodiscard]] Codec codec_called(std::string_view name);
 
-/// Shrinks a dense table's pushes and pulls. What a message leaves out goes with a later one; see docs/compression.md.
+/// Shrinks a dense table's pushes and pulls. What a message leaves out goes with a later one; see
+/// docs/reference/compression.md.
 struct Compression {
   Codec codec = Codec::none;
   double share = 0.01;  ///< Of the values that a push under top_k sends, up to 0.5.
@@ -143,7 +144,7 @@ struct Consistency {
   std::optional<Plugin> plugin;
   Compression compression;
   /// A stale read is of where the weights will be after so many pushes from each other worker, if they move as they
-  /// have lately. 0 turns it off, and a round ignores it. Empty for the default in docs/consistency.md.
+  /// have lately. 0 turns it off, and a round ignores it. Empty for the default in docs/reference/consistency.md.
   std::optional<float> look_ahead;
   /// Cuts the table into so many runs of tensors, of about equal size, for Table::begin_fragment(). Up to 1,000.
   std::uint32_t fragments = 1;
