@@ -3,6 +3,7 @@ BIN := build/$(PRESET)/bin
 TORCH := torch==2.16.0
 TRAINERS := transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 peft==0.22.0
 SPARK := pyspark[sql]==4.3.0
+MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.12 pymdown-extensions==14.1
 OLDER_TRAINERS := transformers==4.57.3 accelerate==1.12.0 lightning==2.6.0 peft==0.18.0
 # What the wheel depends on, since it is installed again and again without that.
 WHEEL_NEEDS := numpy nanobind-backend
@@ -32,7 +33,7 @@ export DATA
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
 	study-tables study-checkpoints study-replication compare-failover check-models arrow configure \
 	test-older-libraries compare-collectives compare-trainer portable-wheel study-encryption study-hosts study-wan \
-	test-kubernetes test-spark test-prometheus test-macos test-arm64
+	test-kubernetes test-spark test-prometheus test-macos test-arm64 docs
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -181,6 +182,12 @@ lint lint-each format: arrow
 	scripts/install-packages lint
 	cmake --preset file-by-file $(CMAKE_FLAGS)
 	scripts/lint $@ build/file-by-file
+
+# mkdocstrings wraps long signatures with ruff.
+docs:
+	scripts/install-packages python
+	scripts/python-with docs-tools $(MKDOCS) ruff==0.17.8 >/dev/null
+	build/docs-tools/bin/python -B -m mkdocs build --strict
 
 compare: build pytorch
 	scripts/install-packages peers

@@ -4,7 +4,7 @@ import re
 
 from rig import SOURCE
 
-PAGES = [SOURCE / "README.md", *SOURCE.glob("docs/*.md")]
+PAGES = [SOURCE / "README.md", *SOURCE.glob("docs/**/*.md")]
 
 
 def anchors_in(page):
@@ -25,9 +25,24 @@ def test_no_section_is_empty():
         assert not re.search(r"(?m)^(#+) .*\n\s*(\Z|\1 |@)", page.read_text()), page.name
 
 
-def test_the_readme_lists_every_page():
+def test_the_site_lists_every_page_and_the_readme_every_section():
+    listed = re.findall(r"(?m)^ *- (?:.*: )?(\S+\.md)$", (SOURCE / "mkdocs.yml").read_text())
     for page in PAGES[1:]:
-        assert f"| [docs/{page.name}]" in PAGES[0].read_text()
+        path = page.relative_to(SOURCE / "docs")
+        assert path.as_posix() in listed
+        assert re.search(rf"(?m)^\| \[.*\]\(docs/{path.parts[0]}/?\) \|", PAGES[0].read_text()), path
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = [
+        each for each in SOURCE.iterdir() if each.is_dir() and each.name not in ("build", "docs", "runs", ".git")
+    ]
+    files = [
+        file for folder in folders for file in folder.rglob("*") if file.suffix in (".cpp", ".hpp", ".py", ".toml")
+    ]
+    for file in [*files, SOURCE / "CHANGELOG.md", SOURCE / "Dockerfile"]:
+        for path in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text()):
+            assert (SOURCE / path).exists(), f"{file}: {path}"
 
 
 def test_the_code_has_every_error_that_it_explains():

@@ -92,15 +92,42 @@ def prepare(
     bucket_cap_mb: float | None = None,
     **options: Unpack[Options],
 ) -> tuple[Model, _Optimizer]:
-    """Joins the other ranks, and returns the model in a wrapper and the same optimizer. All start from rank 0's.
+    """Joins the other ranks, and returns the model in a wrapper and the same optimizer.
 
-    `consistency` is bsp, ssp, dssp, asp, switch, gossip, local-sgd, diloco or streaming-diloco. `look_ahead` is how far
-    ahead stale workers take their gradients, and 0 turns that off. `state` names what is to be saved, resumed and given
-    to a newcomer besides optimizers, schedulers and the loss scaler, which are found. `count_samples` gets the
-    arguments of each training pass. `compression` is none, bf16, fp16, int8, int4 or top-k. With `host_reduce`, the
-    ranks of a host sum their gradients before those leave it. `group` has the ranks that hold the same part of a model
-    which spans several; DDP calls it `process_group`. `device_ids` moves the inputs, as under DDP, whose flags from
-    `output_device` on are taken and not needed.
+    All ranks start from rank 0's weights. docs/reference/pytorch.md explains the modes and the options.
+
+    Args:
+        model: The plain model, on its device and not wrapped in DDP.
+        optimizer: Any optimizer on the model's parameters. It may be made later.
+        consistency: bsp, ssp, dssp, asp, switch, gossip, local-sgd, diloco or streaming-diloco.
+        staleness: Under ssp, how many steps a worker may be ahead of the slowest.
+        local_steps: Optimizer steps between two pushes. By default 10 for local-sgd and both DiLoCos.
+        fragments: Under streaming-diloco, the parts in which the model is exchanged. By default 5.
+        outer_lr: The learning rate for the change that local steps made.
+        outer_momentum: Nesterov momentum on that change.
+        push_scale: A fixed factor on each worker's change in a stale mode, in place of the default one.
+        look_ahead: How far ahead stale workers take their gradients. 0 turns that off.
+        correction: With "none", SGD with momentum does not take Nesterov's step in a stale mode.
+        compression: none, bf16, fp16, int8, int4 or top-k.
+        top_k_share: The share of the values that a push sends under top-k.
+        switch_threshold: Under switch, the relative change below which the reported loss has settled.
+        switch_window: How many such changes are averaged.
+        switch_earliest: The count of samples before which the job does not switch.
+        switch_latest: The count of samples at which it switches anyway.
+        host_reduce: Whether the ranks of a host sum their gradients before those leave it.
+        group: For a model that spans several ranks, those that hold the same part of it.
+        state: Objects with a `state_dict()` to save, resume and copy to a late worker. Optimizers, schedulers and the
+            loss scaler are found without this.
+        broadcast_buffers: As under DDP.
+        count_samples: Gets the arguments of each training pass, and returns its number of samples.
+        device_ids: The device to move the inputs to, as under DDP.
+        process_group: DDP's name for `group`.
+        output_device: Accepted for DDP's sake, and not needed.
+        find_unused_parameters: The same.
+        static_graph: The same.
+        gradient_as_bucket_view: The same.
+        bucket_cap_mb: The same.
+        **options: How to find the job and connect to it, and where to write the report.
     """
     _require_unwrapped(model)
     subgroup = _subgroup(process_group if group is None else group)

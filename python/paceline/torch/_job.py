@@ -52,22 +52,22 @@ class Job:
 
     @property
     def rank(self) -> int:
-        """Ranks are never used twice, so a newcomer's may be above the number of workers."""
+        """Ranks are never used twice, so a late worker's may be above the number of workers."""
         return self._session.worker.rank
 
     @property
     def workers(self) -> int:
-        """As of the last sync, which they make when a process comes or dies."""
+        """The number of workers as of the last sync, which they make when a process comes or dies."""
         return len(self._member.members)
 
     @property
     def place(self) -> int:
-        """This worker's among those, from 0: its share of the data."""
+        """This worker's index, from 0 to `workers` - 1. Shard the data by it."""
         return self._member.members.index(self.rank)
 
     @property
     def samples(self) -> int:
-        """That all workers together have trained on, as of this worker's last exchange."""
+        """How many samples all workers together have trained on, as of this worker's last exchange."""
         if self._steps.has_uncounted_step:
             raise InputError(
                 "job.samples counts calls of the wrapped model, but the last step followed none; call that"
@@ -76,12 +76,12 @@ class Job:
 
     @property
     def steps(self) -> int:
-        """This worker's. A newcomer or a resumed job goes on from the leading worker's."""
+        """This worker's count of steps. A late worker or a resumed job continues from the leading worker's."""
         return self._replica.steps
 
     @property
     def consistency(self) -> str:
-        """What holds now: under switch, bsp or asp."""
+        """The current mode. Under switch, that is bsp or asp."""
         mode = self._replica.method.consistency
         return mode if mode != "switch" else "asp" if isinstance(self._member.engine, Pusher) else "bsp"
 
@@ -96,6 +96,7 @@ class Job:
         return self._session.asked_to_stop()
 
     def sync(self) -> None:
+        """Waits for all workers, which then have the same weights and buffers."""
         self._steps.make_call(Call("sync"))
 
     def average(self, value: SupportsFloat, weight: float = 1) -> float:
@@ -170,7 +171,7 @@ class Job:
     def resume(self, path: str | os.PathLike[str]) -> bool:
         """Goes on from what save() wrote, with any number of workers. Returns False if there is no such file.
 
-        The lowest rank reads it. A newcomer has just been given the job's state, so for it this does nothing.
+        The lowest rank reads it. A late worker has just been given the job's state, so for it this does nothing.
         """
         file = Path(path)
         self._replica.require_all_ranks()

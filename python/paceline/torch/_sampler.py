@@ -69,7 +69,7 @@ class Sampler(torch.utils.data.Sampler[int]):
     `labels` and `features` are NumPy, PyTorch or Arrow arrays with a row for each sample. Strata that were computed
     elsewhere go in as `labels`. `sharding`, `batches` and `clusters` are as in docs/reference/sharding.md. A worker
     keeps its part from epoch to epoch, and all parts are padded or, with `drop_last`, cut to one length. With `job`,
-    each epoch deals to the workers that the job has then.
+    each epoch is sharded over the workers that the job has then.
     """
 
     def __init__(
