@@ -6,7 +6,7 @@ use_directory_urls: false  # So that the pages also open as files.
 theme:
   name: material
   font: false  # The site loads nothing from other hosts.
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
@@ -14,16 +14,17 @@ extra:
   generator: false
 extra_css: [site.css]
 
-hooks: [scripts/manual_sources.py]
+hooks: [scripts/manual_hooks.py]
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:()=]+'  # So that `save` finds `job.save()`.
   - mkdocstrings:
       handlers:
         python:
           paths: [python]
           options:
             allow_inspection: false  # It reads the source, and so needs neither the wheel nor PyTorch.
-            filters: ["!^_"]
+            filters: ["!^_", "!^extra_repr$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

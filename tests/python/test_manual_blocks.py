@@ -25,6 +25,8 @@ FIRST_PAGE = "docs/index.md"
 LANGUAGES = {"cmake", "cpp", "csv", "diff", "python", "sh", "text", "toml"}
 FENCE = re.compile(r"^(?: *<!-- not run: (.+) -->\n)?( *)(`{3,})(\w*)(.*)\n((?s:.*?))^\2\3$", re.MULTILINE)
 PAGE_LIMIT_S = 240
+# `make docs` fails unless these exist. Importing the trainers' libraries to see that would take ten seconds.
+API = set(re.findall(r"(?m)^::: (.+)", (SOURCE / "docs/reference/python-api.md").read_text()))
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,8 @@ def follow(page, folder):
 
 
 def test_the_api_page_has_every_public_name():
-    shown = re.findall(r"(?m)^::: (.+)", (SOURCE / "docs/reference/python-api.md").read_text())
     for module in (paceline, paceline.torch):
-        assert {f"{module.__name__}.{name}" for name in module.__all__} <= set(shown)
+        assert {f"{module.__name__}.{name}" for name in module.__all__} <= API
 
 
 def test_the_first_page_is_faster_than_ddp_at_the_same_loss(tmp_path):
@@ -122,7 +123,7 @@ def check_python(code):
     """A fragment cannot run, but what it names of Paceline must exist."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Attribute) and re.fullmatch(r"paceline[\w.]+", name := ast.unparse(node)):
-            functools.reduce(getattr, name.split(".")[1:], paceline)
+            assert any(f"{each}.".startswith(f"{name}.") or name.startswith(f"{each}.") for each in API), name
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -131,6 +132,7 @@ def test_every_block_parses_and_names_what_exists(page):
     checks = {"python": check_python, "sh": check_shell, "toml": tomllib.loads}
     for block in blocks:
         assert block.language in LANGUAGES, block.code
+        assert not (block.runs and "&&" in block.code), "the shell would not stop at a failure before &&"
         if block.language in checks:
             checks[block.language](block.code)
         if block.file and block.file.endswith(".py") and not block.why_not_run:

@@ -1,4 +1,4 @@
-"""A MkDocs hook. A link from the manual to a file outside docs/ gets a page with that file, under source/.
+"""MkDocs hooks. A link from the manual to a file outside docs/ gets a page with that file, under source/.
 
 So the same link works in the repository and on the site, and the site needs no other host.
 """
@@ -36,6 +36,9 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    if not page.file.src_uri.startswith(("develop/", "reference/", "source/", "studies/")):
+        page.meta["search"] = {"boost": 3}  # A search shows the pages about tasks first.
+
     def to_source_page(link: re.Match[str]) -> str:
         path = _outside_path(page.file.src_uri, link[0])
         return "../" * page.file.src_uri.count("/") + f"source/{path}.md" if path else link[0]
