@@ -19,14 +19,13 @@ import paceline
 
 SOURCE = Path(__file__).parents[2]
 BIN = Path(os.environ.get("PACELINE_BUILD", SOURCE / "build/release")) / "bin"
-PAGES = ["README.md", *sorted(str(page.relative_to(SOURCE)) for page in SOURCE.glob("docs/**/*.md"))]
+# Empty in the GPU bundle, which collects this file but has no manual.
+PAGES = sorted(str(page.relative_to(SOURCE)) for name in ("README.md", "docs/**/*.md") for page in SOURCE.glob(name))
 FIRST_PAGE = "docs/index.md"
 # With only these, a mistyped `bash` cannot hide a block from the test.
 LANGUAGES = {"cmake", "cpp", "csv", "diff", "python", "sh", "text", "toml"}
 FENCE = re.compile(r"^(?: *<!-- not run: (.+) -->\n)?( *)(`{3,})(\w*)(.*)\n((?s:.*?))^\2\3$", re.MULTILINE)
 PAGE_LIMIT_S = 240
-# `make docs` fails unless these exist. Importing the trainers' libraries to see that would take ten seconds.
-API = set(re.findall(r"(?m)^::: (.+)", (SOURCE / "docs/reference/python-api.md").read_text()))
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,14 @@ def follow(page, folder):
     return log.read_text()
 
 
+def api_names():
+    """`make docs` fails unless these exist. Importing the trainers' libraries to see that would take ten seconds."""
+    return set(re.findall(r"(?m)^::: (.+)", (SOURCE / "docs/reference/python-api.md").read_text()))
+
+
 def test_the_api_page_has_every_public_name():
     for module in (paceline, paceline.torch):
-        assert {f"{module.__name__}.{name}" for name in module.__all__} <= API
+        assert {f"{module.__name__}.{name}" for name in module.__all__} <= api_names()
 
 
 def test_the_first_page_is_faster_than_ddp_at_the_same_loss(tmp_path):
@@ -123,7 +127,7 @@ def check_python(code):
     """A fragment cannot run, but what it names of Paceline must exist."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Attribute) and re.fullmatch(r"paceline[\w.]+", name := ast.unparse(node)):
-            assert any(f"{each}.".startswith(f"{name}.") or name.startswith(f"{each}.") for each in API), name
+            assert any(f"{each}.".startswith(f"{name}.") or name.startswith(f"{each}.") for each in api_names()), name
 
 
 @pytest.mark.parametrize("page", PAGES)
