@@ -7,8 +7,8 @@
 #include "runtime/checkpoint/chain.hpp"
 #include "transport/file.hpp"
 
-/// A checkpoint is one file, or a folder with a manifest and the parts that it names. docs/formats.md describes both.
-/// All of this blocks, and throws Error.
+/// A checkpoint is one file, or a folder with a manifest and the parts that it names. docs/reference/formats.md
+/// describes both. All of this blocks, and throws Error.
 namespace paceline {
 
 /// Writes a single file, a manifest or a part. Its errors do not name the file.
