@@ -33,7 +33,7 @@ export DATA
 	study-recovery study-staleness study-quality study-sharding study-ssp study-compression study-telemetry \
 	study-tables study-checkpoints study-replication compare-failover check-models arrow configure \
 	test-older-libraries compare-collectives compare-trainer portable-wheel study-encryption study-hosts study-wan \
-	test-kubernetes test-spark test-prometheus test-macos test-arm64 docs
+	test-kubernetes test-spark test-prometheus test-macos test-arm64 compare-torchrec study-embeddings docs
 
 run: configure
 	@test -n "$$DATA" || scripts/find-data >/dev/null
@@ -207,6 +207,14 @@ compare-redis: python
 	scripts/install-packages redis
 	build/pytorch/bin/python -B bench/compare_redis.py
 
+# FBGEMM's wheel loads only into the PyTorch that it was built for, and TorchRec asks for its CUDA build.
+compare-torchrec: wheel
+	$$(scripts/python-with torchrec torch==2.14.* fbgemm-gpu-cpu==1.9.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions \
+		iopath $(WHEEL_NEEDS)) -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps \
+		torchrec==1.9.2 build/wheel/*.whl
+	scripts/install-packages studies
+	build/torchrec/bin/python -B bench/compare_torchrec.py
+
 # In a network of its own, since torchft goes by the host's name.
 compare-failover: wheel
 	scripts/install-packages studies
@@ -247,6 +255,11 @@ study-wan: configure python
 		$$install opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0 && \
 		$$install --no-deps torchft==0.2.0; }
 	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_wan.py build/$(PRESET) $(WAN_FLAGS)
+
+study-embeddings: configure python
+	scripts/install-packages studies
+	cmake --build --preset $(PRESET) --target delay_line
+	"$(CURDIR)/build/pytorch/bin/python" -B bench/study_embeddings.py $(PARTS)
 
 study-checkpoints: python
 	scripts/install-packages studies

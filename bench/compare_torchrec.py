@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from alternations import BENCH, REPEATS, WITH_RENO, Comparison, alternate, output_of, print_table, shown_median
 
-STEPS = 1000
-VARIANTS = {"torchrec": "TorchRec", "bsp": "`bsp`", "ssp": "`ssp`"}
+STEPS = 2000
+VARIANTS = {"torchrec": "TorchRec", "bsp": "`bsp`", "ssp": "`ssp`", "bsp 1": "`bsp`, `replicas=1`"}
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
 def train(variant: str, seeds: Iterator[int]) -> dict[str, float]:
-    command = (sys.executable, "-B", *TORCHRUN, BENCH / "peers/dlrm_train.py", variant, STEPS, next(seeds))
+    mode, *replicas = variant.split()
+    command = (sys.executable, "-B", *TORCHRUN, BENCH / "peers/dlrm_train.py", mode, STEPS, next(seeds), *replicas)
     result: dict[str, float] = json.loads(
         output_of(*WITH_RENO, "env", "GLOO_SOCKET_IFNAME=lo", *command).splitlines()[-1]
     )

@@ -54,7 +54,7 @@ class Interactions(nn.Module):
         self.bottom = nn.Sequential(nn.Linear(NUMBERS, 64), nn.ReLU(), nn.Linear(64, WIDTH), nn.ReLU())
         self.top = nn.Sequential(nn.Linear(WIDTH + self.pairs.shape[1], 128), nn.ReLU(), nn.Linear(128, 1))
 
-    def forward(self, numbers: torch.Tensor, rows: list[torch.Tensor]) -> torch.Tensor:
+    def forward(self, numbers: torch.Tensor, rows: Iterable[torch.Tensor]) -> torch.Tensor:
         dense = self.bottom(numbers)
         vectors = torch.stack([dense, *rows], 1)
         products = (vectors @ vectors.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
@@ -63,32 +63,26 @@ class Interactions(nn.Module):
 
 
 class Dlrm(nn.Module):
+    """One table serves all fields, since any 64-bit number can be an id."""
+
     def __init__(self, admit_after: int = 2, expire_after: int | None = 100_000) -> None:
         super().__init__()
-        rule, initial = paceline.AdaGrad(lr=ROW_RATE), paceline.Normal(std=FIRST_SPREAD)
-        self.fields = [
-            paceline.torch.Embedding(
-                None,
-                WIDTH,
-                rule=rule,
-                initial=initial,
-                admit_after=admit_after,
-                expire_after=expire_after,
-                counter_bytes=4 << 20,
-            )
-            for _ in range(FIELDS)
-        ]
-        self.embeddings = nn.ModuleList(self.fields)
+        self.rows = paceline.torch.Embedding(
+            None,
+            WIDTH,
+            rule=paceline.AdaGrad(lr=ROW_RATE),
+            initial=paceline.Uniform(-FIRST_SPREAD, FIRST_SPREAD),
+            admit_after=admit_after,
+            expire_after=expire_after,
+        )
+        self.field_starts = torch.arange(FIELDS)[:, None] << 48
         self.interactions = Interactions()
 
     def prefetch(self, ids: torch.Tensor) -> None:
-        for field, own in zip(self.fields, ids, strict=True):
-            field.prefetch(own)
+        self.rows.prefetch(ids + self.field_starts)
 
     def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        odds: torch.Tensor = self.interactions(
-            numbers, [field(own) for field, own in zip(self.fields, ids, strict=True)]
-        )
+        odds: torch.Tensor = self.interactions(numbers, self.rows(ids + self.field_starts).unbind())
         return odds
 
 

@@ -1,4 +1,4 @@
-"""Trains the DLRM of examples/dlrm_clicks.py with three ways to look its rows up, in turn.
+"""Trains the DLRM of examples/dlrm_clicks.py with a table for each field, and three ways to look rows up in turn.
 
 It prints, as JSON, the seconds that a step of each turn waited for rows, and that it took.
 
@@ -10,6 +10,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -22,8 +23,30 @@ TURNS, STEPS = 5, 100
 WAYS = ("one by one", "shared", "prefetched")
 
 
+class Dlrm(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        initial = paceline.Uniform(-example.FIRST_SPREAD, example.FIRST_SPREAD)
+        self.fields = [
+            paceline.torch.Embedding(None, example.WIDTH, rule=paceline.AdaGrad(example.ROW_RATE), initial=initial)
+            for _ in range(example.FIELDS)
+        ]
+        self.embeddings = torch.nn.ModuleList(self.fields)
+        self.interactions = example.Interactions()
+
+    def prefetch(self, ids: torch.Tensor, step: Literal["next", "current"]) -> None:
+        for field, own in zip(self.fields, ids, strict=True):
+            field.prefetch(own, step)
+
+    def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        odds: torch.Tensor = self.interactions(
+            numbers, [field(own) for field, own in zip(self.fields, ids, strict=True)]
+        )
+        return odds
+
+
 def main(coordinator: str, consistency: str) -> None:
-    dlrm = example.Dlrm()
+    dlrm = Dlrm()
     optimizer = torch.optim.Adam(dlrm.parameters(), example.DENSE_RATE)
     model, _ = paceline.torch.prepare(dlrm, optimizer, consistency, coordinator=coordinator, rank=0, transport="tcp")
     steps = itertools.count()
@@ -33,9 +56,9 @@ def main(coordinator: str, consistency: str) -> None:
         waited, start = 0.0, time.monotonic()
         for batch, upcoming in itertools.pairwise(batches):
             if way == "prefetched":
-                dlrm.prefetch(upcoming.ids)
-            for field, ids in zip(dlrm.fields, batch.ids, strict=True) if way == "shared" else ():
-                field.prefetch(ids, step="current")
+                dlrm.prefetch(upcoming.ids, "next")
+            if way == "shared":
+                dlrm.prefetch(batch.ids, "current")
             optimizer.zero_grad()
             waited -= model.job.stats()["wait_seconds"]  # In a forward pass, that is only for rows.
             odds = model(batch.numbers, batch.ids)

@@ -1,6 +1,6 @@
 """Trains the DLRM of examples/dlrm_clicks.py under torchrun, and prints its speed and AUC as JSON.
 
-Usage: dlrm_train.py torchrec|bsp|ssp STEPS SEED
+Usage: dlrm_train.py torchrec|bsp|ssp STEPS SEED [REPLICAS]
 """
 
 import json
@@ -25,12 +25,11 @@ _Model = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _Train = Callable[[list[example.Batch]], None]
 
 
-def with_paceline(consistency: str) -> tuple[_Model, _Train]:
+def with_paceline(consistency: str, replicas: int) -> tuple[_Model, _Train]:
     """Every id gets a row and keeps it, as under TorchRec."""
     dlrm = example.Dlrm(admit_after=1, expire_after=None)
-    model, optimizer = paceline.torch.prepare(
-        dlrm, torch.optim.Adam(dlrm.parameters(), example.DENSE_RATE), consistency
-    )
+    optimizer = torch.optim.Adam(dlrm.parameters(), example.DENSE_RATE)
+    model, _ = paceline.torch.prepare(dlrm, optimizer, consistency, replicas=replicas)
 
     def train(batches: list[example.Batch]) -> None:
         example.train_on(batches, model, optimizer)
@@ -47,7 +46,7 @@ def with_torchrec() -> tuple[_Model, _Train]:
     names = [f"field{at}" for at in range(example.FIELDS)]
 
     def draw_rows(weight: torch.Tensor) -> torch.Tensor:
-        return nn.init.normal_(weight, std=example.FIRST_SPREAD)
+        return nn.init.uniform_(weight, -example.FIRST_SPREAD, example.FIRST_SPREAD)
 
     class Dlrm(nn.Module):
         def __init__(self) -> None:
@@ -62,7 +61,7 @@ def with_torchrec() -> tuple[_Model, _Train]:
         def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             lengths = torch.ones(ids.numel(), dtype=torch.int32)
             pooled = self.embeddings(torchrec.KeyedJaggedTensor.from_lengths_sync(names, ids.flatten(), lengths))
-            odds: torch.Tensor = self.interactions(numbers, list(pooled.values().split(example.WIDTH, 1)))
+            odds: torch.Tensor = self.interactions(numbers, pooled.values().split(example.WIDTH, 1))
             return odds
 
     dlrm = Dlrm()
@@ -82,11 +81,11 @@ def with_torchrec() -> tuple[_Model, _Train]:
     return model, train
 
 
-def main(variant: str, steps: int, seed: int) -> None:
+def main(variant: str, steps: int, seed: int, replicas: int = 0) -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(seed)
     batches = [example.clicks((dist.get_rank(), step, seed)) for step in range(steps + 1)]
-    model, train = with_torchrec() if variant == "torchrec" else with_paceline(variant)
+    model, train = with_torchrec() if variant == "torchrec" else with_paceline(variant, replicas)
     train(batches[: WARM_UP_STEPS + 1])
     start = time.monotonic()
     train(batches[WARM_UP_STEPS:])
@@ -98,4 +97,4 @@ def main(variant: str, steps: int, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

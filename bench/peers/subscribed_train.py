@@ -29,7 +29,7 @@ import paceline.torch
 TURNS = 15
 PHASES = ("absent", "reading", "frozen")
 STEPS = {"dlrm": 120, "dense": 40}  # Of a phase.
-READS_PER_SECOND = {"dlrm": 5, "dense": 1.5}  # Each takes the dense weights, and the DLRM's then looks 100 samples up.
+READS_PER_SECOND = {"dlrm": 5, "dense": 1.5}  # Each takes the dense weights, and the DLRM's then answers 100 queries.
 
 
 def make_model(job: str) -> nn.Module:
@@ -46,8 +46,8 @@ def subscribe(job: str, pipe: Connection) -> None:
             while not pipe.poll(pause):
                 subscriber.pull()
                 reads.append((time.monotonic(), subscriber.version))
-                for field, ids in zip(model.fields, queries.ids, strict=True) if job == "dlrm" else ():
-                    field(ids)
+                if job == "dlrm":
+                    model(queries.numbers, queries.ids)
             pipe.recv()
         pipe.send(reads)
 

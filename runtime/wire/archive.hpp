@@ -156,7 +156,10 @@ class Reader {
 };
 
 [[nodiscard]] std::string bytes_of(const auto& value) {
+  std::size_t size = 0;
+  Writer([&](std::string_view more) { size += more.size(); })(value);
   std::string bytes;
+  bytes.reserve(size);
   Writer([&](std::string_view more) { bytes += more; })(value);
   return bytes;
 }

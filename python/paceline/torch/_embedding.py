@@ -148,21 +148,23 @@ class ShardedRows(torch.nn.Module):
         else:
             source = self._table if self._values is None and self._table else self._all_values()
             rows = torch.from_numpy(source.read(keys_of(keys))).to(keys.device)
-        is_real = torch.ones_like(keys, dtype=torch.bool) if self.padding_idx is None else keys != self.padding_idx
-        padding = next(iter((~is_real).nonzero().flatten().tolist()), None)
+        is_real = None if self.padding_idx is None else keys != self.padding_idx
+        padding = None if is_real is None else next(iter((~is_real).nonzero().flatten().tolist()), None)
         if padding is not None:
             rows[padding] = 0
         if torch.is_grad_enabled() and self.gradient_norm.requires_grad:
             rows = _WithGradient.apply(self.gradient_norm, rows, functools.partial(self._offer, keys, is_real))
         return places, rows.to(self._like.dtype), padding
 
-    def _offer(self, keys: torch.Tensor, is_real: torch.Tensor, gradient: torch.Tensor) -> None:
+    def _offer(self, keys: torch.Tensor, is_real: torch.Tensor | None, gradient: torch.Tensor) -> None:
         if self._table is None:
             raise InputError(
                 "this embedding is in no job, so it cannot be trained; call prepare(), or freeze it with "
                 "requires_grad_(False), or replace it with its to_torch()"
             )
-        self._table.gradient.offer(keys[is_real].long(), gradient[is_real])
+        if is_real is not None:
+            keys, gradient = keys[is_real], gradient[is_real]
+        self._table.gradient.offer(keys.long(), gradient)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Self:
         """So that half() and its kin change what it returns, and not its parameter."""
@@ -234,7 +236,10 @@ class Embedding(ShardedRows):
     """As torch.nn.Embedding, with sparse gradients."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return F.embedding(*self._look_up(input))
+        places, rows, padding = self._look_up(input)
+        if padding is None and rows.is_cpu:  # The same bits, in half the time.
+            return rows.index_select(0, places.flatten()).view(*places.shape, self.embedding_dim)
+        return F.embedding(places, rows, padding)
 
     def to_torch(self) -> torch.nn.Embedding:
         """A copy that needs no Paceline."""

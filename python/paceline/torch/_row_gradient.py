@@ -85,4 +85,4 @@ class RowGradient:
                 f"the script clipped or scaled the gradient of '{self._name}', but under bsp no worker knows the norm "
                 "of its mean; leave its parameter out of that, or scale the loss instead"
             )
-        return total and (total[0], total[1] / divisor)
+        return total and (total[0], total[1] if divisor == 1 else total[1] / divisor)
