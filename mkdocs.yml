@@ -61,6 +61,8 @@ nav:
           - how-to/checkpoint.md
           - how-to/survive-failures.md
           - how-to/gpus.md
+          - how-to/embeddings.md
+          - how-to/subscribe.md
       - With the paceline command:
           - how-to/own-data.md
           - how-to/stream-data.md
@@ -83,6 +85,7 @@ nav:
           - reference/trainers.md
           - reference/distributed.md
           - reference/sparse.md
+          - reference/subscribers.md
           - reference/library.md
       - Training:
           - reference/consistency.md
@@ -116,6 +119,7 @@ nav:
       - studies/slow-links.md
       - studies/compression.md
       - studies/recovery.md
+      - studies/embeddings.md
       - studies/sharding.md
       - studies/tables.md
       - studies/workloads.md

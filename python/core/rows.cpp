@@ -35,17 +35,24 @@ nb::tuple exported(const RowsHandle& self) {
   const bool holds_integers = self.rows().format().shape.holds_integers;
   return nb::make_tuple(array_of(std::move(state.keys)),
                         holds_integers ? array_of(std::move(state.integers)) : array_of(std::move(state.floats)), slots,
-                        array_of(std::move(state.steps)));
+                        array_of(std::move(state.steps)), array_of(std::move(state.ages)),
+                        nb::make_tuple(array_of(std::move(state.counts.keys)), array_of(std::move(state.counts.pushes)),
+                                       array_of(std::move(state.counts.ages))));
 }
 
+using Counts = std::tuple<Flat<const RowKey>, Flat<const std::uint32_t>, Flat<const std::uint64_t>>;
+
 void restore(const RowsHandle& self, const Flat<const RowKey>& keys, const Flat<const float>& values,
-             const std::map<std::string, Flat<const float>>& slots, const Flat<const std::uint32_t>& steps) {
+             const std::map<std::string, Flat<const float>>& slots, const Flat<const std::uint32_t>& steps,
+             const Flat<const std::uint64_t>& ages, const Counts& counts) {
   Snapshot snapshot;
   SparseState& state = snapshot.sparse_tables[self.rows().spec().name] = {.width = self.rows().format().shape.width,
                                                                           .keys = copy_of(keys),
                                                                           .floats = copy_of(values),
                                                                           .steps = copy_of(steps),
                                                                           .samples = self.rows().samples()};
+  state.ages = copy_of(ages);
+  state.counts = {copy_of(std::get<0>(counts)), copy_of(std::get<1>(counts)), copy_of(std::get<2>(counts))};
   for (const auto& [name, slot] : slots) state.slots[name] = copy_of(slot);
   WorkerRole& role = self.rows().role();
   const auto saved =

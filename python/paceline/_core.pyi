@@ -12,6 +12,7 @@ from paceline._sparse import RowSpec
 
 # A tensor's name, shape, first values and depth, whether it is spared compression, what its floats hold, and whether
 # weights_on_host() is called for it.
+_Counts = tuple[NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint64]]  # Keys, their pushes and their ages.
 _Declaration = tuple[str, Sequence[int], NDArray[np.float32] | None, int, bool, Halves, bool, Sequence[int]]
 _Slots = Mapping[str, Mapping[str, NDArray[np.float32]]]  # By tensor, and then by name.
 
@@ -90,14 +91,25 @@ class Rows:
         """How many rows the shards hold, as of their last answers."""
     def prefetch(self, keys: NDArray[np.uint64], is_for_next_clock: bool, /) -> None: ...
     def clock(self, samples: int, /) -> ClockResult: ...
-    def export(self) -> tuple[NDArray[np.uint64], NDArray[Any], dict[str, NDArray[np.float32]], NDArray[np.uint32]]:
-        """Keys, rows, the rule's slots and each row's count of updates."""
+    def export(
+        self,
+    ) -> tuple[
+        NDArray[np.uint64],
+        NDArray[Any],
+        dict[str, NDArray[np.float32]],
+        NDArray[np.uint32],
+        NDArray[np.uint64],
+        _Counts,
+    ]:
+        """Keys, rows, the rule's slots, each row's count of updates and its age, and the counts of other keys."""
     def restore(
         self,
         keys: NDArray[np.uint64],
         rows: NDArray[np.float32],
         slots: Mapping[str, NDArray[np.float32]],
         steps: NDArray[np.uint32],
+        ages: NDArray[np.uint64],
+        counts: _Counts,
         /,
     ) -> None: ...
 

@@ -189,5 +189,5 @@ class SparseTable:
             raise InputError(
                 f"rows() would lack the other workers' last updates to '{self._name}'; have all call sync() first"
             )
-        keys, values, _, _ = self._rows.export()
+        keys, values, *_ = self._rows.export()
         return keys, values.reshape(-1, self.width)

@@ -62,7 +62,7 @@ class Subscriber:
         return getattr(self._own, "last_read", self._last_read)[1]
 
     def read_rows(self, keys: Array) -> Array:
-        """Of a sparse table, as it is now, and up to 64 MiB. Each row is whole, and under bsp all are of one version."""
+        """Of a sparse table, as it is now. Each row is whole, and under bsp all are of one version."""
         flat = keys_of(keys)
         with self._lock:
             reader = self._open_reader()
@@ -74,7 +74,7 @@ class Subscriber:
     def pull(self) -> Mapping[str, NDArray[np.float32]]:
         """A dense table's tensors, no older than this call. Each push is in all of them or in none.
 
-        They are read-only and never change. If the table has not changed, they are the last call's, and nothing travels.
+        They are read-only and never change. While the table stays the same, they are the last call's.
         """
         with self._lock:
             reader = self._open_reader()

@@ -65,6 +65,8 @@ class RowCache {
     for_each_pushed(push, [](const float* /*own*/, float* record) { set_tag(record, {}); });
   }
 
+  [[nodiscard]] std::size_t bytes() const { return records_.size() * records_.record_bytes(); }
+
   void clear() {
     records_.clear();
     hand_ = 0;

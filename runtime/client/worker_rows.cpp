@@ -5,12 +5,16 @@
 #include <cmath>
 #include <numeric>
 
+#include <boost/unordered/unordered_flat_set.hpp>
+
 #include "runtime/client/worker_role.hpp"
 
 namespace paceline {
 namespace {
 
 constexpr std::uint32_t any_lag = ~std::uint32_t{0};
+// Of earlier prefetches for this clock, which an evaluation never ends.
+constexpr std::size_t most_kept_bytes = std::size_t{64} << 20;
 
 std::vector<std::size_t> all_places(std::size_t count) {
   std::vector<std::size_t> places(count);
@@ -120,10 +124,14 @@ void WorkerRows::prefetch(std::span<const RowKey> keys, ForClock clock) {
   keys = keys.first(std::min(keys.size(), most_rows()));
   std::vector<RowKey> needed;
   if (clock == ForClock::current) {
+    if (current_.rows.bytes() > most_kept_bytes) current_.rows.clear();
     auto misses = all_places(keys.size());
     for (RowCache* rows : {&current_.rows, &cache_})
       rows->take(keys, misses, clock_, message(Kind::read, clock_).most_lag);
-    for (const auto place : misses) needed.push_back(keys[place]);
+    boost::unordered_flat_set<RowKey> seen(misses.size());
+    for (const auto place : misses) {
+      if (seen.insert(keys[place]).second) needed.push_back(keys[place]);
+    }
     return start_prefetch(std::move(needed), clock_, current_);
   }
   for (const RowKey key : keys) {

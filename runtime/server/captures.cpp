@@ -7,6 +7,9 @@ namespace {
 
 using CaptureState = Captures::Capture::State;
 
+constexpr std::size_t least_captures = 2;
+constexpr std::size_t most_captured_bytes = std::size_t{256} << 20;
+
 void end_capture(Captures::Capture& capture, CaptureState state) {
   if (capture.state != CaptureState::waiting) return;
   capture.state = state;
@@ -42,6 +45,14 @@ Clock Captures::complete_before(const VersionVector& version) const {
     if (scheduler.takes_part(worker) || scheduler.clock(worker) > own) clock = std::min(clock, own);
   }
   return clock;
+}
+
+bool Captures::has_room() const {
+  std::size_t bytes = 0;
+  for (std::size_t chunk = 0; chunk < source_.chunks; ++chunk) bytes += source_.weights(chunk).size_bytes();
+  const auto held =
+      static_cast<std::size_t>(std::ranges::count_if(captures_, [](const auto& each) { return !each.expired(); }));
+  return held < least_captures || (held + 1) * bytes <= most_captured_bytes;
 }
 
 std::shared_ptr<Captures::Capture> Captures::begin(VersionVector version, std::function<void(const Capture&)> on_end) {

@@ -39,6 +39,8 @@ class Captures {
   /// Of a version that is whole: it has every update that is stamped earlier than this.
   [[nodiscard]] Clock complete_before(const VersionVector& version) const;
 
+  /// Whether another may begin. Each may come to copy the whole partition, so they are few unless that is small.
+  [[nodiscard]] bool has_room() const;
   /// No chunk may be beyond the version yet. It is kept for as long as the result is.
   [[nodiscard]] std::shared_ptr<Capture> begin(VersionVector version, std::function<void(const Capture&)> on_end);
   /// Appends the next chunks of one that is whole. Returns false unless it is one of these, and has so many left.

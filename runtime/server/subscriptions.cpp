@@ -64,9 +64,10 @@ void Subscriptions::on_request(Peer& subscriber, VersionRequest request) {
   Replica* replica = found.first;
   ServedTable* table = found.second;
   VersionReply reply{request.id, request.partition};
-  if (table == nullptr || !replica->is_settled() || replica->members().empty()) return subscriber.send(reply);
+  if (table == nullptr || !replica->is_settled() || replica->members().empty() || !table->captures().has_room())
+    return subscriber.send(reply);
   const auto rows = std::dynamic_pointer_cast<RowStore>(table->partition());
-  if (rows && request.keys.size() > max_subscriber_read_bytes / rows->format().row_bytes()) throw out_of_turn();
+  if (rows && request.keys.size() > max_subscriber_rows(rows->format().shape)) throw out_of_turn();
   if (!table->captures().has_chunks()) throw out_of_turn();
   reply.outcome = VersionReply::Outcome::missed;
   reply.epoch = replica->epoch();

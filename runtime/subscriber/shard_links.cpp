@@ -85,17 +85,21 @@ awaitable<bool> ShardLinks::ask_coordinator(Duration patience) {
   co_await until([&] { return status_ || link.expired() || coordinator->ended(); });
   if (!link.expired()) coordinator->cut(running_error("it has answered"));
   const Status status = status_.value_or(Status());
-  if (status_) job_ = status.job;
+  if (status.processes.empty()) co_return false;
+  const auto process = fmt::format("{} {} {}", status.job, status.processes.front().host, status.processes.front().pid);
+  if (!coordinator_process_.empty() && coordinator_process_ != process) co_return false;  // Of a later job.
+  coordinator_process_ = process;
+  job_ = status.job;
   bool has_shards = !status.absent.empty();
   for (const auto& process : status.processes) {
     if (process.kind != RoleKind::shard) continue;
     shards_[with_wildcard_as(process.address, wildcard_host_)] = {RoleKind::shard, process.rank};
     has_shards = true;
   }
-  if (status_ && !has_shards && shards_.empty())
+  if (!has_shards && shards_.empty())
     throw input_error("the job at {} has no shards, so its tables lie on its workers, and cannot be subscribed to",
                       options().coordinator);
-  co_return status_.has_value();
+  co_return true;
 }
 
 awaitable<bool> ShardLinks::ask_shards() {

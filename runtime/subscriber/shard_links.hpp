@@ -49,6 +49,7 @@ class ShardLinks : public Role {
   std::uint32_t table_index_ = 0;
 
   std::string job_;
+  std::string coordinator_process_;
   std::string wildcard_host_;               // The coordinator's.
   std::map<std::string, Identity> shards_;  // By address.
   std::map<std::string, Peer*> links_;      // The same.

@@ -41,8 +41,10 @@ awaitable<void> SubscriberRole::read_rows(std::span<const RowKey> keys, std::spa
     throw input_error("table '{}' has a width of {}, so {} keys need {} values, not {}", spec().name, shape.width,
                       keys.size(), keys.size() * shape.width, rows.size() / sizeof(float));
   }
-  if (rows.size() > max_subscriber_read_bytes)
-    throw input_error("{} rows of table '{}' are over 64 MiB; read them in several calls", keys.size(), spec().name);
+  if (keys.size() > max_subscriber_rows(shape)) {
+    throw input_error("a read of table '{}' has {} keys, and the limit is {}; read them in several calls", spec().name,
+                      keys.size(), max_subscriber_rows(shape));
+  }
   begin_read();
   const std::function<awaitable<bool>(Attempt&)> read = [&](Attempt& attempt) { return try_rows(attempt, keys, rows); };
   co_await or_abort(retry(read));
@@ -85,6 +87,7 @@ awaitable<void> SubscriberRole::retry(std::function<awaitable<bool>(Attempt&)> r
       throw running_error("table '{}' had no whole version for {:g} s; look at its job, or raise the wait timeout",
                           spec().name, seconds(options().timeouts.wait));
     }
+    if (!attempt.primaries.empty() && losses() == attempt.version.losses) release(attempt);
     co_await find_table_again();
   }
   replies_.clear();
@@ -125,9 +128,14 @@ awaitable<bool> SubscriberRole::try_weights(Attempt& attempt) {
     std::swap(weights_, incoming_);
     spans_ = layout.tensor_spans;
   }
-  for (const auto& [place, none] : attempt.keys)
-    attempt.primaries[place]->send(ChunksRequest{0, attempt.range.first + place, 0});
+  release(attempt);
   co_return true;
+}
+
+// A shard keeps only a few versions for its subscribers.
+void SubscriberRole::release(const Attempt& attempt) {
+  for (const auto& [place, keys] : attempt.keys)
+    attempt.primaries[place]->send(ChunksRequest{0, attempt.range.first + place, 0});
 }
 
 awaitable<bool> SubscriberRole::fetch_chunks(Attempt& attempt, const Layout& layout, std::vector<float>& to) {

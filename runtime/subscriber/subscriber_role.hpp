@@ -46,6 +46,7 @@ class SubscriberRole final : public ShardLinks {
   awaitable<bool> try_rows(Attempt& attempt, std::span<const RowKey> keys, std::span<std::byte> rows);
   awaitable<bool> try_weights(Attempt& attempt);
   awaitable<bool> fetch_chunks(Attempt& attempt, const Layout& layout, std::vector<float>& to);
+  static void release(const Attempt& attempt);
   awaitable<bool> agree(Attempt& attempt, bool needs_one_version);
   awaitable<Result> ask_for(Attempt& attempt, std::optional<VersionVector> version, Duration patience);
   awaitable<Result> await_replies(const Attempt& attempt, std::size_t count, bool stops_at_miss, Duration patience);

@@ -42,7 +42,7 @@ struct VersionReply {
   enum class Outcome : std::uint8_t {
     whole,
     missed,       ///< Some chunk is at another version, or the members have changed.
-    unavailable,  ///< The shard is not that partition's primary, or the job is moving or loading its tables.
+    unavailable,  ///< The shard is not that partition's primary, has no room, or its tables are moving or loading.
   };
 
   std::uint64_t id = 0;
@@ -54,8 +54,10 @@ struct VersionReply {
   std::vector<float> values;
 };
 
-/// Of the rows in one read. A shard gathers its part in one go.
-constexpr std::size_t max_subscriber_read_bytes = std::size_t{64} << 20;
+/// In one read. A shard gathers its part in one go, while pushes wait.
+[[nodiscard]] inline std::size_t max_subscriber_rows(const RowShape& shape) {
+  return std::min<std::size_t>(std::size_t{1} << 20, (std::size_t{64} << 20) / (shape.width * sizeof(float)));
+}
 
 /// Null if a subscriber can read the table.
 [[nodiscard]] inline const char* objection_to_subscribers(const TableSpec& spec) {

@@ -107,3 +107,31 @@ def test_prefetching_changes_no_bit_and_leaves_no_row_to_fetch(consistency, work
     (with_it, fetched), (without, fetched_without) = run(True), run(False)
     assert_same(with_it, without)
     assert fetched == 0 < fetched_without
+
+
+def test_ages_and_counts_outlast_a_load_and_a_second_prepare():
+    def run(is_interrupted):
+        model, optimizer = prepared(admit_after=2, expire_after=4)
+        for step in range(12):
+            train(model, optimizer, 0, [step])
+            if is_interrupted and step % 2 == 0:
+                state = {name: each.clone() for name, each in model.state_dict().items()}
+                state["users.rows"] += 1
+                model.load_state_dict(state)
+                model.job.sync()
+            elif is_interrupted:
+                model.job.close()
+                model, optimizer = paceline.torch.prepare(model.module, optimizer)
+        return model.state_dict()["users.ids"].tolist()
+
+    assert results(lambda _: run(True), 1) == results(lambda _: run(False), 1)
+
+
+def test_a_frozen_embedding_whose_rows_would_expire_is_refused():
+    def run(rank):
+        model = Clicks(expire_after=100)
+        model.tags.requires_grad_(False)
+        train(*paceline.torch.prepare(model, torch.optim.Adam(model.parameters())), 0, [0])
+
+    with pytest.raises(paceline.InputError, match="'tags' is frozen, so all of its rows would expire"):
+        results(run, 1)

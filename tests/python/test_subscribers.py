@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def push_until(name, worker, consistency):
         consistency,
         look_ahead=0,
     )
-    while not os.path.exists(name) and dense.clock < 4000:
+    while not Path(name).exists() and dense.clock < 4000:
         rows.inc_rows(KEYS, np.ones((len(KEYS), 700), np.int32))
         rows.clock()
         dense.push_pull({key: np.full(shape, 4096**worker.rank, np.float32) for key, shape in SHAPES.items()})
@@ -121,7 +122,7 @@ def test_it_waits_for_a_job_to_start_and_names_what_is_wrong():
                 for call, cause in (
                     (rows.pull, "is sparse"),
                     (lambda: rows.read_rows([0.5]), "whole numbers"),
-                    (lambda: rows.read_rows(np.arange(2**23 + 1)), "over 64 MiB"),
+                    (lambda: rows.read_rows(np.arange(2**20 + 1)), "the limit is 1048576"),
                     (lambda: paceline.Subscriber(address, "row"), r'no table .row.; it has \["rows"\]'),
                     (lambda: paceline.Subscriber(address, "rows", job="other"), "another job"),
                     (lambda: paceline.Subscriber(address, "rows", rank=1), "no option 'rank'"),
@@ -132,6 +133,24 @@ def test_it_waits_for_a_job_to_start_and_names_what_is_wrong():
         finally:
             done.set()
             trainer.join()
+
+
+def test_it_does_not_take_a_later_job_at_the_same_address_for_its_own():
+    def run_job(address):
+        worker = paceline.Worker(coordinator=address, rank=0)
+        return worker, worker.sparse("rows", 1)
+
+    with servers("--workers", 1) as (server, address):
+        worker, _ = run_job(address)
+        rows = paceline.Subscriber(address, "rows")
+        worker.close()
+        server.wait()
+    with (
+        servers("--workers", 1, "--address", address),
+        run_job(address)[0],
+        pytest.raises(paceline.Error, match="has ended"),
+    ):
+        rows.read_rows([1])
 
 
 class Ranker(nn.Module):
@@ -162,7 +181,7 @@ def test_a_model_answers_as_the_trained_one_does_or_is_refused(consistency):
                         paceline.torch.Subscriber(address, model)
                     return [rows]
                 for other, cause in (
-                    (nn.Sequential(nn.BatchNorm1d(2)), "running statistics"),
+                    (nn.Sequential(nn.BatchNorm1d(2)), "buffer '0.running_mean'"),
                     (nn.Linear(1, 1), "lacks"),
                 ):
                     with pytest.raises(paceline.InputError, match=cause):
@@ -172,6 +191,10 @@ def test_a_model_answers_as_the_trained_one_does_or_is_refused(consistency):
                     assert (job.pull(), job.version) == (False, 5)
                     with pytest.raises(paceline.InputError, match="load a checkpoint"):
                         model.state_dict()
+                    with pytest.raises(RuntimeError, match="close its subscriber"):
+                        model.load_state_dict({"items.ids": ids}, strict=False)
+                    with pytest.raises(paceline.InputError, match="already has a subscriber"):
+                        paceline.torch.Subscriber(address, model)
                     return [rows, model(ids)]
             finally:
                 tell("done")

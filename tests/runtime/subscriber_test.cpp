@@ -4,6 +4,7 @@
 
 #include <boost/asio/co_spawn.hpp>
 
+#include "runtime/server/captures.hpp"
 #include "runtime/subscriber/subscriber_role.hpp"
 #include "tests/runtime/simulation.hpp"
 #include "tests/runtime/toy_model.hpp"
@@ -174,6 +175,20 @@ TEST(Subscriber, AFrozenOneDelaysNoStepAndNoEndAndReadsOnWhenItWakes) {
     EXPECT_LT(world.ended_at.at("shard 0") - left_at, 500ms);
     EXPECT_GE(version, 398U);
   });
+}
+
+TEST(Subscriber, AShardKeepsFewVersionsOfALargePartition) {
+  const Scheduler scheduler(bsp(), 0);
+  const std::vector<float> chunk(1 << 18);
+  for (const auto& [mebibytes, most] : {std::pair<std::size_t, std::size_t>(1000, 2), {32, 8}}) {
+    Captures captures({mebibytes, [&](std::size_t /*chunk*/) -> const Scheduler& { return scheduler; },
+                       [&](std::size_t /*chunk*/) { return std::span(chunk); }});
+    std::vector<std::shared_ptr<Captures::Capture>> held;
+    while (captures.has_room() && held.size() < 100) held.push_back(captures.begin({}, [](const auto& /*whole*/) {}));
+    EXPECT_EQ(held.size(), most);
+    held.pop_back();
+    EXPECT_TRUE(captures.has_room());
+  }
 }
 
 TEST(Subscriber, AnExpiredRowIsGoneFromEveryCopyAndStartsAfresh) {

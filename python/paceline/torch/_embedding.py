@@ -95,7 +95,7 @@ class ShardedRows(torch.nn.Module):
 
     @torch.compiler.disable
     def prefetch(self, ids: torch.Tensor, step: Literal["next", "current"] = "next") -> None:
-        """Asks for the rows of ids that will be looked up in that step, and returns at once. It changes no result's bound.
+        """Asks for the rows of ids that will be looked up in that step, and returns at once. It keeps the bound.
 
         With "current", the lookups of several embeddings share one round trip. Without gradients it is always that.
         """
@@ -191,6 +191,8 @@ class ShardedRows(torch.nn.Module):
         unexpected_keys: list[str],
         errors: list[str],
     ) -> None:
+        if self._subscriber is not None and any(key.startswith(prefix) for key in state_dict):
+            return errors.append(f"the embedding '{prefix.removesuffix('.')}' reads a job's rows; close its subscriber")
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         names = ("ids", "rows", "seed") if "ids" in given or self.num_embeddings is None else ("weight",)
         unexpected_keys.extend(prefix + name for name in given if name not in names)

@@ -67,17 +67,17 @@ class RowTable:
 
     def values(self) -> RowValues:
         with self._waiting:
-            keys, values, _, _ = self.rows.export()
+            keys, values, *_ = self.rows.export()
         return RowValues(self._spec, keys, values.reshape(-1, self._spec.width))
 
     def rule_state(self) -> RuleState:
         with self._waiting:
-            keys, _, slots, steps = self.rows.export()
-        return RuleState(keys, slots, steps)
+            keys, _, slots, steps, ages, counts = self.rows.export()
+        return RuleState(keys, slots, steps, ages, counts)
 
     def store(self, loaded: RowValues, earlier: RuleState | None) -> None:
         """The rule's state stays, as an optimizer's does when weights are loaded. While the others wait."""
-        old_keys, old_slots, old_steps = earlier or self.rule_state()
+        old_keys, old_slots, old_steps, old_ages, counts = earlier or self.rule_state()
         width = self._spec.width
         is_new = (loaded.rows != _core.initial_rows(self._spec, loaded.keys).reshape(-1, width)).any(1)
         keys = np.union1d(old_keys, loaded.keys[is_new])
@@ -88,8 +88,11 @@ class RowTable:
         steps = np.zeros(len(keys), np.uint32)
         if len(old_steps) > 0:
             steps[places] = old_steps
+        ages = np.zeros(len(keys), np.uint64)
+        if len(old_ages) > 0:
+            ages[places] = old_ages
         flat = {name: slot.reshape(-1) for name, slot in slots.items()}
-        self.rows.restore(keys, loaded.read(keys).reshape(-1), flat, steps)
+        self.rows.restore(keys, loaded.read(keys).reshape(-1), flat, steps, ages, counts)
         self.shown = None
 
 
@@ -175,6 +178,8 @@ class Embeddings:
         """Of the embeddings that `optimizer` is about to step. A fused one unscales gradients itself, or skips."""
         unseen, self._unseen_by_scaler = self._unseen_by_scaler, set()
         for name, table in self._tables.items():
+            if self._layers[name]._spec.expire_after and not table.gradient.norm.requires_grad:
+                raise InputError(f"'{name}' is frozen, so all of its rows would expire; leave out its expire_after")
             if (group := _group_of(optimizer, table.gradient.norm)) is None:
                 continue
             scale = scaler.get_scale() if scaler else None
@@ -254,4 +259,6 @@ class Embeddings:
             if "rows" in each:
                 slots = {slot: array.numpy().reshape(-1) for slot, array in each["slots"].items()}
                 keys, steps = each["ids"].numpy().view(np.uint64), each["steps"].numpy().view(np.uint32)
-                self._tables[name].rows.restore(keys, each["rows"].numpy().reshape(-1), slots, steps)
+                self._tables[name].rows.restore(
+                    keys, each["rows"].numpy().reshape(-1), *RuleState(keys, slots, steps)[1:]
+                )

@@ -16,7 +16,7 @@ from paceline._sparse import RowSpec, keys_of
 
 def checksum_of(entries: Mapping[str, torch.Tensor]) -> int:
     checksum = 0
-    for name in sorted(entries):
+    for name in sorted(name for name, each in entries.items() if each.numel() > 0):
         checksum = zlib.crc32(
             entries[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum
         )
@@ -39,11 +39,13 @@ class Shown:
 
 
 class RuleState(NamedTuple):
-    """Such as AdaGrad's sums, for the rows of `keys`."""
+    """Such as AdaGrad's sums, for the rows of `keys`; and the pushes of the ids that have no row yet."""
 
     keys: NDArray[np.uint64]
     slots: dict[str, NDArray[np.float32]]
     steps: NDArray[np.uint32]
+    ages: NDArray[np.uint64] = np.empty(0, np.uint64)
+    counts: tuple[NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint64]] = (ages, np.empty(0, np.uint32), ages)
 
 
 @dataclass(frozen=True)

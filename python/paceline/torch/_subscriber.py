@@ -17,17 +17,27 @@ class Subscriber:
     """Gives `model` the weights of the job at `coordinator`, which trains the same model under a stale mode.
 
     Its parameters change now, and at each pull(). Its embeddings read the job's rows at each lookup. Frozen parameters
-    and buffers stay as they are, so a model with running statistics is refused. See paceline.Subscriber for the rest.
+    stay as they are. Only the workers have the job's buffers, so a model with buffers of floats is refused, unless
+    `keep_buffers` says that its own will do. See paceline.Subscriber for the rest.
     """
 
     def __init__(
-        self, coordinator: str, model: torch.nn.Module, **options: Unpack[_subscriber.SubscriberOptions]
+        self,
+        coordinator: str,
+        model: torch.nn.Module,
+        *,
+        keep_buffers: bool = False,
+        **options: Unpack[_subscriber.SubscriberOptions],
     ) -> None:
         for name, part in model.named_modules():
-            if getattr(part, "track_running_stats", False):
-                raise InputError(
-                    f"'{name}' has running statistics, which only the workers keep; load a checkpoint instead"
-                )
+            for key, buffer in part.named_buffers(recurse=False):
+                if buffer.is_floating_point() and key not in part._non_persistent_buffers_set and not keep_buffers:
+                    raise InputError(
+                        f"the buffer '{f'{name}.{key}'.removeprefix('.')}' would not follow the job, since only its "
+                        "workers have that; if training never changes the buffers, pass keep_buffers=True"
+                    )
+            if isinstance(part, ShardedRows) and part._subscriber is not None:
+                raise InputError(f"'{name}' already has a subscriber; close that first")
             if isinstance(part, ShardedRows) and part._table is not None:
                 raise InputError(f"'{name}' is being trained in this process; subscribe with another model")
         self._weights: object = None

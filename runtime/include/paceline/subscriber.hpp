@@ -31,7 +31,8 @@ class Subscriber {
   /// Of a dense table's tensors, by name.
   [[nodiscard]] std::map<std::string, std::vector<std::size_t>> shapes() const;
 
-  /// Of a sparse table, as it is now, and up to 64 MiB. Each row is whole, and under bsp all are of one version.
+  /// Of a sparse table, as it is now: up to 2^20 rows and 64 MiB. Each row is whole, and under bsp all are of one
+  /// version.
   [[nodiscard]] boost::asio::awaitable<void> read_rows(std::span<const RowKey> keys, std::span<float> rows) const;
   [[nodiscard]] boost::asio::awaitable<void> read_rows(std::span<const RowKey> keys,
                                                        std::span<std::int32_t> rows) const;

@@ -72,6 +72,20 @@ TEST(Prefetch, RowsTravelWhileTheWorkerComputesOrWithTheAnswerToItsPush) {
   }
 }
 
+TEST(Prefetch, AKeyThatABatchRepeatsTravelsOnce) {
+  Simulation world(0);
+  const auto errors = world.run(job_of(1), [&](Worker& worker) -> awaitable<void> {
+    const auto table = co_await worker.sparse("t", RowSpec{500}, Add{}, asp());
+    for (const ForClock clock : {ForClock::current, ForClock::next}) {
+      const auto before = world.bytes_carried;
+      table.prefetch(std::vector<RowKey>(100, 7), clock);
+      co_await world.sleep(100ms);
+      EXPECT_THAT(world.bytes_carried - before, testing::AllOf(testing::Gt(2000U), testing::Lt(10'000U)));
+    }
+  });
+  EXPECT_THAT(errors, testing::IsEmpty());
+}
+
 TEST(Prefetch, SeveralTablesShareOneRoundTrip) {
   Simulation world(0);
   const auto errors = world.run(job_of(1), [&](Worker& worker) -> awaitable<void> {
