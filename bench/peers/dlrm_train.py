@@ -7,9 +7,11 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,6 +20,8 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 import dlrm_clicks as example
 
 import paceline.torch
+from paceline._core import initial_rows
+from paceline.torch._embeddings import spec_in_job
 
 WARM_UP_STEPS = 50
 TEST_SAMPLES = 200_000
@@ -45,18 +49,25 @@ def with_torchrec() -> tuple[_Model, _Train]:
 
     names = [f"field{at}" for at in range(example.FIELDS)]
 
-    def draw_rows(weight: torch.Tensor) -> torch.Tensor:
-        return nn.init.uniform_(weight, -example.FIRST_SPREAD, example.FIRST_SPREAD)
+    ours = example.Dlrm()
+    spec = spec_in_job("rows", ours.rows)
+
+    def draw_rows(field: int, weight: torch.Tensor) -> torch.Tensor:
+        """As Paceline does, since the AUC depends more on the first rows than on who trains them."""
+        keys = (torch.arange(example.IDS) + ours.field_starts[field]).numpy().view(np.uint64)
+        return weight if weight.is_meta else weight.copy_(torch.from_numpy(initial_rows(spec, keys)).view_as(weight))
 
     class Dlrm(nn.Module):
         def __init__(self) -> None:
             super().__init__()
             tables = [
-                torchrec.EmbeddingBagConfig(example.IDS, example.WIDTH, name, feature_names=[name], init_fn=draw_rows)
-                for name in names
+                torchrec.EmbeddingBagConfig(
+                    example.IDS, example.WIDTH, name, feature_names=[name], init_fn=partial(draw_rows, at)
+                )
+                for at, name in enumerate(names)
             ]
             self.embeddings: Any = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-            self.interactions = example.Interactions()
+            self.interactions = ours.interactions
 
         def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             lengths = torch.ones(ids.numel(), dtype=torch.int32)

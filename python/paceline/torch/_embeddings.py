@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from paceline import _core
 from paceline._errors import Error, InputError
 from paceline._plans import Plan
-from paceline._sparse import EMBEDDING_TABLE
+from paceline._sparse import EMBEDDING_TABLE, RowSpec
 from paceline.torch._embedding import ShardedRows
 from paceline.torch._method import Method
 from paceline.torch._optimizers import parameters_of
@@ -43,14 +43,18 @@ def sharded_layers(module: torch.nn.Module) -> dict[str, ShardedRows]:
     return dict(sorted((name, layer) for layer, name in names.items()))
 
 
+def spec_in_job(name: str, layer: ShardedRows) -> RowSpec:
+    """Without the name in the seed, all embeddings would start with the same row for an id."""
+    return dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
+
+
 class RowTable:
     """One embedding's. It keeps `owner`, and so the job, alive for as long as the embedding is."""
 
     def __init__(
         self, name: str, layer: ShardedRows, worker: _core.Worker, method: Method, waiting: AbstractContextManager[None]
     ) -> None:
-        # Otherwise all embeddings would start with the same row for an id.
-        self._spec = dataclasses.replace(layer._spec, seed=layer._spec.seed ^ zlib.crc32(name.encode()) << 32)
+        self._spec = spec_in_job(name, layer)
         plan = Plan(layer.rule, method.consistency, method.staleness, push_scale=method.push_scale)
         self.rows = worker.sparse(EMBEDDING_TABLE.format(name), self._spec, plan)
         self.gradient = RowGradient(name, layer.gradient_norm)
