@@ -122,7 +122,7 @@ TEST(Admission, AFullCounterForgetsTheSameOldKeysOnAnyShardsAndAdmitsNoneEarly) 
       const auto table = co_await worker.sparse("t", RowSpec{.admit_after = 2, .counter_bytes = 4 << 20}, Add{}, bsp());
       std::vector<RowKey> keys(100'000);
       const std::vector<float> ones(keys.size(), 1);
-      for (const RowKey batch : {0, 1, 2, 3, 4, 5, 6, 6, 0}) {
+      for (const RowKey batch : {6, 2, 4, 1, 5, 3, 0, 0, 6}) {
         std::iota(keys.begin(), keys.end(), batch * keys.size());
         table.inc_rows(keys, ones);
         co_await table.clock();
@@ -136,8 +136,8 @@ TEST(Admission, AFullCounterForgetsTheSameOldKeysOnAnyShardsAndAdmitsNoneEarly) 
   const auto admitted = [&](RowKey batch) {
     return std::ranges::count(ends[0].keys, batch, [](RowKey key) { return key / 100'000; });
   };
-  EXPECT_LT(admitted(0), 5'000);
-  EXPECT_GT(admitted(6), 85'000);
+  EXPECT_LT(admitted(6), 5'000);
+  EXPECT_GT(admitted(0), 85'000);
   EXPECT_EQ(admitted(0) + admitted(6), std::ssize(ends[0].keys));
   EXPECT_LE(ends[0].counts.keys.size(), 262'144U);
 }
