@@ -52,10 +52,13 @@ def with_torchrec() -> tuple[_Model, _Train]:
     ours = example.Dlrm()
     spec = spec_in_job("rows", ours.rows)
 
+    @torch.no_grad()
     def draw_rows(field: int, weight: torch.Tensor) -> torch.Tensor:
         """As Paceline does, since the AUC depends more on the first rows than on who trains them."""
+        if weight.is_meta or weight.numel() == 0:  # The other rank has this table.
+            return weight
         keys = (torch.arange(example.IDS) + ours.field_starts[field]).numpy().view(np.uint64)
-        return weight if weight.is_meta else weight.copy_(torch.from_numpy(initial_rows(spec, keys)).view_as(weight))
+        return weight.copy_(torch.from_numpy(initial_rows(spec, keys)).view_as(weight))
 
     class Dlrm(nn.Module):
         def __init__(self) -> None:
