@@ -57,7 +57,8 @@ std::optional<Block> Chain::aged(Block block, const Link& link) const {
   const auto clocks = link.clocks_since.at(sparse->table);
   std::vector<std::size_t> live;
   for (std::size_t place = 0; place < rows.ages.size(); ++place) {
-    if ((rows.ages[place] += clocks) < tables.at(sparse->table).expire_after) live.push_back(place);
+    rows.ages[place] += clocks;
+    if (rows.ages[place] < tables.at(sparse->table).expire_after) live.push_back(place);
   }
   keep_rows(rows, live);
   return block;

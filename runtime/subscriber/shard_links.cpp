@@ -86,9 +86,9 @@ awaitable<bool> ShardLinks::ask_coordinator(Duration patience) {
   if (!link.expired()) coordinator->cut(running_error("it has answered"));
   const Status status = status_.value_or(Status());
   if (status.processes.empty()) co_return false;
-  const auto process = fmt::format("{} {} {}", status.job, status.processes.front().host, status.processes.front().pid);
-  if (!coordinator_process_.empty() && coordinator_process_ != process) co_return false;  // Of a later job.
-  coordinator_process_ = process;
+  const auto first = fmt::format("{} {} {}", status.job, status.processes.front().host, status.processes.front().pid);
+  if (!coordinator_process_.empty() && coordinator_process_ != first) co_return false;  // Of a later job.
+  coordinator_process_ = first;
   job_ = status.job;
   bool has_shards = !status.absent.empty();
   for (const auto& process : status.processes) {
