@@ -1,12 +1,23 @@
-"""The README's own code, as a user would paste it."""
+"""The code of the README and of the manual's first page, as a user would paste it."""
 
 import re
+import shlex
 
 from rig import SOURCE
 
 
 def block(language):
     return re.search(rf"```{language}\n(.*?)```", (SOURCE / "README.md").read_text(), re.DOTALL)[1]
+
+
+def first_page():
+    """As one shell script, which saves the page's files and runs its commands."""
+    blocks = re.findall(r'```(\w+)(?: title="(.+?)")?.*\n((?s:.*?))```', (SOURCE / "docs/index.md").read_text())
+    return "\n".join(
+        f"printf %s {shlex.quote(code)} >{file}" if file else code
+        for language, file, code in blocks
+        if file or language == "sh"
+    )
 
 
 def run_library_example(test, finding, program, *flags):

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from readme import block, run_library_example
+from readme import block, first_page, run_library_example
 from rig import BUILD, SOURCE, ProcessTest
 
 ENTER = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && mount --rbind /sys "$0/sys" && exec chroot "$@"'
@@ -46,6 +46,7 @@ class TestFreshDebian:
         subprocess.run(["cp", "-a", self.base, root], check=True)
         for name in ("/etc/hosts", "/etc/resolv.conf"):
             shutil.copy(name, f"{root}{name}")
+        shutil.copy(os.environ.get("SSL_CERT_FILE", CERTIFICATES), root / "srv/trusted.crt")
         subprocess.run(["git", "clone", "--quiet", SOURCE, root / "srv/paceline"], check=True)
         return root
 
@@ -72,8 +73,15 @@ class TestFreshDebian:
         self.assert_trained(output)
         assert "100% tests passed" in output
 
-    def test_the_readme_and_the_debian_package(self):
+    def follow_first_page(self, root, user):
+        output = self.run_in(root, f"export PIP_CERT=/srv/trusted.crt PET_LOCAL_ADDR=127.0.0.1\n{first_page()}", user)
+        losses = dict(re.findall(r"(?m)^(\w+): .+ s, test loss (.+)$", output))
+        assert float(losses["ssp"]) < 1.5 * float(losses["ddp"]) < 0.3
+        assert "Traceback" not in output
+
+    def test_the_first_page_the_readme_and_the_debian_package(self):
         root, bare = self.new_root(), self.new_root()
+        self.follow_first_page(root, "root")
         self.assert_readme_works(self.run_in(root, f"set -x; PS4='+ $SECONDS s: '\n{block('sh')}\nmake package"))
         shutil.copy(*root.glob("srv/paceline/build/package/*.deb"), bare / "srv/paceline.deb")
         self.run_in(bare, "apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq install /srv/paceline.deb")
@@ -85,11 +93,11 @@ class TestFreshDebian:
         assert "Put micromamba" in self.run_in(root, "make run", "nobody", 2)
         assert shutil.which("micromamba"), "this test needs micromamba"
         shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
-        shutil.copy(os.environ.get("SSL_CERT_FILE", CERTIFICATES), root / "srv/trusted.crt")
         (root / "srv/.condarc").write_text("ssl_verify: /srv/trusted.crt\n")
         assert "Fashion-MNIST is not here" in self.run_in(root, "make run", "nobody", 2)
         self.run_in(root, "mv /usr/bin/apt-get.off /usr/bin/apt-get")
         self.assert_readme_works(self.run_in(root, block("sh"), "nobody"))
+        self.follow_first_page(root, "nobody")
 
     def test_arm64_under_qemu(self):
         """An emulated program cannot start another, so the trainer's tasks are started as srun would."""

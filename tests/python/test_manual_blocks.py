@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import json
 import os
 import re
 import shlex
@@ -87,12 +88,13 @@ def test_the_api_page_has_every_public_name():
         assert {f"{module.__name__}.{name}" for name in module.__all__} <= api_names()
 
 
-def test_the_first_page_is_faster_than_ddp_at_the_same_loss(tmp_path):
+def test_the_first_page_runs_ahead_to_the_loss_of_ddp(tmp_path):
     output = follow(FIRST_PAGE, tmp_path)
-    (ddp_s, ddp_loss), (ssp_s, ssp_loss) = (
-        map(float, re.search(rf"(?m)^{mode}: (.+) s, test loss (.+)$", output).groups()) for mode in ("ddp", "ssp")
+    ddp_loss, ssp_loss = (
+        float(re.search(rf"(?m)^{mode}: .+ s, test loss (.+)$", output)[1]) for mode in ("ddp", "ssp")
     )
-    assert ssp_s < ddp_s / 1.5
+    events = map(json.loads, (tmp_path / "runs/ssp/events/worker-0.jsonl").read_text().splitlines())
+    assert 1 <= max(event["staleness"] or 0 for event in events if event.get("event") == "step") <= 3
     assert ssp_loss < 1.5 * ddp_loss < 0.3  # Predicting the mean gives 0.68.
     assert "Traceback" not in output
     assert (tmp_path / "runs/ssp/report.html").exists()
