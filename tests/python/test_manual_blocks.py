@@ -20,7 +20,6 @@ import paceline
 
 SOURCE = Path(__file__).parents[2]
 BIN = Path(os.environ.get("PACELINE_BUILD", SOURCE / "build/release")) / "bin"
-# Empty in the GPU bundle, which collects this file but has no manual.
 PAGES = sorted(str(page.relative_to(SOURCE)) for name in ("README.md", "docs/**/*.md") for page in SOURCE.glob(name))
 FIRST_PAGE = "docs/index.md"
 # With only these, a mistyped `bash` cannot hide a block from the test.
