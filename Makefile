@@ -90,10 +90,13 @@ test-torch: configure pytorch
 	cmake --build --preset $(PRESET) --target paceline passes
 	$(IN_PROCESSES) "$(CURDIR)/build/pytorch/bin/pytest" -s test_torch.py
 
+# A wheel from build/conda's compiler would need a newer C++ runtime than the machine has, and pip would refuse it.
 wheel:
 	scripts/install-packages build
 	scripts/install-packages python
-	scripts/build-wheel wheel $(CMAKE_FLAGS)
+	if [ -d build/conda ] && [ "$$(uname -m)" = x86_64 ]; then \
+		scripts/build-portable-wheel $(CMAKE_FLAGS) && rm -rf build/wheel && cp -r build/portable-wheel build/wheel; \
+	else scripts/build-wheel wheel $(CMAKE_FLAGS); fi
 
 portable-wheel:
 	scripts/build-portable-wheel $(CMAKE_FLAGS)

@@ -66,6 +66,11 @@ class TestFreshDebian:
         assert result.returncode == status, result.stdout[-20_000:]
         return result.stdout
 
+    def add_micromamba(self, root):
+        assert shutil.which("micromamba"), "this test needs micromamba"
+        shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
+        (root / "srv/.condarc").write_text("ssl_verify: /srv/trusted.crt\n")
+
     def assert_trained(self, output):
         assert float(re.search(r"done: test accuracy ([\d.]+)%", output)[1]) > 89
 
@@ -91,12 +96,15 @@ class TestFreshDebian:
         root = self.new_root()
         self.run_in(root, "chown -R nobody /srv; apt-get -qq update; mv /usr/bin/apt-get /usr/bin/apt-get.off")
         assert "Put micromamba" in self.run_in(root, "make run", "nobody", 2)
-        assert shutil.which("micromamba"), "this test needs micromamba"
-        shutil.copy(shutil.which("micromamba"), root / "usr/local/bin")
-        (root / "srv/.condarc").write_text("ssl_verify: /srv/trusted.crt\n")
+        self.add_micromamba(root)
         assert "Fashion-MNIST is not here" in self.run_in(root, "make run", "nobody", 2)
         self.run_in(root, "mv /usr/bin/apt-get.off /usr/bin/apt-get")
         self.assert_readme_works(self.run_in(root, block("sh"), "nobody"))
+
+    def test_the_first_page_without_root(self):
+        root = self.new_root()
+        self.run_in(root, "chown -R nobody /srv")
+        self.add_micromamba(root)
         self.follow_first_page(root, "nobody")
 
     def test_arm64_under_qemu(self):
