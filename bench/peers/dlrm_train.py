@@ -75,7 +75,8 @@ def with_torchrec() -> tuple[_Model, _Train]:
         def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             lengths = torch.ones(ids.numel(), dtype=torch.int32)
             pooled = self.embeddings(torchrec.KeyedJaggedTensor.from_lengths_sync(names, ids.flatten(), lengths))
-            odds: torch.Tensor = self.interactions(numbers, pooled.values().split(example.WIDTH, 1))
+            rows = pooled.to_dict()  # They come in the order of the ranks.
+            odds: torch.Tensor = self.interactions(numbers, [rows[name] for name in names])
             return odds
 
     dlrm = Dlrm()
