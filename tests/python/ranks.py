@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,7 @@ def _run(function, rank, size, folder, backend):
     # aborts. Autograd starts several at once, so this one asks first.
     torch.set_num_threads(1)
     take_device()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     try:
         if rank < size:
             dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)

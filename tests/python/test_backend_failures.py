@@ -226,7 +226,6 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others():
         if rank == 1:
             hear("interrupted")
             return error_of(dist.barrier)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             dist.recv(torch.ones(1), 1)

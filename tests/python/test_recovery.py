@@ -126,7 +126,6 @@ def test_ctrl_c_ends_a_wait_which_lets_other_threads_run(in_thread):
         if rank == 0:
             hear("interrupted")
             return
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 
         def step():
